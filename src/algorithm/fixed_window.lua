@@ -1,0 +1,39 @@
+-- The four steps of Cooper's page. Step 1, the key cooper:rl:{identifier}:{window_bucket}, is the caller's.
+local left = window - now % window
+local ttl, count, taken
+
+local function open(key, units)
+  taken = 0
+  if units == 0 then
+    count = (call('GET', key) or 0) + 0
+  else
+    -- Step 2: increment.
+    count = units == 1 and call('INCR', key) or call('INCRBY', key, format('%d', units))
+    taken = units
+    -- Step 3: the first increment sets the TTL, so the key ends with its window.
+    if count == units then
+      ttl = ttl or format('%d', left)
+      call('PEXPIRE', key, ttl)
+    end
+  end
+  return count - units
+end
+
+local function lower(key, units)
+  count = count - units
+  if count > 0 then call('DECRBY', key, format('%d', units)) else call('DEL', key) end
+end
+
+local function close(key, units)
+  -- Step 4: what went over max is refused, and takes its increment back.
+  if units < taken then lower(key, taken - units) end
+  return count
+end
+
+local function refund(key, units, ends)
+  if ends ~= now + left or open(key, 0) == 0 then return false end
+  lower(key, units)
+  return true
+end
+
+return open, close, refund

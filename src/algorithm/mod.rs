@@ -1,0 +1,152 @@
+//! The algorithms, as pure functions of usage, terms and time.
+//!
+//! Each is a `.rs` file beside a `.lua` file. Both decide and charge, one in memory and one in Redis. Both
+//! then report a [`Usage`], and the figures of a decision are worked out from that here, once.
+
+pub mod fixed_window;
+pub mod lockout;
+pub mod sliding_log;
+pub mod sliding_window;
+pub mod token_bucket;
+
+use crate::clock::Millis;
+use serde::{Deserialize, Serialize};
+
+/// The longest wait that is told apart, about 32,000 years. Lua's doubles are exact well past it.
+pub const LONGEST_WAIT: Millis = 1_000_000_000_000_000;
+
+/// The numbers are those that batch.lua takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Algorithm {
+    FixedWindow = 1,
+    SlidingWindow = 2,
+    SlidingLog = 3,
+    TokenBucket = 4,
+}
+
+impl Algorithm {
+    pub const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket];
+
+    /// Follows the window in a key.
+    pub fn mark(self) -> &'static str {
+        match self {
+            Self::FixedWindow => "",
+            Self::SlidingWindow => ".sw",
+            Self::SlidingLog => ".sl",
+            Self::TokenBucket => ".tb",
+        }
+    }
+}
+
+/// One tier as it applies to one check.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub window: Millis,
+    pub max: u64,
+    /// The most that can be in use at once: `burst` for a token bucket, else `max`.
+    pub capacity: u64,
+}
+
+impl Terms {
+    /// Whether a check of this cost can ever pass. `max: 0` refuses even a free one.
+    pub fn can_fit(&self, cost: u64) -> bool {
+        self.capacity > 0 && cost <= self.capacity
+    }
+}
+
+/// What one client has spent of one tier, as of a time that the holder keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Fixed(fixed_window::Counter),
+    Sliding(sliding_window::Counters),
+    Log(sliding_log::Summary),
+    Bucket(token_bucket::Bucket),
+}
+
+/// What every algorithm answers. `now` is always the time that `self` is as of.
+pub trait Meter {
+    /// The units that count against the budget.
+    fn used(&self, window: Millis, now: Millis) -> u64;
+    /// Until `excess` of the used units, at least 1 and at most all, have left. `None` if unknown.
+    fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis>;
+    /// Until nothing is used.
+    fn reset(&self, window: Millis, now: Millis) -> Millis;
+    fn advance(&mut self, window: Millis, now: Millis, to: Millis);
+    fn charge(&mut self, units: u64, terms: Terms, now: Millis);
+    /// The usage before the last `units` were charged, at the same instant.
+    fn uncharge(&mut self, units: u64);
+}
+
+macro_rules! each {
+    ($usage:expr, $meter:ident => $body:expr) => {
+        match $usage {
+            Usage::Fixed($meter) => $body,
+            Usage::Sliding($meter) => $body,
+            Usage::Log($meter) => $body,
+            Usage::Bucket($meter) => $body,
+        }
+    };
+}
+
+impl Usage {
+    pub fn none(algorithm: Algorithm) -> Self {
+        match algorithm {
+            Algorithm::FixedWindow => Self::Fixed(Default::default()),
+            Algorithm::SlidingWindow => Self::Sliding(Default::default()),
+            Algorithm::SlidingLog => Self::Log(Default::default()),
+            Algorithm::TokenBucket => Self::Bucket(Default::default()),
+        }
+    }
+
+    /// How many units must leave before `cost` fits.
+    pub fn excess(&self, cost: u64, terms: Terms, now: Millis) -> u64 {
+        self.used(terms.window, now).saturating_add(cost).saturating_sub(terms.capacity)
+    }
+
+    pub fn fits(&self, cost: u64, terms: Terms, now: Millis) -> bool {
+        terms.can_fit(cost) && self.excess(cost, terms, now) == 0
+    }
+}
+
+impl Meter for Usage {
+    #[inline]
+    fn used(&self, window: Millis, now: Millis) -> u64 {
+        each!(self, meter => meter.used(window, now))
+    }
+
+    #[inline]
+    fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis> {
+        each!(self, meter => meter.wait(excess, window, now))
+    }
+
+    #[inline]
+    fn reset(&self, window: Millis, now: Millis) -> Millis {
+        each!(self, meter => meter.reset(window, now))
+    }
+
+    #[inline]
+    fn advance(&mut self, window: Millis, now: Millis, to: Millis) {
+        each!(self, meter => meter.advance(window, now, to))
+    }
+
+    #[inline]
+    fn charge(&mut self, units: u64, terms: Terms, now: Millis) {
+        each!(self, meter => meter.charge(units, terms, now))
+    }
+
+    fn uncharge(&mut self, units: u64) {
+        each!(self, meter => meter.uncharge(units))
+    }
+}
+
+/// The quotient and remainder of `a * b / c`, where the product may pass 64 bits.
+fn muldiv(a: u64, b: u64, c: u64) -> (u64, u64) {
+    match a.checked_mul(b) {
+        Some(product) => (product / c, product % c),
+        None => {
+            let (product, c) = (u128::from(a) * u128::from(b), u128::from(c));
+            ((product / c).try_into().unwrap_or(u64::MAX), (product % c) as u64)
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The time of every admitted unit. No span of one window ever holds more than `max`.
+
+use super::{Meter, Terms};
+use crate::clock::Millis;
+use std::collections::VecDeque;
+
+/// As much of a log as one decision needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub count: u32,
+    pub newest: Millis,
+    /// The time of the last entry that must leave for the refused cost to fit, and its place from 1.
+    pub blocker: Millis,
+    pub blocker_place: u32,
+}
+
+/// The whole log, as the memory store holds it. Oldest first.
+#[derive(Debug, Default)]
+pub struct Log(VecDeque<Millis>);
+
+impl Log {
+    /// Drops what has left the window, and sums up the rest for a check of `cost`.
+    pub fn summary(&mut self, cost: u64, terms: Terms, now: Millis) -> Summary {
+        self.0.drain(..self.0.partition_point(|time| time + terms.window <= now));
+        let place = (self.0.len() as u64 + cost).saturating_sub(terms.capacity) as usize;
+        let blocker = place.checked_sub(1).and_then(|index| self.0.get(index));
+        Summary {
+            count: self.0.len() as u32,
+            newest: self.0.back().copied().unwrap_or(0),
+            blocker: blocker.copied().unwrap_or(0),
+            blocker_place: blocker.map_or(0, |_| place as u32),
+        }
+    }
+
+    pub fn charge(&mut self, units: u64, now: Millis) {
+        self.0.extend(std::iter::repeat_n(now, units as usize));
+    }
+
+    /// `ends` is when the refunded entries would have left by themselves.
+    pub fn refund(&mut self, units: u64, ends: Millis, window: Millis) -> bool {
+        let first = self.0.partition_point(|time| time + window < ends);
+        let past = self.0.partition_point(|time| time + window <= ends);
+        self.0.drain(first..past.min(first + units as usize)).count() > 0
+    }
+}
+
+impl Meter for Summary {
+    fn used(&self, _: Millis, _: Millis) -> u64 {
+        self.count.into()
+    }
+
+    fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis> {
+        (excess == u64::from(self.blocker_place)).then(|| (self.blocker + window).saturating_sub(now))
+    }
+
+    fn reset(&self, window: Millis, now: Millis) -> Millis {
+        if self.count == 0 { 0 } else { (self.newest + window).saturating_sub(now) }
+    }
+
+    /// A summary knows only when the newest entry leaves, so until then it keeps the whole count.
+    fn advance(&mut self, window: Millis, _: Millis, to: Millis) {
+        if self.newest + window <= to {
+            *self = Self::default();
+        }
+    }
+
+    fn charge(&mut self, units: u64, _: Terms, now: Millis) {
+        self.count += units as u32;
+        self.newest = now;
+    }
+
+    fn uncharge(&mut self, units: u64) {
+        self.count = self.count.saturating_sub(units as u32);
+    }
+}

@@ -1,0 +1,48 @@
+-- Two weighted counters in one string: the bucket, the previous count and the current count.
+local bucket, left = floor(now / window), window - now % window
+local previous, current, both_windows
+
+local function open(key)
+  previous, current = 0, 0
+  local stored = call('GET', key)
+  if not stored then return 0 end
+  if #stored ~= 24 then error(FOREIGN) end
+  local at, before, during = decode('>ddd', stored)
+  if at >= bucket then
+    previous, current = before, during
+  elseif at == bucket - 1 then
+    previous = during
+  end
+  if previous == 0 then return current end
+  local share, rest = muldiv(previous, left, window)
+  return current + (rest > 0 and share + 1 or share)
+end
+
+local function save(key)
+  if previous + current == 0 then return call('DEL', key) end
+  both_windows = both_windows or format('%d', left + window)
+  call('SET', key, encode('>ddd', bucket, previous, current), 'PX', current > 0 and both_windows or format('%d', left))
+end
+
+local function close(key, units)
+  if units > 0 then
+    current = current + units
+    save(key)
+  end
+  return previous, current, 0
+end
+
+local function refund(key, units, ends)
+  open(key)
+  if ends == now + left + window and current > 0 then
+    current = math.max(current - units, 0)
+  elseif ends == now + left and previous > 0 then
+    previous = math.max(previous - units, 0)
+  else
+    return false
+  end
+  save(key)
+  return true
+end
+
+return open, close, refund

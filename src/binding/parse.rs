@@ -1,0 +1,59 @@
+//! The parsers that the JS layer checks options and reads addresses with. Each throws the bare reason.
+
+use super::from_json;
+use crate::address::{self, Address};
+use crate::duration;
+use crate::error::Invalid;
+use crate::policy::Policy;
+use crate::store::redis::settings::{Endpoint, Settings};
+use ipnet::IpNet;
+use napi::Result;
+use napi_derive::napi;
+
+#[napi(catch_unwind)]
+pub fn parse_duration(text: String) -> Result<f64> {
+    Ok(duration::parse(&text)? as f64)
+}
+
+/// The policy's text in keys, then each tier's.
+#[napi(catch_unwind)]
+pub fn policy_labels(policy: String) -> Result<Vec<String>> {
+    let policy: Policy = from_json(&policy)?;
+    Ok([policy.label()].into_iter().chain(policy.tiers.iter().map(|tier| tier.label())).collect())
+}
+
+#[napi(catch_unwind)]
+pub fn check_url(url: String) -> Result<()> {
+    Ok(Endpoint::parse(&url).map(drop)?)
+}
+
+#[napi(catch_unwind)]
+pub fn check_redis_options(options: String) -> Result<()> {
+    Ok(Settings::new(from_json(&options)?).map(drop)?)
+}
+
+/// The clean form of an address. For IPv6, the first address of its network of that length.
+#[napi(catch_unwind)]
+pub fn clean_address(text: String, ipv6_subnet: u8) -> Option<String> {
+    Address::parse(text.as_bytes(), ipv6_subnet).ip().map(|ip| ip.to_string())
+}
+
+#[napi]
+pub struct Ranges(Vec<IpNet>);
+
+#[napi]
+impl Ranges {
+    #[napi(constructor, catch_unwind)]
+    pub fn new(ranges: Vec<String>) -> Result<Self> {
+        let parse = |text: &String| {
+            address::parse_range(text)
+                .ok_or_else(|| Invalid(format!("{text:?} is not an address or a range")))
+        };
+        Ok(Self(ranges.iter().map(parse).collect::<std::result::Result<_, _>>()?))
+    }
+
+    #[napi(catch_unwind)]
+    pub fn contains(&self, address: String) -> bool {
+        address::parse_ip(&address).is_some_and(|ip| self.0.iter().any(|range| range.contains(&ip)))
+    }
+}

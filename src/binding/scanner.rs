@@ -1,0 +1,45 @@
+//! The command line's view of Redis. A fault is thrown as JSON.
+
+use super::from_json;
+use crate::key::{Subject, append_wtf8};
+use crate::store::redis::fault::Fault;
+use crate::store::redis::scan;
+use crate::store::redis::settings::Settings;
+use napi::bindgen_prelude::Utf16String;
+use napi::{Error, Result};
+use napi_derive::napi;
+
+fn thrown(fault: Fault) -> Error {
+    Error::from_reason(serde_json::to_string(&fault).unwrap_or_default())
+}
+
+#[napi]
+pub struct Scanner(scan::Scanner);
+
+#[napi]
+impl Scanner {
+    #[napi(constructor, catch_unwind)]
+    pub fn new(options: String) -> Result<Self> {
+        scan::Scanner::connect(Settings::new(from_json(&options)?)?).map(Self).map_err(thrown)
+    }
+
+    /// JSON: a list of owners, or null at the end.
+    #[napi(catch_unwind)]
+    pub fn next_page(&mut self) -> Result<String> {
+        Ok(serde_json::to_string(&self.0.next_page().map_err(thrown)?)?)
+    }
+
+    /// JSON: pairs of a server and its INFO.
+    #[napi(catch_unwind)]
+    pub fn info(&mut self) -> Result<String> {
+        Ok(serde_json::to_string(&self.0.info().map_err(thrown)?)?)
+    }
+}
+
+/// How a text stands in keys, with `hashKeys` on and off.
+#[napi(catch_unwind)]
+pub fn stored_forms(key: Utf16String) -> Vec<String> {
+    let mut text = Vec::new();
+    append_wtf8(&mut text, &key);
+    [true, false].map(|hash| String::from_utf8_lossy(&Subject::Text(&text).client(hash)).into_owned()).into()
+}

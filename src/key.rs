@@ -1,0 +1,266 @@
+//! The stored key format, written and read. docs/stored-format.md specifies it.
+
+use crate::address::Address;
+use crate::algorithm::Algorithm;
+use crate::clock::Millis;
+use crate::policy::Policy;
+use ipnet::Ipv6Net;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use siphasher::sip::SipHasher13;
+use smallvec::SmallVec;
+use std::hash::{BuildHasher, RandomState};
+use std::net::Ipv4Addr;
+use std::sync::LazyLock;
+
+const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-').remove(b'/');
+const ESCAPED_IN_KEYS: &AsciiSet = &ESCAPED_IN_NAMES.remove(b'@').remove(b'+');
+const DIGEST_BYTES: usize = 16;
+const LONGEST_PLAIN_KEY: usize = 64;
+const DIGEST_MARK: u8 = b'#';
+const PLAIN_MARK: u8 = b'=';
+const DERIVED_MARK: &str = "@";
+
+/// Secret to this process, so that clients cannot choose keys that collide in its tables.
+static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// Stands for one client of one limiter inside this process.
+pub type Id = u64;
+/// A client as it stands in a key.
+pub type Client = SmallVec<[u8; 40]>;
+
+/// Whom a check is about.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Address(Address),
+    /// UTF-8, with each lone surrogate in its three-byte form (WTF-8).
+    Text(&'a [u8]),
+    /// The client part of a key that a scan found.
+    Stored(&'a [u8]),
+}
+
+impl Subject<'_> {
+    pub fn client(&self, hash_keys: bool) -> Client {
+        let mut out = Client::new();
+        match *self {
+            Self::Address(address) => address.write(&mut out).expect("a vector takes any write"),
+            Self::Stored(client) => out.extend_from_slice(client),
+            Self::Text(text) if hash_keys || text.len() > LONGEST_PLAIN_KEY => {
+                let mut marked = [DIGEST_MARK; 1 + 2 * DIGEST_BYTES];
+                hex::encode_to_slice(&Sha256::digest(text)[..DIGEST_BYTES], &mut marked[1..])
+                    .expect("two digits a byte");
+                out.extend_from_slice(&marked);
+            }
+            Self::Text(text) => {
+                out.push(PLAIN_MARK);
+                percent_encode(text, ESCAPED_IN_KEYS)
+                    .for_each(|piece| out.extend_from_slice(piece.as_bytes()));
+            }
+        }
+        out
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Name {
+    pub text: String,
+    /// Made up for a limiter that has no `name`. The mark keeps it apart from every given one.
+    pub derived: bool,
+}
+
+/// A name and a policy: one budget for each client.
+#[derive(Debug)]
+pub struct Scope {
+    pub policy: Policy,
+    /// Equal for equal scopes.
+    pub id: u64,
+    /// For each key of a check: the text after the client, and the window if a bucket follows it.
+    tails: Vec<(String, Option<Millis>)>,
+    /// One for each kind of subject, so that no text can pass for an address.
+    hashers: [SipHasher13; 3],
+}
+
+impl Scope {
+    pub fn new(name: &Name, policy: Policy) -> Self {
+        let mark = if name.derived { DERIVED_MARK } else { "" };
+        let text =
+            format!("{mark}{}~{}", percent_encode(name.text.as_bytes(), ESCAPED_IN_NAMES), policy.label());
+        let tails = policy.parts().enumerate().map(|(place, part)| {
+            let tail = if policy.key_count() > 1 { format!("}}:{text}~{part}") } else { format!(":{text}") };
+            let fixed = policy.tiers.get(place).filter(|tier| tier.algorithm == Algorithm::FixedWindow);
+            (tail, fixed.map(|tier| tier.window))
+        });
+        let secret = |salt: u8| SECRET.hash_one((salt, &text));
+        let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
+        Self { tails: tails.collect(), id: secret(0), hashers, policy }
+    }
+
+    pub fn identify(&self, subject: Subject) -> Id {
+        let [addresses, texts, stored] = &self.hashers;
+        match subject {
+            Subject::Address(Address::V4(ip)) => addresses.hash(&ip.octets()),
+            Subject::Address(Address::V6(net)) => {
+                let mut bytes = [net.prefix_len(); 17];
+                bytes[..16].copy_from_slice(&net.addr().octets());
+                addresses.hash(&bytes)
+            }
+            Subject::Address(Address::Unknown) => addresses.hash(&[]),
+            Subject::Text(text) => texts.hash(text),
+            Subject::Stored(client) => stored.hash(client),
+        }
+    }
+
+    /// Replaces `key` with the key of one of the policy's parts, as it is named at `time`.
+    pub fn write_key(&self, key: &mut Vec<u8>, prefix: &str, client: &[u8], part: usize, time: Millis) {
+        let (tail, window) = &self.tails[part];
+        key.clear();
+        key.extend_from_slice(prefix.as_bytes());
+        key.extend_from_slice(if self.tails.len() > 1 { b":{" } else { b":" });
+        key.extend_from_slice(client);
+        key.extend_from_slice(tail.as_bytes());
+        if let Some(window) = window {
+            key.push(b':');
+            key.extend_from_slice(itoa::Buffer::new().format(time / window).as_bytes());
+        }
+    }
+}
+
+/// Whose counter a key is.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Owner {
+    pub client: String,
+    pub name: Name,
+    pub policy: Policy,
+}
+
+impl Owner {
+    /// `None` for every key that this format would not write under `prefix`, another app's among them.
+    pub fn of_key(key: &[u8], prefix: &str) -> Option<Self> {
+        let (head, tail) =
+            str::from_utf8(key).ok()?.strip_prefix(prefix)?.strip_prefix(':')?.split_once('~')?;
+        let (client, name) = head.rsplit_once(':')?;
+        let client = client.trim_matches(['{', '}']);
+        let (tail, bucket) = tail.split_once(':').unwrap_or((tail, "0"));
+        let bucket: u64 = bucket.parse().ok()?;
+        let policy = Policy::from_label(tail.split('~').next()?)?;
+        let name = Name {
+            text: percent_decode_str(name.trim_start_matches(DERIVED_MARK)).decode_utf8().ok()?.into_owned(),
+            derived: name.starts_with(DERIVED_MARK),
+        };
+        let scope = Scope::new(&name, policy);
+        let mut written = Vec::new();
+        let writes_it = scope.tails.iter().enumerate().any(|(part, (_, window))| {
+            let time = bucket.saturating_mul(window.unwrap_or(0));
+            scope.write_key(&mut written, prefix, client.as_bytes(), part, time);
+            written == key
+        });
+        (writes_it && is_client(client)).then(|| Self {
+            client: client.to_owned(),
+            name,
+            policy: scope.policy,
+        })
+    }
+}
+
+fn is_client(text: &str) -> bool {
+    match text.as_bytes() {
+        [DIGEST_MARK, digits @ ..] => {
+            digits.len() == 2 * DIGEST_BYTES && digits.iter().all(u8::is_ascii_hexdigit)
+        }
+        [PLAIN_MARK, ..] => {
+            let plain: Vec<u8> = percent_decode_str(&text[1..]).collect();
+            Subject::Text(&plain).client(false).as_slice() == text.as_bytes()
+        }
+        _ => text == "unknown" || text.parse::<Ipv4Addr>().is_ok() || text.parse::<Ipv6Net>().is_ok(),
+    }
+}
+
+/// Appends JS text as WTF-8, which keeps lone surrogates apart where UTF-8 would make them all U+FFFD.
+pub fn append_wtf8(out: &mut Vec<u8>, units: &[u16]) {
+    if units.iter().fold(0, |all, unit| all | unit) < 0x80 {
+        return out.extend(units.iter().map(|&unit| unit as u8));
+    }
+    for decoded in char::decode_utf16(units.iter().copied()) {
+        match decoded.map_err(|error| error.unpaired_surrogate()) {
+            Ok(c) => out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
+            Err(lone) => out.extend([0xED, 0x80 | (lone >> 6 & 0x3F) as u8, 0x80 | (lone & 0x3F) as u8]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::seeded;
+    use proptest::prelude::*;
+
+    const POLICIES: [&str; 6] = ["1m", "1m.sw", "1500ms.sl", "1d.tb", "1m+lock15m", "1s+1h.tb"];
+
+    fn keys(name: &Name, policy: &str, units: &[u16], hash_keys: bool) -> Vec<Vec<u8>> {
+        let scope = Scope::new(name, Policy::from_label(policy).unwrap());
+        let mut text = Vec::new();
+        append_wtf8(&mut text, units);
+        let client = Subject::Text(&text).client(hash_keys);
+        let key = |part| {
+            let mut key = Vec::new();
+            scope.write_key(&mut key, "cooper:rl", &client, part, 1_792_592_580_000);
+            key
+        };
+        (0..scope.policy.key_count()).map(key).collect()
+    }
+
+    fn awkward_text() -> impl Strategy<Value = Vec<u16>> {
+        let marks: Vec<u16> = "{}:~#=%@*\n\0 a1".encode_utf16().chain([0xD800, 0xDC00, 0xFFFD]).collect();
+        prop::collection::vec(prop::sample::select(marks), 0..4)
+    }
+
+    fn names() -> impl Strategy<Value = Name> {
+        ("[a:~@{}%é]{1,3}", any::<bool>()).prop_map(|(text, derived)| Name { text, derived })
+    }
+
+    #[test]
+    fn keys_of_other_apps_have_no_owner() {
+        for key in [
+            "cooper:rl:203.0.113.7:29876543",
+            "cooper:rl:shop:203.0.113.7:login~1m:29876543",
+            "cooper:rl2:203.0.113.7:login~1m:29876543",
+            "cooper:rl:=a:=b:login~1m:29876543",
+            "cooper:rl:203.0.113.7:login~60s:29876543",
+            "cooper:rl:203.0.113.7:login~1m",
+            "cooper:rl:=\x1b[2J:login~1m:29876543",
+        ] {
+            assert_eq!(Owner::of_key(key.as_bytes(), "cooper:rl"), None, "{key}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2048))]
+
+        #[test]
+        fn different_clients_or_limiters_never_share_a_key(
+            a in (names(), prop::sample::select(&POLICIES[..]), awkward_text()),
+            b in (names(), prop::sample::select(&POLICIES[..]), awkward_text()),
+            hash_keys: bool,
+        ) {
+            let mine = keys(&a.0, a.1, &a.2, hash_keys);
+            for other in [(&b.0, a.1, &a.2), (&a.0, b.1, &a.2), (&a.0, a.1, &b.2), (&b.0, b.1, &b.2)] {
+                let shared = keys(other.0, other.1, other.2, hash_keys).iter().any(|key| mine.contains(key));
+                prop_assert_eq!(shared, other == (&a.0, a.1, &a.2));
+            }
+        }
+
+        #[test]
+        fn every_key_is_printable_and_reads_back(
+            name in names(), policy in prop::sample::select(&POLICIES[..]), text in awkward_text(), hash_keys: bool,
+        ) {
+            let keys = keys(&name, policy, &text, hash_keys);
+            for key in &keys {
+                prop_assert!(key.iter().all(u8::is_ascii_graphic));
+                prop_assert_eq!(key.iter().filter(|c| b"{}".contains(c)).count(), if keys.len() > 1 { 2 } else { 0 });
+                let owner = Owner::of_key(key, "cooper:rl").unwrap();
+                prop_assert_eq!((&owner.name, owner.policy.label()), (&name, policy.to_owned()));
+            }
+        }
+    }
+}

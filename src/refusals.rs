@@ -1,0 +1,115 @@
+//! Remembers who was refused, so that a flood costs Redis almost nothing.
+//!
+//! It keeps the reading that led to the refusal, not the answer. Usage only grows without a refund or a
+//! reset, so whatever that reading refuses a moment later, at any cost or `max`, Redis would refuse too.
+
+use crate::clock::{self, Micros, Millis};
+use crate::decision::{NEVER, Reading};
+use crate::store::Op;
+use crate::table::{Entry, Table};
+
+/// About 10 MB when full.
+const CAPACITY: usize = 50_000;
+/// How long a reading is trusted while Redis answers, which bounds how late a reset elsewhere is seen.
+const TRUSTED_FOR: Micros = 1_000_000;
+/// From this age one check goes to Redis while the rest are still answered here, so that the whole flood
+/// does not reach Redis each time the reading runs out.
+const RENEWED_AFTER: Micros = 900_000;
+
+struct Known {
+    reading: Reading,
+    /// The reading's time on the store's clock, and on ours.
+    read_at: Millis,
+    received: Micros,
+    renewing: bool,
+    expires: Millis,
+}
+
+impl Entry for Box<Known> {
+    fn expires(&self) -> Millis {
+        self.expires
+    }
+}
+
+impl Known {
+    fn refuses(&mut self, op: &Op, now: Micros) -> bool {
+        let policy = &op.limiter.scope.policy;
+        self.reading.advance(policy, self.read_at + clock::millis(now.saturating_sub(self.received)));
+        longest_wait(&self.reading, op).is_some_and(|wait| wait > 0)
+    }
+}
+
+/// `None` if the reading cannot tell, or if Redis must see this refusal to start a lockout.
+fn longest_wait(reading: &Reading, op: &Op) -> Option<Millis> {
+    let policy = &op.limiter.scope.policy;
+    if policy.lockout.is_some() && reading.locked_until == 0 {
+        return None;
+    }
+    let lock = reading.locked_until.saturating_sub(reading.at);
+    let mut tiers = reading.tiers(policy, &op.per_tier);
+    tiers
+        .try_fold(lock, |longest, (usage, terms)| Some(longest.max(reading.wait(usage, terms, op.cost())?)))
+}
+
+pub struct Refusals {
+    table: Table<Box<Known>>,
+}
+
+impl Refusals {
+    pub fn new() -> Self {
+        Self { table: Table::new(CAPACITY) }
+    }
+
+    pub fn remember(&mut self, op: &Op, reading: &Reading, received: Micros) {
+        self.table.remove(op.id);
+        let wait = match longest_wait(reading, op) {
+            None => return,
+            Some(NEVER) => reading.locked_until.saturating_sub(reading.at).max(clock::millis(TRUSTED_FOR)),
+            Some(wait) => wait,
+        };
+        let now = clock::millis(received);
+        let known = Known {
+            reading: reading.clone(),
+            read_at: reading.at,
+            received,
+            renewing: false,
+            expires: now + wait + 1,
+        };
+        self.table.insert(op.id, Box::new(known), now);
+    }
+
+    pub fn forget(&mut self, op: &Op) {
+        if self.table.len() > 0 {
+            self.table.remove(op.id);
+        }
+    }
+
+    /// Hands `refuse` a reading that refuses this check, if a trusted one does.
+    #[inline]
+    pub fn recent(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
+        self.find(op, now, refuse, |known| match now.saturating_sub(known.received) {
+            ..RENEWED_AFTER => true,
+            RENEWED_AFTER..TRUSTED_FOR => std::mem::replace(&mut known.renewing, true),
+            _ => false,
+        })
+    }
+
+    /// The same for a reading of any age: in an outage, a known refusal stands to its end.
+    pub fn standing(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
+        self.find(op, now, refuse, |_| true)
+    }
+
+    #[inline]
+    fn find(
+        &mut self,
+        op: &Op,
+        now: Micros,
+        refuse: impl FnOnce(&Reading),
+        usable: impl FnOnce(&mut Known) -> bool,
+    ) -> bool {
+        let look = |known: &mut Box<Known>| {
+            (known.refuses(op, now) && usable(known)).then(|| refuse(&known.reading))
+        };
+        self.table.len() > 0 && self.table.update(op.id, clock::millis(now), look).flatten().is_some()
+    }
+}

@@ -1,0 +1,73 @@
+//! Why Redis could not be used, in words that are safe to log.
+
+use super::settings::Endpoint;
+use serde::Serialize;
+use std::error::Error;
+use std::fmt::Display;
+
+const LONGEST_DETAIL: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cause {
+    Unreachable,
+    Timeout,
+    Dropped,
+    Password,
+    Acl,
+    Certificate,
+    /// The server answers, but will not count: it is read-only, full, loading or busy.
+    Refused,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Fault {
+    pub cause: Cause,
+    pub server: String,
+    pub detail: String,
+}
+
+impl Cause {
+    /// What an error from Redis says of the whole server. `None` if it may be about one key.
+    pub fn of_reply(text: &str) -> Option<Self> {
+        let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        if has(&["NOAUTH", "WRONGPASS"]) {
+            Some(Self::Password)
+        } else if has(&["NOPERM", "ACL failure", "The user executing the script"]) {
+            Some(Self::Acl)
+        } else {
+            let codes =
+                ["READONLY", "OOM ", "MISCONF", "NOREPLICAS", "LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN"];
+            has(&codes).then_some(Self::Refused)
+        }
+    }
+
+    /// Such a server takes a connection and a probe, so only a counted check shows that it has recovered.
+    pub fn passes_a_probe(self) -> bool {
+        matches!(self, Self::Acl | Self::Refused)
+    }
+}
+
+impl Fault {
+    pub fn new(cause: Cause, endpoint: &Endpoint, detail: impl Display) -> Self {
+        let mut detail = detail.to_string();
+        if let Some(password) = endpoint.password.as_deref().filter(|password| !password.is_empty()) {
+            detail = detail.replace(password, "***");
+        }
+        // A server repeats the arguments of a command that it does not know, and may cut them short.
+        let detail = detail.split(", with args").next().unwrap_or_default();
+        let detail = detail.chars().filter(|c| !c.is_control()).take(LONGEST_DETAIL).collect();
+        Self { cause, server: endpoint.place.to_string(), detail }
+    }
+
+    pub fn of_reply(endpoint: &Endpoint, text: &str) -> Self {
+        Self::new(Cause::of_reply(text).unwrap_or(Cause::Refused), endpoint, text)
+    }
+
+    /// An error of the socket has `cause`, unless it comes from TLS's handling of a certificate.
+    pub fn of_socket(cause: Cause, endpoint: &Endpoint, error: impl Error) -> Self {
+        let text = error.to_string();
+        let certificate = ["ertificate", "UnknownCA"].iter().any(|word| text.contains(word));
+        Self::new(if certificate { Cause::Certificate } else { cause }, endpoint, text)
+    }
+}
