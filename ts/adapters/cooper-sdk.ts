@@ -1,0 +1,87 @@
+// Finds the running Cooper's own error class and registries. Its SDK cannot be a dependency.
+import { realpathSync } from "node:fs";
+import { createRequire } from "node:module";
+import { basename, dirname, extname, join } from "node:path";
+import { pathToFileURL } from "node:url";
+import { warnOnce } from "../errors.js";
+
+export const SDK_NAMES = ["cooper-stack", "cooper", "@eldridge-morgan/cooper"] as const;
+
+export type CooperErrorClass = new (code: string, message: string) => Error & { retryAfter?: number };
+
+export interface Registry {
+  globalMiddleware: unknown[];
+  routes: Map<string, { middleware?: unknown[]; stream?: string }>;
+}
+
+export interface Sdk {
+  /** The bridge answers 429 only for an instance of this very class. */
+  CooperError: CooperErrorClass;
+  /** The app may fill another registry than the bridge's, so these are all that could be found. */
+  registries(): Registry[];
+  /** Cooper's bridge is this process's program. */
+  inWorker: boolean;
+}
+
+interface Exports {
+  CooperError?: CooperErrorClass;
+  registry?: Registry;
+}
+
+/** Used where there is no Cooper, as in a plain unit test. */
+class StandInError extends Error {
+  override readonly name = "CooperError";
+  readonly statusCode: number;
+
+  constructor(
+    readonly code: string,
+    message: string,
+  ) {
+    super(message);
+    this.statusCode = code === "RATE_LIMITED" ? 429 : 400;
+  }
+}
+
+function attempt<T>(find: () => T): T[] {
+  try {
+    return [find()];
+  } catch {
+    return [];
+  }
+}
+
+const beside = (file: string, name: string): string => join(dirname(file), name + extname(file));
+
+async function find(): Promise<Sdk> {
+  const program = attempt(() => realpathSync(process.argv[1] as string));
+  const bridge = program.filter((file) => /^bridge\.[jt]s$/.test(basename(file)));
+  const appRequire = createRequire(join(process.env.COOPER_PROJECT_ROOT || process.cwd(), "package.json"));
+  const roots = SDK_NAMES.flatMap((name) => attempt(() => appRequire.resolve(name)));
+  const files = [...bridge.flatMap((file) => [beside(file, "error"), beside(file, "registry")]), ...roots];
+  const load = (file: string): Promise<Exports> => import(pathToFileURL(file).href).catch(() => ({}));
+  const modules = await Promise.all(files.map(load));
+  const CooperError = modules.find((module) => module.CooperError)?.CooperError;
+  if (CooperError === undefined) {
+    warnOnce(
+      "WARN_RATE_LIMIT_NO_HOST",
+      "Cooper's SDK was not found, so a refusal is not Cooper's own error. For Express, Fastify or Hono, " +
+        "import rateLimit from cooper-rate-limit/node, /fastify or /hono.",
+    );
+  }
+  // Under tsx an app without "type": "module" requires a second copy of the SDK, perhaps only later.
+  const required = (): (Exports | undefined)[] =>
+    [...bridge, ...roots].map((file) => appRequire.cache[beside(file, "registry")]?.exports);
+  return {
+    CooperError: CooperError ?? StandInError,
+    registries: () => [...modules, ...required()].flatMap((module) => module?.registry ?? []),
+    inWorker: bridge.length > 0,
+  };
+}
+
+let found: Sdk | Promise<Sdk> | undefined;
+
+/** A promise only until the first search has ended. */
+export function sdk(): Sdk | Promise<Sdk> {
+  found ??= find().then((sdk) => (found = sdk));
+  return found;
+}

@@ -1,0 +1,92 @@
+import { inspect } from "node:util";
+
+/** docs/reference.md explains each. */
+export type ErrorCode =
+  | "ERR_RATE_LIMIT_UNKNOWN_OPTION"
+  | "ERR_RATE_LIMIT_INVALID_OPTION"
+  | "ERR_RATE_LIMIT_INVALID_ARGUMENT"
+  | "ERR_RATE_LIMIT_BAD_RESULT"
+  | "ERR_RATE_LIMIT_TOO_LARGE"
+  | "ERR_RATE_LIMIT_CLOSED"
+  | "ERR_RATE_LIMIT_NO_BINARY";
+
+export type WarningCode =
+  | "WARN_RATE_LIMIT_MEMORY_STORE"
+  | "WARN_RATE_LIMIT_NO_ADDRESS"
+  | "WARN_RATE_LIMIT_UNTRUSTED_PROXY"
+  | "WARN_RATE_LIMIT_EMPTY_KEY"
+  | "WARN_RATE_LIMIT_WRAPPED"
+  | "WARN_RATE_LIMIT_WEBSOCKET"
+  | "WARN_RATE_LIMIT_NO_HOST"
+  | "WARN_RATE_LIMIT_TWO_POLICIES"
+  | "WARN_RATE_LIMIT_MANY_LIMITERS"
+  | "WARN_RATE_LIMIT_HOOK_FAILED"
+  | "WARN_RATE_LIMIT_BAD_KEY"
+  | "WARN_RATE_LIMIT_STORE_DOWN"
+  | "WARN_RATE_LIMIT_STORE_UP";
+
+export class RateLimitError extends Error {
+  override readonly name = "RateLimitError";
+  /** The option at fault. */
+  declare option?: string;
+  /** Set when the client is at fault. Express and Fastify answer with it. */
+  declare statusCode?: number;
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    options?: ErrorOptions,
+  ) {
+    super(message, options);
+  }
+}
+
+export function tooLarge(what: string, limit: number): RateLimitError {
+  const error = new RateLimitError("ERR_RATE_LIMIT_TOO_LARGE", `${what} is longer than ${limit} characters.`);
+  error.statusCode = 400;
+  return error;
+}
+
+export function isTooLarge(error: unknown): error is RateLimitError {
+  return error instanceof RateLimitError && error.code === "ERR_RATE_LIMIT_TOO_LARGE";
+}
+
+/** Text on one line, with nothing in it that a terminal or a log would act on. */
+export function printable(text: string): string {
+  return text.replace(/[\p{C}\u2028\u2029]/gu, (c) => `\\u{${c.codePointAt(0)?.toString(16)}}`);
+}
+
+/** A value for a message. What may hold a password, a URL or an object, is named and not shown. */
+export function shown(value: unknown): string {
+  if (typeof value === "string") {
+    if (/:\/\/|:.*@/.test(value)) return "a URL";
+    return printable(JSON.stringify(value.length > 60 ? `${value.slice(0, 60)}...` : value));
+  }
+  return typeof value === "object" || typeof value === "function" ? kindOf(value) : inspect(value);
+}
+
+export function kindOf(value: unknown): string {
+  if (value === null || value === undefined) return String(value);
+  if (Array.isArray(value)) return "a list";
+  return typeof value === "object" ? "an object" : `a ${typeof value}`;
+}
+
+export function reasonOf(error: unknown): string {
+  return error instanceof Error ? error.message : shown(error);
+}
+
+/** Writes to stderr. Under Cooper, stdout is the channel to the server. */
+export function report(code: ErrorCode | WarningCode, message: string): void {
+  console.error("%s", `cooper-rate-limit: ${printable(message)} [${code}]`);
+}
+
+/** No message holds a client's text, so this is far more than an app has. */
+const MOST_WARNINGS = 1000;
+const warned = new Set<string>();
+
+/** `topic` tells warnings of one code apart. */
+export function warnOnce(code: WarningCode, message: string, topic = ""): void {
+  if (warned.size >= MOST_WARNINGS || warned.has(code + topic)) return;
+  warned.add(code + topic);
+  report(code, message);
+}

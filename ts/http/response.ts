@@ -1,0 +1,137 @@
+// What a client is told: the refusal of Cooper's page, and the RateLimit headers.
+import type { Limit } from "../options/limit.js";
+import type { Decision, HeaderStyle, Tier } from "../types.js";
+
+export const REFUSAL_CODE = "RATE_LIMITED";
+
+const seconds = (ms: number): number => Math.ceil(ms / 1000);
+
+export function epochSeconds(resetMs: number): number {
+  return seconds(Date.now() + resetMs);
+}
+
+/** Whole seconds, at least 1. When nothing can ever fit, the window of the tier that says so. */
+export function retryAfter(decision: Decision, limit: Limit): number {
+  let wait = decision.retryAfterMs;
+  if (wait === Number.POSITIVE_INFINITY) {
+    const hopeless = limit.policy.tiers.filter(
+      (_, place) => (decision.tiers?.[place] ?? decision).retryAfterMs === wait,
+    );
+    wait = Math.max(...hopeless.map((tier) => tier.window));
+  }
+  return Math.max(1, seconds(wait));
+}
+
+export function refusalMessage(retryAfter: number): string {
+  return `Rate limit exceeded. Try again in ${retryAfter}s.`;
+}
+
+export interface Refusal {
+  status: number;
+  headers: Record<string, string>;
+  body: string;
+}
+
+function jsonError(status: number, error: object, headers: Record<string, string> = {}): Refusal {
+  return {
+    status,
+    headers: { ...headers, "Content-Type": "application/json" },
+    body: JSON.stringify({ error }),
+  };
+}
+
+export function refusal(decision: Decision, limit: Limit): Refusal {
+  const wait = retryAfter(decision, limit);
+  const error = { code: REFUSAL_CODE, message: refusalMessage(wait), retryAfter: wait };
+  return jsonError(429, error, { "Retry-After": String(wait) });
+}
+
+/** For a request that the client made too large to count. */
+export function badRequest(message: string): Refusal {
+  return jsonError(400, { code: "INVALID_ARGUMENT", message });
+}
+
+export function internalError(): Refusal {
+  return jsonError(500, { code: "INTERNAL", message: "The rate limit could not be checked." });
+}
+
+/** How a framework reads and writes a response's headers. */
+export interface HeaderAccess<Res> {
+  get(res: Res, name: string): unknown;
+  set(res: Res, name: string, value: string): void;
+  /** Outer limiters write after inner ones. */
+  outermostLast?: boolean;
+}
+
+/** A structured-field string is printable ASCII. */
+function quoted(name: string): string {
+  return `"${name.replace(/[^ -~]+|["\\%]/gu, encodeURIComponent)}"`;
+}
+
+export class RateLimitHeaders {
+  readonly #draft: boolean;
+  readonly #legacy: boolean;
+  readonly #tiers: { name: string; window: number }[];
+  /** The last policy header, which changes only with `max`. */
+  #policy: { max: readonly number[]; text: string } = { max: [], text: "" };
+
+  constructor(styles: readonly HeaderStyle[], name: string, limit: Limit) {
+    this.#draft = styles.includes("draft-10");
+    this.#legacy = styles.includes("legacy");
+    this.#tiers = limit.policy.tiers.map((tier, place) => ({
+      name: quoted(limit.listed ? `${name}-${limit.tierLabels[place]}` : name),
+      window: seconds(tier.window),
+    }));
+  }
+
+  /** Adds to what other limiters have written. */
+  write<Res>(access: HeaderAccess<Res>, res: Res, decision: Decision, max: readonly number[]): void {
+    if (this.#draft) {
+      const others = access.get(res, "ratelimit");
+      const stacked = others !== undefined && others !== null;
+      const policy = this.#policyText(max);
+      const state = this.#stateText(decision);
+      access.set(
+        res,
+        "RateLimit-Policy",
+        stacked ? join(access, access.get(res, "ratelimit-policy"), policy) : policy,
+      );
+      access.set(res, "RateLimit", stacked ? join(access, others, state) : state);
+    }
+    // These have room for one limiter: the one that refused, else the one with the least left.
+    if (this.#legacy && !(decision.allowed && this.#hasTighter(access, res, decision))) {
+      access.set(res, "X-RateLimit-Limit", String(decision.limit));
+      access.set(res, "X-RateLimit-Remaining", String(decision.remaining));
+      access.set(res, "X-RateLimit-Reset", String(epochSeconds(decision.resetMs)));
+    }
+  }
+
+  #hasTighter<Res>(access: HeaderAccess<Res>, res: Res, decision: Decision): boolean {
+    return Number(access.get(res, "x-ratelimit-remaining") ?? Number.NaN) <= decision.remaining;
+  }
+
+  #policyText(max: readonly number[]): string {
+    if (max !== this.#policy.max) {
+      const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]};w=${tier.window}`);
+      this.#policy = { max, text: items.join(", ") };
+    }
+    return this.#policy.text;
+  }
+
+  #stateText(decision: Decision): string {
+    let text = "";
+    for (let place = 0; place < this.#tiers.length; place++) {
+      const { name, window } = this.#tiers[place] as { name: string; window: number };
+      const tier: Tier = decision.tiers?.[place] ?? decision;
+      // A tier that refused gives its wait, so that `t` and Retry-After never disagree.
+      const until =
+        tier.retryAfterMs === Number.POSITIVE_INFINITY ? window : seconds(tier.retryAfterMs || tier.resetMs);
+      text += `${place > 0 ? ", " : ""}${name};r=${tier.remaining};t=${until}`;
+    }
+    return text;
+  }
+}
+
+function join<Res>(access: HeaderAccess<Res>, others: unknown, ours: string): string {
+  return (access.outermostLast ? [ours, others] : [others, ours]).filter(Boolean).join(", ");
+}

@@ -1,0 +1,34 @@
+import { cooperMiddleware } from "./adapters/cooper.js";
+import { publicLimiter } from "./limiter.js";
+import { openMemoryStore, openRedisStore } from "./store.js";
+import type {
+  CooperMiddleware,
+  Limiter,
+  LimiterOptions,
+  MemoryStoreOptions,
+  RateLimitConfig,
+  RedisStoreOptions,
+  Store,
+} from "./types.js";
+
+export type * from "./types.js";
+
+/** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
+export function rateLimit(config: RateLimitConfig): CooperMiddleware {
+  return cooperMiddleware(config);
+}
+
+/** A limiter to call from your own code. */
+export function createLimiter(options: LimiterOptions): Limiter {
+  return publicLimiter(options);
+}
+
+/** Counts in Redis or Valkey. Stores with equal options share one connection. */
+export function redisStore(options?: string | RedisStoreOptions): Store {
+  return openRedisStore(options);
+}
+
+/** Counts in this process. */
+export function memoryStore(options?: MemoryStoreOptions): Store {
+  return openMemoryStore(options);
+}

@@ -1,0 +1,124 @@
+// The options that every middleware has, checked once.
+import { native, type Ranges } from "../native.js";
+import type { Decision, FromRequest, HeaderStyle } from "../types.js";
+import { HINTS, LIMIT_OPTIONS, type Limit, readLimit, readMax, readName } from "./limit.js";
+import { callback, choice, fields, flag, Given, list, text, whole } from "./read.js";
+
+const REQUEST_OPTIONS = [
+  "key",
+  "trustProxy",
+  "cost",
+  "skip",
+  "count",
+  "shadow",
+  "onLimit",
+  "headers",
+] as const;
+
+/** The names that Express takes. */
+const NAMED_RANGES = new Map([
+  ["loopback", ["127.0.0.0/8", "::1"]],
+  ["linklocal", ["169.254.0.0/16", "fe80::/10"]],
+  ["uniquelocal", ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"]],
+]);
+export const MOST_HOPS = 32;
+
+/** A count of proxies, or their ranges. */
+export type Trust = number | Ranges;
+
+/** A number, or a function of the request with the reader for what it returns. */
+export type Amount<Req> = number | { from: FromRequest<Req, unknown>; read(result: unknown): number };
+
+export interface RequestOptions<Req, Outcome> {
+  limit: Limit;
+  name: string | undefined;
+  max: Amount<Req>[];
+  cost: Amount<Req>;
+  key: FromRequest<Req, unknown> | undefined;
+  trust: Trust | undefined;
+  skip: FromRequest<Req, unknown> | undefined;
+  /** Whether a request keeps its charge. `undefined` when all do. */
+  counts: ((req: Req, outcome: Outcome) => unknown) | undefined;
+  shadow: boolean;
+  onLimit: ((req: Req, decision: Decision) => unknown) | undefined;
+  headers: HeaderStyle[];
+  /** All that tells two limiters of one policy apart, as text that is the same in every process. */
+  traits: string;
+}
+
+function amount<Req>(given: Given, read: (given: Given) => number): Amount<Req> {
+  if (typeof given.value !== "function") return read(given);
+  const from = given.value as FromRequest<Req, unknown>;
+  return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
+}
+
+function readTrust(given: Given): Trust {
+  const { value } = given;
+  const example = 'the number of proxies in front, such as 1, or their ranges, such as ["10.0.0.0/8"]';
+  const word = typeof value === "string" ? value.trim().toLowerCase() : value;
+  if (word === true || word === "true")
+    given.refuse("then any client could choose its address", `Write ${example}`);
+  if (word === false || word === "false") return 0;
+  if (typeof value === "number" || (typeof word === "string" && /^-?\d*$/.test(word))) {
+    return whole(given, 1, 0, MOST_HOPS);
+  }
+  const names = list(given, example).map((item) => text(item, example).trim().toLowerCase());
+  const ranges = names.flatMap((name) => NAMED_RANGES.get(name) ?? name);
+  return given.parsed(() => new native.Ranges(ranges), `Write ${example}`);
+}
+
+function readCount<Req, Outcome extends { failed: boolean }>(
+  given: Given,
+): RequestOptions<Req, Outcome>["counts"] {
+  if (typeof given.value === "function") return callback(given, "a function");
+  const word = choice(given, ["all", "failures", "successes"], " or a function");
+  return word === "all" ? undefined : (_, outcome) => outcome.failed === (word === "failures");
+}
+
+function readHeaders(given: Given): HeaderStyle[] {
+  if (given.value === false || given.value === "false") return [];
+  const style = (item: Given): HeaderStyle =>
+    choice(item, ["draft-10", "legacy"], ", a list of both, or false");
+  return given.value === true ? ["draft-10"] : list(given, '"draft-10", "legacy" or false').map(style);
+}
+
+export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
+  value: unknown,
+): RequestOptions<Req, Outcome> {
+  const names = [...LIMIT_OPTIONS, ...REQUEST_OPTIONS];
+  const options = fields(new Given("", value), {
+    names,
+    example: '{ window: "1m", max: 100 }',
+    hints: HINTS,
+  });
+  const hook = <F>(given: Given, example: string): F | undefined =>
+    given.or(undefined, () => callback<F>(given, `${given.name}: ${example}`));
+  const read = {
+    name: options.name.or(undefined, readName),
+    cost: options.cost.or(1, (given) => amount<Req>(given, (cost) => whole(cost, 1))),
+    key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
+    trust: options.trustProxy.or(undefined, readTrust),
+    skip: hook<FromRequest<Req, unknown>>(options.skip, '(req) => req.method === "OPTIONS"'),
+    counts: options.count.or(undefined, readCount<Req, Outcome>),
+    shadow: options.shadow.or(false, flag),
+    onLimit: hook<(req: Req, decision: Decision) => unknown>(
+      options.onLimit,
+      "(req, decision) => log(decision)",
+    ),
+    headers: options.headers.or(["draft-10" as const], readHeaders),
+    ...readLimit(options, (given, tier) => amount<Req>(given, (max) => readMax(max, tier))),
+  };
+  const source = (item: Amount<Req>): unknown => (typeof item === "number" ? item : item.from);
+  const traits = [
+    read.max.map(source),
+    read.limit.policy.tiers.map((tier) => tier.burst),
+    source(read.cost),
+    read.key,
+    read.skip,
+    read.counts && options.count.value,
+    read.onLimit,
+    read.shadow,
+    read.limit.ipv6Subnet,
+  ];
+  return { ...read, traits: JSON.stringify(traits.map(String)) };
+}

@@ -1,0 +1,138 @@
+// Hands operations to Rust in batches, and settles their promises from its answers.
+import { announce, type StoreEvent } from "./diagnostics.js";
+import { type Channel, native } from "./native.js";
+import { Receipt } from "./receipt.js";
+import type { Decision, StoreStats } from "./types.js";
+import { Action, HAS_EVENTS, MORE_ANSWERS, type Operation, Wire } from "./wire.js";
+
+/** A batch this full leaves at once, so that Redis works on it while JS writes the next. */
+const BATCH = 64;
+
+/** Batches leave in a promise job. Fake timers replace `setImmediate`, `nextTick` and `queueMicrotask`. */
+const SOON = Promise.resolve();
+
+export type Answer = Decision | boolean;
+type Settle = (answer: Answer | Promise<never>) => void;
+
+/** The executor that `push` reuses, so that a check allocates no closure. */
+let captured: Settle;
+const capture = (settle: Settle): void => {
+  captured = settle;
+};
+
+const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) =>
+  channel.removeLimiter(index),
+);
+
+export class Queue {
+  /** How many resets have been asked for. It orders them against the checks that may be refunded. */
+  resets = 0;
+  readonly #wire = new Wire(BATCH);
+  readonly #channel: Channel;
+  readonly #remote: boolean;
+  /** By ticket. Rust bounds how many there are, by refusing what is past its limit. */
+  readonly #waiting: (Operation | undefined)[] = [];
+  readonly #settlers: (Settle | undefined)[] = [];
+  readonly #freeTickets: number[] = [];
+  #scheduled = false;
+
+  /** With `redisOptions`, `maxKeys` bounds what is counted here during an outage. */
+  constructor(maxKeys: number, redisOptions?: string) {
+    const { operations, text, answers } = this.#wire;
+    this.#channel = new native.Channel(maxKeys, operations, text, answers);
+    this.#remote = redisOptions !== undefined;
+    if (redisOptions !== undefined) this.#channel.connect(redisOptions, () => this.#exchange());
+  }
+
+  /** The index that operations name the limiter by, for as long as `owner` lives. */
+  addLimiter(owner: object, options: object): number {
+    const index = this.#channel.addLimiter(JSON.stringify(options));
+    limiters.register(owner, [this.#channel, index]);
+    return index;
+  }
+
+  push(operation: Operation): Promise<Answer> {
+    const wire = this.#wire;
+    if (!this.#remote) {
+      wire.write(0, operation);
+      this.#channel.exchange(wire.seal());
+      wire.position = 1;
+      return Promise.resolve(this.#read(operation));
+    }
+    if (!wire.fits(operation.key)) this.#exchange();
+    const ticket = this.#freeTickets.pop() ?? this.#waiting.length;
+    const answer = new Promise<Answer>(capture);
+    this.#waiting[ticket] = operation;
+    this.#settlers[ticket] = captured;
+    wire.write(ticket, operation);
+    if (wire.count === BATCH) {
+      this.#exchange();
+    } else if (!this.#scheduled) {
+      this.#scheduled = true;
+      SOON.then(this.#flush);
+    }
+    return answer;
+  }
+
+  /** Resolves when all that is pending now has been answered. */
+  async settled(): Promise<void> {
+    if (!this.#remote) return;
+    const pending = this.#settlers.map(
+      (settle, ticket) =>
+        settle &&
+        new Promise<void>((done) => {
+          this.#settlers[ticket] = (answer) => done(settle(answer));
+        }),
+    );
+    await Promise.all(pending);
+  }
+
+  close(): void {
+    this.#channel.close();
+  }
+
+  stats(): StoreStats {
+    return JSON.parse(this.#channel.stats());
+  }
+
+  readonly #flush = (): void => {
+    this.#scheduled = false;
+    if (this.#wire.count > 0) this.#exchange();
+  };
+
+  /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
+  #exchange(): void {
+    const wire = this.#wire;
+    try {
+      let result: number;
+      do {
+        result = this.#channel.exchange(wire.seal());
+        this.#settle(result & (MORE_ANSWERS - 1));
+      } while (result & MORE_ANSWERS);
+      if (result & HAS_EVENTS) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
+    } catch (error) {
+      const failure = Promise.reject(error);
+      failure.catch(() => {});
+      for (const settle of this.#settlers) settle?.(failure);
+    }
+  }
+
+  #settle(numbers: number): void {
+    const wire = this.#wire;
+    for (wire.position = 0; wire.position < numbers; ) {
+      const ticket = wire.next() | 0;
+      const settle = this.#settlers[ticket] as Settle;
+      const answer = this.#read(this.#waiting[ticket] as Operation);
+      this.#waiting[ticket] = this.#settlers[ticket] = undefined;
+      this.#freeTickets.push(ticket);
+      settle(answer);
+    }
+  }
+
+  #read(operation: Operation): Answer {
+    const answer = this.#wire.read(operation);
+    if (operation.action === Action.consume && (answer as Decision).allowed)
+      new Receipt(answer as Decision, operation);
+    return answer;
+  }
+}

@@ -1,0 +1,29 @@
+// Ties an allowed decision to what it took, out of sight, so that the decision stays a plain object.
+import type { Decision } from "./types.js";
+import type { Operation } from "./wire.js";
+
+/** A constructor that returns its argument makes a subclass put its private fields on that object. */
+class Adopt {
+  constructor(target: object) {
+    // biome-ignore lint/correctness/noConstructorReturn: that is the purpose of this class.
+    return target;
+  }
+}
+
+/** A private field costs a fraction of a WeakMap entry, and a copy of the decision does not carry it. */
+export class Receipt extends Adopt {
+  #charge: Operation | undefined;
+
+  constructor(decision: Decision, charge: Operation) {
+    super(decision);
+    this.#charge = charge;
+  }
+
+  /** The charge, the first time only. */
+  static redeem(decision: object): Operation | undefined {
+    if (!(#charge in decision)) return undefined;
+    const charge = decision.#charge;
+    decision.#charge = undefined;
+    return charge;
+  }
+}

@@ -1,0 +1,59 @@
+// Stores as users hold them. Several handles may share one queue, and with it one connection.
+import { warnOnce } from "./errors.js";
+import { DEFAULT_MAX_KEYS, readMaxKeys, readRedisOptions, urlFromEnvironment } from "./options/store.js";
+import { Queue } from "./queue.js";
+import type { Store, StoreStats } from "./types.js";
+
+export interface Handle {
+  readonly queue: Queue;
+  closed: boolean;
+}
+
+const handles = new WeakMap<object, Handle>();
+/** By resolved options. An entry goes when its last handle is closed. */
+const connections = new Map<string, { queue: Queue; holders: number }>();
+let fallback: Store | undefined;
+
+export function handleOf(store: unknown): Handle | undefined {
+  return handles.get(store as object);
+}
+
+/** `release` says whether this was the queue's last holder. */
+function open(queue: Queue, release: () => boolean): Store {
+  const handle: Handle = { queue, closed: false };
+  let closing: Promise<void> | undefined;
+  let last: StoreStats | undefined;
+  async function close(): Promise<void> {
+    handle.closed = true;
+    await queue.settled();
+    last = { ...queue.stats(), connection: "closed" };
+    if (release()) queue.close();
+  }
+  const store: Store = { close: () => (closing ??= close()), stats: () => last ?? queue.stats() };
+  handles.set(store, handle);
+  return store;
+}
+
+export function openMemoryStore(options: unknown): Store {
+  return open(new Queue(readMaxKeys(options)), () => true);
+}
+
+export function openRedisStore(options: unknown): Store {
+  const json = readRedisOptions(options);
+  const connection = connections.get(json) ?? { queue: new Queue(DEFAULT_MAX_KEYS, json), holders: 0 };
+  connections.set(json, connection);
+  connection.holders++;
+  return open(connection.queue, () => --connection.holders === 0 && connections.delete(json));
+}
+
+/** Nobody can close it, so it lasts as long as the process. */
+export function defaultStore(): Handle {
+  if (urlFromEnvironment()) return handleOf(openRedisStore(undefined)) as Handle;
+  warnOnce(
+    "WARN_RATE_LIMIT_MEMORY_STORE",
+    "Neither COOPER_VALKEY_URL nor COOPER_CACHE_URL is set, so each process counts alone, in its memory. " +
+      "Set one, or pass store: memoryStore() if that is what you want.",
+  );
+  fallback ??= openMemoryStore(undefined);
+  return handleOf(fallback) as Handle;
+}

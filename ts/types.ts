@@ -1,0 +1,223 @@
+/** A number with a unit, such as `"500ms"`, `"10s"`, `"1h30m"` or `"1 day"`. */
+export type Duration = string;
+
+/** A whole number. Digits in a string, as from an environment variable, are read as one. */
+export type Whole = number | string;
+
+export type Algorithm = "fixed-window" | "sliding-window" | "sliding-log" | "token-bucket";
+
+export interface TierOptions<Max = Whole> {
+  /** From `"100ms"` to `"366d"`. */
+  window: Duration;
+  /** How much one client may spend in a window. 0 refuses everything. */
+  max: Max;
+  /** Default `"fixed-window"`. */
+  algorithm?: Algorithm | undefined;
+  /** How much a token bucket holds. Default `max`. */
+  burst?: Whole | undefined;
+}
+
+export type LimitOptions<Max = Whole> = (
+  | (TierOptions<Max> & { limits?: undefined })
+  | ({
+      /** Up to 8 tiers. All are charged, or none. */
+      limits: readonly TierOptions<Max>[];
+    } & { [Option in keyof TierOptions]?: undefined })
+) & {
+  /** How long a key stays refused once it has gone over. */
+  lockout?: Duration | undefined;
+  /** Limiters with one name and one policy share a budget, whatever their `max`. */
+  name?: string | undefined;
+  /** The prefix length that makes one IPv6 client. Default 56. */
+  ipv6Subnet?: Whole | undefined;
+  /** Default: Redis at `COOPER_VALKEY_URL`, else at `COOPER_CACHE_URL`, else memory. */
+  store?: Store | undefined;
+  /** How checks are answered while Redis cannot be used. Default `"local"`: counted in this process. */
+  onStoreError?: "local" | "allow" | "deny" | undefined;
+};
+
+export type LimiterOptions = LimitOptions & { name: string };
+
+/** `ip` is the client's address, or `"unknown"`. */
+export type FromRequest<Req, Result> = (req: Req, ip: string) => Result | PromiseLike<Result>;
+
+export type HeaderStyle = "draft-10" | "legacy";
+
+export type RateLimitOptions<Req, Outcome> = LimitOptions<Whole | FromRequest<Req, Whole>> & {
+  /**
+   * Whose budget a request spends. Default, and for `undefined`, `null` or `""`: the client's address.
+   * An IPv6 `ip` is here the first address of the client's network, so it can be part of a key.
+   */
+  key?: FromRequest<Req, string | number | bigint | null | undefined> | undefined;
+  /** How many proxies stand in front, or their addresses and ranges. */
+  trustProxy?: Whole | false | readonly string[] | undefined;
+  /** Default 1. */
+  cost?: Whole | FromRequest<Req, Whole> | undefined;
+  /** True lets the request through uncounted. */
+  skip?: FromRequest<Req, unknown> | undefined;
+  /** Which requests keep their charge. A function returns true for those. Default `"all"`. */
+  count?: "all" | "failures" | "successes" | ((req: Req, outcome: Outcome) => unknown) | undefined;
+  /** Count and report, but refuse nothing. */
+  shadow?: boolean | undefined;
+  /** Told of each refusal. */
+  onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
+  /** Default `"draft-10"`. Cooper lets no middleware send headers. */
+  headers?: HeaderStyle | readonly HeaderStyle[] | false | undefined;
+};
+
+export interface CooperRequest {
+  headers: Record<string, string | undefined>;
+  /** In this package's functions, the derived address and not the raw header. */
+  ip: string;
+  method: string;
+  path: string;
+  /** Set once a limiter has admitted the request. `reset` is in epoch seconds. */
+  _rateLimit?: { limit: number; remaining: number; reset: number };
+  /** The body's fields and the path's parameters. */
+  // biome-ignore lint/suspicious/noExplicitAny: Cooper's own `req` is `any`, and apps read fields off it.
+  [field: string]: any;
+}
+
+/** How a request ended under Cooper. It failed if `next` threw. */
+export interface CooperOutcome {
+  failed: boolean;
+  // biome-ignore lint/suspicious/noExplicitAny: it is whatever the route's handler returned.
+  result?: any;
+  error?: unknown;
+}
+
+/** How a request ended over HTTP. It failed if its status is 400 or more. */
+export interface HttpOutcome<Res> {
+  failed: boolean;
+  status: number;
+  response: Res;
+}
+
+export type RateLimitConfig = RateLimitOptions<CooperRequest, CooperOutcome>;
+
+export type CooperMiddleware = <Req extends object, Result>(
+  req: Req,
+  next: (req: Req) => Result | Promise<Result>,
+) => Promise<Result>;
+
+export interface Tier {
+  /** `max`, or a token bucket's `burst`. */
+  limit: number;
+  remaining: number;
+  /** Until the budget is whole again. */
+  resetMs: number;
+  /** 0 when there is room. `Infinity` when this cost can never fit. */
+  retryAfterMs: number;
+}
+
+/** With `limits`, the figures are the tightest tier's, with the longest wait of any. */
+export interface Decision extends Tier {
+  allowed: boolean;
+  source: "store" | "cache" | "outage" | "overload";
+  /** With `limits`: each tier's own figures, in their order. */
+  tiers?: Tier[];
+}
+
+/** Text, or an address, which reaches the counter that a middleware keeps for that client. */
+export type Key = string | number | bigint | { ip: string };
+
+export interface PeekOptions {
+  /** In place of the limiter's own. With several tiers, one for each. */
+  max?: Whole | readonly Whole[] | undefined;
+}
+
+export interface ConsumeOptions extends PeekOptions {
+  /** Default 1. */
+  cost?: Whole | undefined;
+}
+
+export interface Limiter {
+  /** Charges the key if it has room. It does not reject for being over the limit. */
+  consume(key: Key, options?: ConsumeOptions): Promise<Decision>;
+  /** What is left, and whether a cost of 1 would pass. It charges nothing. */
+  peek(key: Key, options?: PeekOptions): Promise<Decision>;
+  /** Returns what that decision took, once. True if anything was returned. */
+  refund(decision: Decision): Promise<boolean>;
+  /** Makes the budget whole and lifts any lockout. False if Redis could not be told. */
+  reset(key: Key): Promise<boolean>;
+  /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
+  block(key: Key, duration: Duration): Promise<boolean>;
+}
+
+export interface Spread {
+  count: number;
+  mean: number;
+  p50: number;
+  p99: number;
+  max: number;
+}
+
+export interface StoreStats {
+  checks: number;
+  refusals: number;
+  cacheHits: number;
+  outageDecisions: number;
+  overloadDecisions: number;
+  connection: "memory" | "connecting" | "connected" | "idle" | "degraded" | "down" | "closed";
+  /** Operations in one call to Redis. */
+  batchSize: Spread;
+  /** The round trip of one call to Redis. */
+  latencyMs: Spread;
+  /** Operations that wait for Redis. */
+  pending: number;
+  /** Clients counted in this process's memory. */
+  localKeys: number;
+}
+
+export interface Store {
+  /** Settles what is pending, then lets go of the connection or the memory. */
+  close(): Promise<void>;
+  stats(): StoreStats;
+}
+
+/** PEM text, not a path. */
+export type Pem = string | Uint8Array;
+
+export interface RedisStoreOptions {
+  /** Default: `COOPER_VALKEY_URL`, else `COOPER_CACHE_URL`. */
+  url?: string | undefined;
+  /** Some of a cluster's nodes. */
+  cluster?: readonly string[] | string | undefined;
+  sentinel?: { name: string; nodes: readonly string[] | string } | undefined;
+  username?: string | undefined;
+  password?: string | undefined;
+  /** Turns TLS on. `ca` replaces the system's roots. */
+  tls?:
+    | boolean
+    | { ca?: Pem | readonly Pem[] | undefined; cert?: Pem | undefined; key?: Pem | undefined }
+    | undefined;
+  /** Default `"cooper:rl"`. Apps that share a Redis each need their own. */
+  prefix?: string | undefined;
+  /** Every check is answered within it. Default `"250ms"`. */
+  timeout?: Duration | undefined;
+  /** Whether keys that are not addresses are stored as digests. Default true. */
+  hashKeys?: boolean | undefined;
+}
+
+export interface MemoryStoreOptions {
+  /** Default 1,000,000. */
+  maxKeys?: Whole | undefined;
+}
+
+/** What the diagnostics channel `cooper-rate-limit:decision` publishes. It never names the client. */
+export interface DecisionMessage {
+  limiter: string;
+  decision: Decision;
+  cost: number;
+  shadow: boolean;
+}
+
+/** What the diagnostics channel `cooper-rate-limit:outage` publishes. */
+export type OutageMessage =
+  | {
+      type: "down";
+      server: string;
+      cause: "unreachable" | "timeout" | "dropped" | "password" | "acl" | "certificate" | "refused";
+      detail: string;
+    }
+  | { type: "up"; server: string; downMs: number };
