@@ -41,8 +41,9 @@ impl Reading {
         }
     }
 
-    pub fn is_locked(&self) -> bool {
-        self.locked_until > self.at
+    /// What is left of the lock.
+    pub fn lock(&self) -> Millis {
+        self.locked_until.saturating_sub(self.at)
     }
 
     /// Each tier's usage, with its terms under these values of `max`.
@@ -55,7 +56,7 @@ impl Reading {
     }
 
     pub fn admits(&self, policy: &Policy, max: &[u64], cost: u64) -> bool {
-        !self.is_locked() && self.tiers(policy, max).all(|(usage, terms)| usage.fits(cost, terms, self.at))
+        self.lock() == 0 && self.tiers(policy, max).all(|(usage, terms)| usage.fits(cost, terms, self.at))
     }
 
     pub fn charge(&mut self, policy: &Policy, max: &[u64], cost: u64) {
@@ -76,13 +77,25 @@ impl Reading {
     /// One tier's figures after a check that was admitted, or that was refused at `refused_cost`.
     #[inline]
     pub fn figures(&self, usage: &Usage, terms: Terms, refused_cost: Option<u64>) -> Figures {
-        let lock = self.locked_until.saturating_sub(self.at);
-        let free = terms.capacity.saturating_sub(usage.used(terms.window, self.at));
+        let figures = self.unlocked_figures(usage, terms, refused_cost);
+        match self.lock() {
+            0 => figures,
+            lock => Figures {
+                remaining: 0,
+                reset: figures.reset.max(lock),
+                wait: figures.wait.max(lock),
+                ..figures
+            },
+        }
+    }
+
+    #[inline]
+    pub fn unlocked_figures(&self, usage: &Usage, terms: Terms, refused_cost: Option<u64>) -> Figures {
         Figures {
             limit: terms.capacity,
-            remaining: if lock > 0 { 0 } else { free },
-            reset: usage.reset(terms.window, self.at).max(lock),
-            wait: refused_cost.map_or(0, |cost| self.wait(usage, terms, cost).unwrap_or(0).max(lock)),
+            remaining: terms.capacity.saturating_sub(usage.used(terms.window, self.at)),
+            reset: usage.reset(terms.window, self.at),
+            wait: refused_cost.and_then(|cost| self.wait(usage, terms, cost)).unwrap_or(0),
         }
     }
 }

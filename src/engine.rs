@@ -232,7 +232,10 @@ impl<A: Answers> Output<A> {
         }
         let refused_cost = (!allowed).then(|| op.cost());
         let tiers = reading.tiers(&op.limiter.scope.policy, &op.per_tier);
-        let figures = tiers.map(|(usage, terms)| reading.figures(usage, terms, refused_cost));
+        let figures = tiers.map(|(usage, terms)| match op.limiter.sees_past_locks {
+            true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, None) },
+            false => reading.figures(usage, terms, refused_cost),
+        });
         self.answers.decided(op, allowed, source, reading.at, figures);
     }
 }

@@ -45,10 +45,10 @@ fn longest_wait(reading: &Reading, op: &Op) -> Option<Millis> {
     if policy.lockout.is_some() && reading.locked_until == 0 {
         return None;
     }
-    let lock = reading.locked_until.saturating_sub(reading.at);
     let mut tiers = reading.tiers(policy, &op.per_tier);
-    tiers
-        .try_fold(lock, |longest, (usage, terms)| Some(longest.max(reading.wait(usage, terms, op.cost())?)))
+    tiers.try_fold(reading.lock(), |longest, (usage, terms)| {
+        Some(longest.max(reading.wait(usage, terms, op.cost())?))
+    })
 }
 
 pub struct Refusals {
@@ -64,7 +64,7 @@ impl Refusals {
         self.table.remove(op.id);
         let wait = match longest_wait(reading, op) {
             None => return,
-            Some(NEVER) => reading.locked_until.saturating_sub(reading.at).max(clock::millis(TRUSTED_FOR)),
+            Some(NEVER) => reading.lock().max(clock::millis(TRUSTED_FOR)),
             Some(wait) => wait,
         };
         let now = clock::millis(received);

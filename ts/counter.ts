@@ -44,9 +44,9 @@ export class Counter implements Target {
     name: Name,
     readonly shadow = false,
   ) {
-    const { policy, ipv6Subnet, onStoreError } = limit;
+    const { policy, ipv6Subnet, onStoreError, seesPastLocks } = limit;
     this.store = limit.store;
-    this.index = this.store.queue.addLimiter(this, { name, policy, ipv6Subnet, onStoreError });
+    this.index = this.store.queue.addLimiter(this, { name, policy, ipv6Subnet, onStoreError, seesPastLocks });
     this.tierCount = policy.tiers.length;
     this.listed = limit.listed;
     this.name = displayName(name);

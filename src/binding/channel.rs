@@ -30,6 +30,8 @@ struct LimiterOptions {
     policy: Policy,
     ipv6_subnet: u8,
     on_store_error: OnStoreError,
+    #[serde(default)]
+    sees_past_locks: bool,
 }
 
 #[napi]
@@ -82,9 +84,11 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn add_limiter(&mut self, options: String) -> Result<u32> {
-        let LimiterOptions { name, policy, ipv6_subnet, on_store_error } = from_json(&options)?;
+        let LimiterOptions { name, policy, ipv6_subnet, on_store_error, sees_past_locks } =
+            from_json(&options)?;
         policy.validate()?;
-        let limiter = Limiter { scope: Scope::new(&name, policy), ipv6_subnet, on_store_error };
+        let limiter =
+            Limiter { scope: Scope::new(&name, policy), ipv6_subnet, on_store_error, sees_past_locks };
         Ok(self.limiters.insert(Arc::new(limiter)) as u32)
     }
 

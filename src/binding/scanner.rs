@@ -29,10 +29,15 @@ impl Scanner {
         Ok(serde_json::to_string(&self.0.next_page().map_err(thrown)?)?)
     }
 
+    #[napi(catch_unwind)]
+    pub fn probe(&mut self) -> Result<()> {
+        self.0.probe().map_err(thrown)
+    }
+
     /// JSON: pairs of a server and its INFO.
     #[napi(catch_unwind)]
     pub fn info(&mut self) -> Result<String> {
-        Ok(serde_json::to_string(&self.0.info().map_err(thrown)?)?)
+        Ok(serde_json::to_string(&self.0.info())?)
     }
 }
 

@@ -119,7 +119,7 @@ impl Record {
         self.reading.advance(policy, now);
         match op.action {
             Action::Refund => return Done::Changed(self.refund(op, now)),
-            Action::Block => self.lock.block(op.amount, policy, now),
+            Action::Block => self.lock.block(op.amount, policy, max, now),
             _ => {}
         }
         self.read_logs(policy, cost, |tier| policy.tiers[tier].terms(max[tier]));
@@ -132,7 +132,7 @@ impl Record {
                 logs.filter(|(_, usage)| matches!(usage, Usage::Log(_)))
                     .for_each(|(log, _)| log.charge(cost, now));
             }
-            self.lock.after_check(admitted, policy, now);
+            self.lock.after_check(admitted, policy, max, now);
             self.reading.locked_until = self.lock.until;
         }
         if op.action != Action::Peek {

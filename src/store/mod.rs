@@ -26,6 +26,8 @@ pub struct Limiter {
     pub scope: Scope,
     pub ipv6_subnet: u8,
     pub on_store_error: OnStoreError,
+    /// For the command line: a lock shows in the wait alone, and does not hide what is counted.
+    pub sees_past_locks: bool,
 }
 
 /// The numbers are those that ts/wire.ts sends and batch.lua takes.

@@ -1,1 +1,105 @@
-export {};
+#!/usr/bin/env node
+import { parseArgs } from "node:util";
+import { printable, RateLimitError, reasonOf, shown } from "../errors.js";
+import { Given, whole } from "../options/read.js";
+import { reset, show, top } from "./commands.js";
+import { Counters, Unreachable } from "./counters.js";
+import { doctor } from "./doctor.js";
+import { Exit, type Report, UsageError } from "./report.js";
+import { FLAGS, storeOptions } from "./target.js";
+
+const HELP = `Usage: cooper-rate-limit <command> [options]
+
+Commands:
+  top             The heaviest clients of each limiter
+  show <key>      One client's counters, and when they end
+  reset <key>     Make a client's budgets whole, and lift its lockouts
+  doctor [dir]    Find what silently turns limiting off in a Cooper app
+
+A <key> is an address, the text that a key function returns, or a client as top prints it.
+Put -- before a key that starts with a dash.
+
+Options:
+  --url <url>         Redis, or any node of a cluster. Default: COOPER_VALKEY_URL, else COOPER_CACHE_URL
+  --sentinel <name>   The primary's name. --url is then a sentinel, and may be repeated
+  --prefix <prefix>   Default: cooper:rl
+  --limiter <name>    Only this limiter, as top prints it
+  --count <n>         Clients that top lists for each limiter. Default: 10
+  --username <name>   The password comes from the URL, or from REDISCLI_AUTH
+  --ca <file>         TLS with this CA. With --cert <file> and --key <file>, a client certificate
+  --json              Print JSON
+  -h, --help          Print this
+  --version           Print the version
+
+Exit codes:
+  0  Done
+  1  The client has no counters, or doctor found a problem
+  2  The command line is wrong
+  3  Redis cannot be used`;
+
+const OPTIONS = {
+  ...FLAGS,
+  limiter: { type: "string" },
+  count: { type: "string", default: "10" },
+  json: { type: "boolean" },
+  help: { type: "boolean", short: "h" },
+  version: { type: "boolean" },
+} as const;
+
+async function run(args: string[]): Promise<Report> {
+  const { values, positionals } = parseArgs({ args, options: OPTIONS, allowPositionals: true });
+  const [command, operand, ...extra] = positionals;
+  if (values.version) {
+    const { version } = require("../../package.json");
+    return { exit: Exit.done, json: { version }, lines: [version] };
+  }
+  if (values.help || command === "help")
+    return { exit: Exit.done, json: { help: HELP }, lines: HELP.split("\n") };
+  if (extra.length > 0) throw new UsageError("There are too many arguments. Quote a key that has spaces.");
+  if (command === "doctor") return doctor(operand ?? ".", values);
+  const counters = (): Counters => new Counters(storeOptions(values), values.limiter);
+  if (command === "top") {
+    if (operand !== undefined)
+      throw new UsageError("top takes no argument. Choose a limiter with --limiter.");
+    const count = whole(new Given("--count", values.count, "ERR_RATE_LIMIT_INVALID_ARGUMENT"), 10, 1, 10_000);
+    return top(counters(), count);
+  }
+  if (command !== "show" && command !== "reset") {
+    throw new UsageError(
+      command === undefined ? "No command was given." : `${shown(command)} is not a command.`,
+    );
+  }
+  if (!operand) throw new UsageError(`${command} needs an address or a key.`);
+  return (command === "show" ? show : reset)(counters(), operand);
+}
+
+function failure(error: unknown): Report {
+  const message = reasonOf(error);
+  const exit = error instanceof Unreachable ? Exit.redis : Exit.usage;
+  // A bad option has been written to stderr already.
+  if (!(error instanceof RateLimitError && error.code.endsWith("_OPTION"))) {
+    console.error(
+      "%s",
+      `cooper-rate-limit: ${printable(message)}${exit === Exit.usage ? " See --help." : ""}`,
+    );
+  }
+  return { exit, json: { error: message }, lines: [] };
+}
+
+/** JSON leaves some characters as they are that a terminal would act on. */
+function toJson(value: unknown): string {
+  const escaped = (unit: string): string => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return JSON.stringify(value, null, 2).replace(/[\u007f-\uffff]/g, escaped);
+}
+
+async function main(args: string[]): Promise<void> {
+  const { exit, json, lines } = await run(args).catch(failure);
+  const wantsJson = parseArgs({ args, options: OPTIONS, strict: false }).values.json;
+  const output = wantsJson ? [toJson(json)] : lines.map(printable);
+  // A reader such as `head` may close the pipe early.
+  process.stdout.on("error", () => {});
+  process.stdout.write(output.map((line) => `${line}\n`).join(""));
+  process.exitCode = exit;
+}
+
+void main(process.argv.slice(2));

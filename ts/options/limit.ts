@@ -59,6 +59,8 @@ export interface Limit {
   ipv6Subnet: number;
   onStoreError: "local" | "allow" | "deny";
   store: Handle;
+  /** For the command line: a lock shows in the wait alone, and does not hide what is counted. */
+  seesPastLocks?: boolean;
 }
 
 export function largestMax(tier: TierPolicy): number {

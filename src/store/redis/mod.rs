@@ -8,6 +8,7 @@ pub mod discovery;
 pub mod fault;
 mod link;
 mod node;
+mod probe;
 mod router;
 pub mod scan;
 pub mod script;

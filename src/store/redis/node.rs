@@ -3,16 +3,16 @@
 use super::Job;
 use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
-use super::link::{Link, error_text, within};
-use super::script::{self, CALL_WEIGHT, Reply, Verdict, Writer};
-use super::settings::{Endpoint, Settings};
+use super::link::{Link, error_text};
+use super::probe::{Probed, probe};
+use super::script::{self, CALL_WEIGHT, Reply, Verdict};
+use super::settings::Endpoint;
 use super::shared::{Bounce, Outage, Shared};
-use crate::clock::{self, Micros, Millis};
-use crate::store::Undone;
+use crate::clock::{self, Micros};
+use crate::store::{Action, Undone};
 use futures_util::FutureExt;
 use redis::{ServerError, Value};
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
@@ -26,9 +26,6 @@ const GATHER: Micros = 500;
 const ENOUGH_TO_SEND: usize = 32;
 /// Jobs written and not yet answered. The rest wait here, where they can still be refused uncounted.
 const MAX_SENT: usize = 4096;
-
-/// A link whose probe has run, with Redis's time then and ours when it was sent.
-type Probed = Result<(Link, Millis, Micros), Fault>;
 
 enum State {
     /// No connection, and no sign of trouble. The next job opens one.
@@ -57,19 +54,6 @@ pub struct Node {
     script_known: bool,
     last_sent: Micros,
     last_reply: Micros,
-}
-
-/// Opens a link and runs an empty batch, which loads the script and reads the clock.
-async fn probe(endpoint: Endpoint, settings: Arc<Settings>) -> Probed {
-    let work = async {
-        let mut link = Link::open(&endpoint, &settings).await?;
-        Writer::default().write(link.buffer(), &[], "", 0, false);
-        let sent_at = clock::now();
-        let reply = within(Duration::from_micros(settings.timeout), &endpoint, link.round_trip()).await?;
-        let time = Reply::new(reply).ok_or_else(|| link.strange_reply())?.now;
-        Ok((link, time, sent_at))
-    };
-    within(settings.connect_timeout(), &endpoint, work).await
 }
 
 /// The first `count` jobs as one slice.
@@ -256,7 +240,7 @@ impl Node {
         for (job, verdict) in self.sent.drain(..count).zip(verdicts.drain(..)) {
             match verdict {
                 Verdict::Done(done) => {
-                    wrote |= job.op.action != crate::store::Action::Peek;
+                    wrote |= job.op.action != Action::Peek;
                     shared.finish(job, Ok(done));
                 }
                 Verdict::Stale => shared.bounced.push((job, Bounce::Again)),

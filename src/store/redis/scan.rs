@@ -3,6 +3,7 @@
 use super::discovery;
 use super::fault::{Cause, Fault};
 use super::link::{Link, within};
+use super::probe::run_empty_batch;
 use super::settings::{Place, Settings, Topology};
 use crate::key::Owner;
 use redis::{Cmd, FromRedisValue};
@@ -65,11 +66,19 @@ impl Scanner {
         Ok(Some(keys.iter().filter_map(|key| Owner::of_key(key, prefix)).collect()))
     }
 
-    /// Each primary's address and its answer to INFO.
-    pub fn info(&mut self) -> Result<Vec<(String, String)>, Fault> {
+    /// Whether every primary runs the script.
+    pub fn probe(&mut self) -> Result<(), Fault> {
+        let probe = |(link, _): &mut (Link, _)| {
+            self.runtime.block_on(run_empty_batch(link, &self.settings)).map(drop)
+        };
+        self.servers.iter_mut().try_for_each(probe)
+    }
+
+    /// Each primary's address, with its answer to INFO if it gives one.
+    pub fn info(&mut self) -> Vec<(String, Option<String>)> {
         let info = |(link, _): &mut (Link, _)| {
-            let text = self.runtime.block_on(ask(&self.settings, link, &redis::cmd("INFO")))?;
-            Ok((link.endpoint.place.to_string(), text))
+            let text = self.runtime.block_on(ask(&self.settings, link, &redis::cmd("INFO")));
+            (link.endpoint.place.to_string(), text.ok())
         };
         self.servers.iter_mut().map(info).collect()
     }

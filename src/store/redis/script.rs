@@ -120,7 +120,7 @@ impl Writer {
         let tiers = tiers.flat_map(|(tier, &given)| {
             [tier.algorithm as u64, tier.window, given, tier.terms(given).capacity]
         });
-        for number in head.into_iter().chain([lockout::kept_for(policy)]).chain(tiers) {
+        for number in head.into_iter().chain([lockout::kept_for(policy, &op.per_tier)]).chain(tiers) {
             self.plan.put_f64_le(number as f64);
         }
     }

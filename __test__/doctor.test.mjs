@@ -1,0 +1,109 @@
+import assert from "node:assert/strict";
+import { cpSync } from "node:fs";
+import { join } from "node:path";
+import { after, test } from "node:test";
+import { cli, project, root } from "./support/programs.mjs";
+import { freePort, startRedis } from "./support/servers.mjs";
+import { installSdk } from "./support/worker.mjs";
+
+const redis = await startRedis();
+after(redis.stop);
+
+async function doctor(files, env = { COOPER_VALKEY_URL: redis.url }) {
+  const { code, stdout } = await cli(["doctor", "--json"], {
+    cwd: project({ "services/empty.ts": "", ...files }),
+    env,
+  });
+  const { findings, notes } = JSON.parse(stdout);
+  assert.equal(code, findings.length > 0 ? 1 : 0);
+  return { findings, notes, checks: findings.map((finding) => finding.check) };
+}
+
+test("the example app is healthy", async () => {
+  const folder = installSdk(project({}));
+  cpSync(join(root, "examples/cooper"), folder, { recursive: true });
+  const { code, stdout } = await cli(["doctor", folder, "--url", redis.url]);
+  assert.deepEqual([code, stdout.trim().split("\n").at(-1)], [0, "No problems found."]);
+});
+
+test("it finds a cooper.use file that is never loaded, and its fix works", async () => {
+  const files = {
+    "lib/limits.ts": 'import { cooper } from "cooper-stack/middleware";\r\ncooper\r\n  .use(limiter);',
+  };
+  const { findings, checks } = await doctor({ ...files, "services/route.ts": 'import "../lib/limits";' });
+  assert.deepEqual(checks, ["unloaded-global"]);
+  assert.match(findings[0].problem, /^lib\/limits.ts:2 /);
+  const [, comment, line] = /comment "(.*)" and the line: (.*)/.exec(findings[0].fix);
+  for (const [preload, expected] of [
+    [`${comment}\n${line}`, []],
+    [`// authHandler\nimport { a } from '../lib/limits.js'`, []],
+    [`${comment}\n// ${line}`, checks],
+    [`${comment}\nimport type { A } from "../lib/limits";`, checks],
+  ]) {
+    assert.deepEqual(
+      (await doctor({ ...files, "services/deep/../preload.ts": preload })).checks,
+      expected,
+      preload,
+    );
+  }
+});
+
+test("it finds a leftover import of the built-in limiter", async () => {
+  for (const [text, count] of [
+    ['import { rateLimit } from "cooper-stack/rateLimit";', 1],
+    ["import {\n  api,\n  rateLimit as limit,\n} from '@eldridge-morgan/cooper'", 1],
+    ['const { rateLimit } = require("cooper");', 1],
+    ['// import { rateLimit } from "cooper-stack/rateLimit";', 0],
+    ['import { api } from "cooper-stack"; import { rateLimit } from "cooper-rate-limit";', 0],
+  ]) {
+    assert.deepEqual(
+      (await doctor({ "services/a.ts": text })).checks,
+      Array(count).fill("built-in-limiter"),
+      text,
+    );
+  }
+});
+
+test("it finds an inline limiter that hides a route's options", async () => {
+  const inline = 'middleware: [rateLimit({ window: "1m", max: 5, key: (req) => ({ path: req.path }).path })]';
+  const route = (options) => ({
+    "services/a.ts": `export const login = api({ ${options} }, async () => ({ auth: 1 }));`,
+  });
+  const { findings } = await doctor(route(`method: "POST", ${inline}, path: "/login", stream: "sse"`));
+  assert.match(findings[0].problem, /hides path and stream of the route login/);
+  for (const fine of [`path: "/login", ${inline}`, 'middleware: [limiter], path: "/login"']) {
+    assert.deepEqual((await doctor(route(fine))).checks, []);
+  }
+});
+
+test("it finds a Redis that is missing, unreachable, closed to scripts or evicting", async () => {
+  assert.deepEqual((await doctor({}, { COOPER_VALKEY_URL: "" })).checks, ["no-redis-url"]);
+  assert.match((await doctor({ "store.ts": "redisStore(config.url)" }, {})).notes[0], /--url/);
+  await redis.admin.acl("SETUSER", "mute", "on", ">hunter2", "~*", "+@all", "-eval");
+  for (const [url, problem] of [
+    [`127.0.0.1:${await freePort()}`, /cannot be reached/],
+    [`redis://mute:hunter2@127.0.0.1:${redis.port}`, /ACL/],
+    ["http://127.0.0.1", /not a host/],
+  ]) {
+    const { checks, findings } = await doctor({}, { COOPER_CACHE_URL: url });
+    assert.deepEqual(checks, ["redis-unreachable"]);
+    assert.match(findings[0].problem, problem);
+  }
+  await redis.admin.config("SET", "maxmemory-policy", "volatile-lru");
+  assert.deepEqual((await doctor({})).checks, []);
+  await redis.admin.config("SET", "maxmemory", "1gb");
+  assert.deepEqual((await doctor({})).checks, ["redis-evicts"]);
+  await redis.admin.config("SET", "maxmemory", "0");
+});
+
+test("it finds a host that drops Retry-After", async () => {
+  const { checks } = await doctor({
+    "node_modules/cooper/dist/bridge.js": "reply({ code, message, statusCode })",
+  });
+  assert.deepEqual(checks, ["retry-after"]);
+});
+
+test("outside a Cooper app it says so", async () => {
+  const { code, stderr } = await cli(["doctor"], { cwd: project({}) });
+  assert.deepEqual([code, /no services folder/.test(stderr)], [2, true]);
+});

@@ -1,0 +1,129 @@
+import assert from "node:assert/strict";
+import { after, test } from "node:test";
+import { memoryStore } from "cooper-rate-limit";
+import {
+  admitted,
+  freshName,
+  inTurn,
+  joined,
+  limiterOn,
+  sleep,
+  stderrOf,
+  storeFor,
+  together,
+} from "./support/kit.mjs";
+import { script } from "./support/programs.mjs";
+import { startProxy } from "./support/proxy.mjs";
+import { startRedis } from "./support/servers.mjs";
+
+const redis = await startRedis();
+after(redis.stop);
+
+test("a flood from a refused client costs Redis about one call a second", async (t) => {
+  const store = storeFor(t, redis.url);
+  const limiter = limiterOn(store);
+  await together(6, () => limiter.consume("a"));
+  const [before, start] = [await redis.calls("eval", "evalsha"), performance.now()];
+  let [checks, passed] = [0, 0];
+  for (; performance.now() - start < 2500; await sleep(1)) {
+    passed += admitted(await together(200, () => limiter.consume("a", { cost: 1 + (checks++ % 3) })));
+  }
+  const calls = (await redis.calls("eval", "evalsha")) - before;
+  assert(
+    passed === 0 && calls >= 2 && calls <= 8 && store.stats().cacheHits > checks * 0.9,
+    `${calls} calls for ${checks}`,
+  );
+});
+
+test("the cache minds the cost and the max, and gives the wait that Redis would", async (t) => {
+  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+    const limiter = limiterOn(storeFor(t, redis.url), { algorithm, max: 10 });
+    const [, fromRedis, cached, cheaper] = await inTurn(4, (n) =>
+      limiter.consume("a", { cost: [8, 5, 5, 2][n] }),
+    );
+    assert.deepEqual([cached.source, cached.remaining, cheaper.allowed], ["cache", 2, true]);
+    assert(
+      fromRedis.retryAfterMs >= cached.retryAfterMs && fromRedis.retryAfterMs < cached.retryAfterMs + 1000,
+    );
+    await limiter.consume("a");
+    assert.equal((await limiter.consume("a", { max: 11 })).allowed, true);
+  }
+});
+
+test("a refund or a reset here is seen at once, and a reset elsewhere within a second", async (t) => {
+  const name = freshName();
+  const [here, elsewhere] = ["9s", "10s"].map((timeout) =>
+    limiterOn(storeFor(t, { url: redis.url, timeout }), { name, max: 1 }),
+  );
+  let held = await here.consume("a");
+  for (const free of [
+    () => here.refund(held),
+    () => here.reset("a"),
+    () => elsewhere.reset("a").then(() => sleep(1005)),
+  ]) {
+    assert.equal((await inTurn(2, () => here.consume("a")))[1].source, "cache");
+    await free();
+    held = await here.consume("a");
+    assert.equal(held.allowed, true);
+  }
+});
+
+test("checks past the queue's bound are refused as overload, and earn no budget", async (t) => {
+  const limiter = limiterOn(storeFor(t, { url: redis.url, timeout: "25s" }), { onStoreError: "allow" });
+  await joined(limiter);
+  redis.freeze();
+  const pending = Array.from({ length: 100_500 }, () => limiter.consume("a"));
+  const { allowed, source, retryAfterMs } = await pending.at(-1);
+  redis.thaw();
+  const decisions = await Promise.all(pending);
+  assert.deepEqual([allowed, source, retryAfterMs], [false, "overload", 1000]);
+  assert.deepEqual([admitted(decisions), decisions.filter((d) => d.source === "overload").length], [5, 500]);
+});
+
+test("a backlog that a working Redis cannot clear in time is overload, and no outage", async (t) => {
+  const [stderr, proxy] = [stderrOf(t), await startProxy(redis.port)];
+  t.after(proxy.stop);
+  const limiter = limiterOn(storeFor(t, { url: proxy.url, timeout: "2s" }));
+  await joined(limiter);
+  proxy.hooks.reply = () => 200;
+  const decisions = await together(60_000, () => limiter.consume("a"));
+  const sources = [...new Set(decisions.map((decision) => decision.source))].sort();
+  assert.deepEqual([admitted(decisions), sources, stderr], [5, ["overload", "store"], []]);
+});
+
+test("a flood of new keys does not push out a client who is over the limit", async () => {
+  for (const max of [1, 5]) {
+    const store = memoryStore({ maxKeys: 1000 });
+    const limiter = limiterOn(store, { max });
+    await together(6, () => limiter.consume("attacker"));
+    await inTurn(50_000, (n) => limiter.consume(`k${n}`));
+    assert.deepEqual([store.stats().localKeys, (await limiter.consume("attacker")).allowed], [1000, false]);
+  }
+});
+
+const GROWTH = `
+  const rss = () => (gc(), process.memoryUsage().rss / 2 ** 20);
+  const flood = async (from, to) => {
+    for (let n = from; n < to; n += 500) await Promise.all(Array.from({ length: 500 }, (_, i) => limiter.consume("k" + (n + i))));
+    return rss();
+  };`;
+
+test("ten million keys leave the memory store bounded", async () => {
+  const { result } = await script(
+    `const store = memoryStore(), limiter = createLimiter({ name: "a", window: "300d", max: 5, store }); ${GROWTH}
+    const full = await flood(0, 2e6);
+    console.log(JSON.stringify([(await flood(2e6, 1e7)) - full, store.stats().localKeys]));`,
+    { flags: ["--expose-gc"] },
+  );
+  assert(result[0] < 40 && result[1] === 1e6, `it grew by ${result[0]} MB, to ${result[1]} keys`);
+});
+
+test("a million refused keys leave the refusal cache bounded", async () => {
+  const { result } = await script(
+    `const limiter = createLimiter({ name: "a", window: "300d", max: 0, store: redisStore({ url: "${redis.url}", timeout: "10s" }) }); ${GROWTH}
+    const full = await flood(0, 2e5);
+    console.log((await flood(2e5, 1e6)) - full);`,
+    { flags: ["--expose-gc"] },
+  );
+  assert(result < 40, `it grew by ${result} MB`);
+});

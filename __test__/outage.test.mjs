@@ -1,0 +1,286 @@
+// Time is asserted only against wide bounds that tell "at once" from "a timeout", never as speed.
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { join } from "node:path";
+import { test } from "node:test";
+import {
+  admitted,
+  codesIn,
+  inTurn,
+  joined,
+  LONG,
+  limiterOn,
+  roomInWindow,
+  sleep,
+  stderrOf,
+  storeFor,
+  together,
+} from "./support/kit.mjs";
+import { script, startScript, writeFiles } from "./support/programs.mjs";
+import { startProxy } from "./support/proxy.mjs";
+import { freePort, scratchFolder, startRedis, until } from "./support/servers.mjs";
+
+const TIMEOUT = 500;
+const SLACK = 250;
+
+/** A limiter that has joined a Redis of its own, through a proxy. */
+async function setUp(t, options, storeOptions) {
+  const stderr = stderrOf(t);
+  const redis = await startRedis();
+  const proxy = await startProxy(redis.port);
+  const store = storeFor(t, { url: proxy.url, timeout: `${TIMEOUT}ms`, ...storeOptions });
+  t.after(() => Promise.all([proxy.stop(), redis.stop()]));
+  const limiter = limiterOn(store, options);
+  await joined(limiter);
+  return { redis, proxy, store, limiter, stderr };
+}
+
+async function timed(check) {
+  const start = performance.now();
+  return { ...(await check()), ms: performance.now() - start };
+}
+
+test("with Redis down at the start, checks follow onStoreError, and Redis is joined within 2 s of coming", async (t) => {
+  const [stderr, port] = [stderrOf(t), await freePort()];
+  const store = storeFor(t, `127.0.0.1:${port}`);
+  for (const [onStoreError, passed] of [
+    [undefined, 5],
+    ["allow", 8],
+    ["deny", 0],
+  ]) {
+    const limiter = limiterOn(store, { onStoreError });
+    const decisions = await inTurn(8, () => limiter.consume("a"));
+    assert.deepEqual(
+      [admitted(decisions), [...new Set(decisions.map((d) => d.source))]],
+      [passed, ["outage"]],
+    );
+  }
+  assert.equal((await limiterOn(store, { onStoreError: "allow", max: 0 }).consume("a")).allowed, false);
+  assert.equal(store.stats().connection, "down");
+  await sleep(600);
+  const redis = await startRedis({ port });
+  t.after(redis.stop);
+  await joined(limiterOn(store), 2000);
+  assert.deepEqual(codesIn(stderr), ["STORE_DOWN", "STORE_UP"]);
+  assert.match(stderr[0], /cannot be reached \(Connection refused/);
+});
+
+test("a Redis that accepts and never answers costs one timeout, connecting included, and then no wait", async (t) => {
+  const { redis, limiter, stderr } = await setUp(t);
+  redis.freeze();
+  const connecting = limiterOn(storeFor(t, { url: redis.url, timeout: `${TIMEOUT}ms` }));
+  for (const each of [connecting, limiter]) {
+    const first = await timed(() => each.consume("a"));
+    assert(
+      first.source === "outage" && first.ms > TIMEOUT / 2 && first.ms < TIMEOUT + SLACK,
+      JSON.stringify(first),
+    );
+    const later = await timed(() => inTurn(50, () => each.consume("a")));
+    assert(later.ms < TIMEOUT / 2, `${later.ms} ms`);
+  }
+  await sleep(1200);
+  redis.thaw();
+  await Promise.all([joined(limiter, 2000), joined(connecting, 2000)]);
+  assert.deepEqual(codesIn(stderr), ["STORE_DOWN", "STORE_DOWN", "STORE_UP", "STORE_UP"]);
+});
+
+test("a connection that goes silent is replaced", async (t) => {
+  const { proxy, limiter } = await setUp(t);
+  proxy.silence();
+  assert.equal((await limiter.consume("a")).source, "outage");
+  await joined(limiter, 2000);
+  assert.deepEqual([proxy.connections, proxy.links.size <= 2], [2, true]);
+});
+
+test("a Redis that is slow but within the timeout is no outage", async (t) => {
+  const { proxy, limiter } = await setUp(t, { max: 100 }, { timeout: "1s" });
+  proxy.hooks.reply = () => 600;
+  const decisions = await together(20, (n) => sleep(n * 15).then(() => limiter.consume("a")));
+  assert.deepEqual([...new Set(decisions.map((decision) => decision.source))], ["store"]);
+});
+
+test("after SCRIPT FLUSH, a closed idle connection or a restart, the next check counts once and nothing is reported", async (t) => {
+  const { redis, stderr } = await setUp(t);
+  const store = storeFor(t, redis.url);
+  const limiter = limiterOn(store, { max: 100 });
+  await joined(limiter);
+  const idle = () => until(() => store.stats().connection === "idle");
+  for (const [disturb, total] of [
+    [() => redis.admin.script("FLUSH"), 3],
+    [() => redis.admin.client("KILL", "TYPE", "normal").then(idle), 6],
+    [() => redis.stop().then(redis.start).then(idle), 3],
+  ]) {
+    await disturb();
+    const decisions = await together(3, () => limiter.consume("a"));
+    assert.deepEqual(
+      [decisions.map((decision) => decision.source), await redis.total()],
+      [["store", "store", "store"], total],
+    );
+  }
+  assert.deepEqual(stderr, []);
+});
+
+test("a check whose reply is lost is counted once in Redis", async (t) => {
+  const { redis, proxy, limiter, stderr } = await setUp(t);
+  proxy.hooks.reply = (_, link) => {
+    proxy.hooks.reply = undefined;
+    link.drop();
+    return false;
+  };
+  assert.equal((await limiter.consume("a")).source, "outage");
+  await joined(limiter);
+  assert.deepEqual([await redis.total(), codesIn(stderr)], [1, ["STORE_DOWN", "STORE_UP"]]);
+});
+
+test("a key of the wrong type fails its check alone, and takes nothing from its other tiers", async (t) => {
+  const { redis, store, stderr } = await setUp(t);
+  const limiters = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"].map((algorithm) =>
+    limiterOn(store, {
+      onStoreError: "deny",
+      limits: [
+        { window: "200d", max: 5 },
+        { window: LONG, max: 5, algorithm },
+      ],
+    }),
+  );
+  limiters.push(limiterOn(store, { onStoreError: "deny" }));
+  const [bad, good] = [{ ip: "6.6.6.6" }, { ip: "1.1.1.1" }];
+  for (const spoil of [(key) => redis.admin.hset(key, "a", 1), (key) => redis.admin.set(key, "text")]) {
+    await redis.admin.flushall();
+    await Promise.all(limiters.map((limiter) => limiter.consume(bad)));
+    for (const key of await redis.admin.keys("*~300d*")) await redis.admin.del(key).then(() => spoil(key));
+    for (const limiter of limiters) {
+      const decisions = await Promise.all([good, bad, good].map((key) => limiter.consume(key)));
+      assert.deepEqual(
+        decisions.map((d) => [d.source, d.remaining]),
+        [
+          ["store", 4],
+          ["outage", 0],
+          ["store", 3],
+        ],
+      );
+    }
+    assert.equal(await redis.total("*6.6.6.6*~200d:*"), 4);
+  }
+  assert.deepEqual(codesIn(stderr), ["BAD_KEY"]);
+});
+
+test("a Redis that is full or read-only is one outage, which ends when it counts again", async (t) => {
+  const { redis, limiter, stderr } = await setUp(t, { max: 1000 });
+  for (const [refuse, relent, cause] of [
+    [["CONFIG", "SET", "maxmemory", 1], ["CONFIG", "SET", "maxmemory", 0], /OOM/],
+    [["REPLICAOF", "127.0.0.1", await freePort()], ["REPLICAOF", "NO", "ONE"], /READONLY/],
+  ]) {
+    await redis.admin.call(...refuse);
+    const sources = await inTurn(8, () => sleep(100).then(async () => (await limiter.consume("a")).source));
+    await redis.admin.call(...relent);
+    await until(async () => (await limiter.consume("a")).source === "store", "Redis", 2000);
+    assert.deepEqual([[...new Set(sources)], codesIn(stderr)], [["outage"], ["STORE_DOWN", "STORE_UP"]]);
+    assert.match(stderr.splice(0)[0], cause);
+  }
+});
+
+test("in an outage a known refusal or block stands, and a local charge is refunded locally", async (t) => {
+  const { redis, store, limiter } = await setUp(t, { lockout: "1h", onStoreError: "allow" });
+  const local = limiterOn(store);
+  await together(6, () => limiter.consume("over"));
+  await redis.stop();
+  await sleep(1100);
+  assert.equal(await limiter.block("blocked", "1h"), false);
+  const decisions = await inTurn(3, (n) => limiter.consume(["over", "blocked", "other"][n]));
+  assert.deepEqual(
+    decisions.map((d) => [d.allowed, d.retryAfterMs > 3e6]),
+    [
+      [false, true],
+      [false, true],
+      [true, false],
+    ],
+  );
+  assert.deepEqual([await limiter.reset("over"), (await limiter.consume("over")).allowed], [false, true]);
+  assert.deepEqual(
+    [await local.refund(await local.consume("a")), (await local.peek("a")).remaining],
+    [true, 5],
+  );
+});
+
+test("a blocked event loop does not make Redis look dead", async (t) => {
+  const { redis, stderr } = await setUp(t);
+  // Not through the proxy, which runs on the loop that is blocked.
+  const limiter = limiterOn(storeFor(t, { url: redis.url, timeout: `${TIMEOUT}ms` }));
+  const block = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, TIMEOUT * 1.5);
+  const beforeItLeaves = limiter.consume("a");
+  block();
+  await null;
+  const afterItLeft = limiter.consume("a");
+  await null;
+  block();
+  assert.deepEqual(
+    [(await beforeItLeaves).source, (await afterItLeft).source, stderr],
+    ["store", "store", []],
+  );
+});
+
+test("a process that is stopped with a check in flight does not blame Redis when it wakes", async (t) => {
+  const { proxy } = await setUp(t);
+  const program = startScript(`
+    const limiter = createLimiter({ name: "a", window: "300d", max: 5, store: redisStore({ url: "${proxy.url}", timeout: "500ms" }) });
+    await limiter.peek("a");
+    console.log((await limiter.consume({ ip: "9.9.9.9" })).source);`);
+  proxy.hooks.request = (chunk) => {
+    if (!chunk.includes("9.9.9.9")) return;
+    program.child.kill("SIGSTOP");
+    setTimeout(() => program.child.kill("SIGCONT"), 900);
+    return 100;
+  };
+  assert.deepEqual(await program.ended.then(({ stdout, stderr }) => [stdout, stderr]), ["store\n", ""]);
+});
+
+test("a check that crosses a window's end in flight is counted in the new window", async (t) => {
+  const { redis, proxy, limiter } = await setUp(t, { window: "2s", max: 2 }, { timeout: "10s" });
+  const direct = limiterOn(storeFor(t, redis.url), { name: "edge", window: "2s", max: 2 });
+  const delayed = limiterOn(storeFor(t, proxy.url), { name: "edge", window: "2s", max: 2 });
+  await Promise.all([joined(direct), joined(delayed), joined(limiter)]);
+  await roomInWindow(2000, 500);
+  const left = 2000 - (Date.now() % 2000);
+  proxy.hooks.request = () => {
+    proxy.hooks.request = undefined;
+    return left + 600;
+  };
+  const late = delayed.consume("a");
+  await sleep(left + 20);
+  assert.equal(admitted(await together(2, () => direct.consume("a"))), 2);
+  assert.deepEqual([(await late).allowed, (await redis.admin.keys("*")).length], [false, 1]);
+});
+
+const SKEW = `
+  #define _GNU_SOURCE
+  #include <stdlib.h>
+  #include <sys/syscall.h>
+  #include <time.h>
+  #include <unistd.h>
+  int clock_gettime(clockid_t clock, struct timespec *time) {
+    int failed = syscall(SYS_clock_gettime, clock, time);
+    if (clock == CLOCK_REALTIME) time->tv_sec += atoi(getenv("SKEW"));
+    return failed;
+  }`;
+
+test("processes with wrong clocks agree", {
+  skip: process.platform !== "linux" && "it needs LD_PRELOAD",
+}, async (t) => {
+  const { redis } = await setUp(t);
+  const cwd = writeFiles(scratchFolder(), { "skew.c": SKEW });
+  execFileSync("cc", ["-shared", "-fPIC", "-o", "skew.so", "skew.c"], { cwd });
+  const source = `
+    const store = redisStore({ url: "${redis.url}", timeout: "5s" });
+    const limiter = createLimiter({ name: "skew", window: "10s", max: 5, store });
+    const decisions = await Promise.all([1, 2, 3, 4].map(() => limiter.consume("a")));
+    console.log(JSON.stringify({ decisions }));`;
+  await roomInWindow(10_000, 4000);
+  const runs = await together(3, (n) =>
+    script(source, { env: { LD_PRELOAD: join(cwd, "skew.so"), SKEW: [-10, 0, 86_400][n] } }),
+  );
+  assert.deepEqual(
+    [admitted(runs.flatMap((run) => run.result.decisions)), (await redis.admin.keys("*")).length],
+    [5, 1],
+  );
+});

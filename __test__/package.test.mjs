@@ -1,0 +1,194 @@
+// The package as users get it: packed, installed outside the checkout, bundled, and read by TypeScript.
+import assert from "node:assert/strict";
+import { cpSync, existsSync, readdirSync, readFileSync, rmSync, symlinkSync } from "node:fs";
+import { basename, join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import { exec, root, runtimes, tool, writeFiles } from "./support/programs.mjs";
+import { scratchFolder, startRedis } from "./support/servers.mjs";
+
+async function ok(command, options) {
+  const { code, stdout, stderr } = await exec(command, { timeout: 1_200_000, ...options });
+  assert.equal(code, 0, `${command.join(" ")}\n${stdout}${stderr}`);
+  return stdout;
+}
+
+const manifest = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
+
+/** The files that a commit would hold. */
+async function copyOfSource() {
+  const copy = scratchFolder();
+  const names = (await ok(["git", "ls-files", "--cached", "--others", "--exclude-standard"]))
+    .trim()
+    .split("\n");
+  for (const name of names.filter((name) => existsSync(join(root, name))))
+    cpSync(join(root, name), join(copy, name));
+  return copy;
+}
+
+// Packed from a copy with no `prepare`, since npm 10 runs that even with --ignore-scripts.
+const staged = writeFiles(await copyOfSource(), {
+  "package.json": JSON.stringify({ ...manifest, scripts: {} }),
+});
+for (const built of ["dist", "native"]) cpSync(join(root, built), join(staged, built), { recursive: true });
+const tarball = join(staged, (await ok(["npm", "pack", "--silent"], { cwd: staged })).trim());
+
+const SERVE = `
+  const limit = rateLimit({ window: "300d", max: 1, store: memoryStore() });
+  const server = createServer((req, res) => limit(req, res, () => res.end())).listen(0, "127.0.0.1", async () => {
+    const status = async () => (await fetch("http://127.0.0.1:" + server.address().port)).status;
+    console.log([await status(), await status()].join(" "));
+    process.exit();
+  });`;
+const USERS = {
+  "user.mjs": `import { createServer } from "node:http"; import { memoryStore } from "cooper-rate-limit";
+    import { rateLimit } from "cooper-rate-limit/node"; ${SERVE}`,
+  "user.cjs": `const { createServer } = require("node:http"), { memoryStore } = require("cooper-rate-limit");
+    const { rateLimit } = require("cooper-rate-limit/node"); ${SERVE}`,
+};
+
+async function installed(spec, options) {
+  const cwd = writeFiles(scratchFolder(), { "package.json": "{}", ...USERS });
+  await ok(["npm", "install", "--no-audit", "--no-fund", spec], { cwd, ...options });
+  return cwd;
+}
+
+// Rust's folders are left out of PATH.
+const withoutRust = {
+  PATH: process.env.PATH.split(":")
+    .filter((folder) => !existsSync(join(folder, "cargo")) || existsSync(join(folder, "npm")))
+    .join(":"),
+};
+const app = await installed(tarball, { env: withoutRust });
+
+test("the tarball installs alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
+  assert.deepEqual(
+    readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
+    ["cooper-rate-limit"],
+  );
+  for (const runtime of Object.values(runtimes)) {
+    for (const user of Object.keys(USERS))
+      assert.equal(await ok([...runtime, user], { cwd: app }), "200 429\n");
+  }
+  assert.equal(
+    await ok([join(app, "node_modules/.bin/cooper-rate-limit"), "--version"]),
+    `${manifest.version}\n`,
+  );
+});
+
+test("a git URL installs, builds itself, and limits a request", async () => {
+  const cwd = await copyOfSource();
+  const identity = [
+    "-c",
+    "user.name=test",
+    "-c",
+    "user.email=test@example.invalid",
+    "-c",
+    "commit.gpgsign=false",
+  ];
+  for (const args of [
+    ["init", "-q"],
+    ["add", "."],
+    ["commit", "-qm", "test"],
+  ])
+    await ok(["git", ...identity, ...args], { cwd });
+  // It reuses the dependencies that are compiled already.
+  const user = await installed(`git+${pathToFileURL(cwd)}`, {
+    env: { CARGO_TARGET_DIR: join(root, "target") },
+  });
+  assert.equal(await ok([process.execPath, "user.mjs"], { cwd: user }), "200 429\n");
+});
+
+test("the root exports only the public API, and no entry loads a framework", async () => {
+  const source = `const names = ["", "/node", "/fastify", "/hono"].map((entry) => Object.keys(require("cooper-rate-limit" + entry)).sort());
+    console.log(names.join(" "))`;
+  assert.equal(
+    await ok([process.execPath, "-e", source], { cwd: app }),
+    "createLimiter,memoryStore,rateLimit,redisStore rateLimit rateLimit rateLimit\n",
+  );
+});
+
+test("publint and arethetypeswrong find nothing", async () => {
+  assert.match(await ok([tool("publint"), "run", tarball, "--strict"]), /publint/);
+  assert.match(await ok([tool("attw"), tarball, "--no-definitely-typed"]), /No problems found/);
+});
+
+test("a strict TypeScript user compiles under nodenext and bundler", async () => {
+  const cwd = await installed(tarball);
+  for (const name of ["@types", "express", "fastify", "hono"])
+    symlinkSync(join(root, "node_modules", name), join(cwd, "node_modules", name));
+  const user = readFileSync(new URL("support/typed-user.ts", import.meta.url));
+  writeFiles(cwd, { "user.mts": user, "user.cts": user });
+  const strict = [
+    "--noEmit",
+    "--strict",
+    "--exactOptionalPropertyTypes",
+    "--target",
+    "es2022",
+    "--types",
+    "node",
+  ];
+  assert.equal(
+    await ok([tool("tsc"), ...strict, "--module", "nodenext", "user.mts", "user.cts"], { cwd }),
+    "",
+  );
+  assert.equal(
+    await ok([tool("tsc"), ...strict, "--module", "preserve", "--moduleResolution", "bundler", "user.mts"], {
+      cwd,
+    }),
+    "",
+  );
+});
+
+test("an app bundled as cooper build does it runs with no node_modules", async () => {
+  const out = scratchFolder();
+  await ok([tool("bun"), "build", "user.mjs", "--outdir", out, "--target", "bun"], { cwd: app });
+  assert.equal(await ok([...runtimes.bun, "user.js"], { cwd: out }), "200 429\n");
+});
+
+test("the binary is found in its platform's package, and a missing one names the platform and the remedy", async () => {
+  const cwd = await installed(tarball);
+  const native = join(cwd, "node_modules/cooper-rate-limit/native");
+  const binary = readdirSync(native).find((name) => name.endsWith(".node"));
+  const platform = basename(binary, ".node").split(".")[1];
+  rmSync(join(native, binary));
+  const { code, stderr } = await exec([process.execPath, "user.mjs"], { cwd });
+  assert.equal(code, 1);
+  assert.match(
+    stderr,
+    new RegExp(`for ${process.platform}-${process.arch}.*optional dependencies.*ERR_RATE_LIMIT_NO_BINARY`),
+  );
+  const home = join(cwd, `node_modules/cooper-rate-limit-${platform}`);
+  cpSync(join(root, "npm", platform), home, { recursive: true });
+  cpSync(join(root, "native", binary), join(home, binary));
+  assert.equal(await ok([process.execPath, "user.mjs"], { cwd }), "200 429\n");
+});
+
+test("npm/ has a package of this version for each target, and the release workflow builds each", () => {
+  const versions = readdirSync(join(root, "npm")).map(
+    (name) => JSON.parse(readFileSync(join(root, "npm", name, "package.json"))).version,
+  );
+  assert.deepEqual(
+    versions,
+    manifest.napi.targets.map(() => manifest.version),
+  );
+  const workflow = readFileSync(join(root, ".github/workflows/release.yml"), "utf8");
+  assert.deepEqual(
+    [...workflow.matchAll(/\{ target: ([\w-]+)/g)].map((match) => match[1]),
+    manifest.napi.targets,
+  );
+});
+
+test("the demo prints the page's response, in memory and on Redis, twice in a row", async (t) => {
+  const redis = await startRedis();
+  t.after(redis.stop);
+  for (const url of ["", redis.url, redis.url]) {
+    const printed = await ok([process.execPath, "examples/demo.mjs"], { env: { COOPER_CACHE_URL: url } });
+    assert.equal(printed.match(/200 OK/g).length, 5);
+    assert.match(
+      printed,
+      /429 Too Many Requests\nRetry-After: (\d+)\nContent-Type: application\/json\n.*Try again in \1s.*"retryAfter": \1\n/s,
+    );
+  }
+  assert((await redis.calls("incr")) >= 20);
+});

@@ -1,0 +1,8 @@
+const STATUS = { RATE_LIMITED: 429, INVALID_ARGUMENT: 400, UNAUTHORIZED: 401 };
+
+export class CooperError extends Error {
+  constructor(code, message) {
+    super(message);
+    Object.assign(this, { code, statusCode: STATUS[code] ?? 500 });
+  }
+}

@@ -1,0 +1,1 @@
+export const registry = { globalMiddleware: [], routes: new Map() };

@@ -1,0 +1,78 @@
+// Small things that most tests want.
+import { setTimeout as sleep } from "node:timers/promises";
+import { format } from "node:util";
+import { createLimiter, redisStore } from "cooper-rate-limit";
+import { until } from "./servers.mjs";
+
+export { sleep };
+
+/** A window that no test crosses the end of, short of bad luck a few seconds a year. */
+export const LONG = "300d";
+export const LONG_MS = 300 * 86_400_000;
+
+let names = 0;
+export const freshName = () => `n${++names}`;
+
+/** A store that is closed after the test. Its timeout is long, so that a busy machine is no outage. */
+export function storeFor(t, options) {
+  const store = redisStore({ timeout: "10s", ...(typeof options === "string" ? { url: options } : options) });
+  t.after(() => store.close());
+  return store;
+}
+
+export const limiterOn = (store, options) =>
+  createLimiter({
+    name: freshName(),
+    store,
+    ...(options?.limits ? {} : { window: LONG, max: 5 }),
+    ...options,
+  });
+
+/** What the package writes to stderr during the test. */
+export function stderrOf(t) {
+  const lines = [];
+  t.mock.method(console, "error", (...args) => lines.push(format(...args)));
+  return lines;
+}
+
+export const codesIn = (text) =>
+  [...String(text).matchAll(/\[(?:WARN|ERR)_RATE_LIMIT_(\w+)\]/g)].map((match) => match[1]);
+
+export const together = (count, make) => Promise.all(Array.from({ length: count }, (_, n) => make(n)));
+
+export async function inTurn(count, make) {
+  const results = [];
+  for (let n = 0; n < count; n++) results.push(await make(n));
+  return results;
+}
+
+export const admitted = (decisions) => decisions.filter((decision) => decision.allowed).length;
+
+/** Waits until at least `needed` milliseconds of the current window are left. */
+export async function roomInWindow(windowMs, needed) {
+  const left = windowMs - (Date.now() % windowMs);
+  if (left < needed) await sleep(left + 5);
+}
+
+/** Waits until the limiter's checks reach Redis, charging a key of its own. */
+export const joined = (limiter, limitMs) =>
+  until(async () => (await limiter.consume("probe", { cost: 0 })).source === "store", "Redis", limitMs);
+
+/** Keeps checks going on `keys` keys until `stop`, which resolves to how many each source decided. */
+export function load(limiter, keys) {
+  const sources = {};
+  let [going, turn] = [true, 0];
+  const clients = together(16, async () => {
+    for (; going; await sleep(2)) {
+      const { source } = await limiter.consume(`k${turn++ % keys}`);
+      sources[source] = (sources[source] ?? 0) + 1;
+    }
+  });
+  return {
+    async stop() {
+      going = false;
+      await clients;
+      return sources;
+    },
+  };
+}

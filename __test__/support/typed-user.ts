@@ -1,0 +1,64 @@
+// Compiled against the packed package, and never run.
+import { createServer } from "node:http";
+import {
+  createLimiter,
+  type Decision,
+  memoryStore,
+  type RateLimitConfig,
+  rateLimit,
+  redisStore,
+} from "cooper-rate-limit";
+import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
+import { rateLimit as forHono } from "cooper-rate-limit/hono";
+import { rateLimit as forNode } from "cooper-rate-limit/node";
+import express, { type Request } from "express";
+import Fastify from "fastify";
+import { Hono } from "hono";
+
+// biome-ignore lint/suspicious/noExplicitAny: it is the type that Cooper gives a middleware.
+type CooperMiddleware = (req: any, next: (req: any) => Promise<any>) => Promise<any>;
+
+const config: RateLimitConfig = { window: "1m", max: 5, key: (req) => req.headers["x-api-key"] ?? req.email };
+export const list: CooperMiddleware[] = [
+  rateLimit(config),
+  rateLimit({
+    limits: [{ window: "1s", max: async (req) => req.plan }],
+    count: (_, { result }) => !result.ok,
+  }),
+];
+
+const store = redisStore({ url: process.env.REDIS_URL, timeout: "1s" });
+export const decision: Promise<Decision> = createLimiter({ name: "a", window: "1m", max: 5, store }).consume({
+  ip: "::1",
+});
+
+const plain = forNode({ window: "1m", max: 5, store: memoryStore(), key: (req) => req.url });
+createServer((req, res) => plain(req, res, () => res.end()));
+
+express()
+  .use(plain, forNode({ window: "1m", max: 5, key: (req: Request) => req.body.email }))
+  .post("/", forNode<Request>({ window: "1m", max: 5, skip: (req) => req.ips.length > 1 }), (_, res) =>
+    res.end(),
+  );
+
+Fastify()
+  .addHook("onRequest", forFastify({ window: "1m", max: 5, key: (req) => req.routeOptions.url }))
+  .get(
+    "/",
+    { onRequest: forFastify({ window: "1m", max: 5, count: (_, { response }) => response.sent }) },
+    () => "",
+  );
+
+type Env = { Variables: { user: string } };
+new Hono<Env>()
+  .use(forHono<Env>({ window: "1m", max: 5, key: (c) => c.get("user") }))
+  .get("/", forHono({ window: "1m", max: 5, key: (c) => c.req.header("x-api-key") }), (c) => c.text(""));
+
+// @ts-expect-error A window has a unit.
+rateLimit({ window: 60, max: 5 });
+// @ts-expect-error It takes limits or a window.
+rateLimit({ window: "1m", max: 5, limits: [] });
+// @ts-expect-error A limiter needs a name.
+createLimiter({ window: "1m", max: 5 });
+// @ts-expect-error Fastify's request has no such field.
+forFastify({ window: "1m", max: 5, key: (req) => req.nothing });

@@ -1,0 +1,18 @@
+-- For wrk: 10,000 clients take turns.
+local requests, turn = {}, 0
+
+function init()
+  for n = 0, 9999 do
+    requests[n] = wrk.format(nil, nil, { ["X-Forwarded-For"] = string.format("10.0.%d.%d", n / 256, n % 256) })
+  end
+end
+
+function request()
+  turn = (turn + 7919) % 10000
+  return requests[turn]
+end
+
+function done(summary, latency)
+  print(string.format('{"rate":%f,"p50":%f,"p99":%f}', summary.requests / summary.duration * 1e6,
+    latency:percentile(50) / 1000, latency:percentile(99) / 1000))
+end

@@ -1,0 +1,141 @@
+// Every limiter behind one shape: `check(key)` resolves or rejects, and `allowed(result)` reads either.
+// Peers are called at their cheapest public entry, which for two of them is the store beneath the middleware.
+import { createLimiter, memoryStore, rateLimit, redisStore } from "cooper-rate-limit";
+
+/** Long enough that no window ends during a round, and short enough for the peers' timers. */
+const DAYS = 20;
+const SECONDS = DAYS * 86_400;
+const WINDOW = `${DAYS}d`;
+
+async function ioredis({ urls }, options) {
+  const { Redis, Cluster } = await import("ioredis");
+  const client = urls.length > 1 ? new Cluster(urls, options) : new Redis(urls[0], options);
+  await client.ping();
+  return client;
+}
+
+async function nodeRedis({ urls }) {
+  const { createClient, createCluster } = await import("redis");
+  // Its default timeout for each command costs a timer.
+  const commandOptions = { timeout: 0 };
+  const rootNodes = urls.map((url) => ({ url }));
+  const client =
+    urls.length > 1
+      ? createCluster({ rootNodes, commandOptions })
+      : createClient({ url: urls[0], commandOptions });
+  await client.connect();
+  return client;
+}
+
+function storeFor({ urls, keys }) {
+  if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
+  return redisStore(urls.length > 1 ? { cluster: urls } : urls[0]);
+}
+
+const ours = (policy) => async (load) => {
+  const limiter = createLimiter({ name: "bench", store: storeFor(load), ...policy(load.max) });
+  const spent = (decision) => decision.limit - decision.remaining;
+  return {
+    check: (key) => limiter.consume(key),
+    allowed: (decision) => decision.allowed,
+    counted: async (key) =>
+      Math.min(...((await limiter.peek(key)).tiers ?? [await limiter.peek(key)]).map(spent)),
+  };
+};
+
+const flexible = (connect, options) => async (load) => {
+  const { RateLimiterRedis, RateLimiterMemory } = (await import("rate-limiter-flexible")).default;
+  const settings = { points: load.max, duration: SECONDS, ...options?.(load) };
+  const limiter = connect
+    ? new RateLimiterRedis({
+        ...settings,
+        storeClient: await connect(load),
+        useRedisPackage: connect === nodeRedis,
+      })
+    : new RateLimiterMemory(settings);
+  return { check: (key) => limiter.consume(key), allowed: () => true };
+};
+
+const pipelining = (load) => ioredis(load, { enableAutoPipelining: true });
+const blocking = (load) => ({ inMemoryBlockOnConsumed: load.max });
+
+const incr = (connect) => async (load) => {
+  const client = await connect(load);
+  async function check(key) {
+    const name = `cooper:rl:${key}:${Math.floor(Date.now() / (SECONDS * 1000))}`;
+    const count = await client.incr(name);
+    if (count === 1) await client.expire(name, SECONDS);
+    return count;
+  }
+  return { check, allowed: (count) => count <= load.max };
+};
+
+const hitlimit = (open) => async (load) => {
+  const store = await open(load);
+  return {
+    check: (key) => store.hit(key, SECONDS * 1000, load.max),
+    allowed: (hit) => hit.count <= load.max,
+  };
+};
+
+const express = (open) => async (load) => {
+  const store = await open(load);
+  await store.init({ windowMs: SECONDS * 1000 });
+  return { check: (key) => store.increment(key), allowed: (hit) => hit.totalHits <= load.max };
+};
+
+/** Calls a Cooper middleware as the bridge does. */
+function asRequest(middleware) {
+  const next = () => true;
+  const check = (ip) =>
+    middleware({ headers: { "x-forwarded-for": ip }, ip, method: "POST", path: "/login" }, next);
+  return { check, allowed: () => true };
+}
+
+/** A peer in the least middleware that gives Cooper its 429, with no stack trace either. */
+const inMiddleware = (open) => async (load) => {
+  const { check } = await open(load);
+  Error.stackTraceLimit = 0;
+  return asRequest(async (req, next) => {
+    try {
+      await check(req.ip);
+    } catch ({ msBeforeNext }) {
+      const retryAfter = Math.ceil(msBeforeNext / 1000);
+      const error = new Error(`Rate limit exceeded. Try again in ${retryAfter}s.`);
+      error.retryAfter = retryAfter;
+      throw error;
+    }
+    return next(req);
+  });
+};
+
+const single = (algorithm) => ours((max) => ({ window: WINDOW, max, algorithm }));
+
+export const contenders = {
+  ours: single("fixed-window"),
+  "ours, sliding-window": single("sliding-window"),
+  "ours, sliding-log": single("sliding-log"),
+  "ours, token-bucket": single("token-bucket"),
+  "ours, two tiers": ours((max) => ({ limits: [WINDOW, "10d"].map((window) => ({ window, max })) })),
+  "ours, Cooper middleware": (load) =>
+    asRequest(rateLimit({ name: "bench", window: WINDOW, max: load.max, store: storeFor(load) })),
+  "rate-limiter-flexible": flexible(),
+  "rate-limiter-flexible, node-redis": flexible(nodeRedis),
+  "rate-limiter-flexible, ioredis": flexible(ioredis),
+  "rate-limiter-flexible, ioredis pipelined": flexible(pipelining),
+  "rate-limiter-flexible, in-memory block": flexible(nodeRedis, blocking),
+  "rate-limiter-flexible, in-memory block, middleware": inMiddleware(flexible(nodeRedis, blocking)),
+  "express-rate-limit": express(async () => new (await import("express-rate-limit")).MemoryStore()),
+  "express-rate-limit, node-redis": express(async (load) => {
+    const [{ RedisStore }, client] = [await import("rate-limit-redis"), await nodeRedis(load)];
+    return load.urls.length > 1
+      ? new RedisStore({ sendCommandCluster: ({ key, command }) => client.sendCommand(key, false, command) })
+      : new RedisStore({ sendCommand: (...command) => client.sendCommand(command) });
+  }),
+  hitlimit: hitlimit(async () => (await import("@joint-ops/hitlimit")).memoryStore()),
+  "hitlimit, ioredis": hitlimit(async ({ urls }) =>
+    (await import("@joint-ops/hitlimit/stores/redis")).redisStore({ url: urls[0] }),
+  ),
+  "INCR and EXPIRE, ioredis": incr(ioredis),
+  "INCR and EXPIRE, ioredis pipelined": incr(pipelining),
+};

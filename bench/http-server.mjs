@@ -1,0 +1,36 @@
+// A node:http server for wrk to load. Each request names one of the load's clients in X-Forwarded-For.
+import { createServer } from "node:http";
+import { redisStore } from "cooper-rate-limit";
+import { rateLimit } from "cooper-rate-limit/node";
+import { contenders } from "./contenders.mjs";
+
+const { name, load } = JSON.parse(process.argv[2]);
+let served = 0;
+
+function handle(res) {
+  served++;
+  res.setHeader("Content-Type", "application/json");
+  res.end('{"ok":true}');
+}
+
+async function listener() {
+  if (name === "no limiter") return (_, res) => handle(res);
+  if (!name.startsWith("ours")) {
+    const { check } = await contenders[name](load);
+    return (req, res) => check(req.headers["x-forwarded-for"]).then(() => handle(res));
+  }
+  const headers = name === "ours" ? undefined : false;
+  const limit = rateLimit({
+    window: "20d",
+    max: load.max,
+    trustProxy: 1,
+    headers,
+    store: redisStore(load.urls[0]),
+  });
+  return (req, res) => limit(req, res, () => handle(res));
+}
+
+const server = createServer(await listener()).listen(0, "127.0.0.1", () =>
+  process.send(server.address().port),
+);
+process.on("message", () => process.send({ served, cpu: process.cpuUsage() }));

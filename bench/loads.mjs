@@ -1,0 +1,58 @@
+// What is measured. A contender whose name starts with "ours" is compared with the best of the others.
+const CLUSTER_PEERS = [
+  "rate-limiter-flexible, node-redis",
+  "rate-limiter-flexible, ioredis",
+  "rate-limiter-flexible, ioredis pipelined",
+  "express-rate-limit, node-redis",
+  "INCR and EXPIRE, ioredis",
+  "INCR and EXPIRE, ioredis pipelined",
+];
+const REDIS = ["ours", ...CLUSTER_PEERS, "hitlimit, ioredis"];
+const MEMORY = ["ours", "rate-limiter-flexible", "express-rate-limit", "hitlimit"];
+const VARIANTS = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket", "ours, two tiers"];
+const BLOCK = "rate-limiter-flexible, in-memory block";
+
+const base = { on: "redis", inFlight: 256, keys: 10_000, max: 1_000_000_000 };
+const flood = { ...base, keys: 10, max: 10, refuses: true };
+
+export const loads = {
+  // 10,000 is the largest max that a sliding log takes.
+  redis: { ...base, title: "Redis, 256 in flight, 10,000 keys", max: 10_000, run: [...REDIS, ...VARIANTS] },
+  one: { ...base, title: "Redis, 1 in flight", inFlight: 1, run: REDIS },
+  hot: { ...base, title: "Redis, one hot key", keys: 1, run: REDIS },
+  flood: {
+    ...flood,
+    title: "Flood of refusals, consume",
+    run: ["ours", BLOCK, "INCR and EXPIRE, ioredis pipelined"],
+  },
+  cooper: {
+    ...flood,
+    title: "Flood of refusals, middleware",
+    run: ["ours, Cooper middleware", `${BLOCK}, middleware`],
+  },
+  cluster: { ...base, title: "Three-node cluster", on: "cluster", run: ["ours", ...CLUSTER_PEERS] },
+  http: {
+    ...base,
+    title: "node:http, 64 connections",
+    http: true,
+    run: ["ours", "ours, headers off", "no limiter", "rate-limiter-flexible, node-redis"],
+  },
+  memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
+  million: {
+    ...base,
+    title: "Memory, 1,000,000 keys",
+    on: "memory",
+    keys: 1_000_000,
+    weigh: true,
+    run: MEMORY,
+  },
+  keys: { ...base, title: "Redis, 100,000 keys", keys: 100_000, run: ["ours"] },
+  deep: { ...base, title: "Redis, 2,560 in flight", inFlight: 2560, run: ["ours"] },
+  both: {
+    ...base,
+    title: "Redis, 100,000 keys, 2,560 in flight",
+    keys: 100_000,
+    inFlight: 2560,
+    run: ["ours"],
+  },
+};

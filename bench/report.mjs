@@ -1,0 +1,100 @@
+// Turns rounds into tables and a chart.
+export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
+
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+const digits = (value) =>
+  value === undefined
+    ? ""
+    : Number(value.toPrecision(3)).toLocaleString("en-US", { maximumFractionDigits: 4 });
+const table = (rows) =>
+  rows
+    .toSpliced(
+      1,
+      0,
+      rows[0].map(() => "---"),
+    )
+    .map((row) => `| ${row.join(" | ")} |`)
+    .join("\n");
+const isOurs = (row) => row.name.startsWith("ours");
+
+/** `rounds` maps each contender to its results. */
+export function summarise(load, rounds) {
+  const rows = Object.entries(rounds).map(([name, results]) => {
+    const figures = ["rate", "p50", "p99", "appCpu", "redisCpu", "bytesPerKey"];
+    const rates = results.map((result) => result.rate);
+    const row = Object.fromEntries(
+      figures.map((figure) => [figure, median(results.map((result) => result[figure]))]),
+    );
+    return { ...row, name, spread: (Math.max(...rates) - Math.min(...rates)) / 2 / row.rate };
+  });
+  rows.sort((a, b) => b.rate - a.rate);
+  return { ...load, rows, best: rows.find((row) => !isOurs(row) && row.name !== CEILING) };
+}
+
+function ratios(loads) {
+  return loads.flatMap(({ title, rows, best }) =>
+    rows
+      .filter((row) => best && isOurs(row))
+      .map((row) => ({
+        title: title + row.name.replace(/^ours(, Cooper middleware)?/, ""),
+        row,
+        best,
+        ratio: row.rate / best.rate,
+      })),
+  );
+}
+
+export function ratioTable(loads) {
+  const line = ({ title, row, best, ratio }) => [
+    title,
+    digits(row.rate),
+    best.name,
+    digits(best.rate),
+    `**${ratio.toFixed(2)}**`,
+  ];
+  return table([["Load", "Checks/s", "Best other", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
+}
+
+export function detailTable({ title, rows, weigh }) {
+  const head = [
+    title,
+    "Checks/s",
+    "Spread",
+    "p50 ms",
+    "p99 ms",
+    "App µs",
+    "Redis µs",
+    ...(weigh ? ["Bytes/key"] : []),
+  ];
+  const line = (row) => [
+    row.name,
+    digits(row.rate),
+    `±${Math.round(row.spread * 100)}%`,
+    ...[row.p50, row.p99, row.appCpu, row.redisCpu, ...(weigh ? [row.bytesPerKey] : [])].map(digits),
+  ];
+  return table([head, ...rows.map(line)]);
+}
+
+/** One bar for each ratio, with a line at 1. */
+export function chart(loads) {
+  const bars = ratios(loads);
+  const [left, width, step] = [340, 380, 24];
+  const scale = width / Math.max(1, ...bars.map((bar) => bar.ratio));
+  const bottom = 40 + bars.length * step;
+  const bar = ({ title, ratio }, place) => {
+    const [y, length] = [40 + place * step, Math.round(ratio * scale)];
+    return (
+      `<text x="${left - 8}" y="${y + 13}" text-anchor="end">${title}</text>` +
+      `<rect x="${left}" y="${y}" width="${length}" height="17" fill="${ratio >= 1 ? "#2a7ab0" : "#c9752b"}"/>` +
+      `<text x="${left + Math.max(length, scale) + 6}" y="${y + 13}">${ratio.toFixed(2)}</text>`
+    );
+  };
+  return [
+    `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 ${bottom + 10}" font-family="sans-serif" font-size="12">`,
+    '<rect width="100%" height="100%" fill="#fff"/>',
+    '<text x="390" y="22" text-anchor="middle" font-size="14">Checks a second, as a ratio to the best other</text>',
+    ...bars.map(bar),
+    `<path d="M${(left + scale).toFixed(1)} 34V${bottom}" stroke="#222" stroke-dasharray="3"/>`,
+    "</svg>\n",
+  ].join("\n");
+}

@@ -1,0 +1,81 @@
+// One contender under one load, in a process of its own. The parent reads Redis between its messages.
+import { once } from "node:events";
+import { contenders } from "./contenders.mjs";
+
+/** One check in this many is timed, so that the clock costs every contender little. */
+const SAMPLE = 61;
+const WARM_UP_MS = 400;
+
+const { name, load, seconds } = JSON.parse(process.argv[2]);
+// Parsing gives flat strings, as a request's headers are.
+const address = (_, n) => `10.${(n >> 16) & 255}.${(n >> 8) & 255}.${n & 255}`;
+const keys = JSON.parse(JSON.stringify(Array.from({ length: load.keys }, address)));
+
+async function footprint() {
+  for (let pass = 0; pass < 3; pass++) {
+    globalThis.gc();
+    await new Promise((resolve) => setTimeout(resolve, 60));
+  }
+  const { rss, heapUsed, heapTotal } = process.memoryUsage();
+  // What V8 has reserved and not used is not the limiter's.
+  return name.startsWith("ours") ? rss - heapTotal + heapUsed : heapUsed;
+}
+
+const { check, allowed, counted } = await contenders[name](load);
+let [checks, admitted] = [0, 0];
+
+/** Keeps `inFlight` checks going for `ms`, and for at least `least` checks. */
+async function drive(ms, least = 0) {
+  const [start, first, latencies] = [performance.now(), checks, []];
+  let going = true;
+  async function client() {
+    while (going) {
+      const n = checks++;
+      const began = n % SAMPLE === 0 ? performance.now() : 0;
+      try {
+        // A stride that shares no factor with the count visits every key, and not in the order of insertion.
+        if (allowed(await check(keys[(n * 7919) % keys.length]))) admitted++;
+      } catch (refusal) {
+        if (!load.refuses) throw refusal;
+      }
+      if (began === 0) continue;
+      const now = performance.now();
+      latencies.push(now - began);
+      if (now - start >= ms && checks - first >= least) going = false;
+    }
+  }
+  await Promise.all(Array.from({ length: load.inFlight }, client));
+  return {
+    checks: checks - first,
+    ms: performance.now() - start,
+    latencies: latencies.sort((a, b) => a - b),
+  };
+}
+
+async function tell(message) {
+  process.send(message);
+  await once(process, "message");
+}
+
+const empty = load.weigh && (await footprint());
+await drive(WARM_UP_MS, load.inFlight > 1 ? keys.length : 0);
+const bytesPerKey = load.weigh ? ((await footprint()) - empty) / keys.length : undefined;
+await tell("warm");
+const before = process.cpuUsage();
+const round = await drive(seconds * 1000);
+const { user, system } = process.cpuUsage(before);
+await tell("measured");
+const percentile = (share) => round.latencies[Math.floor(round.latencies.length * share)];
+const sum = async () => (await Promise.all(keys.map(counted))).reduce((a, b) => a + b);
+await tell({
+  checks: round.checks,
+  rate: (round.checks / round.ms) * 1000,
+  p50: percentile(0.5),
+  p99: percentile(0.99),
+  appCpu: (user + system) / round.checks,
+  bytesPerKey,
+  asked: checks,
+  admitted,
+  counted: name.startsWith("ours,") && !load.refuses ? await sum() : undefined,
+});
+process.exit();

@@ -1,0 +1,177 @@
+//! Random sequences. `Pair` compares Rust with Lua at every step, and these add what must hold in both.
+
+use super::{Action, EPOCH, Lua, Pair, Seen};
+use crate::algorithm::Algorithm;
+use crate::clock::Millis;
+use crate::decision::NEVER;
+use crate::policy::{Policy, Tier};
+use crate::testing::seeded;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::TestRunner;
+
+const YEAR: Millis = 366 * 86_400_000;
+/// A wait that is longer ends the clock's range, so it is not tried.
+const LONGEST_TRIED: Millis = 100 * YEAR;
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// In thousandths of a window, plus milliseconds.
+    Advance(Index, u64, Millis),
+    /// A cost in thousandths of the smallest budget, plus units, and how many checks arrive together.
+    Consume(u64, u64, usize),
+    /// Retries the last refusal a millisecond early, and then on time.
+    Retry,
+    Peek,
+    Refund(Index),
+    Reset,
+    Block(Millis),
+    ChangeMax(Index, u64),
+}
+
+fn tier(algorithms: &'static [Algorithm]) -> impl Strategy<Value = (Tier, u64)> {
+    let window = prop_oneof![Just(100), Just(YEAR), 100..5000u64, 100..YEAR];
+    let max = || prop_oneof![4 => 1..12u64, 1 => 1..500u64, 2 => 1_000_000_000..999_999_999_999_999u64];
+    (select(algorithms), window, max(), prop::option::of(max())).prop_map(
+        |(algorithm, window, max, burst)| {
+            let burst = burst.filter(|_| algorithm == Algorithm::TokenBucket);
+            (
+                Tier { window, algorithm, burst },
+                if algorithm == Algorithm::SlidingLog { max % 1500 + 1 } else { max },
+            )
+        },
+    )
+}
+
+fn steps(administered: bool) -> impl Strategy<Value = Vec<Step>> {
+    let share = || prop_oneof![3 => Just(0), 3 => 0..400u64, 1 => 0..2100u64];
+    let rare = u32::from(administered);
+    let step = prop_oneof![
+        6 => (any::<Index>(), share(), 0..3u64).prop_map(|(tier, share, ms)| Step::Advance(tier, share, ms)),
+        12 => (share(), 0..3u64, 1..5usize).prop_map(|(share, units, times)| Step::Consume(share, units, times)),
+        3 => Just(Step::Retry),
+        1 => Just(Step::Peek),
+        3 * rare => any::<Index>().prop_map(Step::Refund),
+        rare => prop_oneof![Just(Step::Reset), (100..10_000u64).prop_map(Step::Block)],
+        rare => (any::<Index>(), 0..2000u64).prop_map(|(tier, share)| Step::ChangeMax(tier, share)),
+    ];
+    prop::collection::vec(step, 10..60)
+}
+
+/// Returns every check that was admitted and not refunded.
+fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
+    let policy = pair.limiter.scope.policy.clone();
+    let (first_max, mut admitted, mut last) = (pair.max.clone(), Vec::<Seen>::new(), None::<Seen>);
+    for step in steps {
+        let refusal = last.take().filter(|seen| !seen.allowed && seen.overall().wait < LONGEST_TRIED);
+        match step {
+            Step::Advance(tier, share, ms) => pair.now += tier.get(&policy.tiers).window * share / 1000 + ms,
+            &Step::Consume(share, units, times) => {
+                let before = pair.check(Action::Peek, 1);
+                let smallest = before.tiers.iter().map(|tier| tier.limit).min().unwrap();
+                let cost = (smallest * share / 1000 + units).min(999_999_999_999_999);
+                let all: Vec<_> =
+                    pair.run(Action::Consume, cost, &pair.max.clone(), times).into_iter().flatten().collect();
+                if !all[0].allowed && policy.lockout.is_none() {
+                    assert_eq!(pair.check(Action::Peek, 1), before, "a refusal spent something");
+                }
+                let hopeless = cost > smallest || smallest == 0;
+                assert!(all.iter().all(|seen| (seen.overall().wait == NEVER) == hopeless));
+                last = all.last().cloned();
+                admitted.extend(all.into_iter().filter(|seen| seen.allowed));
+            }
+            Step::Retry => {
+                let Some(refusal) = refusal else { continue };
+                pair.now += refusal.overall().wait - 1;
+                let early = pair.check(Action::Consume, refusal.cost);
+                assert_eq!((early.allowed, early.overall().wait), (false, 1), "a millisecond early");
+                pair.now += 1;
+                admitted.push(pair.check(Action::Consume, refusal.cost));
+                assert!(admitted.last().unwrap().allowed, "at the stated wait");
+            }
+            Step::Peek => _ = pair.check(Action::Peek, 1),
+            Step::Refund(which) if !admitted.is_empty() => {
+                let seen = admitted.remove(which.index(admitted.len()));
+                _ = seen.cost > 0 && pair.refund(&seen);
+            }
+            Step::Reset => pair.reset(),
+            Step::Block(span) if policy.lockout.is_some() => {
+                assert!(!pair.check(Action::Block, *span).allowed)
+            }
+            Step::ChangeMax(tier, share) if policy.lockout.is_none() => {
+                let tier = tier.index(first_max.len());
+                pair.max[tier] = (first_max[tier] * share / 1000).min(999_999_999_999_999);
+            }
+            Step::Refund(_) | Step::Block(_) | Step::ChangeMax(..) => {}
+        }
+    }
+    admitted
+}
+
+fn holds(algorithms: &'static [Algorithm], most_tiers: usize, lockouts: bool) {
+    let lua = Lua::start();
+    let tiers = prop::collection::vec(tier(algorithms), 1..=most_tiers);
+    let cases = (tiers, prop::option::of(100..20_000u64), steps(true));
+    let result = TestRunner::new(seeded(150)).run(&cases, |(tiers, lockout, steps)| {
+        let (tiers, max): (Vec<Tier>, Vec<u64>) = tiers.into_iter().unzip();
+        prop_assume!(tiers.iter().all(|a| tiers.iter().filter(|b| a.label() == b.label()).count() == 1));
+        let policy = Policy { tiers, lockout: lockout.filter(|_| lockouts) };
+        let mut pair = Pair::new(&lua, policy.clone(), &max);
+        play(&mut pair, &steps);
+        // Every key expires, and without a lock none outlives what it counts.
+        let whole_at =
+            pair.now + pair.check(Action::Peek, 1).tiers.iter().map(|tier| tier.reset).max().unwrap();
+        let slack = policy
+            .tiers
+            .iter()
+            .filter(|tier| tier.algorithm == Algorithm::SlidingLog)
+            .map(|tier| tier.window);
+        let latest = whole_at + slack.max().unwrap_or(0);
+        prop_assert!(lua.expiries().iter().all(|expiry| *expiry <= latest || policy.lockout.is_some()));
+        Ok(())
+    });
+    result.unwrap();
+}
+
+#[test]
+fn fixed_window() {
+    holds(&[Algorithm::FixedWindow], 1, false);
+}
+
+#[test]
+fn sliding_window() {
+    holds(&[Algorithm::SlidingWindow], 1, false);
+}
+
+#[test]
+fn sliding_log() {
+    holds(&[Algorithm::SlidingLog], 1, false);
+}
+
+#[test]
+fn token_bucket() {
+    holds(&[Algorithm::TokenBucket], 1, false);
+}
+
+#[test]
+fn tiers_and_lockouts() {
+    holds(&Algorithm::ALL, 3, true);
+}
+
+#[test]
+fn a_sliding_log_never_admits_more_than_max_in_any_span() {
+    let lua = Lua::start();
+    let result = TestRunner::new(seeded(100)).run(
+        &(tier(&[Algorithm::SlidingLog]), steps(false)),
+        |((tier, max), steps)| {
+            let admitted =
+                play(&mut Pair::new(&lua, Policy { tiers: vec![tier], lockout: None }, &[max]), &steps);
+            for start in admitted.iter().map(|seen| seen.at) {
+                let within = admitted.iter().filter(|seen| (start..start + tier.window).contains(&seen.at));
+                prop_assert!(within.map(|seen| seen.cost).sum::<u64>() <= max, "from {}", start - EPOCH);
+            }
+            Ok(())
+        },
+    );
+    result.unwrap();
+}

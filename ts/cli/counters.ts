@@ -1,0 +1,103 @@
+// The counters under one prefix. Rust scans for their keys, and they are then read and reset as an app does.
+import { Counter, displayName, type Name } from "../counter.js";
+import { describeFault, type Fault } from "../diagnostics.js";
+import { reasonOf } from "../errors.js";
+import { native, type Scanner } from "../native.js";
+import { describePolicy, largestMax, type Policy } from "../options/limit.js";
+import { readRedisOptions } from "../options/store.js";
+import { type Handle, handleOf, openRedisStore } from "../store.js";
+import type { Algorithm, RedisStoreOptions } from "../types.js";
+import { Form } from "../wire.js";
+
+export class Unreachable extends Error {}
+
+/** One client of one limiter. */
+export interface Owner {
+  client: string;
+  name: Name;
+  policy: Policy;
+}
+
+export interface Usage {
+  limiter: string;
+  policy: string;
+  client: string;
+  /** 0 unless it is locked out. */
+  lockedMs: number;
+  tiers: { windowMs: number; algorithm: Algorithm; used: number; resetMs: number }[];
+}
+
+/** Runs a call to the scanner, which throws its fault as JSON. */
+export function scanning<T>(call: () => T): T {
+  try {
+    return call();
+  } catch (error) {
+    const fault: Fault = JSON.parse(reasonOf(error));
+    throw new Unreachable(`${describeFault(fault)}.`, { cause: fault });
+  }
+}
+
+export function connect(options: RedisStoreOptions): Scanner {
+  const json = readRedisOptions(options);
+  return scanning(() => new native.Scanner(json));
+}
+
+export class Counters {
+  readonly #scanner: Scanner;
+  readonly #store: Handle;
+  readonly #only: string | undefined;
+  readonly #byScope = new Map<string, { counter: Counter; label: string }>();
+
+  constructor(options: RedisStoreOptions, onlyLimiter: string | undefined) {
+    this.#scanner = connect(options);
+    this.#store = handleOf(openRedisStore(options)) as Handle;
+    this.#only = onlyLimiter?.trim();
+  }
+
+  /** An owner with several keys comes once for each. */
+  *pages(): Generator<Owner[]> {
+    for (;;) {
+      const page: Owner[] | null = JSON.parse(scanning(() => this.#scanner.nextPage()));
+      if (page === null) return;
+      yield page.filter((owner) => this.#only === undefined || displayName(owner.name) === this.#only);
+    }
+  }
+
+  /** Redis does not hold `max`, so this peeks with the largest and takes what is left from it. */
+  async usage(owner: Owner): Promise<Usage> {
+    const { counter, label } = this.#counter(owner);
+    const { tiers: policies } = owner.policy;
+    const decision = await counter.peek(Form.stored, owner.client, policies.map(largestMax));
+    if (decision.source !== "store") throw new Unreachable("A counter could not be read.");
+    const tiers = policies.map(({ window, algorithm }, place) => {
+      const { limit, remaining, resetMs } = decision.tiers?.[place] ?? decision;
+      return { windowMs: window, algorithm, used: limit - remaining, resetMs };
+    });
+    return {
+      limiter: counter.name,
+      policy: label,
+      client: owner.client,
+      lockedMs: decision.retryAfterMs,
+      tiers,
+    };
+  }
+
+  async reset(owner: Owner): Promise<void> {
+    const done = await this.#counter(owner).counter.reset(Form.stored, owner.client);
+    if (!done) throw new Unreachable("A counter could not be reset.");
+  }
+
+  #counter({ name, policy }: Owner): { counter: Counter; label: string } {
+    const scope = JSON.stringify([name, policy]);
+    let known = this.#byScope.get(scope);
+    if (known === undefined) {
+      const limit = { ...describePolicy(policy), listed: true, ipv6Subnet: 128, store: this.#store };
+      known = {
+        counter: new Counter({ ...limit, onStoreError: "deny", seesPastLocks: true }, name),
+        label: limit.label,
+      };
+      this.#byScope.set(scope, known);
+    }
+    return known;
+  }
+}

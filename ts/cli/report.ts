@@ -1,0 +1,23 @@
+// What a command gives back.
+
+export const Exit = { done: 0, finding: 1, usage: 2, redis: 3 } as const;
+
+export interface Report {
+  exit: (typeof Exit)[keyof typeof Exit];
+  json: unknown;
+  lines: string[];
+}
+
+export class UsageError extends Error {}
+
+export function table(rows: string[][]): string[] {
+  const width = (column: number): number =>
+    rows.reduce((most, row) => Math.max(most, row[column]?.length ?? 0), 0);
+  const widths = (rows[0] ?? []).map((_, column) => width(column));
+  return rows.map((row) =>
+    row
+      .map((cell, column) => cell.padEnd(widths[column] ?? 0))
+      .join("  ")
+      .trimEnd(),
+  );
+}

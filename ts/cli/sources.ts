@@ -1,0 +1,125 @@
+// What doctor finds by reading a Cooper app's source, the way Cooper itself reads it.
+import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { dirname, join, relative, resolve } from "node:path";
+import { SDK_NAMES } from "../adapters/cooper-sdk.js";
+
+export interface Finding {
+  check: string;
+  problem: string;
+  fix: string;
+}
+
+export interface Source {
+  /** From the app's root, with forward slashes. */
+  name: string;
+  path: string;
+  text: string;
+  /** The text with its comments blanked. */
+  code: string;
+}
+
+const SKIPPED = /^(node_modules|dist|build|coverage|\..*)$/;
+const STRING_OR_COMMENT =
+  /("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`(?:\\.|[^`\\])*`)|\/\/.*|\/\*[\s\S]*?\*\//g;
+const SDK = `["'](?:${SDK_NAMES.join("|")})`;
+
+const blanked = (text: string): string => text.replace(/[^\n]/g, " ");
+
+export function readSources(root: string, folder = root): Source[] {
+  return readdirSync(folder, { withFileTypes: true }).flatMap((entry) => {
+    const path = join(folder, entry.name);
+    if (entry.isDirectory()) return SKIPPED.test(entry.name) ? [] : readSources(root, path);
+    if (!entry.isFile() || !/(?<!\.(d|test|spec))\.[cm]?[jt]sx?$/.test(entry.name)) return [];
+    const text = readFileSync(path, "utf8");
+    const code = text.replace(STRING_OR_COMMENT, (match, string) => string ?? blanked(match));
+    return { name: relative(root, path).replaceAll("\\", "/"), path, text, code };
+  });
+}
+
+const at = (source: Source, index: number): string =>
+  `${source.name}:${source.code.slice(0, index).split("\n").length}`;
+const stem = (path: string): string => path.replace(/\.[cm]?[jt]sx?$/, "");
+
+function importsOf(source: Source, all: Source[]): Source[] {
+  const code = source.code.replace(/\b(?:import|export)\s+type\b[^;]*?from\s*["'][^"']*["']/g, "");
+  return [...code.matchAll(/\b(?:import|from|require)\s*\(?\s*["'](\.[^"']*)["']/g)].flatMap(
+    ([, specifier = ""]) => {
+      const target = stem(resolve(dirname(source.path), specifier));
+      return all.filter(({ path }) => stem(path) === target || stem(path) === join(target, "index"));
+    },
+  );
+}
+
+export function unloadedGlobals(sources: Source[]): Finding[] {
+  const preloaded = ({ name, text }: Source): boolean =>
+    /^services\/.*\.[jt]s$/.test(name) && /middleware\(|authHandler/.test(text);
+  const loaded = new Set(sources.filter(preloaded));
+  for (const source of loaded) for (const imported of importsOf(source, sources)) loaded.add(imported);
+  return sources.flatMap((source) => {
+    const use = source.code.search(/\bcooper\s*\.\s*use\s*\(/);
+    if (use < 0 || loaded.has(source)) return [];
+    const specifier = relative("services", source.name)
+      .replaceAll("\\", "/")
+      .replace(/^(?!\.)/, "./");
+    return {
+      check: "unloaded-global",
+      problem: `${at(source, use)} calls cooper.use, but Cooper does not load that file at start, so it limits nothing.`,
+      fix: `Add services/preload.ts with the comment "// middleware(" and the line: import "${specifier}";`,
+    };
+  });
+}
+
+export function builtInImports(sources: Source[]): Finding[] {
+  const bySubpath = `${SDK}/rateLimit["']`;
+  const fromRoot = `\\{[^{}]*\\brateLimit\\b[^{}]*\\}\\s*(?:from|=\\s*(?:require|await\\s+import)\\s*\\()\\s*${SDK}["']`;
+  return sources.flatMap((source) => {
+    const index = source.code.search(new RegExp(`${bySubpath}|${fromRoot}`));
+    if (index < 0) return [];
+    return {
+      check: "built-in-limiter",
+      problem: `${at(source, index)} imports Cooper's built-in limiter, whose limiters share their counters.`,
+      fix: 'Import rateLimit from "cooper-rate-limit".',
+    };
+  });
+}
+
+/** The options of the object that starts at `open`, without anything nested in them. */
+function topLevel(code: string, open: number): { text: string; end: number } {
+  const bare = code.slice(open).replace(STRING_OR_COMMENT, blanked);
+  let [depth, text] = [0, ""];
+  for (const c of bare.split("")) {
+    if ("}])".includes(c) && --depth === 0) break;
+    text += depth === 1 ? c : " ";
+    if ("{[(".includes(c)) depth++;
+  }
+  return { text, end: open + text.length };
+}
+
+/** Cooper reads a route's options only as far as the first "}". */
+export function hiddenOptions(sources: Source[]): Finding[] {
+  return sources.flatMap((source) =>
+    [...source.code.matchAll(/export\s+const\s+(\w+)\s*=\s*api\s*\(\s*\{/g)].flatMap((match) => {
+      const open = match.index + match[0].length - 1;
+      const { text, end } = topLevel(source.code, open);
+      const cut = source.code.indexOf("}", open);
+      const hidden = text.slice(cut - open).match(/\b(method|path|auth|stream)(?=\s*:)/g);
+      if (cut >= end || !hidden || !/\brateLimit\s*\(/.test(source.code.slice(open, end))) return [];
+      return {
+        check: "hidden-options",
+        problem: `${at(source, cut)}: an inline limiter hides ${hidden.join(" and ")} of the route ${match[1]} from Cooper.`,
+        fix: "Move middleware to the end of the route's options, or keep the limiter in a const.",
+      };
+    }),
+  );
+}
+
+/** The bridges that Cooper's server could start for this app, best first. */
+export function bridgesOf(root: string): string[] {
+  const here = SDK_NAMES.flatMap((sdk) =>
+    ["dist/bridge.js", "src/bridge.ts"].map((file) => join(root, "node_modules", sdk, file)),
+  );
+  return [
+    ...here.filter((file) => existsSync(file)),
+    ...(dirname(root) === root ? [] : bridgesOf(dirname(root))),
+  ];
+}
