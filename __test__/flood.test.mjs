@@ -83,12 +83,13 @@ test("checks past the queue's bound are refused as overload, and earn no budget"
 test("a backlog that a working Redis cannot clear in time is overload, and no outage", async (t) => {
   const [stderr, proxy] = [stderrOf(t), await startProxy(redis.port)];
   t.after(proxy.stop);
-  const limiter = limiterOn(storeFor(t, { url: proxy.url, timeout: "2s" }));
+  const limiter = limiterOn(storeFor(t, { url: proxy.url, timeout: "2s" }), { max: 1e6 });
   await joined(limiter);
   proxy.hooks.reply = () => 200;
   const decisions = await together(60_000, () => limiter.consume("a"));
   const sources = [...new Set(decisions.map((decision) => decision.source))].sort();
-  assert.deepEqual([admitted(decisions), sources, stderr], [5, ["overload", "store"], []]);
+  assert.deepEqual([sources, stderr], [["overload", "store"], []]);
+  assert.equal((await limiter.peek("a")).remaining, 1e6 - admitted(decisions));
 });
 
 test("a flood of new keys does not push out a client who is over the limit", async () => {

@@ -29,8 +29,9 @@ async function started(t, starting) {
 async function migrate(slot, from, to, all) {
   await to.admin.cluster("SETSLOT", slot, "IMPORTING", from.id);
   await from.admin.cluster("SETSLOT", slot, "MIGRATING", to.id);
-  for (let keys; (keys = await from.admin.cluster("GETKEYSINSLOT", slot, 1)).length > 0; await sleep(25)) {
-    await from.admin.call("MIGRATE", "127.0.0.1", to.port, keys[0], 0, 5000);
+  for (; await from.admin.cluster("COUNTKEYSINSLOT", slot); await sleep(25)) {
+    const [key] = await from.admin.cluster("GETKEYSINSLOT", slot, 1);
+    await from.admin.call("MIGRATE", "127.0.0.1", to.port, key, 0, 5000);
   }
   for (const node of new Set([to, from, ...all])) await node.admin.cluster("SETSLOT", slot, "NODE", to.id);
 }

@@ -1,0 +1,124 @@
+// The recipes run as the docs print them, and the reference is complete.
+import assert from "node:assert/strict";
+import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { test } from "node:test";
+import { rateLimit, redisStore } from "cooper-rate-limit";
+import { roomInWindow, stderrOf } from "./support/kit.mjs";
+import { root, script } from "./support/programs.mjs";
+
+const read = (name) => readFileSync(join(root, name), "utf8");
+
+/** Runs `body` with the recipe's module in scope as `recipe`, after `before`. */
+async function withRecipe(heading, body, { before = "", packages = ["express"] } = {}) {
+  const [, code] = new RegExp(`## ${heading}\\n.*?\`\`\`js\\n(.*?)\`\`\``, "s").exec(read("docs/recipes.md"));
+  const source = `${before}
+    const recipe = await import("./recipe.mjs");
+    console.log(JSON.stringify(await (async () => { ${body} })()));
+    process.exit();`;
+  return (await script(source, { files: { "recipe.mjs": code }, packages })).result;
+}
+
+/** Defines `post(...bodies)`, which gives the statuses from an Express app with this middleware. */
+const serving = (middleware) => `
+  const { default: express } = await import("express");
+  const app = express().use(express.json(), (req, _, next) => ((req.user = req.body.user), next()));
+  const server = app.post("/", ${middleware}, (req, res) => res.sendStatus(req.body.wrong ? 401 : 200)).listen(0, "127.0.0.1");
+  await new Promise((resolve) => server.on("listening", resolve));
+  async function post(...bodies) {
+    const [statuses, headers] = [[], { "content-type": "application/json" }];
+    for (const body of bodies) {
+      statuses.push((await fetch("http://127.0.0.1:" + server.address().port, { method: "POST", headers, body: JSON.stringify(body) })).status);
+    }
+    return statuses.join(" ");
+  }`;
+
+test("the login recipe locks an account after five failures, until a password reset", async () => {
+  const body = `${serving("recipe.protectLogin")}
+    const [right, wrong] = [{ email: "a@b.c" }, { email: " A@b.c", wrong: true }];
+    const before = [await post(...Array(6).fill(right)), await post(...Array(6).fill(wrong), right, { email: "x@y.z" })];
+    await recipe.afterPasswordReset("a@b.c");
+    return [...before, await post(right)];`;
+  assert.deepEqual(await withRecipe("Login protection", body), [
+    "200 200 200 200 200 200",
+    "401 401 401 401 401 429 429 200",
+    "200",
+  ]);
+});
+
+test("the plans recipe limits by plan, and fails a request with an unknown one", async () => {
+  const body = `${serving("recipe.byPlan")}
+    const as = (plan) => ({ user: { id: 7, plan } });
+    await post(as("internal"));
+    return post(...["free", "free", "free", "pro", "internal", "gold"].map(as));`;
+  assert.equal(await withRecipe("API plans", body), "200 200 429 200 200 500");
+});
+
+test("the weighted recipe lets a small batch pass where a large one does not", async () => {
+  await roomInWindow(3_600_000, 5000);
+  const body = `${serving("recipe.byItems")} return post(...[80, 30, 20, 0].map((count) => ({ items: Array(count).fill(0) })));`;
+  assert.equal(await withRecipe("Weighted requests", body), "200 429 200 429");
+});
+
+const TRAFFIC = `
+  const { createServer } = await import("node:net");
+  const rude = createServer((socket) => socket.destroy()).listen(0, "127.0.0.1");
+  await new Promise((resolve) => rude.on("listening", resolve));
+  const store = redisStore("127.0.0.1:" + rude.address().port), limiter = createLimiter({ name: "api", window: "300d", max: 2, store });
+  for (const key of ["a", "a", "a", "b"]) await limiter.consume(key);`;
+
+test("the Prometheus recipe counts by limiter", async () => {
+  const body = `${TRAFFIC} return (await (await import("prom-client")).register.metrics()).match(/^rate_limit.*/gm);`;
+  assert.deepEqual(await withRecipe("Prometheus", body, { packages: ["prom-client"] }), [
+    'rate_limit_decisions_total{limiter="api",allowed="true",source="outage"} 3',
+    'rate_limit_decisions_total{limiter="api",allowed="false",source="outage"} 1',
+    'rate_limit_outages_total{cause="dropped"} 1',
+  ]);
+});
+
+test("the OpenTelemetry recipe counts by limiter", async () => {
+  const before = `
+    import { metrics } from "@opentelemetry/api";
+    import { MeterProvider, MetricReader } from "@opentelemetry/sdk-metrics";
+    const reader = new (class extends MetricReader {})();
+    metrics.setGlobalMeterProvider(new MeterProvider({ readers: [reader] }));`;
+  const body = `${TRAFFIC} recipe.observeStore(store);
+    const found = (await reader.collect()).resourceMetrics.scopeMetrics[0].metrics;
+    return found.flatMap(({ dataPoints }) => dataPoints.map(({ attributes, value }) => [...Object.values(attributes), value].join()));`;
+  const packages = ["@opentelemetry/api", "@opentelemetry/sdk-metrics"];
+  assert.deepEqual(await withRecipe("OpenTelemetry", body, { before, packages }), [
+    "api,true,outage,3",
+    "api,false,outage,1",
+    "0",
+  ]);
+});
+
+test("the reference has every option and every code, and no others", (t) => {
+  const [reference, stderr] = [read("docs/reference.md"), stderrOf(t)];
+  const codes = (text) => [...new Set(text.match(/(ERR|WARN)_RATE_LIMIT_\w+/g))].sort();
+  assert.deepEqual(codes(reference), codes(read("ts/errors.ts")));
+  for (const make of [rateLimit, redisStore]) assert.throws(() => make({ nothing: 1 }));
+  for (const option of stderr.flatMap((line) => /The options are (.*)\./.exec(line)[1].split(", "))) {
+    assert.match(reference, new RegExp(`^\\| [^|]*\`${option}\\b`, "m"));
+  }
+});
+
+test("every link in the docs leads somewhere", () => {
+  const pages = readdirSync(join(root, "docs")).filter((name) => name.endsWith(".md"));
+  const anchors = (page) =>
+    [...read(page).matchAll(/^#+ (.*)/gm)].map(([, title]) =>
+      title
+        .toLowerCase()
+        .replace(/[^\w -]/g, "")
+        .replaceAll(" ", "-"),
+    );
+  for (const page of ["README.md", "examples/cooper/README.md", ...pages.map((name) => `docs/${name}`)]) {
+    for (const [link, file, anchor] of read(page).matchAll(/\]\((?!http)([^)#]*)#?([^)]*)\)/g)) {
+      const target = file ? join(dirname(page), file) : page;
+      assert(
+        existsSync(join(root, target)) && (!anchor || anchors(target).includes(anchor)),
+        `${page}: ${link}`,
+      );
+    }
+  }
+});
