@@ -14,14 +14,13 @@ export interface TierOptions<Max = Whole> {
     /** How much a token bucket holds. Default `max`. */
     burst?: Whole | undefined;
 }
-export type LimitOptions<Max = Whole> = ((TierOptions<Max> & {
-    limits?: undefined;
-}) | ({
-    /** Up to 8 tiers. All are charged, or none. */
+export interface TierList<Max = Whole> {
+    /** Up to 8 tiers, in place of `window`, `max`, `algorithm` and `burst`. All are charged, or none. */
     limits: readonly TierOptions<Max>[];
-} & {
-    [Option in keyof TierOptions]?: undefined;
-})) & {
+    window?: undefined;
+    max?: undefined;
+}
+export interface LimitOptions {
     /** How long a key stays refused once it has gone over. */
     lockout?: Duration | undefined;
     /** Limiters with one name and one policy share a budget, whatever their `max`. */
@@ -32,19 +31,22 @@ export type LimitOptions<Max = Whole> = ((TierOptions<Max> & {
     store?: Store | undefined;
     /** How checks are answered while Redis cannot be used. Default `"local"`: counted in this process. */
     onStoreError?: "local" | "allow" | "deny" | undefined;
-};
+}
 export type LimiterOptions = LimitOptions & {
     name: string;
-};
+} & ((TierOptions & {
+    limits?: undefined;
+}) | TierList);
 /** `ip` is the client's address, or `"unknown"`. */
 export type FromRequest<Req, Result> = (req: Req, ip: string) => Result | PromiseLike<Result>;
 export type HeaderStyle = "draft-10" | "legacy";
-export type RateLimitOptions<Req, Outcome> = LimitOptions<Whole | FromRequest<Req, Whole>> & {
+export interface RequestOptions<Req, Outcome> extends LimitOptions {
     /**
      * Whose budget a request spends. Default, and for `undefined`, `null` or `""`: the client's address.
      * An IPv6 `ip` is here the first address of the client's network, so it can be part of a key.
+     * A list fails the request. It is in the type only because Node types every header as perhaps one.
      */
-    key?: FromRequest<Req, string | number | bigint | null | undefined> | undefined;
+    key?: FromRequest<Req, string | number | bigint | null | undefined | string[]> | undefined;
     /** How many proxies stand in front, or their addresses and ranges. */
     trustProxy?: Whole | false | readonly string[] | undefined;
     /** Default 1. */
@@ -54,12 +56,19 @@ export type RateLimitOptions<Req, Outcome> = LimitOptions<Whole | FromRequest<Re
     /** Which requests keep their charge. A function returns true for those. Default `"all"`. */
     count?: "all" | "failures" | "successes" | ((req: Req, outcome: Outcome) => unknown) | undefined;
     /** Count and report, but refuse nothing. */
-    shadow?: boolean | undefined;
+    shadow?: boolean | string | undefined;
     /** Told of each refusal. */
     onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
     /** Default `"draft-10"`. Cooper lets no middleware send headers. */
-    headers?: HeaderStyle | readonly HeaderStyle[] | false | undefined;
-};
+    headers?: HeaderStyle | readonly HeaderStyle[] | boolean | undefined;
+}
+/** A middleware's options with one window. */
+export interface RateLimitOptions<Req, Outcome> extends RequestOptions<Req, Outcome>, TierOptions<Whole | FromRequest<Req, Whole>> {
+    limits?: undefined;
+}
+/** A middleware's options with `limits`. */
+export interface TieredOptions<Req, Outcome> extends RequestOptions<Req, Outcome>, TierList<Whole | FromRequest<Req, Whole>> {
+}
 export interface CooperRequest {
     headers: Record<string, string | undefined>;
     /** In this package's functions, the derived address and not the raw header. */
@@ -181,7 +190,7 @@ export interface RedisStoreOptions {
     /** Every check is answered within it. Default `"250ms"`. */
     timeout?: Duration | undefined;
     /** Whether keys that are not addresses are stored as digests. Default true. */
-    hashKeys?: boolean | undefined;
+    hashKeys?: boolean | string | undefined;
 }
 export interface MemoryStoreOptions {
     /** Default 1,000,000. */
@@ -206,7 +215,7 @@ export type OutageMessage = {
     downMs: number;
 };
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
-export declare function rateLimit(config: RateLimitConfig): CooperMiddleware;
+export declare function rateLimit(config: RateLimitConfig | TieredOptions<CooperRequest, CooperOutcome>): CooperMiddleware;
 /** A limiter to call from your own code. */
 export declare function createLimiter(options: LimiterOptions): Limiter;
 /** Counts in Redis or Valkey. Stores with equal options share one connection. */

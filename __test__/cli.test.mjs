@@ -77,6 +77,7 @@ test("a key is found as a person types it, and is never a pattern or an escape",
     ["=abc", "plain =abc 1"],
     ["[2001:DB8:0:1::9]:443", ...networks],
     ["2001:db8::/56", networks[0]],
+    ["2001:db8::/32"],
     ["*"],
     ["a?c"],
   ]) {
@@ -114,6 +115,9 @@ test("exit codes tell a wrong command line from a Redis that cannot be used", as
     [["show"], 2, /needs an address or a key/],
     [["top", "--frob"], 2, /--frob/],
     [["top", "--count", "0", "--url", redis.url], 2, /--count/],
+    [["top", `--url ${dead}`], 2, /a URL/],
+    [["reset", "a", "--url", ""], 2, /--url is empty/],
+    [["top", "--url", redis.url, "--limiter", "logn"], 0, /These do: api, login/],
     [["top"], 2, /COOPER_VALKEY_URL/],
     [["top", "--url", dead], 3, /cannot be reached/],
     [["top", "--json", "--url", dead], 3, /"error": "Redis at/],
@@ -122,5 +126,19 @@ test("exit codes tell a wrong command line from a Redis that cannot be used", as
     assert.equal(ended.code, code, String(args));
     assert.match(ended.stdout + ended.stderr, message);
     assert.doesNotMatch(ended.stdout + ended.stderr, /hunter2/);
+  }
+});
+
+test("a password in the URL wins over REDISCLI_AUTH", async (t) => {
+  const { port, stop } = await startRedis({ password: "right" });
+  t.after(stop);
+  for (const [login, REDISCLI_AUTH] of [
+    [":right@", "wrong"],
+    ["", "right"],
+  ]) {
+    assert.equal(
+      (await cli(["top", "--url", `redis://${login}127.0.0.1:${port}`], { env: { REDISCLI_AUTH } })).code,
+      0,
+    );
   }
 });

@@ -83,6 +83,22 @@ for (const runtime of Object.keys(runtimes)) {
       assert.equal(await redis.total(), 9);
     });
 
+    test("a route's limiter stays its own when a reload makes its file run twice", async (t) => {
+      const a = `export const x = route("/x", [${limit(1)}]), y = route("/y", [${limit(1)}]), z = route("/z", []);`;
+      const { statuses, reload, stop } = worker(t, {
+        a,
+        b: 'import "./a.js"; export const x = route("/b", []);',
+      });
+      await reload();
+      const seen = [
+        await statuses("a.z", 1),
+        await statuses("b.x", 1),
+        await statuses("a.x", 2),
+        await statuses("a.y", 1),
+      ];
+      assert.deepEqual([seen, (await stop()).stderr], [[[200], [200], [200, 429], [200]], ""]);
+    });
+
     test("the page's key functions work, and no key reaches an address's budget", async (t) => {
       const { statuses } = worker(t, one(limit(1, 'key: (req) => req.headers["authorization"] ?? req.ip')));
       const as = (authorization, ip) => ({ headers: { authorization, "x-forwarded-for": ip } });
@@ -267,9 +283,9 @@ test("skip sees the derived address, and a skipped request keeps no forged _rate
   assert.equal((await call("a.x", { ip: "10.0.0.1, 6.6.6.6" })).error.retryAfter, LONG_MS / 1000);
 });
 
-test("a limiter with the middleware's name resets it, and a second max on one name is applied without a second charge", async (t) => {
+test("a limiter with the middleware's name resets it, and stacked limiters of one name each charge their own cost", async (t) => {
   const { statuses } = worker(t, {
-    a: `export const x = route("/x", [${limit(9, 'name: "login"')}, ${limit(2, 'name: "login"')}]);
+    a: `export const x = route("/x", [${limit(6, 'name: "login"')}, ${limit(6, 'name: "login", cost: 2')}]);
         export const reset = route("/reset", [], (_, req) => createLimiter({ name: "login", window: "300d", max: 1 }).reset({ ip: req.ip }));`,
   });
   assert.deepEqual(
@@ -298,4 +314,34 @@ test("the example app limits its routes and loads its global limiter", async (t)
   assert.deepEqual(await statuses("auth.login", 6), [401, 401, 401, 401, 401, 429]);
   assert.deepEqual(await statuses("posts.createPost", 1), [200]);
   assert.equal(await redis.total("*@app.100.*"), 7);
+});
+
+test("a key is not taken for an address because X-Forwarded-For repeats it", async (t) => {
+  const { statuses } = worker(t, one(limit(1, "key: (req) => req.email")));
+  assert.deepEqual(
+    await statuses(
+      "a.x",
+      ["1.1.1.1", "v@x.y"].map((ip) => ({ ip, input: { email: "v@x.y" } })),
+    ),
+    [200, 429],
+  );
+});
+
+test("the Cooper login recipe counts an account's failures, whatever else the body holds", async (t) => {
+  const [, recipe] = /## Login protection under Cooper\n.*?```js\n(.*?)```/s.exec(
+    readFileSync(join(root, "docs/recipes.md"), "utf8"),
+  );
+  const a =
+    'import { protectLogin } from "./recipe.js"; export const x = route("/x", protectLogin, (input) => input);';
+  const { statuses } = startWorker(t, writeFiles(app({ a }), { "services/recipe.js": recipe }), {
+    url: redis.url,
+  });
+  const tries = (count, ok, email) =>
+    Array.from({ length: count }, (_, n) => ({ input: { ok, email, body: { email: n } } }));
+  const seen = await statuses("a.x", [
+    ...tries(6, true, "a"),
+    ...tries(6, false, " A"),
+    ...tries(1, true, "b"),
+  ]);
+  assert.deepEqual(seen, [...Array(11).fill(200), 429, 200]);
 });

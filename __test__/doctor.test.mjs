@@ -38,6 +38,7 @@ test("it finds a cooper.use file that is never loaded, and its fix works", async
     [`${comment}\n${line}`, []],
     [`// authHandler\nimport { a } from '../lib/limits.js'`, []],
     [`${comment}\n// ${line}`, checks],
+    [`${comment}\nimport { Plan } from "../lib/limits";`, checks],
     [`${comment}\nimport type { A } from "../lib/limits";`, checks],
   ]) {
     assert.deepEqual(
@@ -78,6 +79,9 @@ test("it finds an inline limiter that hides a route's options", async () => {
 
 test("it finds a Redis that is missing, unreachable, closed to scripts or evicting", async () => {
   assert.deepEqual((await doctor({}, { COOPER_VALKEY_URL: "" })).checks, ["no-redis-url"]);
+  assert.deepEqual((await doctor({ "store.ts": 'redisStore({ prefix: "shop" })' }, {})).checks, [
+    "no-redis-url",
+  ]);
   assert.match((await doctor({ "store.ts": "redisStore(config.url)" }, {})).notes[0], /--url/);
   await redis.admin.acl("SETUSER", "mute", "on", ">hunter2", "~*", "+@all", "-eval");
   for (const [url, problem] of [
@@ -106,4 +110,13 @@ test("it finds a host that drops Retry-After", async () => {
 test("outside a Cooper app it says so", async () => {
   const { code, stderr } = await cli(["doctor"], { cwd: project({}) });
   assert.deepEqual([code, /no services folder/.test(stderr)], [2, true]);
+});
+
+test("it reads every folder of services, passes over tests, and sees through a wrapper", async () => {
+  const { checks } = await doctor({
+    "test/helpers.ts": "cooper.use(fake);",
+    "services/build/a.ts": `import { rateLimit } from "cooper-rate-limit/node";
+      export const a = api({ middleware: [perUser({ max: 1 })], path: "/a" }, handler);`,
+  });
+  assert.deepEqual(checks, ["wrong-entry", "hidden-options"]);
 });

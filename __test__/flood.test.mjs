@@ -128,3 +128,32 @@ test("a million refused keys leave the refusal cache bounded", async () => {
   );
   assert(result < 40, `it grew by ${result} MB`);
 });
+
+test("a flood of dear checks earns no local budget", async (t) => {
+  const stderr = stderrOf(t);
+  const limiter = limiterOn(storeFor(t, { url: redis.url, timeout: "600ms" }), {
+    algorithm: "sliding-log",
+    max: 10_000,
+  });
+  await joined(limiter);
+  const decisions = await together(20_000, (n) => limiter.consume(`k${n}`, { cost: 2000 }));
+  assert.deepEqual(
+    [[...new Set(decisions.map((decision) => decision.source))].sort(), stderr],
+    [["overload", "store"], []],
+  );
+});
+
+test("a refusal in flight is not remembered past a reset that follows it", async (t) => {
+  const proxy = await startProxy(redis.port);
+  t.after(proxy.stop);
+  const limiter = limiterOn(storeFor(t, proxy.url), { max: 1 });
+  await limiter.consume("a");
+  proxy.hooks.request = () => 100;
+  const refused = limiter.consume("a");
+  await sleep(50);
+  const reset = limiter.reset("a");
+  assert.deepEqual(
+    [(await refused).allowed, (await limiter.consume("a")).allowed, await reset],
+    [false, true, true],
+  );
+});

@@ -51,7 +51,7 @@ test("it reads each algorithm's stored value", async (t) => {
   await redis.admin.set(key(`fixed-window~300d:${bucket}`), "2");
   await redis.admin.set(key("sliding-window~300d.sw"), doubles(bucket, 1, 1));
   await redis.admin.rpush(key("sliding-log~300d.sl"), now - LONG_MS, now - 5, now - 5);
-  await redis.admin.set(key("token-bucket~300d.tb"), doubles(now - LONG_MS / 5, 3, 0, 5));
+  await redis.admin.set(key("token-bucket~300d.tb"), doubles(now - LONG_MS / 5, 3, 0, 5, now + LONG_MS));
   await redis.admin.set("cooper:rl:{203.0.113.7}:locked~300d+lock1m~lock", now + 50_000);
   const store = storeFor(t, redis.url);
   for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {

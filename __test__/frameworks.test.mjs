@@ -2,9 +2,11 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer, request } from "node:http";
+import * as http2 from "node:http2";
+import { connect } from "node:net";
 import { after, describe, test } from "node:test";
 import { createAdaptorServer } from "@hono/node-server";
-import { redisStore } from "cooper-rate-limit";
+import { rateLimit as forCooper, redisStore } from "cooper-rate-limit";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
@@ -149,6 +151,16 @@ for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(fra
         ["3", "2", undefined],
       );
       assert(Math.abs(headers["x-ratelimit-reset"] - Date.now() / 1000 - 60) < 3);
+    });
+
+    test("on a refusal, legacy headers show the limiter that refused", async (t) => {
+      const { headers } = await (
+        await site(t, [
+          { max: 3, headers: "legacy" },
+          { max: 10, cost: 11, headers: "legacy" },
+        ])
+      ).get();
+      assert.equal(headers["x-ratelimit-limit"], "10");
     });
 
     test("unnamed limiters with equal options count apart", async (t) => {
@@ -307,4 +319,53 @@ test("Hono finds the socket's address on Bun's and Deno's own servers", async ()
   for (const runtime of ["bun", "deno"]) {
     assert.deepEqual((await script(source, { runtime, packages: ["hono"] })).result, [200, 429, "127.0.0.1"]);
   }
+});
+
+test("over HTTP/2 a delivered success is refunded, and a cancelled one is not", async (t) => {
+  const handle = (req) => sleep(req.url === "/slow" ? 300 : 0, "ok");
+  for (const serve of [
+    (options, limit = forNode(options)) =>
+      http2.createServer((req, res) => limit(req, res, async () => res.end(await handle(req)))),
+    async (options) =>
+      (await Fastify({ http2: true }).addHook("onRequest", forFastify(options)).get("/*", handle).ready())
+        .server,
+  ]) {
+    const limit = { name: freshName(), window: LONG, max: 2, store };
+    const server = await serve({ ...limit, count: "failures" });
+    await once(server.listen(0, "127.0.0.1"), "listening");
+    const client = http2.connect(`http://127.0.0.1:${server.address().port}`);
+    t.after(() => server.close() && client.destroy());
+    const status = async () => (await once(client.request().end().resume(), "response"))[0][":status"];
+    assert.deepEqual(await inTurn(4, () => sleep(20).then(status)), [200, 200, 200, 200]);
+    const cancelled = client
+      .request({ ":path": "/slow" })
+      .on("error", () => {})
+      .end();
+    await sleep(100);
+    cancelled.close(http2.constants.NGHTTP2_CANCEL);
+    await sleep(350);
+    assert.equal((await limiterOn(store, limit).peek({ ip: "127.0.0.1" })).remaining, 1);
+  }
+});
+
+test("a client that hangs up before the limiter sees its address does not reach the handler", async (t) => {
+  let [arrived, handled] = [0, 0];
+  const limit = forNode({ window: LONG, max: 2, store });
+  const server = createServer(async (req, res) => {
+    await new Promise((closed) => res.on("close", closed));
+    await limit(req, res, () => handled++);
+    arrived++;
+  });
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  t.after(() => server.close());
+  connect(server.address().port, "127.0.0.1").end("GET / HTTP/1.1\r\nHost: a\r\n\r\n").resume();
+  await until(() => arrived);
+  assert.equal(handled, 0);
+});
+
+test("Cooper's middleware in Express throws an error that names the right import", () => {
+  assert.throws(
+    () => forCooper({ window: LONG, max: 1, store })({}, {}, () => {}),
+    /cooper-rate-limit\/node/,
+  );
 });

@@ -165,6 +165,32 @@ for (const [where, store] of Object.entries(stores)) {
       assert.equal(await remaining(other, "7"), 8);
     });
 
+    test("tiers in another order hold the same state, and are shown in the caller's order", async () => {
+      const [name, limits] = [
+        freshName(),
+        [
+          { window: LONG, max: 3 },
+          { window: "1h", max: 9, algorithm: "sliding-log" },
+        ],
+      ];
+      const limiters = [limits, limits.toReversed()].map((limits) => limiterOn(store, { name, limits }));
+      const decisions = await inTurn(6, (n) => limiters[n % 2].consume("a"));
+      const left = decisions.map((decision) => decision.tiers.map((tier) => tier.remaining));
+      assert.deepEqual(left, [
+        [2, 8],
+        [7, 1],
+        [0, 6],
+        [6, 0],
+        [0, 6],
+        [6, 0],
+      ]);
+      assert.equal(await limiters[0].refund(decisions[1]), true);
+      assert.deepEqual(
+        (await limiters[1].peek("a")).tiers.map((tier) => tier.remaining),
+        [7, 1],
+      );
+    });
+
     test("awkward keys stay distinct", async () => {
       const keys = [
         "",

@@ -40,7 +40,7 @@ test("numbers and words are read as they come from an environment variable", asy
   for (const options of [
     { trustProxy: "2" },
     { trustProxy: "loopback, 10.0.0.0/8" },
-    { shadow: "false" },
+    { shadow: "false", headers: "False" },
     { headers: "legacy,draft-10" },
   ]) {
     assert.equal(typeof rateLimit({ ...base, ...options }), "function");
@@ -83,6 +83,7 @@ const refused = [
   [{ key: "x-api-key" }, "key", /not a function/],
   [{ trustProxy: true }, "trustProxy", /any client could choose/],
   [{ trustProxy: ["10.0.0.0/33"] }, "trustProxy", /10.0.0.0\/33/],
+  [{ trustProxy: "0.0.0.0/0" }, "trustProxy", /any client could choose/],
   [{ count: "errors" }, "count", /"failures"/],
   [{ headers: "draft-7" }, "headers[0]", /"draft-10"/],
   [{ store: "redis://:hunter2@cache" }, "store", /^store is a URL: .*redisStore/],

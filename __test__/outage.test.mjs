@@ -145,7 +145,10 @@ test("a key of the wrong type fails its check alone, and takes nothing from its 
   );
   limiters.push(limiterOn(store, { onStoreError: "deny" }));
   const [bad, good] = [{ ip: "6.6.6.6" }, { ip: "1.1.1.1" }];
-  for (const spoil of [(key) => redis.admin.hset(key, "a", 1), (key) => redis.admin.set(key, "text")]) {
+  for (const spoil of [
+    (key) => redis.admin.hset(key, "a", 1),
+    ...["text", "x".repeat(24), "1-".repeat(20)].map((text) => (key) => redis.admin.set(key, text)),
+  ]) {
     await redis.admin.flushall();
     await Promise.all(limiters.map((limiter) => limiter.consume(bad)));
     for (const key of await redis.admin.keys("*~300d*")) await redis.admin.del(key).then(() => spoil(key));
@@ -283,4 +286,35 @@ test("processes with wrong clocks agree", {
     [admitted(runs.flatMap((run) => run.result.decisions)), (await redis.admin.keys("*")).length],
     [5, 1],
   );
+});
+
+test("in an outage no refund, shorter block or other cost lifts a known lock, and a reset keeps its turn", async (t) => {
+  const { redis, limiter } = await setUp(t, { window: "3h", algorithm: "sliding-log", lockout: "2h" });
+  const [first] = await together(6, () => limiter.consume("a"));
+  await redis.stop();
+  for (const attempt of [() => limiter.refund(first), () => limiter.block("a", "100ms"), () => sleep(120)]) {
+    await attempt();
+    assert((await limiter.consume("a", { cost: 2 })).retryAfterMs > 7_000_000);
+  }
+  await Promise.all([limiter.consume("b", { cost: 5 }), limiter.block("b", "1h"), limiter.reset("b")]);
+  assert.equal((await limiter.consume("b")).remaining, 4);
+});
+
+test("a refusal that only read does not end the outage of a full Redis", async (t) => {
+  const { redis, limiter, stderr } = await setUp(t, { algorithm: "sliding-log" });
+  await redis.admin.config("SET", "maxmemory", 1);
+  await inTurn(8, (n) =>
+    sleep(150).then(() => inTurn(2, (second) => limiter.consume(`k${n}`, { cost: second ? 1 : 9 }))),
+  );
+  assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
+});
+
+test("a check that is sent back too late fails alone, and opens no breaker", async (t) => {
+  const { redis, proxy, limiter, stderr } = await setUp(t, {}, { timeout: "1s" });
+  await limiter.consume("a");
+  await redis.admin.script("FLUSH");
+  const delays = [750, 400];
+  proxy.hooks.request = () => delays.shift();
+  assert.deepEqual(await inTurn(2, async () => (await limiter.consume("a")).source), ["outage", "store"]);
+  assert.deepEqual([await redis.total(), stderr], [3, []]);
 });

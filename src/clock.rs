@@ -8,6 +8,9 @@ pub type Millis = u64;
 /// A point on this process's clock, for deadlines and latency.
 pub type Micros = u64;
 
+/// A timer this late means that the whole process stood still, which says nothing about Redis.
+pub const STALL: Micros = 50_000;
+
 /// The wall clock is read once. From then on time is monotonic, so setting the clock opens no window.
 static START: LazyLock<(Instant, Micros)> = LazyLock::new(|| {
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -4,13 +4,14 @@
 
 use crate::clock::{self, Micros, Millis};
 use crate::decision::{Figures, Reading};
-use crate::key::Subject;
+use crate::key::{Id, Subject};
 use crate::refusals::Refusals;
 use crate::stats::{Counts, Stats, Traffic};
 use crate::store::memory::Memory;
 use crate::store::redis::{Event, Finished, Job, Redis};
 use crate::store::{Action, Done, OnStoreError, Op, RETRY_UNDONE, Undone};
 use crate::table::{Entry, Table};
+use std::collections::HashMap;
 
 /// Checks that may wait for Redis at once. It is more than Redis answers within the default timeout.
 const MAX_PENDING: usize = 100_000;
@@ -67,6 +68,8 @@ pub struct Engine<A> {
     redis: Option<Redis>,
     refusals: Refusals,
     resets: Table<Reset>,
+    /// How many refunds and resets are on their way for a client. Refusals that they will outdate are not trusted.
+    freeing: HashMap<Id, u32>,
     outgoing: Vec<Job>,
     finished: Vec<Finished>,
     pending: usize,
@@ -85,6 +88,7 @@ impl<A: Answers> Engine<A> {
             redis: None,
             refusals: Refusals::new(),
             resets: Table::new(RESETS_KEPT.0),
+            freeing: HashMap::new(),
             outgoing: Vec::new(),
             finished: Vec::new(),
             pending: 0,
@@ -107,14 +111,11 @@ impl<A: Answers> Engine<A> {
     /// Answers the operation now, or holds it for the next `exchange`.
     #[inline]
     pub fn submit(&mut self, op: Op, subject: Subject, origin: Origin, now: Micros) {
-        if matches!(op.action, Action::Refund | Action::Reset)
-            && !self.order_change(&op, origin, clock::millis(now))
-        {
+        if op.action.frees() && !self.order_change(&op, origin, clock::millis(now)) {
             return self.out.answers.changed(&op, false, Source::Store);
         }
-        let Some(redis) = self.redis.as_ref().filter(|_| !origin.local) else {
-            let done = self.memory.run(&op, clock::millis(now));
-            return self.out.done(&op, &done, Source::Store);
+        let Some(hash_keys) = self.redis.as_ref().filter(|_| !origin.local).map(Redis::hash_keys) else {
+            return self.memory.run(&op, clock::millis(now), |done| self.out.done(&op, done, Source::Store));
         };
         match op.action {
             Action::Consume => {
@@ -126,16 +127,23 @@ impl<A: Answers> Engine<A> {
                 }
             }
             Action::Peek => {}
-            Action::Block | Action::Refund | Action::Reset => self.refusals.forget(&op),
+            Action::Block | Action::Refund => self.refusals.doubt(&op, now),
+            Action::Reset => self.reset_here(&op, now),
         }
         if self.pending >= MAX_PENDING {
             return self.undone(&op, Undone::Overload, now);
         }
-        if op.action == Action::Reset {
-            self.memory.run(&op, clock::millis(now));
+        if op.action.frees() {
+            *self.freeing.entry(op.id).or_default() += 1;
         }
         self.pending += 1;
-        self.outgoing.push(Job::new(op, subject.client(redis.hash_keys()), now));
+        self.outgoing.push(Job::new(op, subject.client(hash_keys), now));
+    }
+
+    /// Forgets what this process knows of a client while Redis is the store.
+    fn reset_here(&mut self, op: &Op, now: Micros) {
+        self.refusals.forget(op);
+        self.memory.run(op, clock::millis(now), |_| ());
     }
 
     /// Notes a reset. False for a refund whose charge a reset has wiped: it would free someone else's.
@@ -155,33 +163,54 @@ impl<A: Answers> Engine<A> {
         redis.exchange(&mut self.outgoing, &mut finished, events);
         self.pending -= finished.len();
         for Finished { op, outcome, at } in finished.drain(..) {
-            match outcome {
+            if op.action.frees()
+                && let Some(count) = self.freeing.remove(&op.id).filter(|count| *count > 1)
+            {
+                self.freeing.insert(op.id, count - 1);
+            }
+            match &outcome {
                 Ok(done) => {
-                    match (&done, op.action) {
-                        (Done::Checked { admitted: false, reading }, _) => {
-                            self.refusals.remember(&op, reading, at)
-                        }
-                        _ => self.refusals.forget(&op),
-                    }
-                    self.out.done(&op, &done, Source::Store);
+                    self.learn(&op, done, at);
+                    self.out.done(&op, done.map(|reading| reading), Source::Store);
                 }
-                Err(why) => self.undone(&op, why, now),
+                Err(why) => self.undone(&op, *why, now),
             }
         }
         self.finished = finished;
+    }
+
+    #[inline]
+    fn learn(&mut self, op: &Op, done: &Done, at: Micros) {
+        match done {
+            Done::Checked { admitted: false, reading } => {
+                self.refusals.remember(op, reading, at);
+                if self.freeing.contains_key(&op.id) {
+                    self.refusals.doubt(op, at);
+                }
+            }
+            _ if op.action == Action::Refund => self.refusals.doubt(op, at),
+            _ => self.refusals.forget(op),
+        }
     }
 
     fn undone(&mut self, op: &Op, why: Undone, now: Micros) {
         let (policy, at) = (&op.limiter.scope.policy, clock::millis(now));
         let source = if why == Undone::Outage { Source::Outage } else { Source::Overload };
         match op.action {
-            Action::Refund | Action::Reset => return self.out.answers.changed(op, false, source),
-            Action::Block => {
-                let done = self.memory.run(op, at);
-                if let Done::Checked { reading, .. } = &done {
-                    self.refusals.remember(op, reading, now);
+            Action::Refund | Action::Reset => {
+                // Again, since the checks before it have only now been counted here.
+                if op.action == Action::Reset {
+                    self.reset_here(op, now);
                 }
-                return self.out.done(op, &done, source);
+                return self.out.answers.changed(op, false, source);
+            }
+            Action::Block => {
+                return self.memory.run(op, at, |done| {
+                    if let Done::Checked { reading, .. } = done {
+                        self.refusals.remember_block(op, reading, now);
+                    }
+                    self.out.done(op, done, source)
+                });
             }
             Action::Consume | Action::Peek => {}
         }
@@ -190,7 +219,9 @@ impl<A: Answers> Engine<A> {
         }
         let mut reading = Reading::unused(policy, at);
         match (why, op.limiter.on_store_error) {
-            (Undone::Outage, OnStoreError::Local) => self.out.done(op, &self.memory.run(op, at), source),
+            (Undone::Outage, OnStoreError::Local) => {
+                self.memory.run(op, at, |done| self.out.done(op, done, source))
+            }
             (Undone::Outage, OnStoreError::Allow) => {
                 self.out.checked(op, reading.admits(policy, &op.per_tier, op.cost()), &reading, source)
             }
@@ -214,10 +245,10 @@ impl<A: Answers> Engine<A> {
 
 impl<A: Answers> Output<A> {
     #[inline]
-    fn done(&mut self, op: &Op, done: &Done, source: Source) {
+    fn done(&mut self, op: &Op, done: Done<&Reading>, source: Source) {
         match done {
-            Done::Checked { admitted, reading } => self.checked(op, *admitted, reading, source),
-            Done::Changed(changed) => self.answers.changed(op, *changed, source),
+            Done::Checked { admitted, reading } => self.checked(op, admitted, reading, source),
+            Done::Changed(changed) => self.answers.changed(op, changed, source),
         }
     }
 

@@ -54,12 +54,21 @@ impl Policy {
         sound.then_some(()).ok_or_else(|| Invalid::new("a policy needs 1 to 8 tiers, each with a window"))
     }
 
+    /// Puts the tiers in the one order that all limiters of this policy hold their state in. It returns the place
+    /// that each had before.
+    pub fn sort(&mut self) -> PerTier<usize> {
+        let mut places: PerTier<usize> = (0..self.tiers.len()).collect();
+        places.sort_by_key(|&place| (self.tiers[place].window, self.tiers[place].algorithm));
+        self.tiers = places.iter().map(|&place| self.tiers[place]).collect();
+        places
+    }
+
     /// `1s+1h.sw+lock15m`. Tiers are sorted, so the order in `limits` does not matter.
     pub fn label(&self) -> String {
-        let mut tiers = self.tiers.clone();
-        tiers.sort_by_key(|tier| (tier.window, tier.algorithm));
+        let mut sorted = self.clone();
+        sorted.sort();
         let lockout = self.lockout.map(|span| format!("{LOCKOUT_MARK}{}", duration::label(span)));
-        tiers.iter().map(Tier::label).chain(lockout).collect::<Vec<_>>().join("+")
+        sorted.tiers.iter().map(Tier::label).chain(lockout).collect::<Vec<_>>().join("+")
     }
 
     pub fn from_label(label: &str) -> Option<Self> {
@@ -71,6 +80,11 @@ impl Policy {
             }
         }
         (policy.validate().is_ok() && policy.label() == label).then_some(policy)
+    }
+
+    /// One fixed window and no lockout: what `{ window, max }` gives.
+    pub fn is_plain(&self) -> bool {
+        self.key_count() == 1 && self.tiers[0].algorithm == Algorithm::FixedWindow
     }
 
     /// How many Redis keys one check touches.

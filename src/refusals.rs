@@ -5,7 +5,7 @@
 
 use crate::clock::{self, Micros, Millis};
 use crate::decision::{NEVER, Reading};
-use crate::store::Op;
+use crate::store::{Action, Op};
 use crate::table::{Entry, Table};
 
 /// About 10 MB when full.
@@ -22,6 +22,8 @@ struct Known {
     read_at: Millis,
     received: Micros,
     renewing: bool,
+    /// False once Redis may know better. The reading then serves only in an outage.
+    current: bool,
     expires: Millis,
 }
 
@@ -32,10 +34,22 @@ impl Entry for Box<Known> {
 }
 
 impl Known {
-    fn refuses(&mut self, op: &Op, now: Micros) -> bool {
-        let policy = &op.limiter.scope.policy;
-        self.reading.advance(policy, self.read_at + clock::millis(now.saturating_sub(self.received)));
+    fn advance(&mut self, op: &Op, now: Micros) {
+        let elapsed = clock::millis(now.saturating_sub(self.received));
+        self.reading.advance(&op.limiter.scope.policy, self.read_at + elapsed);
+    }
+
+    fn refuses(&self, op: &Op) -> bool {
         longest_wait(&self.reading, op).is_some_and(|wait| wait > 0)
+    }
+
+    fn is_trusted(&mut self, now: Micros) -> bool {
+        match now.saturating_sub(self.received) {
+            _ if !self.current => false,
+            ..RENEWED_AFTER => true,
+            RENEWED_AFTER..TRUSTED_FOR => std::mem::replace(&mut self.renewing, true),
+            _ => false,
+        }
     }
 }
 
@@ -47,7 +61,9 @@ fn longest_wait(reading: &Reading, op: &Op) -> Option<Millis> {
     }
     let mut tiers = reading.tiers(policy, &op.per_tier);
     tiers.try_fold(reading.lock(), |longest, (usage, terms)| {
-        Some(longest.max(reading.wait(usage, terms, op.cost())?))
+        // A log cannot tell the wait of another cost, but that is never more than its window.
+        let wait = reading.wait(usage, terms, op.cost()).or((reading.lock() >= terms.window).then_some(0))?;
+        Some(longest.max(wait))
     })
 }
 
@@ -73,6 +89,7 @@ impl Refusals {
             read_at: reading.at,
             received,
             renewing: false,
+            current: true,
             expires: now + wait + 1,
         };
         self.table.insert(op.id, Box::new(known), now);
@@ -84,19 +101,33 @@ impl Refusals {
         }
     }
 
+    /// For a refund or a block on its way: the usage may be out of date, but a lock still stands.
+    pub fn doubt(&mut self, op: &Op, now: Micros) {
+        self.table.update(op.id, clock::millis(now), |known| {
+            known.current = false;
+            if op.action != Action::Block {
+                let Reading { at, locked_until, .. } = known.reading;
+                known.reading = Reading { locked_until, ..Reading::unused(&op.limiter.scope.policy, at) };
+            }
+        });
+    }
+
+    /// Remembers a block that Redis could not be told of, unless a longer lock is known.
+    pub fn remember_block(&mut self, op: &Op, reading: &Reading, now: Micros) {
+        if !self.find(op, now, |_| (), |known| known.reading.lock() >= reading.lock()) {
+            self.remember(op, reading, now);
+        }
+    }
+
     /// Hands `refuse` a reading that refuses this check, if a trusted one does.
     #[inline]
     pub fn recent(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        self.find(op, now, refuse, |known| match now.saturating_sub(known.received) {
-            ..RENEWED_AFTER => true,
-            RENEWED_AFTER..TRUSTED_FOR => std::mem::replace(&mut known.renewing, true),
-            _ => false,
-        })
+        self.find(op, now, refuse, |known| known.refuses(op) && known.is_trusted(now))
     }
 
-    /// The same for a reading of any age: in an outage, a known refusal stands to its end.
+    /// The same for a reading of any age: in an outage, a known refusal or lock stands to its end.
     pub fn standing(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        self.find(op, now, refuse, |_| true)
+        self.find(op, now, refuse, |known| known.reading.lock() > 0 || known.refuses(op))
     }
 
     #[inline]
@@ -104,11 +135,12 @@ impl Refusals {
         &mut self,
         op: &Op,
         now: Micros,
-        refuse: impl FnOnce(&Reading),
-        usable: impl FnOnce(&mut Known) -> bool,
+        found: impl FnOnce(&Reading),
+        wanted: impl FnOnce(&mut Known) -> bool,
     ) -> bool {
         let look = |known: &mut Box<Known>| {
-            (known.refuses(op, now) && usable(known)).then(|| refuse(&known.reading))
+            known.advance(op, now);
+            wanted(known).then(|| found(&known.reading))
         };
         self.table.len() > 0 && self.table.update(op.id, clock::millis(now), look).flatten().is_some()
     }

@@ -3,18 +3,23 @@ import { publicLimiter } from "./limiter.js";
 import { openMemoryStore, openRedisStore } from "./store.js";
 import type {
   CooperMiddleware,
+  CooperOutcome,
+  CooperRequest,
   Limiter,
   LimiterOptions,
   MemoryStoreOptions,
   RateLimitConfig,
   RedisStoreOptions,
   Store,
+  TieredOptions,
 } from "./types.js";
 
 export type * from "./types.js";
 
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
-export function rateLimit(config: RateLimitConfig): CooperMiddleware {
+export function rateLimit(
+  config: RateLimitConfig | TieredOptions<CooperRequest, CooperOutcome>,
+): CooperMiddleware {
   return cooperMiddleware(config);
 }
 

@@ -1,7 +1,15 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
 import { Counter } from "./counter.js";
 import { kindOf, RateLimitError } from "./errors.js";
-import { HINTS, LIMIT_OPTIONS, largestMax, readLimit, readMax, readName, SPANS } from "./options/limit.js";
+import {
+  LIMIT_HINTS,
+  LIMIT_OPTIONS,
+  largestMax,
+  readLimit,
+  readMax,
+  readName,
+  SPANS,
+} from "./options/limit.js";
 import { duration, fields, Given, isWhole, whole } from "./options/read.js";
 import type { ConsumeOptions, Limiter } from "./types.js";
 import { Form } from "./wire.js";
@@ -25,7 +33,7 @@ function readKey(key: unknown): [Form, string] {
 
 export function publicLimiter(value: unknown): Limiter {
   const example = '{ name: "login", window: "1m", max: 5 }';
-  const options = fields(new Given("", value), { names: LIMIT_OPTIONS, example, hints: HINTS });
+  const options = fields(new Given("", value), { names: LIMIT_OPTIONS, example, hints: LIMIT_HINTS });
   const name = readName(options.name);
   const { limit, max: ownMax } = readLimit(options, readMax);
   const { tiers, lockout } = limit.policy;

@@ -1,4 +1,5 @@
 // Hands operations to Rust in batches, and settles their promises from its answers.
+import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, type StoreEvent } from "./diagnostics.js";
 import { type Channel, native } from "./native.js";
 import { Receipt } from "./receipt.js";
@@ -8,8 +9,10 @@ import { Action, HAS_EVENTS, MORE_ANSWERS, type Operation, Wire } from "./wire.j
 /** A batch this full leaves at once, so that Redis works on it while JS writes the next. */
 const BATCH = 64;
 
-/** Batches leave in a promise job. Fake timers replace `setImmediate`, `nextTick` and `queueMicrotask`. */
+/** When nothing is out, a batch leaves in a promise job, which is the one thing that fake timers leave alone. */
 const SOON = Promise.resolve();
+/** While a batch is out, the next gathers until the end of the loop's turn, or until that one's answers come. */
+const atEndOfTurn = realSetImmediate;
 
 export type Answer = Decision | boolean;
 type Settle = (answer: Answer | Promise<never>) => void;
@@ -29,17 +32,20 @@ export class Queue {
   resets = 0;
   readonly #wire = new Wire(BATCH);
   readonly #channel: Channel;
+  readonly #cross: () => void;
   readonly #remote: boolean;
   /** By ticket. Rust bounds how many there are, by refusing what is past its limit. */
   readonly #waiting: (Operation | undefined)[] = [];
   readonly #settlers: (Settle | undefined)[] = [];
   readonly #freeTickets: number[] = [];
-  #scheduled = false;
+  #leavesSoon = false;
+  #leavesAtEndOfTurn = false;
 
   /** With `redisOptions`, `maxKeys` bounds what is counted here during an outage. */
   constructor(maxKeys: number, redisOptions?: string) {
     const { operations, text, answers } = this.#wire;
     this.#channel = new native.Channel(maxKeys, operations, text, answers);
+    this.#cross = this.#channel.exchanger();
     this.#remote = redisOptions !== undefined;
     if (redisOptions !== undefined) this.#channel.connect(redisOptions, () => this.#exchange());
   }
@@ -55,8 +61,8 @@ export class Queue {
     const wire = this.#wire;
     if (!this.#remote) {
       wire.write(0, operation);
-      this.#channel.exchange(wire.seal());
-      wire.position = 1;
+      wire.swap(this.#cross);
+      wire.position++;
       return Promise.resolve(this.#read(operation));
     }
     if (!wire.fits(operation.key)) this.#exchange();
@@ -67,9 +73,8 @@ export class Queue {
     wire.write(ticket, operation);
     if (wire.count === BATCH) {
       this.#exchange();
-    } else if (!this.#scheduled) {
-      this.#scheduled = true;
-      SOON.then(this.#flush);
+    } else if (wire.count === 1) {
+      this.#schedule();
     }
     return answer;
   }
@@ -95,8 +100,24 @@ export class Queue {
     return JSON.parse(this.#channel.stats());
   }
 
-  readonly #flush = (): void => {
-    this.#scheduled = false;
+  #schedule(): void {
+    const out = this.#waiting.length - this.#freeTickets.length > this.#wire.count;
+    if (out && !this.#leavesAtEndOfTurn) {
+      this.#leavesAtEndOfTurn = true;
+      atEndOfTurn(this.#flushAtEndOfTurn);
+    } else if (!out && !this.#leavesSoon) {
+      this.#leavesSoon = true;
+      SOON.then(this.#flushSoon);
+    }
+  }
+
+  readonly #flushSoon = (): void => {
+    this.#leavesSoon = false;
+    if (this.#wire.count > 0) this.#exchange();
+  };
+
+  readonly #flushAtEndOfTurn = (): void => {
+    this.#leavesAtEndOfTurn = false;
     if (this.#wire.count > 0) this.#exchange();
   };
 
@@ -106,7 +127,7 @@ export class Queue {
     try {
       let result: number;
       do {
-        result = this.#channel.exchange(wire.seal());
+        result = wire.swap(this.#cross);
         this.#settle(result & (MORE_ANSWERS - 1));
       } while (result & MORE_ANSWERS);
       if (result & HAS_EVENTS) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
@@ -119,8 +140,8 @@ export class Queue {
 
   #settle(numbers: number): void {
     const wire = this.#wire;
-    for (wire.position = 0; wire.position < numbers; ) {
-      const ticket = wire.next() | 0;
+    while (wire.position <= numbers) {
+      const ticket = wire.next();
       const settle = this.#settlers[ticket] as Settle;
       const answer = this.#read(this.#waiting[ticket] as Operation);
       this.#waiting[ticket] = this.#settlers[ticket] = undefined;

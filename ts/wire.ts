@@ -11,7 +11,7 @@ export type Form = (typeof Form)[keyof typeof Form];
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
 
-/** Flags beside the count that `exchange` returns. */
+/** Flags beside the count of answers. */
 export const MORE_ANSWERS = 1 << 20;
 export const HAS_EVENTS = 1 << 21;
 
@@ -50,11 +50,11 @@ export class Wire {
   count = 0;
   /** The next number of `answers` to read. */
   position = 0;
-  #numbers = 0;
+  #numbers = 1;
   #units = 0;
 
   constructor(readonly capacity: number) {
-    this.operations = new Float64Array(capacity * LONGEST_OPERATION);
+    this.operations = new Float64Array(1 + capacity * LONGEST_OPERATION);
   }
 
   fits(key: string): boolean {
@@ -80,15 +80,19 @@ export class Wire {
     this.count++;
   }
 
-  /** How many numbers were written. The next write starts afresh. */
-  seal(): number {
-    const numbers = this.#numbers;
-    this.#numbers = this.#units = this.count = 0;
-    return numbers;
+  /** Hands over what was written, and returns how many numbers came back, with the flags. */
+  swap(exchange: () => void): number {
+    this.operations[0] = this.#numbers - 1;
+    this.#numbers = this.position = 1;
+    this.#units = this.count = 0;
+    exchange();
+    return (this.answers[0] as number) | 0;
   }
 
+  /** As a small integer where it is one, which V8 stores without allocating. */
   next(): number {
-    return this.answers[this.position++] as number;
+    const number = this.answers[this.position++] as number;
+    return (number | 0) === number ? number | 0 : number;
   }
 
   /** Reads the answer that follows a ticket. */

@@ -1,6 +1,11 @@
 // Compiled against the packed package, and never run.
 import { createServer } from "node:http";
 import {
+  createServer as createHttp2Server,
+  type Http2ServerRequest,
+  type Http2ServerResponse,
+} from "node:http2";
+import {
   createLimiter,
   type Decision,
   memoryStore,
@@ -53,6 +58,15 @@ type Env = { Variables: { user: string } };
 new Hono<Env>()
   .use(forHono<Env>({ window: "1m", max: 5, key: (c) => c.get("user") }))
   .get("/", forHono({ window: "1m", max: 5, key: (c) => c.req.header("x-api-key") }), (c) => c.text(""));
+
+interface Ours extends RateLimitConfig {
+  note?: string;
+}
+export const preset = (changes: Partial<Ours>) =>
+  rateLimit({ window: "1m", max: 5, shadow: process.env.SHADOW, ...changes });
+forNode({ window: "1m", max: 5, key: (req) => req.headers["x-api-key"] ?? "anonymous" });
+const overHttp2 = forNode<Http2ServerRequest, Http2ServerResponse>({ limits: [{ window: "1s", max: 5 }] });
+createHttp2Server((req, res) => overHttp2(req, res, () => res.end()));
 
 // @ts-expect-error A window has a unit.
 rateLimit({ window: 60, max: 5 });

@@ -1,4 +1,4 @@
--- The four steps of Cooper's page. Step 1, the key cooper:rl:{identifier}:{window_bucket}, is the caller's.
+-- The four steps of store/redis/plain.lua, in two halves, so that other tiers have their say in between.
 local left = window - now % window
 local ttl, count, taken
 
@@ -7,10 +7,8 @@ local function open(key, units)
   if units == 0 then
     count = (call('GET', key) or 0) + 0
   else
-    -- Step 2: increment.
     count = units == 1 and call('INCR', key) or call('INCRBY', key, format('%d', units))
     taken = units
-    -- Step 3: the first increment sets the TTL, so the key ends with its window.
     if count == units then
       ttl = ttl or format('%d', left)
       call('PEXPIRE', key, ttl)
@@ -25,7 +23,6 @@ local function lower(key, units)
 end
 
 local function close(key, units)
-  -- Step 4: what went over max is refused, and takes its increment back.
   if units < taken then lower(key, taken - units) end
   return count
 end

@@ -1,15 +1,17 @@
 -- Two weighted counters in one string: the bucket, the previous count and the current count.
 local bucket, left = floor(now / window), window - now % window
-local previous, current, both_windows
+local previous, current, both_windows, ttl_holds
 
 local function open(key)
-  previous, current = 0, 0
+  previous, current, ttl_holds = 0, 0, false
   local stored = call('GET', key)
   if not stored then return 0 end
   if #stored ~= 24 then error(FOREIGN) end
   local at, before, during = decode('>ddd', stored)
+  local sum = at + before + during
+  if sum % 1 ~= 0 or sum > 2 ^ 53 then error(FOREIGN) end
   if at >= bucket then
-    previous, current = before, during
+    previous, current, ttl_holds = before, during, during > 0
   elseif at == bucket - 1 then
     previous = during
   end
@@ -20,8 +22,11 @@ end
 
 local function save(key)
   if previous + current == 0 then return call('DEL', key) end
+  local value = encode('>ddd', bucket, previous, current)
+  -- Writing in place costs Redis a third of a SET with a TTL.
+  if ttl_holds and current > 0 then return call('SETRANGE', key, '0', value) end
   both_windows = both_windows or format('%d', left + window)
-  call('SET', key, encode('>ddd', bucket, previous, current), 'PX', current > 0 and both_windows or format('%d', left))
+  call('SET', key, value, 'PX', current > 0 and both_windows or format('%d', left))
 end
 
 local function close(key, units)

@@ -1,6 +1,6 @@
--- GCRA in one string: the time, the tokens spent, the credit towards the next one, and the rate.
+-- GCRA in one string: the time, the tokens spent, the credit towards the next one, the rate, and the expiry.
 local LONGEST_WAIT = 1e15
-local spent, credit, rate
+local spent, credit, rate, expires
 
 local function restore(tokens, part)
   credit = credit + part
@@ -10,22 +10,29 @@ local function restore(tokens, part)
 end
 
 local function open(key)
-  spent, credit, rate = 0, 0, 0
+  spent, credit, rate, expires = 0, 0, 0, 0
   local stored = call('GET', key)
   if not stored then return 0 end
-  if #stored ~= 32 then error(FOREIGN) end
+  if #stored ~= 40 then error(FOREIGN) end
   local at
-  at, spent, credit, rate = decode('>dddd', stored)
+  at, spent, credit, rate, expires = decode('>ddddd', stored)
+  local sum = at + spent + credit + rate + expires
+  if sum % 1 ~= 0 or sum > 2 ^ 53 then error(FOREIGN) end
   if now > at then restore(muldiv(now - at, rate, window)) end
   return spent
 end
 
 local function save(key)
   if spent == 0 then return call('DEL', key) end
-  local whole_in, rest = muldiv(spent, window, rate)
-  whole_in = whole_in - floor((credit - rest) / rate)
+  -- Never less than the time until the bucket is whole. The key is given a window more than that, so that most
+  -- checks can write in place, which costs Redis a third of a SET with a TTL.
+  local whole_in = spent * window / rate + 1
   if whole_in > LONGEST_WAIT then whole_in = LONGEST_WAIT end
-  call('SET', key, encode('>dddd', now, spent, credit, rate), 'PX', format('%d', whole_in))
+  if now + whole_in <= expires then
+    return call('SETRANGE', key, '0', encode('>ddddd', now, spent, credit, rate, expires))
+  end
+  local ttl = floor(whole_in) + window
+  call('SET', key, encode('>ddddd', now, spent, credit, rate, now + ttl), 'PX', format('%d', ttl))
 end
 
 local function close(key, units)

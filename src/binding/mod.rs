@@ -1,5 +1,6 @@
 //! The only place that names napi. It converts, and ties lifetimes to the JS side.
 
+mod bare;
 mod channel;
 mod parse;
 mod scanner;

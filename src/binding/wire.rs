@@ -1,7 +1,7 @@
 //! Operations and answers as numbers in arrays that both sides share. ts/wire.ts is the other end.
 //!
 //! An operation: ticket, limiter, action, form of the key, its length, amount, resets, then one number for
-//! each tier. Keys lie end to end in an array of UTF-16 units.
+//! each tier. The first number of either array says how many follow. Keys lie end to end in an array of UTF-16 units.
 //!
 //! An answer: ticket, source * 2 + allowed, and for a decision the time, the tightest figures and, where
 //! there are several tiers, each tier's.
@@ -11,6 +11,7 @@ use crate::clock::Millis;
 use crate::decision::{Figures, NEVER};
 use crate::engine::{Answers, Origin, Source};
 use crate::key::{Subject, append_wtf8};
+use crate::policy::PerTier;
 use crate::store::{Action, Limiter, Op};
 use slab::Slab;
 use std::sync::Arc;
@@ -47,13 +48,17 @@ impl Reader<'_> {
         };
         let actions =
             [Action::Consume, Action::Peek, Action::Block, Action::Refund, Action::Reset, Action::Refund];
+        let per_tier = match per_tier {
+            [only] => PerTier::from_buf_and_len([*only as i64 as u64, 0], 1),
+            _ => limiter.places.iter().map(|&place| per_tier[place] as u64).collect(),
+        };
         let op = Op {
             ticket: ticket as u32,
             id: limiter.scope.identify(subject),
             limiter,
             action: *actions.get(code as usize)?,
             amount: amount as u64,
-            per_tier: per_tier.iter().map(|number| *number as u64).collect(),
+            per_tier,
         };
         Some((op, subject, Origin { resets: resets as u64, local: code as u8 == LOCAL_REFUND }))
     }
@@ -88,15 +93,20 @@ impl Answers for Writer {
         at: Millis,
         mut tiers: impl Iterator<Item = Figures>,
     ) {
-        self.numbers.extend_from_slice(&[op.ticket.into(), status(allowed, source), at as i64 as f64]);
-        let first = tiers.next().unwrap_or_default();
-        self.numbers.extend_from_slice(&numbers(first));
-        if op.per_tier.len() > 1 {
-            let overall = self.numbers.len() - 4;
-            self.numbers.extend_from_within(overall..);
-            let tightest =
-                tiers.inspect(|tier| self.numbers.extend(numbers(*tier))).fold(first, Figures::tighter);
-            self.numbers[overall..][..4].copy_from_slice(&numbers(tightest));
+        let head = [op.ticket.into(), status(allowed, source), at as i64 as f64];
+        if op.per_tier.len() == 1 {
+            let [limit, remaining, reset, wait] = numbers(tiers.next().unwrap_or_default());
+            self.numbers.extend_from_slice(&[head[0], head[1], head[2], limit, remaining, reset, wait]);
+        } else {
+            self.numbers.extend(head);
+            let start = self.numbers.len();
+            self.numbers.resize(start + 4 * (1 + op.per_tier.len()), 0.0);
+            let (slots, _) = self.numbers[start..].as_chunks_mut::<4>();
+            let placed = tiers.zip(&op.limiter.places).map(|(tier, place)| {
+                slots[1 + place] = numbers(tier);
+                tier
+            });
+            slots[0] = numbers(placed.reduce(Figures::tighter).unwrap_or_default());
         }
         self.ends.push_back(self.numbers.len());
     }

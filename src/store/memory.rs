@@ -13,6 +13,8 @@ use smallvec::smallvec;
 
 pub struct Memory {
     table: Table<Held>,
+    /// Where a `Held::Counter` is unpacked while it is worked on.
+    scratch: Record,
 }
 
 /// Sixteen bytes, so that a plain fixed window costs 24 with its id and needs no allocation.
@@ -51,62 +53,63 @@ impl Entry for Held {
 
 impl Memory {
     pub fn new(max_keys: usize) -> Self {
-        Self { table: Table::new(max_keys) }
+        let reading =
+            Reading { at: 0, locked_until: 0, usage: smallvec![Usage::none(Algorithm::FixedWindow)] };
+        Self {
+            table: Table::new(max_keys),
+            scratch: Record { reading, lock: Lock::default(), logs: Vec::new() },
+        }
     }
 
     pub fn len(&self) -> usize {
         self.table.len()
     }
 
-    pub fn run(&mut self, op: &Op, now: Millis) -> Done {
+    /// Calls `report` once. It is lent the reading, since a copy would cost as much as the check.
+    #[inline]
+    pub fn run(&mut self, op: &Op, now: Millis, mut report: impl FnMut(Done<&Reading>)) {
         if op.action == Action::Reset {
             self.table.remove(op.id);
-            return Done::Changed(true);
+            return report(Done::Changed(true));
         }
-        self.table.update(op.id, now, |held| held.run(op, now)).unwrap_or_else(|| {
+        let mut run = |held: &mut Held| held.run(op, now, &mut self.scratch, &mut report);
+        if self.table.update(op.id, now, &mut run).is_none() {
             let mut held = Held::unused(&op.limiter.scope.policy, now);
-            let done = held.run(op, now);
+            run(&mut held);
             if held.expires() > now {
                 self.table.insert(op.id, held, now);
             }
-            done
-        })
+        }
     }
 }
 
 impl Held {
     fn unused(policy: &Policy, now: Millis) -> Self {
         let worth = Worth { standing: Standing::Under, share: 0 };
-        if policy.key_count() == 1 && policy.tiers[0].algorithm == Algorithm::FixedWindow {
+        if policy.is_plain() {
             return Self::Counter { worth, expires: [0; 6], count: 0 };
         }
         let any_log = policy.tiers.iter().any(|tier| tier.algorithm == Algorithm::SlidingLog);
         let logs = policy.tiers.iter().filter(|_| any_log).map(|_| Log::default()).collect();
-        Self::Record(Box::new((
-            worth,
-            0,
-            Record { reading: Reading::unused(policy, now), lock: Lock::default(), logs },
-        )))
+        let record = Record { reading: Reading::unused(policy, now), lock: Lock::default(), logs };
+        Self::Record(Box::new((worth, 0, record)))
     }
 
-    fn run(&mut self, op: &Op, now: Millis) -> Done {
-        let live = self.expires() > now;
+    #[inline]
+    fn run(&mut self, op: &Op, now: Millis, scratch: &mut Record, report: &mut impl FnMut(Done<&Reading>)) {
+        let (policy, live) = (&op.limiter.scope.policy, self.expires() > now);
         match self {
             Self::Record(held) => {
                 let (worth, expires, record) = &mut **held;
-                let done = record.run(op, now, worth);
-                *expires = record.expires(&op.limiter.scope.policy);
-                done
+                report(record.run(op, now, worth));
+                *expires = record.expires(policy);
             }
             Self::Counter { worth, expires, count } => {
-                let usage = smallvec![Usage::Fixed(Counter { count: if live { *count } else { 0 } })];
-                let reading = Reading { at: now, locked_until: 0, usage };
-                let mut record = Record { reading, lock: Lock::default(), logs: Vec::new() };
-                let done = record.run(op, now, worth);
-                let policy = &op.limiter.scope.policy;
-                *count = record.reading.usage[0].used(policy.tiers[0].window, now);
-                expires.copy_from_slice(&record.expires(policy).to_le_bytes()[..6]);
-                done
+                scratch.reading.at = now;
+                scratch.reading.usage[0] = Usage::Fixed(Counter { count: if live { *count } else { 0 } });
+                report(scratch.run(op, now, worth));
+                *count = scratch.reading.usage[0].used(policy.tiers[0].window, now);
+                expires.copy_from_slice(&scratch.expires(policy).to_le_bytes()[..6]);
             }
         }
     }
@@ -114,7 +117,7 @@ impl Held {
 
 impl Record {
     #[inline]
-    fn run(&mut self, op: &Op, now: Millis, worth: &mut Worth) -> Done {
+    fn run(&mut self, op: &Op, now: Millis, worth: &mut Worth) -> Done<&Reading> {
         let (policy, max, cost) = (&op.limiter.scope.policy, op.per_tier.as_slice(), op.cost());
         self.reading.advance(policy, now);
         match op.action {
@@ -138,7 +141,7 @@ impl Record {
         if op.action != Action::Peek {
             *worth = self.worth(policy, max, admitted);
         }
-        Done::Checked { admitted, reading: self.reading.clone() }
+        Done::Checked { admitted, reading: &self.reading }
     }
 
     fn read_logs(&mut self, policy: &Policy, cost: u64, terms: impl Fn(usize) -> Terms) {

@@ -24,6 +24,8 @@ pub enum OnStoreError {
 #[derive(Debug)]
 pub struct Limiter {
     pub scope: Scope,
+    /// Where each of the scope's tiers stands in the caller's list.
+    pub places: PerTier<usize>,
     pub ipv6_subnet: u8,
     pub on_store_error: OnStoreError,
     /// For the command line: a lock shows in the wait alone, and does not hide what is counted.
@@ -39,6 +41,13 @@ pub enum Action {
     Block = 2,
     Refund = 3,
     Reset = 4,
+}
+
+impl Action {
+    /// It gives budget back, and is answered with a yes or no.
+    pub fn frees(self) -> bool {
+        matches!(self, Self::Refund | Self::Reset)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -63,11 +72,23 @@ impl Op {
 
 /// What a store did.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Done {
+pub enum Done<R = Reading> {
     /// For a consume, peek or block, with the state that it left.
-    Checked { admitted: bool, reading: Reading },
+    Checked { admitted: bool, reading: R },
     /// For a refund, whether there was something to return. For a reset, true.
     Changed(bool),
+}
+
+impl<R> Done<R> {
+    #[inline]
+    pub fn map<'a, S>(&'a self, change: impl FnOnce(&'a R) -> S) -> Done<S> {
+        match self {
+            Self::Checked { admitted, reading } => {
+                Done::Checked { admitted: *admitted, reading: change(reading) }
+            }
+            Self::Changed(changed) => Done::Changed(*changed),
+        }
+    }
 }
 
 /// Why a store gave no answer.

@@ -19,28 +19,40 @@ export interface Place {
 /** More routes than this are looked up on each request, since a middleware before us could invent paths. */
 const MOST_ROUTES = 10_000;
 
-const gates = new WeakMap<object, CooperGate>();
+const made = new WeakMap<object, { gate: CooperGate; origin: string }>();
+
+/** The calls that are making this limiter, and its options. A file that runs twice gives the same again. */
+function originOf(gate: CooperGate): string {
+  const frames = String(new Error().stack)
+    .replace(/\?v=\d+/g, "")
+    .split("\n");
+  const own = frames.filter((frame) => /[\\/].*:\d+/.test(frame) && !/\b(node|ext):|\basync /.test(frame));
+  return [gate.options.limit.label, gate.options.traits, ...own].join();
+}
 
 export class Places {
   readonly #middleware: object;
   readonly #gate: CooperGate;
-  readonly #byRoute = new Map<string, Place>();
+  /** By path and then by method, which saves joining the two for each request. */
+  readonly #byRoute = new Map<string, Map<string, Place>>();
+  #known = 0;
   /** The named or app-wide counter, which all routes share. */
   #shared: Counter | undefined;
 
   constructor(middleware: object, gate: CooperGate) {
     this.#middleware = middleware;
     this.#gate = gate;
-    gates.set(middleware, gate);
+    made.set(middleware, { gate, origin: originOf(gate) });
     if (gate.options.name !== undefined) this.#sharedCounter();
   }
 
   of(req: CooperRequest, sdk: Sdk): Place {
-    const route = `${req.method}:${req.path}`;
-    let place = this.#byRoute.get(route);
+    const { method, path } = req;
+    let place = this.#byRoute.get(path)?.get(method);
     if (place === undefined) {
-      place = this.#find(route, sdk.registries());
-      if (this.#byRoute.size < MOST_ROUTES) this.#byRoute.set(route, place);
+      place = this.#find(`${method}:${path}`, sdk.registries());
+      if (this.#known++ < MOST_ROUTES)
+        this.#byRoute.set(path, (this.#byRoute.get(path) ?? new Map()).set(method, place));
     }
     return place;
   }
@@ -49,7 +61,12 @@ export class Places {
     const { name, limit } = this.#gate.options;
     const entries = registries.flatMap((registry) => registry.routes?.get(route) ?? []);
     const global = registries.some((registry) => registry.globalMiddleware?.includes(this.#middleware));
-    const own = entries.find((entry) => !global && entry.middleware?.includes(this.#middleware))?.middleware;
+    const lists = global ? [] : entries.map((entry) => entry.middleware ?? []);
+    // After a hot reload a file can run twice, and the registry then holds the other run's limiter.
+    const isTwin = (other: unknown): boolean =>
+      made.get(other as object)?.origin === made.get(this.#middleware)?.origin;
+    const listed = lists.flat().includes(this.#middleware) ? this.#middleware : lists.flat().find(isTwin);
+    const own = listed === undefined ? undefined : lists.find((list) => list.includes(listed));
     const webSocket = entries.some((entry) => entry.stream === "websocket");
     if (own === undefined && !global && name === undefined) {
       warnOnce(
@@ -61,10 +78,10 @@ export class Places {
     if (own === undefined || name !== undefined)
       return { counter: this.#sharedCounter(), appWide: !own, webSocket };
     const alike = own.filter((other) => {
-      const options = gates.get(other as object)?.options;
+      const options = made.get(other as object)?.gate.options;
       return options?.limit.label === limit.label && options.name === undefined;
     });
-    const counter = this.#gate.counter(() => `${route.replace(":", "")}.${alike.indexOf(this.#middleware)}`);
+    const counter = this.#gate.counter(() => `${route.replace(":", "")}.${alike.indexOf(listed)}`);
     return { counter, appWide: false, webSocket };
   }
 

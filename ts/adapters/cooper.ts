@@ -1,5 +1,5 @@
 import type { Counter } from "../counter.js";
-import { isTooLarge, warnOnce } from "../errors.js";
+import { isTooLarge, RateLimitError, warnOnce } from "../errors.js";
 import { clientAddress } from "../http/address.js";
 import { type Charge, Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
@@ -10,11 +10,13 @@ import { type Sdk, sdk } from "./cooper-sdk.js";
 /** A client chooses every string-named field of `req`, so what a request has paid is kept under a symbol. */
 const PAID = Symbol("cooper-rate-limit");
 
-type Request = CooperRequest & { [PAID]?: { by: CooperGate; counter: Counter; charge: Charge }[] };
+type Request = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Charge }[] };
 type Next = (req: Request) => unknown;
 
 /** What Cooper makes `req.ip` when there is no X-Forwarded-For. Otherwise it is that whole header. */
 const NO_HEADER = "127.0.0.1";
+
+const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimit")?.writable;
 
 const cooper: Host<CooperRequest> = {
   address: (req, trust = 1) =>
@@ -31,11 +33,13 @@ const cooper: Host<CooperRequest> = {
 };
 
 function refusalError({ CooperError }: Sdk, seconds: number): Error {
-  // A stack trace would cost more than the check, and says nothing about a refusal.
-  const { stackTraceLimit } = Error;
-  Reflect.set(Error, "stackTraceLimit", 0);
+  // A stack trace would cost more than the check, and says nothing about a refusal. With no number here, V8
+  // does not even start one.
+  const limits: { stackTraceLimit: unknown } = Error;
+  const { stackTraceLimit } = limits;
+  if (TRACES_ADJUSTABLE) limits.stackTraceLimit = undefined;
   const error = new CooperError(REFUSAL_CODE, refusalMessage(seconds));
-  Reflect.set(Error, "stackTraceLimit", stackTraceLimit);
+  if (TRACES_ADJUSTABLE) limits.stackTraceLimit = stackTraceLimit;
   error.retryAfter = seconds;
   return error;
 }
@@ -51,15 +55,17 @@ function passesAsMessage(req: Request, place: Place, gate: CooperGate): boolean 
   return true;
 }
 
-/** What this request has already paid to that counter, as it has when a hot reload left copies of a limiter. */
-function paidBefore(req: Request, counter: Counter, charge: Charge): Charge | undefined {
-  return req[PAID]?.findLast(
+/** Whether a copy of this limiter, as a hot reload leaves, has charged this request already. */
+function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Charge): boolean {
+  return !!req[PAID]?.some(
     (paid) =>
       paid.counter.scope === counter.scope &&
       paid.counter.store.queue === counter.store.queue &&
+      paid.gate.options.traits === gate.options.traits &&
       paid.charge.form === charge.form &&
-      paid.charge.key === charge.key,
-  )?.charge;
+      paid.charge.key === charge.key &&
+      paid.charge.cost === charge.cost,
+  );
 }
 
 async function runAndSettle(
@@ -78,40 +84,82 @@ async function runAndSettle(
   }
 }
 
-export function cooperMiddleware(config: unknown): CooperMiddleware {
-  const gate: CooperGate = new Gate(config, cooper);
+/**
+ * One request's way through one limiter. It is written with callbacks because a refusal must be cheap: to
+ * reject a promise costs a fraction of a `throw`.
+ */
+class Passage {
+  constructor(
+    readonly gate: CooperGate,
+    readonly req: Request,
+    readonly next: Next,
+    readonly resolve: (result: unknown) => void,
+    readonly reject: (error: unknown) => void,
+  ) {}
 
-  async function middleware(req: Request, next: Next): Promise<unknown> {
-    const search = sdk();
-    const host = search instanceof Promise ? await search : search;
+  begin(host: Sdk, places: Places): void {
+    const { gate, req } = this;
     const place = places.of(req, host);
-    const { counter } = place;
     // A worker makes each request anew, but a test may send one object again and again.
-    if (!host.inWorker && req[PAID]?.some((paid) => paid.by === gate)) req[PAID] = [];
-    if (req[PAID] === undefined && "_rateLimit" in req) delete req._rateLimit;
-    let charge: Charge | undefined;
-    let decision: Decision | undefined;
+    if (!host.inWorker && req[PAID]?.some((paid) => paid.gate === gate)) req[PAID] = [];
+    if (req[PAID] === undefined && req._rateLimit !== undefined) delete req._rateLimit;
+    const fail = (error: unknown): void =>
+      this.reject(isTooLarge(error) ? new host.CooperError("INVALID_ARGUMENT", error.message) : error);
     try {
-      const asked = passesAsMessage(req, place, gate) ? undefined : gate.charge(req);
-      charge = asked instanceof Promise ? await asked : asked;
-      const paid = charge && paidBefore(req, counter, charge);
-      // A counter is charged once for a request. A second limiter on it only applies its own `max`.
-      if (charge && (!paid || String(paid.max) !== String(charge.max))) {
-        decision = await counter.consume(charge.form, charge.key, paid ? 0 : charge.cost, charge.max);
-      }
+      const charge = passesAsMessage(req, place, gate) ? undefined : gate.charge(req);
+      if (charge instanceof Promise)
+        charge.then((charge) => this.#check(host, place.counter, charge, fail)).catch(fail);
+      else this.#check(host, place.counter, charge, fail);
     } catch (error) {
-      throw isTooLarge(error) ? new host.CooperError("INVALID_ARGUMENT", error.message) : error;
+      fail(error);
     }
-    if (charge === undefined || decision === undefined) return next(req);
-    if (gate.refuses(req, decision)) throw refusalError(host, retryAfter(decision, gate.options.limit));
+  }
+
+  #check(host: Sdk, counter: Counter, charge: Charge | undefined, fail: (error: unknown) => void): void {
+    const { gate, req, next } = this;
+    if (charge === undefined || paidToCopy(req, gate, counter, charge)) {
+      // In a job of its own, or the stack would grow with every copy.
+      this.resolve(Promise.resolve(req).then(next));
+      return;
+    }
+    counter.consume(charge.form, charge.key, charge.cost, charge.max).then((decision) => {
+      try {
+        if (gate.refuses(req, decision))
+          this.reject(refusalError(host, retryAfter(decision, gate.options.limit)));
+        else this.resolve(this.#admit(counter, charge, decision));
+      } catch (error) {
+        this.reject(error);
+      }
+    }, fail);
+  }
+
+  #admit(counter: Counter, charge: Charge, decision: Decision): unknown {
+    const { gate, req, next } = this;
     req[PAID] ??= [];
-    if (decision.allowed) req[PAID].push({ by: gate, counter, charge });
+    req[PAID].push({ gate, counter, charge });
     req._rateLimit = {
       limit: decision.limit,
       remaining: decision.remaining,
       reset: epochSeconds(decision.resetMs),
     };
     return gate.mayRefund(decision) ? runAndSettle(gate, decision, req, next) : next(req);
+  }
+}
+
+export function cooperMiddleware(config: unknown): CooperMiddleware {
+  const gate: CooperGate = new Gate(config, cooper);
+
+  function middleware(req: Request, next: Next): Promise<unknown> {
+    if (typeof next !== "function") {
+      const message = "This rateLimit is Cooper's. Import it from cooper-rate-limit/node or /fastify.";
+      throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
+    }
+    return new Promise((resolve, reject) => {
+      const passage = new Passage(gate, req, next, resolve, reject);
+      const host = sdk();
+      if (host instanceof Promise) host.then((host) => passage.begin(host, places)).catch(reject);
+      else passage.begin(host, places);
+    });
   }
 
   const places = new Places(middleware, gate);

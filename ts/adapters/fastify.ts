@@ -1,15 +1,20 @@
-import type { FastifyReply, FastifyRequest } from "fastify";
+import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface } from "fastify";
 import { forwardedFor, whenDelivered } from "../http/incoming.js";
 import { type Framework, Mount } from "../http/mount.js";
-import type { HttpOutcome, RateLimitOptions } from "../types.js";
+import type { HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
-export type RateLimitConfig<Req extends FastifyRequest = FastifyRequest> = RateLimitOptions<
+/** Of an HTTP, HTTPS or HTTP/2 server. */
+type AnyRequest = FastifyRequest<RouteGenericInterface, RawServerBase>;
+type AnyReply = FastifyReply<RouteGenericInterface, RawServerBase>;
+
+export type RateLimitConfig<Req extends AnyRequest = FastifyRequest> = RateLimitOptions<
   Req,
   HttpOutcome<FastifyReply>
 >;
 
-const fastify: Framework<FastifyRequest, FastifyReply> = {
+const fastify: Framework<AnyRequest, AnyReply> = {
   peer: (req) => req.socket?.remoteAddress,
+  hungUp: (req) => req.socket?.destroyed,
   ip: (req) => req.ip,
   forwardedFor,
   get: (reply, name) => reply.getHeader(name),
@@ -17,10 +22,10 @@ const fastify: Framework<FastifyRequest, FastifyReply> = {
 };
 
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
-export function rateLimit<Req extends FastifyRequest = FastifyRequest>(
-  config: RateLimitConfig<Req>,
-): (req: NoInfer<Req>, reply: FastifyReply, done: (error?: Error) => void) => void {
-  const mount = new Mount<Req, FastifyReply>(config, fastify);
+export function rateLimit<Req extends AnyRequest = FastifyRequest>(
+  config: RateLimitConfig<Req> | TieredOptions<Req, HttpOutcome<FastifyReply>>,
+): (req: NoInfer<Req>, reply: AnyReply, done: (error?: Error) => void) => void {
+  const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
   return (req, reply, done) => {
     mount
       .judge(req)
@@ -31,7 +36,7 @@ export function rateLimit<Req extends FastifyRequest = FastifyRequest>(
         if (refusal)
           return void reply.code(refusal.status).headers(refusal.headers).send(Buffer.from(refusal.body));
         const settle = mount.settler(req, verdict);
-        if (settle) whenDelivered(reply.raw, () => settle(reply.statusCode, reply));
+        if (settle) whenDelivered(reply.raw, () => settle(reply.statusCode, reply as FastifyReply));
         done();
       })
       .catch((error) => done(error));

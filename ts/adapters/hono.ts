@@ -1,6 +1,6 @@
 import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
-import type { HttpOutcome, RateLimitOptions } from "../types.js";
+import type { HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<Context<E>, HttpOutcome<Response>>;
 
@@ -24,6 +24,7 @@ const hono: Framework<Context, Context> = {
       env.incoming?.socket?.remoteAddress ?? env.requestIP?.(c.req.raw)?.address ?? env.remoteAddr?.hostname
     );
   },
+  hungUp: (c) => c.req.raw.signal.aborted || bindings(c).incoming?.socket?.destroyed,
   ip: () => undefined,
   forwardedFor: (c) => c.req.header("x-forwarded-for"),
   get: (c, name) => c.res.headers.get(name),
@@ -33,7 +34,9 @@ const hono: Framework<Context, Context> = {
 };
 
 /** A Hono middleware. Its functions get the context as the request. */
-export function rateLimit<E extends Env = Env>(config: RateLimitConfig<E>): MiddlewareHandler<E> {
+export function rateLimit<E extends Env = Env>(
+  config: RateLimitConfig<E> | TieredOptions<Context<E>, HttpOutcome<Response>>,
+): MiddlewareHandler<E> {
   const mount = new Mount<Context, Context, Response>(config, hono);
   return async (c, next) => {
     const verdict = await mount.judge(c);
@@ -42,10 +45,10 @@ export function rateLimit<E extends Env = Env>(config: RateLimitConfig<E>): Midd
       c.res = c.body(refusal.body, refusal.status as 429, refusal.headers);
     } else {
       const settle = mount.settler(c, verdict);
-      const signal = settle && c.req.raw.signal;
+      // @hono/node-server makes the signal only when it is first read, and it must exist to be aborted.
+      if (settle) hono.hungUp(c);
       await next();
-      const hungUp = signal?.aborted || bindings(c).incoming?.socket?.destroyed;
-      if (settle && !hungUp) settle(c.res.status, c.res);
+      if (settle && !hono.hungUp(c)) settle(c.res.status, c.res);
     }
     mount.writeHeaders(c, verdict);
   };

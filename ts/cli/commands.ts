@@ -68,13 +68,16 @@ function matcher(typed: string): (client: string) => boolean {
   const forms = new Set([trimmed, ...native.storedForms(typed), ...native.storedForms(trimmed)]);
   // A shell takes the "#" of a pasted digest for a comment, so people leave it off.
   forms.add(`#${trimmed.replace(/^#/, "").toLowerCase()}`);
-  const address = trimmed.replace(/\/\d+$/, "");
+  const [, address = trimmed, typedLength] = /^(.*)\/(\d+)$/.exec(trimmed) ?? [];
   const exact = native.cleanAddress(address, 128);
   return (client) => {
     if (forms.has(client) || (client === exact && address === trimmed)) return true;
     const [, network, length] = /^([\da-f:.]+)\/(\d+)$/.exec(client) ?? [];
     return (
-      exact !== null && network !== undefined && native.cleanAddress(address, Number(length)) === network
+      (typedLength ?? length) === length &&
+      exact !== null &&
+      network !== undefined &&
+      native.cleanAddress(address, Number(length)) === network
     );
   };
 }

@@ -1,7 +1,7 @@
 // The counters under one prefix. Rust scans for their keys, and they are then read and reset as an app does.
 import { Counter, displayName, type Name } from "../counter.js";
 import { describeFault, type Fault } from "../diagnostics.js";
-import { reasonOf } from "../errors.js";
+import { printable, reasonOf, shown } from "../errors.js";
 import { native, type Scanner } from "../native.js";
 import { describePolicy, largestMax, type Policy } from "../options/limit.js";
 import { readRedisOptions } from "../options/store.js";
@@ -56,10 +56,19 @@ export class Counters {
 
   /** An owner with several keys comes once for each. */
   *pages(): Generator<Owner[]> {
+    const seen = new Set<string>();
     for (;;) {
       const page: Owner[] | null = JSON.parse(scanning(() => this.#scanner.nextPage()));
-      if (page === null) return;
+      if (page === null) break;
+      for (const { name } of page) seen.add(displayName(name));
       yield page.filter((owner) => this.#only === undefined || displayName(owner.name) === this.#only);
+    }
+    if (this.#only !== undefined && seen.size > 0 && !seen.has(this.#only)) {
+      const others = [...seen].sort().slice(0, 20).join(", ");
+      console.error(
+        "%s",
+        printable(`No limiter named ${shown(this.#only)} has counters. These do: ${others}`),
+      );
     }
   }
 

@@ -13,6 +13,7 @@ import {
   readSources,
   type Source,
   unloadedGlobals,
+  wrongEntries,
 } from "./sources.js";
 import { type Flags, storeOptions } from "./target.js";
 
@@ -55,7 +56,9 @@ function evictions(server: string, info: string): Finding[] {
 
 function redis(flags: Flags, sources: Source[], notes: string[]): Finding[] {
   if (flags.url === undefined && urlFromEnvironment() === undefined) {
-    const inCode = sources.find((source) => /\bredisStore\s*\(\s*[^\s)]/.test(source.code));
+    const inCode = sources.find((source) =>
+      /\bredisStore\s*\(\s*([^\s){]|\{[^)]*(\b(url|cluster|sentinel)\b|\.\.\.))/.test(source.code),
+    );
     if (inCode) {
       notes.push(`${inCode.name} makes its own redisStore. Pass its address as --url to have Redis checked.`);
       return [];
@@ -94,6 +97,7 @@ export function doctor(folder: string, flags: Flags): Report {
   const findings = [
     ...unloadedGlobals(sources),
     ...builtInImports(sources),
+    ...wrongEntries(sources),
     ...hiddenOptions(sources),
     ...redis(flags, sources, notes),
     ...retryAfter(root, notes),

@@ -25,7 +25,7 @@ Options:
   --prefix <prefix>   Default: cooper:rl
   --limiter <name>    Only this limiter, as top prints it
   --count <n>         Clients that top lists for each limiter. Default: 10
-  --username <name>   The password comes from the URL, or from REDISCLI_AUTH
+  --username <name>   The password comes from the URL, else from REDISCLI_AUTH
   --ca <file>         TLS with this CA. With --cert <file> and --key <file>, a client certificate
   --json              Print JSON
   -h, --help          Print this
@@ -74,7 +74,9 @@ async function run(args: string[]): Promise<Report> {
 }
 
 function failure(error: unknown): Report {
-  const message = reasonOf(error);
+  // The argument parser quotes what it refuses, which may be a flag and a URL in one argument.
+  const message =
+    error instanceof TypeError ? error.message.replace(/(\w+:\/\/|\S*:\S*@).*/s, "(a URL)") : reasonOf(error);
   const exit = error instanceof Unreachable ? Exit.redis : Exit.usage;
   // A bad option has been written to stderr already.
   if (!(error instanceof RateLimitError && error.code.endsWith("_OPTION"))) {

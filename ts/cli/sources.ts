@@ -18,7 +18,8 @@ export interface Source {
   code: string;
 }
 
-const SKIPPED = /^(node_modules|dist|build|coverage|\..*)$/;
+/** Cooper reads every folder under services/. Elsewhere these hold no part of the running app. */
+const SKIPPED = /^(dist|build|coverage|tests?|__tests?__|\..*)$/;
 const STRING_OR_COMMENT =
   /("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`(?:\\.|[^`\\])*`)|\/\/.*|\/\*[\s\S]*?\*\//g;
 const SDK = `["'](?:${SDK_NAMES.join("|")})`;
@@ -28,7 +29,10 @@ const blanked = (text: string): string => text.replace(/[^\n]/g, " ");
 export function readSources(root: string, folder = root): Source[] {
   return readdirSync(folder, { withFileTypes: true }).flatMap((entry) => {
     const path = join(folder, entry.name);
-    if (entry.isDirectory()) return SKIPPED.test(entry.name) ? [] : readSources(root, path);
+    const skipped =
+      entry.name === "node_modules" ||
+      (SKIPPED.test(entry.name) && !/^services\b/.test(relative(root, folder)));
+    if (entry.isDirectory()) return skipped ? [] : readSources(root, path);
     if (!entry.isFile() || !/(?<!\.(d|test|spec))\.[cm]?[jt]sx?$/.test(entry.name)) return [];
     const text = readFileSync(path, "utf8");
     const code = text.replace(STRING_OR_COMMENT, (match, string) => string ?? blanked(match));
@@ -41,7 +45,12 @@ const at = (source: Source, index: number): string =>
 const stem = (path: string): string => path.replace(/\.[cm]?[jt]sx?$/, "");
 
 function importsOf(source: Source, all: Source[]): Source[] {
-  const code = source.code.replace(/\b(?:import|export)\s+type\b[^;]*?from\s*["'][^"']*["']/g, "");
+  const untyped = source.code.replace(/\b(?:import|export)\s+type\b[^;]*?from\s*["'][^"']*["']/g, "");
+  // TypeScript also drops an import whose names are never used as values. Those with capitals are taken for types.
+  const code = untyped.replace(
+    /\bimport\s*\{(?:\s*(?:type\s+\w+|[A-Z][a-z]\w*)\s*,?)+\s*\}\s*from\s*["'][^"']*["']/g,
+    "",
+  );
   return [...code.matchAll(/\b(?:import|from|require)\s*\(?\s*["'](\.[^"']*)["']/g)].flatMap(
     ([, specifier = ""]) => {
       const target = stem(resolve(dirname(source.path), specifier));
@@ -83,6 +92,18 @@ export function builtInImports(sources: Source[]): Finding[] {
   });
 }
 
+export function wrongEntries(sources: Source[]): Finding[] {
+  return sources.flatMap((source) => {
+    const index = source.code.search(/["']cooper-rate-limit\/(node|fastify|hono)["']/);
+    if (index < 0 || !source.name.startsWith("services/")) return [];
+    return {
+      check: "wrong-entry",
+      problem: `${at(source, index)} imports another framework's limiter, which Cooper cannot call.`,
+      fix: 'Import rateLimit from "cooper-rate-limit".',
+    };
+  });
+}
+
 /** The options of the object that starts at `open`, without anything nested in them. */
 function topLevel(code: string, open: number): { text: string; end: number } {
   const bare = code.slice(open).replace(STRING_OR_COMMENT, blanked);
@@ -103,10 +124,10 @@ export function hiddenOptions(sources: Source[]): Finding[] {
       const { text, end } = topLevel(source.code, open);
       const cut = source.code.indexOf("}", open);
       const hidden = text.slice(cut - open).match(/\b(method|path|auth|stream)(?=\s*:)/g);
-      if (cut >= end || !hidden || !/\brateLimit\s*\(/.test(source.code.slice(open, end))) return [];
+      if (cut >= end || !hidden) return [];
       return {
         check: "hidden-options",
-        problem: `${at(source, cut)}: an inline limiter hides ${hidden.join(" and ")} of the route ${match[1]} from Cooper.`,
+        problem: `${at(source, cut)}: an inline object hides ${hidden.join(" and ")} of the route ${match[1]} from Cooper.`,
         fix: "Move middleware to the end of the route's options, or keep the limiter in a const.",
       };
     }),

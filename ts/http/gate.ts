@@ -3,7 +3,7 @@ import { Counter } from "../counter.js";
 import { kindOf, RateLimitError, reasonOf, warnOnce } from "../errors.js";
 import { keyText } from "../limiter.js";
 import { native } from "../native.js";
-import { type Amount, type RequestOptions, readRequestOptions, type Trust } from "../options/request.js";
+import { type Amount, type RequestSettings, readRequestOptions, type Trust } from "../options/request.js";
 import type { Decision } from "../types.js";
 import { Form } from "../wire.js";
 
@@ -50,7 +50,7 @@ function isThenable(value: unknown): value is PromiseLike<unknown> {
 }
 
 export class Gate<Req, Outcome extends { failed: boolean }> {
-  readonly options: RequestOptions<Req, Outcome>;
+  readonly options: RequestSettings<Req, Outcome>;
   readonly #host: Host<Req>;
   /** Set when no function has a say in the amounts. */
   readonly #fixed: Pick<Charge, "cost" | "max"> | undefined;
@@ -129,7 +129,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
         return this.#byAddress(req, address, amounts);
       }
       // Only the request's own address is one. Any other is text, and cannot spend that address's budget.
-      if (result === ip || result === address) return this.#byAddress(req, address, amounts);
+      if (result === ip || (result === address && ip !== NO_ADDRESS))
+        return this.#byAddress(req, address, amounts);
       const text = keyText(result);
       if (text !== undefined) return { form: Form.text, key: text, cost: amounts.cost, max: amounts.max };
       const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;

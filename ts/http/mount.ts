@@ -10,6 +10,7 @@ import { badRequest, type HeaderAccess, RateLimitHeaders, type Refusal, refusal 
 export interface Framework<Req, Res> extends HeaderAccess<Res> {
   /** The socket's address. */
   peer(req: Req): string | undefined;
+  hungUp(req: Req): boolean | undefined;
   /** The client's address by the framework's own proxy settings, if it has any. */
   ip(req: Req): string | undefined;
   forwardedFor(req: Req): string | undefined;
@@ -45,12 +46,19 @@ function nextPlace(policy: string): number {
   return place;
 }
 
+/** A closed socket has no address. Counting it as "unknown" would give a client that hangs up a second budget. */
+class HungUp extends Error {}
+
 function hostOf<Req>(framework: Framework<Req, unknown>): Host<Req> {
   return {
-    address: (req, trust) =>
-      trust === undefined
-        ? (framework.ip(req) ?? framework.peer(req) ?? "")
-        : clientAddress(trust, framework.peer(req) ?? "", framework.forwardedFor(req)),
+    address(req, trust) {
+      const address =
+        trust === undefined
+          ? (framework.ip(req) ?? framework.peer(req) ?? "")
+          : clientAddress(trust, framework.peer(req) ?? "", framework.forwardedFor(req));
+      if (address === "" && framework.hungUp(req)) throw new HungUp("The connection is closed.");
+      return address;
+    },
     audit(req, address, trust: Trust | undefined) {
       if (address === "") {
         warnOnce(
@@ -68,8 +76,9 @@ function hostOf<Req>(framework: Framework<Req, unknown>): Host<Req> {
   };
 }
 
-function refuseIfTooLarge(error: unknown): Verdict {
-  if (isTooLarge(error)) return { ...UNCOUNTED, refusal: badRequest(error.message) };
+function refuseOrFail(error: unknown): Verdict {
+  if (isTooLarge(error) || error instanceof HungUp)
+    return { ...UNCOUNTED, refusal: badRequest(error.message) };
   // Frameworks take a falsy error, or Express's "route", to mean that all is well.
   throw typeof error === "object" && error !== null ? error : new Error(reasonOf(error));
 }
@@ -102,7 +111,7 @@ export class Mount<Req, Res, Response = Res> {
       const refused = this.#gate.refuses(req, decision);
       return { refusal: refused ? refusal(decision, this.#gate.options.limit) : undefined, decision, max };
     } catch (error) {
-      return refuseIfTooLarge(error);
+      return refuseOrFail(error);
     }
   }
 

@@ -107,7 +107,9 @@ export class RateLimitHeaders {
   }
 
   #hasTighter<Res>(access: HeaderAccess<Res>, res: Res, decision: Decision): boolean {
-    return Number(access.get(res, "x-ratelimit-remaining") ?? Number.NaN) <= decision.remaining;
+    const remaining = Number(access.get(res, "x-ratelimit-remaining") ?? Number.NaN);
+    const refused = remaining >= 0 && access.get(res, "retry-after");
+    return Boolean(refused) || remaining <= decision.remaining;
   }
 
   #policyText(max: readonly number[]): string {

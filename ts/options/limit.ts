@@ -17,19 +17,15 @@ const MOST_TIERS = 8;
 export const SPANS = ["100ms", "366d"] as const;
 
 /** The names that express-rate-limit, rate-limiter-flexible and @fastify/rate-limit use. */
-export const HINTS: Readonly<Record<string, string>> = {
+export const LIMIT_HINTS: Readonly<Record<string, string>> = {
   windowMs: 'window, with a unit: window: "1m"',
   duration: 'window, with a unit: window: "1m"',
   timeWindow: 'window, with a unit: window: "1m"',
   limit: "max",
   points: "max",
-  keyGenerator: "key",
   keyPrefix: "name",
+  identifier: "name",
   blockDuration: 'lockout, with a unit: lockout: "15m"',
-  skipSuccessfulRequests: 'count: "failures"',
-  skipFailedRequests: 'count: "successes"',
-  standardHeaders: 'headers: "draft-10"',
-  legacyHeaders: 'headers: "legacy"',
   passOnStoreError: 'onStoreError: "allow"',
   storeClient: "store: redisStore(url)",
   redis: "store: redisStore(url)",
@@ -100,7 +96,7 @@ function tierFields(options: LimitFields): TierFields[] {
   const example = '{ window: "1s", max: 2 }';
   const tiers = list(options.limits, `limits: [${example}]`);
   if (tiers.length > MOST_TIERS) options.limits.refuse("it has too many tiers", `Give at most ${MOST_TIERS}`);
-  return tiers.map((tier) => fields(tier, { names: TIER_OPTIONS, example, hints: HINTS }));
+  return tiers.map((tier) => fields(tier, { names: TIER_OPTIONS, example, hints: LIMIT_HINTS }));
 }
 
 /** `max` reads each tier's `max`, which only a middleware may give as a function. */

@@ -1,7 +1,7 @@
 // The options that every middleware has, checked once.
 import { native, type Ranges } from "../native.js";
 import type { Decision, FromRequest, HeaderStyle } from "../types.js";
-import { HINTS, LIMIT_OPTIONS, type Limit, readLimit, readMax, readName } from "./limit.js";
+import { LIMIT_HINTS, LIMIT_OPTIONS, type Limit, readLimit, readMax, readName } from "./limit.js";
 import { callback, choice, fields, flag, Given, list, text, whole } from "./read.js";
 
 const REQUEST_OPTIONS = [
@@ -14,6 +14,22 @@ const REQUEST_OPTIONS = [
   "onLimit",
   "headers",
 ] as const;
+
+const HINTS = {
+  ...LIMIT_HINTS,
+  keyGenerator: "key",
+  skipSuccessfulRequests: 'count: "failures"',
+  skipFailedRequests: 'count: "successes"',
+  requestWasSuccessful: "count, with a function that is true for the requests that count",
+  standardHeaders: 'headers: "draft-10"',
+  legacyHeaders: 'headers: "legacy"',
+  ...Object.fromEntries(
+    ["handler", "message", "statusCode"].map((name) => [
+      name,
+      "onLimit to log, or createLimiter to answer in your own way",
+    ]),
+  ),
+};
 
 /** The names that Express takes. */
 const NAMED_RANGES = new Map([
@@ -29,7 +45,7 @@ export type Trust = number | Ranges;
 /** A number, or a function of the request with the reader for what it returns. */
 export type Amount<Req> = number | { from: FromRequest<Req, unknown>; read(result: unknown): number };
 
-export interface RequestOptions<Req, Outcome> {
+export interface RequestSettings<Req, Outcome> {
   limit: Limit;
   name: string | undefined;
   max: Amount<Req>[];
@@ -56,35 +72,38 @@ function readTrust(given: Given): Trust {
   const { value } = given;
   const example = 'the number of proxies in front, such as 1, or their ranges, such as ["10.0.0.0/8"]';
   const word = typeof value === "string" ? value.trim().toLowerCase() : value;
-  if (word === true || word === "true")
-    given.refuse("then any client could choose its address", `Write ${example}`);
+  const trustsAll = (): never => given.refuse("then any client could choose its address", `Write ${example}`);
+  if (word === true || word === "true") trustsAll();
   if (word === false || word === "false") return 0;
   if (typeof value === "number" || (typeof word === "string" && /^-?\d*$/.test(word))) {
     return whole(given, 1, 0, MOST_HOPS);
   }
   const names = list(given, example).map((item) => text(item, example).trim().toLowerCase());
+  if (names.some((name) => name.endsWith("/0"))) trustsAll();
   const ranges = names.flatMap((name) => NAMED_RANGES.get(name) ?? name);
   return given.parsed(() => new native.Ranges(ranges), `Write ${example}`);
 }
 
 function readCount<Req, Outcome extends { failed: boolean }>(
   given: Given,
-): RequestOptions<Req, Outcome>["counts"] {
+): RequestSettings<Req, Outcome>["counts"] {
   if (typeof given.value === "function") return callback(given, "a function");
   const word = choice(given, ["all", "failures", "successes"], " or a function");
   return word === "all" ? undefined : (_, outcome) => outcome.failed === (word === "failures");
 }
 
 function readHeaders(given: Given): HeaderStyle[] {
-  if (given.value === false || given.value === "false") return [];
+  const { value } = given;
+  if (typeof value !== "object" && /^\s*(true|false)\s*$/i.test(String(value)))
+    return flag(given) ? ["draft-10"] : [];
   const style = (item: Given): HeaderStyle =>
     choice(item, ["draft-10", "legacy"], ", a list of both, or false");
-  return given.value === true ? ["draft-10"] : list(given, '"draft-10", "legacy" or false').map(style);
+  return list(given, '"draft-10", "legacy" or false').map(style);
 }
 
 export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   value: unknown,
-): RequestOptions<Req, Outcome> {
+): RequestSettings<Req, Outcome> {
   const names = [...LIMIT_OPTIONS, ...REQUEST_OPTIONS];
   const options = fields(new Given("", value), {
     names,

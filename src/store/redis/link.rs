@@ -5,6 +5,7 @@
 
 use super::fault::{Cause, Fault};
 use super::settings::{Endpoint, Place, Settings};
+use crate::clock::{self, STALL};
 use futures_util::{SinkExt, StreamExt};
 use redis::{Cmd, FromRedisValue, RedisResult, ServerError, Value, ValueCodec};
 use rustls::pki_types::ServerName;
@@ -13,6 +14,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_util::codec::Framed;
 
 /// Keeps an idle connection in the tables of NATs and load balancers.
@@ -24,20 +26,27 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 pub struct Link {
     pub endpoint: Endpoint,
     frames: Framed<Box<dyn Socket>, ValueCodec>,
+    /// TLS may hold bytes that have left the buffer and that the socket has not taken.
+    unflushed: bool,
 }
 
 pub fn error_text(error: &ServerError) -> String {
     format!("{} {}", error.code(), error.details().unwrap_or_default())
 }
 
-/// Runs `work` for at most `limit`.
+/// Runs `work` for at most `limit`, or once more as long if the process stood still meanwhile.
 pub async fn within<T>(
     limit: Duration,
     endpoint: &Endpoint,
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
     let late = |_| Fault::new(Cause::Timeout, endpoint, format!("waited {} ms", limit.as_millis()));
-    tokio::time::timeout(limit, work).await.map_err(late)?
+    let (started, mut work) = (clock::now(), std::pin::pin!(work));
+    match timeout(limit, &mut work).await {
+        Err(_) if clock::now() > started + clock::micros(limit) + STALL => timeout(limit, work).await,
+        ended => ended,
+    }
+    .map_err(late)?
 }
 
 async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box<dyn Socket>> {
@@ -63,8 +72,11 @@ impl Link {
     pub async fn open(endpoint: &Endpoint, settings: &Settings) -> Result<Self, Fault> {
         let socket = open_socket(endpoint, settings).await;
         let socket = socket.map_err(|error| Fault::of_socket(Cause::Unreachable, endpoint, error))?;
-        let mut link =
-            Self { endpoint: endpoint.clone(), frames: Framed::new(socket, ValueCodec::default()) };
+        let mut link = Self {
+            endpoint: endpoint.clone(),
+            frames: Framed::new(socket, ValueCodec::default()),
+            unflushed: false,
+        };
         if endpoint.username.is_some() || endpoint.password.is_some() {
             let password = endpoint.password.as_deref().unwrap_or_default();
             let login = link.query::<()>(redis::cmd("AUTH").arg(&endpoint.username).arg(password)).await;
@@ -101,7 +113,12 @@ impl Link {
 
     /// Writes what the socket takes now. `cx` is woken when it takes more.
     pub fn flush(&mut self, cx: &mut Context) -> Result<(), Fault> {
-        match self.frames.poll_flush_unpin(cx) {
+        if !self.unflushed && self.buffer().is_empty() {
+            return Ok(());
+        }
+        let flushed = self.frames.poll_flush_unpin(cx);
+        self.unflushed = flushed.is_pending();
+        match flushed {
             Poll::Ready(Err(error)) => Err(self.broken(error)),
             _ => Ok(()),
         }
@@ -123,5 +140,27 @@ impl Link {
 
     pub fn strange_reply(&self) -> Fault {
         Fault::new(Cause::Refused, &self.endpoint, "the reply is not one that Redis would give")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, BufWriter, duplex};
+
+    /// Like TLS, the writer takes the whole buffer at once, and the socket behind it takes four bytes at a time.
+    #[test]
+    fn a_flush_goes_on_after_the_buffer_has_emptied() {
+        let (near, mut far) = duplex(4);
+        let frames = Framed::new(Box::new(BufWriter::new(near)) as Box<dyn Socket>, ValueCodec::default());
+        let mut link = Link { endpoint: Endpoint::parse("cache").unwrap(), frames, unflushed: false };
+        link.buffer().extend_from_slice(b"twelve bytes");
+        let mut arrived = Vec::new();
+        for _ in 0..3 {
+            link.flush(&mut Context::from_waker(std::task::Waker::noop())).unwrap();
+            far.read_buf(&mut arrived).now_or_never();
+        }
+        assert_eq!(arrived, b"twelve bytes");
     }
 }

@@ -45,11 +45,13 @@ pub struct Job {
     bounces: u8,
     /// It follows an ASK, to a node that is importing its slot.
     asking: bool,
+    /// Its time ran out after it was sent. It is kept only to read past its part of the reply.
+    answered: bool,
 }
 
 impl Job {
     pub fn new(op: Op, client: Client, now: Micros) -> Self {
-        Self { op, client, since: now, named: 0, bounces: 0, asking: false }
+        Self { op, client, since: now, named: 0, bounces: 0, asking: false, answered: false }
     }
 }
 

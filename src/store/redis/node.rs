@@ -5,11 +5,11 @@ use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
 use super::link::{Link, error_text};
 use super::probe::{Probed, probe};
-use super::script::{self, CALL_WEIGHT, Reply, Verdict};
+use super::script::{self, CALL_WEIGHT, Known, Reply, Verdict};
 use super::settings::Endpoint;
 use super::shared::{Bounce, Outage, Shared};
 use crate::clock::{self, Micros};
-use crate::store::{Action, Undone};
+use crate::store::{Action, Done, Undone};
 use futures_util::FutureExt;
 use redis::{ServerError, Value};
 use std::collections::VecDeque;
@@ -24,8 +24,9 @@ pub const PROBE_PAUSE: Duration = Duration::from_millis(250);
 const GATHER: Micros = 500;
 /// Enough to be worth a call of their own while another is out, which keeps Redis and JS busy at once.
 const ENOUGH_TO_SEND: usize = 32;
-/// Jobs written and not yet answered. The rest wait here, where they can still be refused uncounted.
-const MAX_SENT: usize = 4096;
+/// The weight that may be written and not yet answered, a few milliseconds of Redis's time. The rest waits
+/// here, where it can still be refused uncounted.
+const MAX_SENT_WEIGHT: usize = 32 * CALL_WEIGHT;
 
 enum State {
     /// No connection, and no sign of trouble. The next job opens one.
@@ -39,7 +40,7 @@ enum State {
 
 enum Call {
     Asking,
-    Script { jobs: usize, sent_at: Micros },
+    Script { jobs: usize, weight: usize, sent_at: Micros },
 }
 
 pub struct Node {
@@ -51,9 +52,12 @@ pub struct Node {
     waiting: VecDeque<Job>,
     sent: VecDeque<Job>,
     calls: VecDeque<Call>,
-    script_known: bool,
+    known: Known,
     last_sent: Micros,
     last_reply: Micros,
+    sent_weight: usize,
+    /// When jobs last had to wait because too much was out.
+    saturated_at: Micros,
 }
 
 /// The first `count` jobs as one slice.
@@ -74,9 +78,11 @@ impl Node {
             waiting: VecDeque::new(),
             sent: VecDeque::new(),
             calls: VecDeque::new(),
-            script_known: false,
+            known: Known::default(),
             last_sent: 0,
             last_reply: 0,
+            sent_weight: 0,
+            saturated_at: 0,
         };
         node.state = State::Connecting(node.connect(Duration::ZERO, shared));
         node
@@ -118,24 +124,27 @@ impl Node {
         let State::Open(link) = &mut self.state else { return };
         let gathering = !self.calls.is_empty() && shared.now < self.last_sent + GATHER;
         let due = !gathering || self.waiting.len() >= ENOUGH_TO_SEND;
-        while due && !self.waiting.is_empty() && self.sent.len() < MAX_SENT {
+        while due && !self.waiting.is_empty() {
+            if self.sent_weight >= MAX_SENT_WEIGHT {
+                self.saturated_at = shared.now;
+                break;
+            }
             let count = self.waiting.len().min(CALL_WEIGHT);
-            let jobs = next_call(front(&mut self.waiting, count), shared.split);
+            let (jobs, weight) = next_call(front(&mut self.waiting, count), shared.split);
             if jobs[0].asking {
                 link.buffer().extend_from_slice(b"*1\r\n$6\r\nASKING\r\n");
                 self.calls.push_back(Call::Asking);
             }
             let named = if shared.split { jobs[0].named } else { shared.redis_time() };
-            shared.writer.write(link.buffer(), jobs, &shared.settings.prefix, named, self.script_known);
+            shared.writer.write(link.buffer(), jobs, &shared.settings.prefix, named, &mut self.known);
             let jobs = jobs.len();
             shared.batch_size.record(jobs as u64);
-            self.calls.push_back(Call::Script { jobs, sent_at: shared.now });
+            self.calls.push_back(Call::Script { jobs, weight, sent_at: shared.now });
+            self.sent_weight += weight;
             self.sent.extend(self.waiting.drain(..jobs));
-            (self.script_known, self.last_sent) = (true, shared.now);
+            self.last_sent = shared.now;
         }
-        if !link.buffer().is_empty()
-            && let Err(fault) = link.flush(&mut Context::from_waker(&shared.waker))
-        {
+        if let Err(fault) = link.flush(&mut Context::from_waker(&shared.waker)) {
             self.lose_link(fault, shared);
         }
     }
@@ -169,7 +178,7 @@ impl Node {
         match probed {
             Ok((link, time, sent_at)) => {
                 shared.set_redis_time(time, sent_at);
-                (self.state, self.script_known) = (State::Open(link), true);
+                (self.state, self.known) = (State::Open(link), Known::default());
                 if self.outage.fault().is_some_and(|fault| !fault.cause.passes_a_probe()) {
                     self.outage.end(shared);
                 }
@@ -183,21 +192,25 @@ impl Node {
         if !self.sent.is_empty() {
             self.outage.begin(fault, shared);
         }
-        self.calls.clear();
-        shared.give_up(self.sent.drain(..), Undone::Outage);
-        shared.doubt = true;
+        self.give_up_sent(shared);
         self.state = match self.waiting.is_empty() && self.outage.fault().is_none() {
             true => State::Idle,
             false => State::Connecting(self.connect(Duration::ZERO, shared)),
         };
     }
 
+    fn give_up_sent(&mut self, shared: &mut Shared) {
+        self.calls.clear();
+        self.sent_weight = 0;
+        shared.give_up(self.sent.drain(..), Undone::Outage);
+        shared.doubt = true;
+    }
+
     /// Opens the breaker.
     pub fn trip(&mut self, fault: Fault, shared: &mut Shared) {
         self.outage.begin(fault, shared);
-        self.calls.clear();
-        shared.give_up(self.sent.drain(..).chain(self.waiting.drain(..)), Undone::Outage);
-        shared.doubt = true;
+        self.give_up_sent(shared);
+        shared.give_up(self.waiting.drain(..), Undone::Outage);
         self.state = State::Down(match std::mem::replace(&mut self.state, State::Idle) {
             State::Connecting(attempt) if !attempt.is_finished() => attempt,
             _ => self.connect(PROBE_PAUSE, shared),
@@ -205,23 +218,44 @@ impl Node {
         shared.waker.wake_by_ref();
     }
 
-    /// Gives up on the server if a job's time is up, or on the jobs that a working server is too busy for.
+    /// Answers the jobs whose time is up, and opens the breaker if the server is to blame. A server that is
+    /// answering a backlog is not: those jobs are refused, so that a flood never earns a local budget.
     pub fn expire(&mut self, shared: &mut Shared) {
         let (now, half) = (shared.now, shared.settings.timeout / 2);
-        let backlog = self.sent.len() >= MAX_SENT && now < self.last_reply + half;
+        let backlog = now < self.saturated_at + 2 * half && now < self.last_reply + half;
         let held = self.waiting.iter().take_while(|job| backlog && now >= job.since + half).count();
         shared.give_up(self.waiting.drain(..held), Undone::Overload);
-        if self.sent.iter().chain(self.waiting.iter().take(MAX_SENT)).any(|job| shared.is_late(job)) {
-            let detail = format!("waited {} ms", clock::millis(shared.settings.timeout));
-            self.trip(Fault::new(Cause::Timeout, &self.endpoint, detail), shared);
+
+        let late = |job: &Job, shared: &Shared| !job.answered && shared.is_late(job.since);
+        if !self.sent.iter().chain(&self.waiting).any(|job| late(job, shared)) {
+            return;
         }
+        let slow = |call: &Call| match *call {
+            Call::Script { sent_at, .. } => {
+                shared.is_late(sent_at) || now >= sent_at.max(self.last_reply) + half
+            }
+            Call::Asking => false,
+        };
+        if !backlog && (self.is_connecting() || self.calls.iter().any(slow)) {
+            let detail = format!("waited {} ms", clock::millis(shared.settings.timeout));
+            return self.trip(Fault::new(Cause::Timeout, &self.endpoint, detail), shared);
+        }
+        for job in self.sent.iter_mut().chain(&mut self.waiting) {
+            if late(job, shared) {
+                shared.abandon(job, if backlog { Undone::Overload } else { Undone::Outage });
+            }
+        }
+        self.waiting.retain(|job| !job.answered);
     }
 
     fn receive(&mut self, reply: Value, shared: &mut Shared) -> Result<(), Fault> {
         let strange = |endpoint| Fault::new(Cause::Refused, endpoint, "the reply is not the script's");
         self.last_reply = shared.now;
         let (count, sent_at) = match self.calls.pop_front() {
-            Some(Call::Script { jobs, sent_at }) => (jobs, sent_at),
+            Some(Call::Script { jobs, weight, sent_at }) => {
+                self.sent_weight -= weight;
+                (jobs, sent_at)
+            }
             Some(Call::Asking) => return Ok(()),
             None => return Err(strange(&self.endpoint)),
         };
@@ -240,7 +274,8 @@ impl Node {
         for (job, verdict) in self.sent.drain(..count).zip(verdicts.drain(..)) {
             match verdict {
                 Verdict::Done(done) => {
-                    wrote |= job.op.action != Action::Peek;
+                    let charged = job.op.action == Action::Consume && job.op.amount > 0;
+                    wrote |= charged && matches!(done, Done::Checked { admitted: true, .. });
                     shared.finish(job, Ok(done));
                 }
                 Verdict::Stale => shared.bounced.push((job, Bounce::Again)),
@@ -275,7 +310,7 @@ impl Node {
             "TRYAGAIN" => Some(Bounce::Later),
             "CROSSSLOT" => Some(Bounce::CrossSlot),
             "NOSCRIPT" => {
-                self.script_known = false;
+                self.known = Known::default();
                 Some(Bounce::Again)
             }
             _ => None,
@@ -283,13 +318,17 @@ impl Node {
     }
 }
 
-/// The first of `jobs` that make one call: what fits its weight, or one entry where Redis is sharded.
-fn next_call(jobs: &[Job], split: bool) -> &[Job] {
-    let mut weight = 0;
-    let fits = |(place, job): &(usize, &Job)| {
-        weight += script::weight(&job.op);
+/// The first of `jobs` that make one call, and their weight: what fits, or one entry where Redis is sharded.
+fn next_call(jobs: &[Job], split: bool) -> (&[Job], usize) {
+    let (mut count, mut total) = (1, script::weight(&jobs[0].op));
+    for job in &jobs[1..] {
         let alike = || script::merges(&jobs[0], job) && job.asking == jobs[0].asking;
-        *place == 0 || (weight <= CALL_WEIGHT && (!split || alike()))
-    };
-    &jobs[..jobs.iter().enumerate().take_while(fits).count()]
+        let heavier = total + script::weight(&job.op);
+        if heavier > CALL_WEIGHT || (split && !alike()) {
+            break;
+        }
+        (count, total) = (count + 1, heavier);
+    }
+    // A call of its own costs Redis as much as a few checks in a batch.
+    (&jobs[..count], total + 2)
 }

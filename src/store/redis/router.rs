@@ -6,7 +6,7 @@ use super::node::{Node, PROBE_PAUSE};
 use super::settings::{Endpoint, Place, Settings, Topology};
 use super::shared::{Bounce, Outage, Shared};
 use super::{Event, Finished, Job};
-use crate::clock::{self, Micros};
+use crate::clock::{self, Micros, STALL};
 use crate::stats::Traffic;
 use crate::store::Undone;
 use futures_util::FutureExt;
@@ -24,10 +24,6 @@ use tokio_util::task::AbortOnDropHandle;
 const SENTINEL_POLL: Micros = 1_000_000;
 /// A job that is sent back more often than this waits for the next tick each time.
 const QUICK_BOUNCES: u8 = 3;
-/// A tick this late means that the whole process stood still, which says nothing about Redis.
-const STALL: Micros = 50_000;
-/// How long such a stall holds the deadlines back, so that replies in the socket's buffer can be read.
-const GRACE: Micros = 20_000;
 const NO_NODE: u32 = u32::MAX;
 
 pub struct Router {
@@ -46,6 +42,7 @@ pub struct Router {
     /// When the timer is due. `None` while idle, so that an idle store wakes nothing.
     next_tick: Option<Micros>,
     active: bool,
+    /// After a stall, deadlines are held back for as long as it took, or for one timeout if that is less.
     grace_until: Micros,
     rung: bool,
     key: Vec<u8>,
@@ -157,7 +154,9 @@ impl Router {
 
     /// Routes what came back, writes what is due, and asks for a new map if this one is in doubt.
     fn dispatch(&mut self) {
-        for (job, bounce) in std::mem::take(&mut self.shared.bounced) {
+        for (job, bounce) in
+            std::mem::take(&mut self.shared.bounced).into_iter().filter(|(job, _)| !job.answered)
+        {
             self.follow(job, bounce);
         }
         self.nodes.iter_mut().for_each(|(_, node)| node.send(&mut self.shared));
@@ -281,7 +280,7 @@ impl Router {
 
     fn tick(&mut self, due: Micros) {
         if self.shared.now > due + STALL && self.shared.now > self.grace_until + STALL {
-            self.grace_until = self.shared.now + GRACE;
+            self.grace_until = self.shared.now + (self.shared.now - due).min(self.shared.settings.timeout);
         }
         if self.shared.now < self.grace_until {
             return;
@@ -294,7 +293,7 @@ impl Router {
                     false => self.route(job),
                 }
             }
-        } else if self.parked.first().is_some_and(|job| self.shared.is_late(job)) {
+        } else if self.parked.first().is_some_and(|job| self.shared.is_late(job.since)) {
             let detail = format!("waited {} ms", clock::millis(self.shared.settings.timeout));
             self.lose_map(Fault::new(Cause::Timeout, &self.shared.settings.seeds[0], detail));
         }

@@ -1,4 +1,4 @@
-//! The one script: its text, its arguments and its reply. batch.lua is the other end.
+//! The two scripts: their text, their arguments and their replies.
 
 use super::Job;
 use crate::algorithm::{
@@ -9,10 +9,11 @@ use crate::decision::Reading;
 use crate::store::{Action, Done, Op};
 use bytes::{Buf, BufMut, BytesMut};
 use redis::Value;
+use smallvec::smallvec;
 use std::sync::{Arc, LazyLock};
 
 /// Each algorithm's file is the body of a branch, so a batch builds only the functions that it uses.
-pub const SOURCE: &str = concat!(
+const GENERAL: &str = concat!(
     include_str!("prelude.lua"),
     include_str!("../../algorithm/muldiv.lua"),
     "local function algorithm(kind, window, max, capacity)\nif kind == 1 then\n",
@@ -27,16 +28,38 @@ pub const SOURCE: &str = concat!(
     include_str!("../../algorithm/lockout.lua"),
     "end\n",
     include_str!("batch.lua"),
+    include_str!("reply.lua"),
 );
 
-static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+const PLAIN: &str =
+    concat!(include_str!("prelude.lua"), include_str!("plain.lua"), include_str!("reply.lua"));
+
+/// Indexed by whether a call is plain.
+const SOURCES: [&str; 2] = [GENERAL, PLAIN];
+static SHAS: LazyLock<[String; 2]> =
+    LazyLock::new(|| SOURCES.map(|source| redis::Script::new(source).get_hash().to_owned()));
+
+/// The scripts that a server has been sent, and so is likely to know by their digests.
+#[derive(Default)]
+pub struct Known([bool; 2]);
+
+fn is_plain(jobs: &[Job]) -> bool {
+    let plain = |op: &Op| op.action == Action::Consume && op.amount > 0 && op.limiter.scope.policy.is_plain();
+    jobs.iter().all(|job| plain(&job.op))
+}
 
 /// What one call may weigh, in plain fixed-window checks. It holds Redis for about a tenth of a millisecond.
 pub const CALL_WEIGHT: usize = 128;
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
 
+/// A dearer check can never fit a log, so it writes nothing.
+const LARGEST_LOG: u64 = 10_000;
+
 const STALE: f64 = -1.0;
+const FAILED: f64 = -2.0;
+/// From plain.lua: some checks of the entry were refused. Otherwise it gives only the count.
+const REFUSED: f64 = -3.0;
 
 /// Roughly how long the script takes over one entry.
 pub fn weight(op: &Op) -> usize {
@@ -44,7 +67,7 @@ pub fn weight(op: &Op) -> usize {
     let tiers = policy.tiers.iter().map(|tier| match tier.algorithm {
         Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
-        Algorithm::SlidingLog => 3 + (op.cost() / 4).min(CALL_WEIGHT as u64) as usize,
+        Algorithm::SlidingLog => 3 + (op.cost().min(LARGEST_LOG) / 4) as usize,
     });
     tiers.sum::<usize>() + usize::from(policy.lockout.is_some())
 }
@@ -68,32 +91,43 @@ pub fn merges(a: &Job, b: &Job) -> bool {
 #[derive(Default)]
 pub struct Writer {
     key: Vec<u8>,
+    keys: BytesMut,
     plan: Vec<u8>,
     repeats: Vec<u8>,
 }
 
+#[inline]
 fn put_header(out: &mut BytesMut, mark: u8, length: usize) {
-    out.put_u8(mark);
-    out.put_slice(itoa::Buffer::new().format(length).as_bytes());
-    out.put_slice(b"\r\n");
+    match length {
+        10..100 => {
+            out.extend_from_slice(&[mark, b'0' + length as u8 / 10, b'0' + length as u8 % 10, b'\r', b'\n'])
+        }
+        _ => [&[mark], itoa::Buffer::new().format(length).as_bytes(), b"\r\n"]
+            .iter()
+            .for_each(|piece| out.put_slice(piece)),
+    }
 }
 
+#[inline]
 fn put_argument(out: &mut BytesMut, bytes: &[u8]) {
     put_header(out, b'$', bytes.len());
-    out.put_slice(bytes);
-    out.put_slice(b"\r\n");
+    out.extend_from_slice(bytes);
+    out.extend_from_slice(b"\r\n");
 }
 
 impl Writer {
-    /// `named` is the time by which buckets are named. Without `known`, the script's text is sent.
-    pub fn write(&mut self, out: &mut BytesMut, jobs: &[Job], prefix: &str, named: Millis, known: bool) {
-        let entries = || jobs.chunk_by(merges);
-        let key_count: usize = entries().map(|entry| entry[0].op.limiter.scope.policy.key_count()).sum();
-        put_header(out, b'*', key_count + 5);
-        let (command, script) = if known { ("EVALSHA", SHA.as_str()) } else { ("EVAL", SOURCE) };
-        for argument in [command, script, itoa::Buffer::new().format(key_count)] {
-            put_argument(out, argument.as_bytes());
-        }
+    /// `named` is the time by which buckets are named.
+    pub fn write(
+        &mut self,
+        out: &mut BytesMut,
+        jobs: &[Job],
+        prefix: &str,
+        named: Millis,
+        known: &mut Known,
+    ) {
+        let plain = is_plain(jobs);
+        let mut key_count = 0;
+        self.keys.clear();
         self.plan.clear();
         self.repeats.clear();
         self.plan.put_f64_le(named as f64);
@@ -103,17 +137,34 @@ impl Writer {
                 self.repeats.push(entry.len() as u8);
                 for part in 0..scope.policy.key_count() {
                     scope.write_key(&mut self.key, prefix, &entry[0].client, part, named);
-                    put_argument(out, &self.key);
+                    put_argument(&mut self.keys, &self.key);
+                    key_count += 1;
                 }
             }
-            self.plan_run(&run[0].op, self.repeats.len() - earlier);
+            self.plan_run(&run[0].op, self.repeats.len() - earlier, plain);
         }
+        let (merged, script) = (self.repeats.len() < jobs.len(), usize::from(plain));
+        let call = match std::mem::replace(&mut known.0[script], true) {
+            true => ["EVALSHA", &SHAS[script]],
+            false => ["EVAL", SOURCES[script]],
+        };
+        put_header(out, b'*', key_count + 4 + usize::from(merged));
+        for argument in call.into_iter().chain([itoa::Buffer::new().format(key_count)]) {
+            put_argument(out, argument.as_bytes());
+        }
+        out.extend_from_slice(&self.keys);
         put_argument(out, &self.plan);
-        put_argument(out, &self.repeats);
+        if merged {
+            put_argument(out, &self.repeats);
+        }
     }
 
-    fn plan_run(&mut self, op: &Op, entries: usize) {
+    fn plan_run(&mut self, op: &Op, entries: usize, plain: bool) {
         let policy = &op.limiter.scope.policy;
+        if plain {
+            let run = [entries as u64, op.amount, policy.tiers[0].window, op.per_tier[0]];
+            return run.into_iter().for_each(|number| self.plan.put_f64_le(number as f64));
+        }
         let lockout = policy.lockout.unwrap_or(0);
         let head = [op.action as u64, entries as u64, op.amount, policy.tiers.len() as u64, lockout];
         let tiers = policy.tiers.iter().zip(&op.per_tier);
@@ -162,19 +213,28 @@ impl Reply {
 
     /// Appends one verdict for each job. `None` if the reply ends too soon.
     pub fn read(&mut self, jobs: &[Job], verdicts: &mut Vec<Verdict>) -> Option<()> {
+        let plain = is_plain(jobs);
         for entry in jobs.chunk_by(merges) {
             let op = &entry[0].op;
             match self.numbers.try_get_f64_le().ok()? {
                 STALE => verdicts.extend(entry.iter().map(|_| Verdict::Stale)),
-                ..0.0 => {
+                FAILED => {
                     let fault: String = redis::from_redis_value(self.faults.next()?).ok()?;
                     verdicts.extend(entry.iter().map(|_| Verdict::Failed(fault.clone())));
                 }
-                status if matches!(op.action, Action::Refund | Action::Reset) => {
+                status if op.action.frees() => {
                     verdicts.push(Verdict::Done(Done::Changed(status > 0.0)));
                 }
-                granted => {
-                    let (granted, after) = (granted as usize, self.reading(op)?);
+                first => {
+                    let (granted, after) = match first {
+                        REFUSED => (self.number()? as usize, self.reading(op)?),
+                        count if plain => {
+                            let usage =
+                                smallvec![Usage::Fixed(fixed_window::Counter { count: count as u64 })];
+                            (entry.len(), Reading { at: self.now, locked_until: 0, usage })
+                        }
+                        granted => (granted as usize, self.reading(op)?),
+                    };
                     let verdict = |(place, reading)| Verdict::Done(share(op, reading, place, granted));
                     verdicts.extend(std::iter::repeat_n(after, entry.len()).enumerate().map(verdict));
                 }

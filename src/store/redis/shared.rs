@@ -86,14 +86,22 @@ impl Shared {
         (self.settings.timeout / 20).clamp(1000, 10_000)
     }
 
-    /// Whether a job's time would be up before the tick after next.
-    pub fn is_late(&self, job: &Job) -> bool {
-        self.now + self.tick() * 3 / 2 >= job.since + self.settings.timeout
+    /// Whether a timeout from `since` could pass before the next tick is over.
+    pub fn is_late(&self, since: Micros) -> bool {
+        self.now + self.tick() * 3 / 2 >= since + self.settings.timeout
     }
 
     #[inline]
     pub fn finish(&mut self, job: Job, outcome: Outcome) {
-        self.finished.push(Finished { op: job.op, outcome, at: self.now });
+        if !job.answered {
+            self.finished.push(Finished { op: job.op, outcome, at: self.now });
+        }
+    }
+
+    /// Answers a job that has to stay where it is.
+    pub fn abandon(&mut self, job: &mut Job, why: Undone) {
+        job.answered = true;
+        self.finished.push(Finished { op: job.op.clone(), outcome: Err(why), at: self.now });
     }
 
     pub fn give_up(&mut self, jobs: impl IntoIterator<Item = Job>, why: Undone) {

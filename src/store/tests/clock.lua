@@ -24,3 +24,4 @@ function redis.call(command, key, ...)
   expire(key, arguments[3])
   return real.call('SET', key, arguments[1])
 end
+redis.pcall = redis.call

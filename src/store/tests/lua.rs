@@ -49,7 +49,7 @@ impl Lua {
     pub fn run(&self, op: &Op, times: usize, now: Millis) -> Vec<Done> {
         let jobs: Vec<_> = (0..times).map(|_| Job::new(op.clone(), b"unknown"[..].into(), 0)).collect();
         let mut written = bytes::BytesMut::new();
-        Writer::default().write(&mut written, &jobs, "rl", now, false);
+        Writer::default().write(&mut written, &jobs, "rl", now, &mut Default::default());
         let call: Vec<Vec<u8>> =
             redis::from_redis_value(redis::parse_redis_value(&written).unwrap()).unwrap();
         let script =

@@ -46,6 +46,7 @@ impl<'a> Pair<'a> {
         let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
         let limiter = Arc::new(Limiter {
             scope,
+            places: (0..max.len()).collect(),
             ipv6_subnet: 56,
             on_store_error: OnStoreError::Local,
             sees_past_locks: false,
@@ -72,7 +73,10 @@ impl<'a> Pair<'a> {
                 Ok(Seen { allowed: admitted, tiers, at: reading.at, cost: amount })
             }
         };
-        let in_rust: Vec<_> = (0..times).map(|_| see(self.memory.run(&op, self.now))).collect();
+        let mut in_rust = Vec::new();
+        (0..times).for_each(|_| {
+            self.memory.run(&op, self.now, |done| in_rust.push(see(done.map(|&lent| lent.clone()))))
+        });
         let in_lua: Vec<_> = self.lua.run(&op, times, self.now).into_iter().map(see).collect();
         assert_eq!(in_rust, in_lua, "Rust and Lua differ on {action:?} {amount} at {}", self.now - EPOCH);
         in_rust

@@ -144,6 +144,14 @@ fn a_changed_max_applies_to_what_is_spent() {
 }
 
 #[test]
+fn a_bucket_expires_a_window_after_it_is_whole() {
+    let lua = Lua::start();
+    let mut pair = Pair::new(&lua, Policy::from_label("1m.tb").unwrap(), &[6]);
+    assert_eq!(pair.check(Action::Consume, 2).overall().reset, 20_000);
+    assert_eq!(lua.expiries(), [EPOCH + 80_001]);
+}
+
+#[test]
 fn only_a_charge_creates_a_key() {
     for policy in SINGLES {
         let free = Pass(0, 3, 0);

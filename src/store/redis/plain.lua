@@ -1,0 +1,48 @@
+-- Runs a batch of plain fixed-window checks: the four steps of Cooper's page. batch.lua would give the same
+-- results at twice the cost to Redis. Its arguments are laid out in the same way, with shorter runs.
+local STALE, FAILED, REFUSED = -1, -2, -3
+local try, type = redis.pcall, type
+local named, position = decode('<d', plan)
+local out, written, faults, last = { now }, 1, nil, 0
+
+while position <= #plan do
+  local first, entries, cost, window, max, ttl = last + 1
+  entries, cost, window, max, position = decode('<dddd', plan, position)
+  last = last + entries
+  local left = window - now % window
+  local stale = named - named % window ~= now + left - window
+
+  for entry = first, last do
+    -- Step 1: the key is cooper:rl:{identifier}:{window_bucket}.
+    local key, asked = keys[entry], merged and byte(repeats, entry) or 1
+    local units = asked * cost
+    -- Step 2: increment.
+    local count = stale or units == 1 and try('INCR', key) or try('INCRBY', key, format('%d', units))
+    -- Step 3: the first increment sets the TTL, so the key ends with its window.
+    if count == units then
+      ttl = ttl or format('%d', left)
+      local set = try('PEXPIRE', key, ttl)
+      if set ~= 1 then count = set; try('DEL', key) end
+    end
+    -- Step 4: what went over max is refused, and takes its increment back.
+    local counted, granted = type(count) == 'number' and count >= units, asked
+    if counted and count > max then
+      granted = math.max(floor((max - count + units) / cost), 0)
+      local back = units - granted * cost
+      count = back < count and try('DECRBY', key, format('%d', back)) or try('DEL', key) == 1 and 0
+      counted = type(count) == 'number'
+    end
+
+    written = written + 1
+    if counted and granted == asked then
+      out[written] = count
+    elseif counted then
+      out[written], out[written + 1], out[written + 2], written = REFUSED, granted, count, written + 2
+    elseif stale then
+      out[written] = STALE
+    else
+      out[written], faults = FAILED, faults or {}
+      faults[#faults + 1] = type(count) == 'table' and count.err or FOREIGN
+    end
+  end
+end
