@@ -113,6 +113,11 @@ const single = (algorithm) => ours((max) => ({ window: WINDOW, max, algorithm })
 
 export const contenders = {
   ours: single("fixed-window"),
+  // An address needs no digest, and makes a shorter key. It is what a middleware counts by default.
+  async "ours, by address"(load) {
+    const { check, counted, allowed } = await contenders.ours(load);
+    return { check: (ip) => check({ ip }), counted: (ip) => counted({ ip }), allowed };
+  },
   "ours, sliding-window": single("sliding-window"),
   "ours, sliding-log": single("sliding-log"),
   "ours, token-bucket": single("token-bucket"),

@@ -9,7 +9,13 @@ const CLUSTER_PEERS = [
 ];
 const REDIS = ["ours", ...CLUSTER_PEERS, "hitlimit, ioredis"];
 const MEMORY = ["ours", "rate-limiter-flexible", "express-rate-limit", "hitlimit"];
-const VARIANTS = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket", "ours, two tiers"];
+const VARIANTS = [
+  "ours, by address",
+  "ours, sliding-window",
+  "ours, sliding-log",
+  "ours, token-bucket",
+  "ours, two tiers",
+];
 const BLOCK = "rate-limiter-flexible, in-memory block";
 
 const base = { on: "redis", inFlight: 256, keys: 10_000, max: 1_000_000_000 };

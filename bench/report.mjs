@@ -1,7 +1,11 @@
 // Turns rounds into tables and a chart.
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 
-const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+function median(values) {
+  const sorted = values.toSorted((a, b) => a - b);
+  return values[0] && (sorted[values.length >> 1] + sorted[(values.length - 1) >> 1]) / 2;
+}
+
 const digits = (value) =>
   value === undefined
     ? ""

@@ -70,6 +70,7 @@ pub struct Engine<A> {
     resets: Table<Reset>,
     /// How many refunds and resets are on their way for a client. Refusals that they will outdate are not trusted.
     freeing: HashMap<Id, u32>,
+    for_memory: Vec<Op>,
     outgoing: Vec<Job>,
     finished: Vec<Finished>,
     pending: usize,
@@ -89,6 +90,7 @@ impl<A: Answers> Engine<A> {
             refusals: Refusals::new(),
             resets: Table::new(RESETS_KEPT.0),
             freeing: HashMap::new(),
+            for_memory: Vec::new(),
             outgoing: Vec::new(),
             finished: Vec::new(),
             pending: 0,
@@ -115,7 +117,7 @@ impl<A: Answers> Engine<A> {
             return self.out.answers.changed(&op, false, Source::Store);
         }
         let Some(hash_keys) = self.redis.as_ref().filter(|_| !origin.local).map(Redis::hash_keys) else {
-            return self.memory.run(&op, clock::millis(now), |done| self.out.done(&op, done, Source::Store));
+            return self.for_memory.push(op);
         };
         match op.action {
             Action::Consume => {
@@ -137,7 +139,9 @@ impl<A: Answers> Engine<A> {
             *self.freeing.entry(op.id).or_default() += 1;
         }
         self.pending += 1;
-        self.outgoing.push(Job::new(op, subject.client(hash_keys), now));
+        // A hot key is digested once for its whole run.
+        let known = self.outgoing.last().and_then(|job| job.client_of(op.id));
+        self.outgoing.push(Job::new(op, known.unwrap_or_else(|| subject.client(hash_keys)), now));
     }
 
     /// Forgets what this process knows of a client while Redis is the store.
@@ -156,8 +160,13 @@ impl<A: Answers> Engine<A> {
         true
     }
 
-    /// Hands Redis what is held for it, and answers what it has finished.
+    /// Hands each store what is held for it, and answers what they have finished.
     pub fn exchange(&mut self, now: Micros, events: &mut Vec<Event>) {
+        self.memory.warm(&self.for_memory);
+        for op in &self.for_memory {
+            self.memory.run(op, clock::millis(now), |done| self.out.done(op, done, Source::Store));
+        }
+        self.for_memory.clear();
         let Some(redis) = &self.redis else { return };
         let mut finished = std::mem::take(&mut self.finished);
         redis.exchange(&mut self.outgoing, &mut finished, events);

@@ -84,6 +84,10 @@ impl<E: Entry> Table<E> {
         Some(result)
     }
 
+    pub fn contains(&self, id: Id) -> bool {
+        self.shards[self.shard_of(id)].entries.find(id, |(other, _)| *other == id).is_some()
+    }
+
     pub fn remove(&mut self, id: Id) {
         self.update(id, Millis::MAX, |_| ());
     }

@@ -17,6 +17,9 @@ import { Form } from "./wire.js";
 const argument = (name: string, value: unknown): Given =>
   new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
 
+const CONSUME_OPTIONS = ["cost", "max"];
+const NO_OPTIONS: ConsumeOptions = {};
+
 /** A string or a number as a key's text. */
 export function keyText(key: unknown): string | undefined {
   if (typeof key === "string") return key;
@@ -53,15 +56,16 @@ export function publicLimiter(value: unknown): Limiter {
 
   /** The full reader is slow, so it runs only to word a refusal. */
   function callOptions(given: unknown, names: readonly string[]): ConsumeOptions {
+    if (given === undefined) return NO_OPTIONS;
     let plain = typeof given === "object" && given !== null;
     for (const name in given as object) plain &&= names.includes(name);
     if (!plain) fields(argument("", given), { names, example: `{ ${names.join(", ")} }` });
     return given as ConsumeOptions;
   }
 
-  function consume(key: unknown, given: unknown = {}): ReturnType<Limiter["consume"]> {
+  function consume(key: unknown, given: unknown): ReturnType<Limiter["consume"]> {
     try {
-      const { cost = 1, max } = callOptions(given, ["cost", "max"]);
+      const { cost = 1, max } = callOptions(given, CONSUME_OPTIONS);
       const [form, text] = readKey(key);
       return counter.consume(form, text, isWhole(cost) ? cost : whole(argument("cost", cost), 1), maxOf(max));
     } catch (error) {
@@ -74,7 +78,7 @@ export function publicLimiter(value: unknown): Limiter {
       typeof key === "string" && given === undefined
         ? counter.consume(Form.text, key, 1, ownMax)
         : consume(key, given),
-    peek: async (key, given = {}) => counter.peek(...readKey(key), maxOf(callOptions(given, ["max"]).max)),
+    peek: async (key, given) => counter.peek(...readKey(key), maxOf(callOptions(given, ["max"]).max)),
     reset: async (key) => counter.reset(...readKey(key)),
     async refund(decision) {
       if (typeof decision?.allowed === "boolean") return Counter.refund(decision);

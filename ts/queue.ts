@@ -33,7 +33,6 @@ export class Queue {
   readonly #wire = new Wire(BATCH);
   readonly #channel: Channel;
   readonly #cross: () => void;
-  readonly #remote: boolean;
   /** By ticket. Rust bounds how many there are, by refusing what is past its limit. */
   readonly #waiting: (Operation | undefined)[] = [];
   readonly #settlers: (Settle | undefined)[] = [];
@@ -46,7 +45,6 @@ export class Queue {
     const { operations, text, answers } = this.#wire;
     this.#channel = new native.Channel(maxKeys, operations, text, answers);
     this.#cross = this.#channel.exchanger();
-    this.#remote = redisOptions !== undefined;
     if (redisOptions !== undefined) this.#channel.connect(redisOptions, () => this.#exchange());
   }
 
@@ -59,12 +57,6 @@ export class Queue {
 
   push(operation: Operation): Promise<Answer> {
     const wire = this.#wire;
-    if (!this.#remote) {
-      wire.write(0, operation);
-      wire.swap(this.#cross);
-      wire.position++;
-      return Promise.resolve(this.#read(operation));
-    }
     if (!wire.fits(operation.key)) this.#exchange();
     const ticket = this.#freeTickets.pop() ?? this.#waiting.length;
     const answer = new Promise<Answer>(capture);
@@ -81,7 +73,6 @@ export class Queue {
 
   /** Resolves when all that is pending now has been answered. */
   async settled(): Promise<void> {
-    if (!this.#remote) return;
     const pending = this.#settlers.map(
       (settle, ticket) =>
         settle &&
@@ -143,17 +134,13 @@ export class Queue {
     while (wire.position <= numbers) {
       const ticket = wire.next();
       const settle = this.#settlers[ticket] as Settle;
-      const answer = this.#read(this.#waiting[ticket] as Operation);
+      const operation = this.#waiting[ticket] as Operation;
+      const answer = wire.read(operation);
+      if (operation.action === Action.consume && (answer as Decision).allowed)
+        new Receipt(answer as Decision, operation);
       this.#waiting[ticket] = this.#settlers[ticket] = undefined;
       this.#freeTickets.push(ticket);
       settle(answer);
     }
-  }
-
-  #read(operation: Operation): Answer {
-    const answer = this.#wire.read(operation);
-    if (operation.action === Action.consume && (answer as Decision).allowed)
-      new Receipt(answer as Decision, operation);
-    return answer;
   }
 }

@@ -14,11 +14,12 @@ local function open(key, units)
       call('PEXPIRE', key, ttl)
     end
   end
+  if count < units then error(FOREIGN) end
   return count - units
 end
 
 local function lower(key, units)
-  count = count - units
+  count, taken = count - units, 0
   if count > 0 then call('DECRBY', key, format('%d', units)) else call('DEL', key) end
 end
 

@@ -34,7 +34,7 @@ local function close(key, units)
     current = current + units
     save(key)
   end
-  return previous, current, 0
+  return previous, current
 end
 
 local function refund(key, units, ends)

@@ -18,7 +18,8 @@ local function open(key)
   at, spent, credit, rate, expires = decode('>ddddd', stored)
   local sum = at + spent + credit + rate + expires
   if sum % 1 ~= 0 or sum > 2 ^ 53 then error(FOREIGN) end
-  if now > at then restore(muldiv(now - at, rate, window)) end
+  local gained = now > at and (now - at) * rate or 0
+  if credit + gained < window then credit = credit + gained else restore(muldiv(now - at, rate, window)) end
   return spent
 end
 

@@ -65,6 +65,11 @@ impl Memory {
         self.table.len()
     }
 
+    /// Looks a batch's entries up in one tight loop, so that their cache misses overlap.
+    pub fn warm(&self, ops: &[Op]) {
+        std::hint::black_box(ops.iter().filter(|op| self.table.contains(op.id)).count());
+    }
+
     /// Calls `report` once. It is lent the reading, since a copy would cost as much as the check.
     #[inline]
     pub fn run(&mut self, op: &Op, now: Millis, mut report: impl FnMut(Done<&Reading>)) {

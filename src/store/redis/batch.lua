@@ -4,7 +4,6 @@
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.
 -- refund(key, units, ends) returns a charge.
 local CONSUME, BLOCK, REFUND = 0, 2, 3
-local STALE, FAILED = -1, -2
 local FIXED_WINDOW = 1
 
 local named, position = decode('<d', plan)
@@ -46,17 +45,14 @@ while position <= #plan do
         local room = tier[3] - tier[1](keys[base + t], granted * charge)
         if room < granted * cost then granted = room < 0 and 0 or floor(room / cost) end
       end
-      opened, n = 0, n + 1
-      out[n] = granted
+      opened = 0
+      if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
       for t = 1, tier_count do
         local a, b, c = tiers[t][2](keys[base + t], granted * charge, granted < asked and cost)
         n = n + 1
         out[n] = a
-        if b then
-          out[n + 1] = b
-          n = n + 2
-          out[n] = c
-        end
+        if b then out[n + 1], n = b, n + 1 end
+        if c then out[n + 1], n = c, n + 1 end
       end
       if ends then
         n = n + 1
@@ -83,7 +79,7 @@ while position <= #plan do
 
   -- A script does not roll back, so a failed entry returns what it took, and the batch goes on without it.
   while entry < last_entry do
-    local ok, fault = pcall(action <= BLOCK and not stale and checks or change)
+    local ok, fault = pcall((action > BLOCK or stale) and change or checks)
     if not ok then
       for t = 1, opened do pcall(tiers[t][2], keys[first_key + t], 0) end
       faults = faults or {}

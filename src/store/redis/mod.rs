@@ -18,7 +18,7 @@ mod tls;
 
 use super::{Op, Outcome};
 use crate::clock::{self, Micros, Millis};
-use crate::key::Client;
+use crate::key::{Client, Id};
 use crate::stats::Traffic;
 use fault::Fault;
 use parking_lot::Mutex;
@@ -52,6 +52,10 @@ pub struct Job {
 impl Job {
     pub fn new(op: Op, client: Client, now: Micros) -> Self {
         Self { op, client, since: now, named: 0, bounces: 0, asking: false, answered: false }
+    }
+
+    pub fn client_of(&self, id: Id) -> Option<Client> {
+        (self.op.id == id).then(|| Client::from_slice(&self.client))
     }
 }
 

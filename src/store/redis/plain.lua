@@ -1,6 +1,5 @@
 -- Runs a batch of plain fixed-window checks: the four steps of Cooper's page. batch.lua would give the same
 -- results at twice the cost to Redis. Its arguments are laid out in the same way, with shorter runs.
-local STALE, FAILED, REFUSED = -1, -2, -3
 local try, type = redis.pcall, type
 local named, position = decode('<d', plan)
 local out, written, faults, last = { now }, 1, nil, 0

@@ -9,7 +9,6 @@ use crate::decision::Reading;
 use crate::store::{Action, Done, Op};
 use bytes::{Buf, BufMut, BytesMut};
 use redis::Value;
-use smallvec::smallvec;
 use std::sync::{Arc, LazyLock};
 
 /// Each algorithm's file is the body of a branch, so a batch builds only the functions that it uses.
@@ -48,8 +47,8 @@ fn is_plain(jobs: &[Job]) -> bool {
     jobs.iter().all(|job| plain(&job.op))
 }
 
-/// What one call may weigh, in plain fixed-window checks. It holds Redis for about a tenth of a millisecond.
-pub const CALL_WEIGHT: usize = 128;
+/// What one call may weigh, in plain fixed-window checks. It holds Redis for a fifth of a millisecond or so.
+pub const CALL_WEIGHT: usize = 200;
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
 
@@ -58,7 +57,6 @@ const LARGEST_LOG: u64 = 10_000;
 
 const STALE: f64 = -1.0;
 const FAILED: f64 = -2.0;
-/// From plain.lua: some checks of the entry were refused. Otherwise it gives only the count.
 const REFUSED: f64 = -3.0;
 
 /// Roughly how long the script takes over one entry.
@@ -213,7 +211,6 @@ impl Reply {
 
     /// Appends one verdict for each job. `None` if the reply ends too soon.
     pub fn read(&mut self, jobs: &[Job], verdicts: &mut Vec<Verdict>) -> Option<()> {
-        let plain = is_plain(jobs);
         for entry in jobs.chunk_by(merges) {
             let op = &entry[0].op;
             match self.numbers.try_get_f64_le().ok()? {
@@ -227,13 +224,8 @@ impl Reply {
                 }
                 first => {
                     let (granted, after) = match first {
-                        REFUSED => (self.number()? as usize, self.reading(op)?),
-                        count if plain => {
-                            let usage =
-                                smallvec![Usage::Fixed(fixed_window::Counter { count: count as u64 })];
-                            (entry.len(), Reading { at: self.now, locked_until: 0, usage })
-                        }
-                        granted => (granted as usize, self.reading(op)?),
+                        REFUSED => (self.number()? as usize, self.reading(op, None)?),
+                        first => (entry.len(), self.reading(op, Some(first as u64))?),
                     };
                     let verdict = |(place, reading)| Verdict::Done(share(op, reading, place, granted));
                     verdicts.extend(std::iter::repeat_n(after, entry.len()).enumerate().map(verdict));
@@ -243,25 +235,26 @@ impl Reply {
         Some(())
     }
 
-    fn reading(&mut self, op: &Op) -> Option<Reading> {
+    /// `first` is the usage's first number, if that has been read already.
+    #[inline]
+    fn reading(&mut self, op: &Op, mut first: Option<u64>) -> Option<Reading> {
         let policy = &op.limiter.scope.policy;
         let mut reading = Reading { at: self.now, locked_until: 0, usage: Default::default() };
         for (tier, &max) in policy.tiers.iter().zip(&op.per_tier) {
-            let first = self.number()?;
-            let mut rest = || self.number().zip(self.number());
+            let first = first.take().or_else(|| self.number())?;
             reading.usage.push(match tier.algorithm {
                 Algorithm::FixedWindow => Usage::Fixed(fixed_window::Counter { count: first }),
                 Algorithm::SlidingWindow => {
-                    Usage::Sliding(sliding_window::Counters { previous: first, current: rest()?.0 })
+                    Usage::Sliding(sliding_window::Counters { previous: first, current: self.number()? })
                 }
                 Algorithm::SlidingLog => {
-                    let (newest, blocker) = rest()?;
+                    let (newest, blocker) = (self.number()?, self.number()?);
                     let excess = (first + op.cost()).saturating_sub(tier.terms(max).capacity);
                     let blocker_place = if blocker > 0 { excess as u32 } else { 0 };
                     Usage::Log(sliding_log::Summary { count: first as u32, newest, blocker, blocker_place })
                 }
                 Algorithm::TokenBucket => {
-                    let (credit, rate) = rest()?;
+                    let (credit, rate) = (self.number()?, self.number()?);
                     Usage::Bucket(token_bucket::Bucket { spent: first, credit, rate })
                 }
             });

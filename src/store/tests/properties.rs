@@ -121,8 +121,8 @@ fn holds(algorithms: &'static [Algorithm], most_tiers: usize, lockouts: bool) {
         // Every key expires, and without a lock none outlives what it counts by more than its slack.
         let whole_at =
             pair.now + pair.check(Action::Peek, 1).tiers.iter().map(|tier| tier.reset).max().unwrap();
-        // A log keeps its TTL through a refund, and a bucket is given a window more than it had to be.
-        let slack = |tier: &Tier| if tier.algorithm == Algorithm::SlidingLog { tier.window } else { 0 };
+        // A log and a bucket are given more time than they need, which saves setting it on each check.
+        let slack = |tier: &Tier| if tier.algorithm == Algorithm::SlidingLog { 2 * tier.window } else { 0 };
         let latest = match policy.tiers.iter().any(|tier| tier.algorithm == Algorithm::TokenBucket) {
             true => pair.now + LONGEST_WAIT + YEAR,
             false => whole_at + policy.tiers.iter().map(slack).max().unwrap(),
