@@ -307,7 +307,7 @@ test("outside a worker, as under cooper test, it throws the SDK's error and coun
 test("the example app limits its routes and loads its global limiter", async (t) => {
   const files = ["auth", "limits", "posts", "preload"].map((name) => [
     `services/${name}.js`,
-    readFileSync(join(root, `examples/cooper/services/${name}.ts`)),
+    readFileSync(join(root, `examples/cooper/services/${name}.ts`), "utf8").replace('.ts"', '.js"'),
   ]);
   const { statuses } = startWorker(t, writeFiles(app({}), Object.fromEntries(files)), { url: redis.url });
   await roomInWindow(60_000, 5000);
