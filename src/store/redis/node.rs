@@ -33,7 +33,7 @@ enum State {
     Idle,
     /// Jobs wait for it.
     Connecting(AbortOnDropHandle<Probed>),
-    Open(Link),
+    Open(Box<Link>),
     /// The breaker is open: jobs are given up at once, while this probes in the background.
     Down(AbortOnDropHandle<Probed>),
 }
@@ -178,7 +178,7 @@ impl Node {
         match probed {
             Ok((link, time, sent_at)) => {
                 shared.set_redis_time(time, sent_at);
-                (self.state, self.known) = (State::Open(link), Known::default());
+                (self.state, self.known) = (State::Open(Box::new(link)), Known::default());
                 if self.outage.fault().is_some_and(|fault| !fault.cause.passes_a_probe()) {
                     self.outage.end(shared);
                 }
