@@ -42,8 +42,10 @@ for (const runtime of Object.keys(runtimes)) {
 
     test("waiting exactly Retry-After passes", async (t) => {
       const { call } = worker(t, one('rateLimit({ window: "1s", max: 1, algorithm: "sliding-log" })'));
-      const [, { error }] = await together(2, () => call("a.x"));
-      await sleep(error.retryAfter * 1000 + 2);
+      // Requests that arrive together may reach the limiter in either order.
+      const refused = (await together(2, () => call("a.x"))).filter(({ status }) => status === 429);
+      assert.equal(refused.length, 1);
+      await sleep(refused[0].error.retryAfter * 1000 + 2);
       assert.equal((await call("a.x")).status, 200);
     });
 
