@@ -38,8 +38,10 @@ const ours = (policy) => async (load) => {
   return {
     check: (key) => limiter.consume(key),
     allowed: (decision) => decision.allowed,
-    counted: async (key) =>
-      Math.min(...((await limiter.peek(key)).tiers ?? [await limiter.peek(key)]).map(spent)),
+    async counted(key) {
+      const decision = await limiter.peek(key);
+      return Math.min(...(decision.tiers ?? [decision]).map(spent));
+    },
   };
 };
 
@@ -115,8 +117,8 @@ export const contenders = {
   ours: single("fixed-window"),
   // An address needs no digest, and makes a shorter key. It is what a middleware counts by default.
   async "ours, by address"(load) {
-    const { check, counted, allowed } = await contenders.ours(load);
-    return { check: (ip) => check({ ip }), counted: (ip) => counted({ ip }), allowed };
+    const { check, allowed } = await contenders.ours(load);
+    return { check: (ip) => check({ ip }), allowed };
   },
   "ours, sliding-window": single("sliding-window"),
   "ours, sliding-log": single("sliding-log"),

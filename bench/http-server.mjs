@@ -3,6 +3,7 @@ import { createServer } from "node:http";
 import { redisStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/node";
 import { contenders } from "./contenders.mjs";
+import { NO_LIMITER } from "./loads.mjs";
 
 const { name, load } = JSON.parse(process.argv[2]);
 let served = 0;
@@ -14,7 +15,7 @@ function handle(res) {
 }
 
 async function listener() {
-  if (name === "no limiter") return (_, res) => handle(res);
+  if (name === NO_LIMITER) return (_, res) => handle(res);
   if (!name.startsWith("ours")) {
     const { check } = await contenders[name](load);
     return (req, res) => check(req.headers["x-forwarded-for"]).then(() => handle(res));

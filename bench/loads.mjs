@@ -1,4 +1,8 @@
-// What is measured. A contender whose name starts with "ours" is compared with the best of the others.
+// What is measured. A contender whose name starts with "ours" is compared with the one that its load is
+// `against`, or else with the best of the others.
+export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
+export const NO_LIMITER = "no limiter";
+
 const CLUSTER_PEERS = [
   "rate-limiter-flexible, node-redis",
   "rate-limiter-flexible, ioredis",
@@ -9,21 +13,24 @@ const CLUSTER_PEERS = [
 ];
 const REDIS = ["ours", ...CLUSTER_PEERS, "hitlimit, ioredis"];
 const MEMORY = ["ours", "rate-limiter-flexible", "express-rate-limit", "hitlimit"];
-const VARIANTS = [
-  "ours, by address",
-  "ours, sliding-window",
-  "ours, sliding-log",
-  "ours, token-bucket",
-  "ours, two tiers",
-];
+/** Their keys are not plain counters, so what Redis counted is read back through `peek`. */
+const PEEKED = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket", "ours, two tiers"].map(
+  (name) => ({ name, peeks: true }),
+);
 const BLOCK = "rate-limiter-flexible, in-memory block";
 
 const base = { on: "redis", inFlight: 256, keys: 10_000, max: 1_000_000_000 };
 const flood = { ...base, keys: 10, max: 10, refuses: true };
 
+/** An entry of `run` is a contender's name, or that with a label and changes to the load. */
 export const loads = {
   // 10,000 is the largest max that a sliding log takes.
-  redis: { ...base, title: "Redis, 256 in flight, 10,000 keys", max: 10_000, run: [...REDIS, ...VARIANTS] },
+  redis: {
+    ...base,
+    title: "Redis, 256 in flight, 10,000 keys",
+    max: 10_000,
+    run: [...REDIS, "ours, by address", ...PEEKED, CEILING],
+  },
   one: { ...base, title: "Redis, 1 in flight", inFlight: 1, run: REDIS },
   hot: { ...base, title: "Redis, one hot key", keys: 1, run: REDIS },
   flood: {
@@ -41,7 +48,8 @@ export const loads = {
     ...base,
     title: "node:http, 64 connections",
     http: true,
-    run: ["ours", "ours, headers off", "no limiter", "rate-limiter-flexible, node-redis"],
+    against: NO_LIMITER,
+    run: ["ours", "ours, headers off", NO_LIMITER, "rate-limiter-flexible, node-redis"],
   },
   memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
   million: {
@@ -52,13 +60,15 @@ export const loads = {
     weigh: true,
     run: MEMORY,
   },
-  keys: { ...base, title: "Redis, 100,000 keys", keys: 100_000, run: ["ours"] },
-  deep: { ...base, title: "Redis, 2,560 in flight", inFlight: 2560, run: ["ours"] },
-  both: {
+  scale: {
     ...base,
-    title: "Redis, 100,000 keys, 2,560 in flight",
-    keys: 100_000,
-    inFlight: 2560,
-    run: ["ours"],
+    title: "Ten times the load",
+    against: "10,000 keys, 256 in flight",
+    run: [
+      { label: "10,000 keys, 256 in flight", name: "ours" },
+      { label: "ours, 100,000 keys", name: "ours", keys: 100_000 },
+      { label: "ours, 2,560 in flight", name: "ours", inFlight: 2560 },
+      { label: "ours, both", name: "ours", keys: 100_000, inFlight: 2560 },
+    ],
   },
 };

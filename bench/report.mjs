@@ -1,9 +1,9 @@
 // Turns rounds into tables and a chart.
-export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
+import { CEILING } from "./loads.mjs";
 
-function median(values) {
-  const sorted = values.toSorted((a, b) => a - b);
-  return values[0] && (sorted[values.length >> 1] + sorted[(values.length - 1) >> 1]) / 2;
+function quantile(values, share) {
+  const [sorted, place] = [values.toSorted((a, b) => a - b), (values.length - 1) * share];
+  return values[0] && (sorted[Math.floor(place)] + sorted[Math.ceil(place)]) / 2;
 }
 
 const digits = (value) =>
@@ -21,18 +21,17 @@ const table = (rows) =>
     .join("\n");
 const isOurs = (row) => row.name.startsWith("ours");
 
-/** `rounds` maps each contender to its results. */
-export function summarise(load, rounds) {
-  const rows = Object.entries(rounds).map(([name, results]) => {
+export function summarise(load, entrants) {
+  const rows = entrants.map(({ label, rounds }) => {
+    const all = (figure) => rounds.map((round) => round[figure]);
     const figures = ["rate", "p50", "p99", "appCpu", "redisCpu", "bytesPerKey"];
-    const rates = results.map((result) => result.rate);
-    const row = Object.fromEntries(
-      figures.map((figure) => [figure, median(results.map((result) => result[figure]))]),
-    );
-    return { ...row, name, spread: (Math.max(...rates) - Math.min(...rates)) / 2 / row.rate };
+    const row = Object.fromEntries(figures.map((figure) => [figure, quantile(all(figure), 0.5)]));
+    const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
+    return { ...row, name: label, spread: middleHalf / 2 / row.rate };
   });
   rows.sort((a, b) => b.rate - a.rate);
-  return { ...load, rows, best: rows.find((row) => !isOurs(row) && row.name !== CEILING) };
+  const isRival = (row) => (load.against ? row.name === load.against : !isOurs(row) && row.name !== CEILING);
+  return { ...load, rows, best: rows.find(isRival) };
 }
 
 function ratios(loads) {
@@ -56,7 +55,7 @@ export function ratioTable(loads) {
     digits(best.rate),
     `**${ratio.toFixed(2)}**`,
   ];
-  return table([["Load", "Checks/s", "Best other", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
+  return table([["Load", "Checks/s", "Compared with", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
 }
 
 export function detailTable({ title, rows, weigh }) {
@@ -96,7 +95,7 @@ export function chart(loads) {
   return [
     `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 ${bottom + 10}" font-family="sans-serif" font-size="12">`,
     '<rect width="100%" height="100%" fill="#fff"/>',
-    '<text x="390" y="22" text-anchor="middle" font-size="14">Checks a second, as a ratio to the best other</text>',
+    '<text x="390" y="22" text-anchor="middle" font-size="14">Checks a second, as a ratio to what each is compared with</text>',
     ...bars.map(bar),
     `<path d="M${(left + scale).toFixed(1)} 34V${bottom}" stroke="#222" stroke-dasharray="3"/>`,
     "</svg>\n",

@@ -1,17 +1,17 @@
-// npm run bench -- [load ...] [--rounds 5] [--seconds 1] [--only <pattern>] [--write]
+// npm run bench -- [load ...] [--rounds 15] [--seconds 0.5] [--only <pattern>] [--write]
 import { readFileSync, writeFileSync } from "node:fs";
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
-import { serverVersion, startCluster, startRedis } from "../__test__/support/servers.mjs";
+import { serverVersion } from "../__test__/support/servers.mjs";
+import { enter } from "./entrant.mjs";
 import { loads } from "./loads.mjs";
-import { CEILING, chart, detailTable, ratioTable, summarise } from "./report.mjs";
-import { ceiling, round } from "./round.mjs";
+import { chart, detailTable, ratioTable, summarise } from "./report.mjs";
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: "string", default: "5" },
-    seconds: { type: "string", default: "1" },
+    rounds: { type: "string", default: "15" },
+    seconds: { type: "string", default: "0.5" },
     only: { type: "string", default: "" },
     write: { type: "boolean", default: false },
   },
@@ -21,34 +21,25 @@ const unknown = chosen.find((id) => !Object.hasOwn(loads, id));
 if (unknown)
   throw new Error(`There is no load "${unknown}". The loads are ${Object.keys(loads).join(", ")}.`);
 
-const starters = {
-  memory: async () => [],
-  redis: async () => [await startRedis()],
-  cluster: async () => (await startCluster()).primaries,
-};
-
-async function measure(id) {
-  const load = loads[id];
-  const servers = await starters[load.on]();
-  const names = [...load.run, ...(id === "redis" ? [CEILING] : [])].filter((name) => name.match(values.only));
-  const rounds = Object.fromEntries(names.map((name) => [name, []]));
-  for (let turn = 0; turn < Number(values.rounds); turn++) {
-    // Rounds are interleaved, and each starts with another contender.
-    for (const name of names.map((_, place) => names[(place + turn) % names.length])) {
-      const result =
-        name === CEILING
-          ? ceiling(servers[0], /valkey/i.test(serverVersion()))
-          : round(name, load, Number(values.seconds), servers);
-      rounds[name].push(await result);
-    }
+async function measure(load) {
+  const entrants = [];
+  for (const entry of load.run) {
+    const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
+    if (label.match(values.only))
+      entrants.push({ label, rounds: [], ...(await enter(name, { ...load, ...changes })) });
   }
-  await Promise.all(servers.map((server) => server.stop()));
-  return summarise(load, rounds);
+  for (let turn = 0; turn < Number(values.rounds); turn++) {
+    // Rounds are short and interleaved, so that a machine's slow spells fall on all alike.
+    for (const { round, rounds } of entrants.map((_, place) => entrants[(place + turn) % entrants.length]))
+      rounds.push(await round(Number(values.seconds)));
+  }
+  await Promise.all(entrants.map(({ leave }) => leave()));
+  return summarise(load, entrants);
 }
 
 const results = [];
 for (const id of chosen) {
-  results.push(await measure(id));
+  results.push(await measure(loads[id]));
   console.log(`${detailTable(results.at(-1))}\n`);
 }
 const setting =

@@ -1,12 +1,10 @@
-// One contender under one load, in a process of its own. The parent reads Redis between its messages.
-import { once } from "node:events";
+// One contender under one load. It runs a round when the parent asks, which reads Redis in between.
 import { contenders } from "./contenders.mjs";
 
 /** One check in this many is timed, so that the clock costs every contender little. */
 const SAMPLE = 61;
-const WARM_UP_MS = 400;
 
-const { name, load, seconds } = JSON.parse(process.argv[2]);
+const { name, load, warmUpSeconds } = JSON.parse(process.argv[2]);
 // Parsing gives flat strings, as a request's headers are.
 const address = (_, n) => `10.${(n >> 16) & 255}.${(n >> 8) & 255}.${n & 255}`;
 const keys = JSON.parse(JSON.stringify(Array.from({ length: load.keys }, address)));
@@ -52,30 +50,20 @@ async function drive(ms, least = 0) {
   };
 }
 
-async function tell(message) {
-  process.send(message);
-  await once(process, "message");
+async function measure(seconds) {
+  const before = process.cpuUsage();
+  const { checks, ms, latencies } = await drive(seconds * 1000);
+  const { user, system } = process.cpuUsage(before);
+  const [p50, p99] = [0.5, 0.99].map((share) => latencies[Math.floor(latencies.length * share)]);
+  return { checks, rate: (checks / ms) * 1000, p50, p99, appCpu: (user + system) / checks };
+}
+
+async function audit() {
+  const sum = async () => (await Promise.all(keys.map(counted))).reduce((a, b) => a + b);
+  return { asked: checks, admitted, counted: load.peeks ? await sum() : undefined };
 }
 
 const empty = load.weigh && (await footprint());
-await drive(WARM_UP_MS, load.inFlight > 1 ? keys.length : 0);
-const bytesPerKey = load.weigh ? ((await footprint()) - empty) / keys.length : undefined;
-await tell("warm");
-const before = process.cpuUsage();
-const round = await drive(seconds * 1000);
-const { user, system } = process.cpuUsage(before);
-await tell("measured");
-const percentile = (share) => round.latencies[Math.floor(round.latencies.length * share)];
-const sum = async () => (await Promise.all(keys.map(counted))).reduce((a, b) => a + b);
-await tell({
-  checks: round.checks,
-  rate: (round.checks / round.ms) * 1000,
-  p50: percentile(0.5),
-  p99: percentile(0.99),
-  appCpu: (user + system) / round.checks,
-  bytesPerKey,
-  asked: checks,
-  admitted,
-  counted: name.startsWith("ours,") && !load.refuses ? await sum() : undefined,
-});
-process.exit();
+await drive(warmUpSeconds * 1000, keys.length);
+process.send({ bytesPerKey: load.weigh ? ((await footprint()) - empty) / keys.length : undefined });
+process.on("message", async ({ seconds }) => process.send(await (seconds ? measure(seconds) : audit())));
