@@ -6,8 +6,8 @@ use crate::clock::Millis;
 use crate::policy::Policy;
 use ipnet::Ipv6Net;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 use std::hash::{BuildHasher, RandomState};
@@ -48,7 +48,7 @@ impl Subject<'_> {
             Self::Stored(client) => out.extend_from_slice(client),
             Self::Text(text) if hash_keys || text.len() > LONGEST_PLAIN_KEY => {
                 let mut marked = [DIGEST_MARK; 1 + 2 * DIGEST_BYTES];
-                hex::encode_to_slice(&Sha256::digest(text)[..DIGEST_BYTES], &mut marked[1..])
+                hex::encode_to_slice(&digest(&SHA256, text).as_ref()[..DIGEST_BYTES], &mut marked[1..])
                     .expect("two digits a byte");
                 out.extend_from_slice(&marked);
             }

@@ -3,6 +3,7 @@ import { tooLarge } from "../errors.js";
 import { MOST_HOPS, type Trust } from "../options/request.js";
 
 const LONGEST_HEADER = 65_536;
+const COMMA = 0x2c;
 
 /**
  * Walks `X-Forwarded-For` from the right, past each trusted proxy. Only the right end can be believed,
@@ -19,7 +20,9 @@ export function clientAddress(trust: Trust, peer: string | null, forwardedFor: s
       typeof trust === "number" ? hop < trust : (hop === 0 && peer === null) || trust.contains(address);
     if (!trusted) break;
     if (end > LONGEST_HEADER) throw tooLarge("X-Forwarded-For", LONGEST_HEADER);
-    const comma = end === 0 ? -1 : forwardedFor.lastIndexOf(",", end - 1);
+    // `lastIndexOf` is a call out of compiled code, which costs more than this short walk.
+    let comma = end - 1;
+    while (comma >= 0 && forwardedFor.charCodeAt(comma) !== COMMA) comma--;
     address = forwardedFor.slice(comma + 1, end);
     end = comma;
   }
