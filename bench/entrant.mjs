@@ -29,6 +29,12 @@ function redisCpu(servers) {
   });
 }
 
+/** How long a script call has held the server on average, in milliseconds. */
+async function scriptMs({ admin }) {
+  const [, micros] = /cmdstat_evalsha:.*usec_per_call=([\d.]+)/.exec(await admin.info("commandstats")) ?? [];
+  return micros && micros / 1000;
+}
+
 async function program(name, args, advice) {
   try {
     return (await promisify(execFile)(name, args.map(String))).stdout;
@@ -65,7 +71,7 @@ async function inProcess(name, load, servers) {
     if (servers.length === 0) return { ...result, bytesPerKey };
     const counted = peeked ?? (await sum(servers, (server) => server.total()));
     assert(load.refuses ? counted >= admitted : counted === asked, `${name} miscounted: ${counted}`);
-    return { ...result, redisCpu: cpu / result.checks };
+    return { ...result, redisCpu: cpu / result.checks, scriptMs: await scriptMs(servers[0]) };
   }
   return { round, stop: worker.stop };
 }

@@ -1,6 +1,15 @@
 // Turns rounds into tables and a chart.
 import { CEILING } from "./loads.mjs";
 
+const FIGURES = {
+  p50: "p50 ms",
+  p99: "p99 ms",
+  appCpu: "App µs",
+  redisCpu: "Redis µs",
+  scriptMs: "Script ms",
+  bytesPerKey: "Bytes/key",
+};
+
 function quantile(values, share) {
   const [sorted, place] = [values.toSorted((a, b) => a - b), (values.length - 1) * share];
   return values[0] && (sorted[Math.floor(place)] + sorted[Math.ceil(place)]) / 2;
@@ -24,7 +33,7 @@ const isOurs = (row) => row.name.startsWith("ours");
 export function summarise(load, entrants) {
   const rows = entrants.map(({ label, rounds }) => {
     const all = (figure) => rounds.map((round) => round[figure]);
-    const figures = ["rate", "p50", "p99", "appCpu", "redisCpu", "bytesPerKey"];
+    const figures = ["rate", ...Object.keys(FIGURES)];
     const row = Object.fromEntries(figures.map((figure) => [figure, quantile(all(figure), 0.5)]));
     const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
     return { ...row, name: label, spread: middleHalf / 2 / row.rate };
@@ -58,24 +67,15 @@ export function ratioTable(loads) {
   return table([["Load", "Checks/s", "Compared with", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
 }
 
-export function detailTable({ title, rows, weigh }) {
-  const head = [
-    title,
-    "Checks/s",
-    "Spread",
-    "p50 ms",
-    "p99 ms",
-    "App µs",
-    "Redis µs",
-    ...(weigh ? ["Bytes/key"] : []),
-  ];
+export function detailTable({ title, rows }) {
+  const shown = Object.keys(FIGURES).filter((figure) => rows.some((row) => row[figure] !== undefined));
   const line = (row) => [
     row.name,
     digits(row.rate),
     `±${Math.round(row.spread * 100)}%`,
-    ...[row.p50, row.p99, row.appCpu, row.redisCpu, ...(weigh ? [row.bytesPerKey] : [])].map(digits),
+    ...shown.map((figure) => digits(row[figure])),
   ];
-  return table([head, ...rows.map(line)]);
+  return table([[title, "Checks/s", "Spread", ...shown.map((figure) => FIGURES[figure])], ...rows.map(line)]);
 }
 
 /** One bar for each ratio, with a line at 1. */

@@ -26,7 +26,7 @@ const GATHER: Micros = 500;
 const ENOUGH_TO_SEND: usize = 32;
 /// The weight that may be written and not yet answered, a few milliseconds of Redis's time. The rest waits
 /// here, where it can still be refused uncounted.
-const MAX_SENT_WEIGHT: usize = 24 * CALL_WEIGHT;
+const MAX_SENT_WEIGHT: usize = 36 * CALL_WEIGHT;
 
 enum State {
     /// No connection, and no sign of trouble. The next job opens one.

@@ -47,8 +47,8 @@ fn is_plain(jobs: &[Job]) -> bool {
     jobs.iter().all(|job| plain(&job.op))
 }
 
-/// What one call may weigh, in plain fixed-window checks. It holds Redis for a fifth of a millisecond or so.
-pub const CALL_WEIGHT: usize = 200;
+/// What one call may weigh, in plain fixed-window checks. It keeps Redis's pause well under a millisecond.
+pub const CALL_WEIGHT: usize = 128;
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
 
@@ -65,7 +65,7 @@ pub fn weight(op: &Op) -> usize {
     let tiers = policy.tiers.iter().map(|tier| match tier.algorithm {
         Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
-        Algorithm::SlidingLog => 3 + (op.cost().min(LARGEST_LOG) / 4) as usize,
+        Algorithm::SlidingLog => 2 + (op.cost().min(LARGEST_LOG) / 4) as usize,
     });
     tiers.sum::<usize>() + usize::from(policy.lockout.is_some())
 }
