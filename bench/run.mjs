@@ -1,4 +1,5 @@
 // npm run bench -- [load ...] [--rounds 15] [--seconds 0.5] [--only <pattern>] [--write]
+import { execSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
@@ -59,4 +60,5 @@ if (values.write) {
     readFileSync(page, "utf8").replace(/<!-- (ratios|details) -->[\s\S]*?<!-- end -->/g, fill),
   );
   writeFileSync(new URL("performance.svg", page), chart(results));
+  execSync("npx biome format --write performance.md", { cwd: new URL(".", page) });
 }
