@@ -35,6 +35,20 @@ test("a flood from a refused client costs Redis about one call a second", async 
   );
 });
 
+test("checks on one hot key share calls of 255, and each still gets its own figures", async (t) => {
+  const proxy = await startProxy(redis.port);
+  t.after(proxy.stop);
+  const store = storeFor(t, proxy.url);
+  const limiter = limiterOn(store, { max: 700 });
+  // The proxy runs on this thread, so they all wait for the connection, and the calls are as full as they get.
+  const decisions = await together(1000, () => limiter.consume("a"));
+  assert.deepEqual(
+    decisions.map(({ allowed, remaining }) => [allowed, remaining]),
+    decisions.map((_, n) => [n < 700, Math.max(699 - n, 0)]),
+  );
+  assert.equal(store.stats().batchSize.max, 255);
+});
+
 test("the cache minds the cost and the max, and gives the wait that Redis would", async (t) => {
   for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
     const limiter = limiterOn(storeFor(t, redis.url), { algorithm, max: 10 });
@@ -86,10 +100,12 @@ test("a backlog that a working Redis cannot clear in time is overload, and no ou
   const limiter = limiterOn(storeFor(t, { url: proxy.url, timeout: "2s" }), { max: 1e6 });
   await joined(limiter);
   proxy.hooks.reply = () => 200;
-  const decisions = await together(60_000, () => limiter.consume("a"));
+  // Two keys take turns, since a run on one key is merged and makes no backlog.
+  const decisions = await together(60_000, (n) => limiter.consume(n % 2));
   const sources = [...new Set(decisions.map((decision) => decision.source))].sort();
   assert.deepEqual([sources, stderr], [["overload", "store"], []]);
-  assert.equal((await limiter.peek("a")).remaining, 1e6 - admitted(decisions));
+  const [even, odd] = await together(2, (n) => limiter.peek(n));
+  assert.equal(even.remaining + odd.remaining, 2e6 - admitted(decisions));
 });
 
 test("a flood of new keys does not push out a client who is over the limit", async () => {

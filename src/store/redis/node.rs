@@ -5,7 +5,7 @@ use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
 use super::link::{Link, error_text};
 use super::probe::{Probed, probe};
-use super::script::{self, CALL_WEIGHT, Known, Reply, Verdict};
+use super::script::{self, CALL_JOBS, CALL_WEIGHT, Known, Reply, Verdict};
 use super::settings::Endpoint;
 use super::shared::{Bounce, Outage, Shared};
 use crate::clock::{self, Micros};
@@ -22,7 +22,7 @@ pub const PROBE_PAUSE: Duration = Duration::from_millis(250);
 /// While a call this young is out, new jobs wait for its reply and then leave together. A server that is
 /// further away than this gets every batch at once, since waiting would add a round trip.
 const GATHER: Micros = 500;
-/// Enough to be worth a call of their own while another is out, which keeps Redis and JS busy at once.
+/// Enough clients to be worth a call of their own while another is out, which keeps Redis and JS busy at once.
 const ENOUGH_TO_SEND: usize = 32;
 /// The weight that may be written and not yet answered, a few milliseconds of Redis's time. The rest waits
 /// here, where it can still be refused uncounted.
@@ -123,13 +123,13 @@ impl Node {
     pub fn send(&mut self, shared: &mut Shared) {
         let State::Open(link) = &mut self.state else { return };
         let gathering = !self.calls.is_empty() && shared.now < self.last_sent + GATHER;
-        let due = !gathering || self.waiting.len() >= ENOUGH_TO_SEND;
+        let due = !gathering || is_worth_a_call(&self.waiting);
         while due && !self.waiting.is_empty() {
             if self.sent_weight >= MAX_SENT_WEIGHT {
                 self.saturated_at = shared.now;
                 break;
             }
-            let count = self.waiting.len().min(CALL_WEIGHT);
+            let count = self.waiting.len().min(CALL_JOBS);
             let (jobs, weight) = next_call(front(&mut self.waiting, count), shared.split);
             if jobs[0].asking {
                 link.buffer().extend_from_slice(b"*1\r\n$6\r\nASKING\r\n");
@@ -318,12 +318,18 @@ impl Node {
     }
 }
 
+/// A run of checks on one client is no work for Redis to start on, so it is left to grow.
+fn is_worth_a_call(jobs: &VecDeque<Job>) -> bool {
+    let changes = jobs.iter().zip(jobs.iter().skip(1)).filter(|(a, b)| a.op.id != b.op.id);
+    jobs.len() >= CALL_JOBS || changes.take(ENOUGH_TO_SEND).count() + 1 >= ENOUGH_TO_SEND
+}
+
 /// The first of `jobs` that make one call, and their weight: what fits, or one entry where Redis is sharded.
 fn next_call(jobs: &[Job], split: bool) -> (&[Job], usize) {
     let (mut count, mut total) = (1, script::weight(&jobs[0].op));
     for job in &jobs[1..] {
         let alike = || script::merges(&jobs[0], job) && job.asking == jobs[0].asking;
-        let heavier = total + script::weight(&job.op);
+        let heavier = total + script::weight_after(&jobs[count - 1], job);
         if heavier > CALL_WEIGHT || (split && !alike()) {
             break;
         }

@@ -49,6 +49,8 @@ fn is_plain(jobs: &[Job]) -> bool {
 
 /// What one call may weigh, in plain fixed-window checks. It keeps Redis's pause well under a millisecond.
 pub const CALL_WEIGHT: usize = 128;
+/// How many checks one call may hold, whatever they weigh. The count of an entry's checks is one byte.
+pub const CALL_JOBS: usize = u8::MAX as usize;
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
 
@@ -68,6 +70,11 @@ pub fn weight(op: &Op) -> usize {
         Algorithm::SlidingLog => 2 + (op.cost().min(LARGEST_LOG) / 4) as usize,
     });
     tiers.sum::<usize>() + usize::from(policy.lockout.is_some())
+}
+
+/// What `job` adds to a call that ends with `last`. A plain check that joins its entry adds nothing.
+pub fn weight_after(last: &Job, job: &Job) -> usize {
+    if merges(last, job) && job.op.limiter.scope.policy.is_plain() { 0 } else { weight(&job.op) }
 }
 
 fn same_run(a: &Op, b: &Op) -> bool {
