@@ -111,7 +111,7 @@ const inMiddleware = (open) => async (load) => {
   });
 };
 
-const single = (algorithm) => ours((max) => ({ window: WINDOW, max, algorithm }));
+const single = (algorithm, window = WINDOW) => ours((max) => ({ window, max, algorithm }));
 
 export const contenders = {
   ours: single("fixed-window"),
@@ -122,7 +122,8 @@ export const contenders = {
   },
   "ours, sliding-window": single("sliding-window"),
   "ours, sliding-log": single("sliding-log"),
-  "ours, token-bucket": single("token-bucket"),
+  // A token that came back would look like an uncounted check. At this window the first takes 52 minutes.
+  "ours, token-bucket": single("token-bucket", "366d"),
   "ours, two tiers": ours((max) => ({ limits: [WINDOW, "10d"].map((window) => ({ window, max })) })),
   "ours, Cooper middleware": (load) =>
     asRequest(rateLimit({ name: "bench", window: WINDOW, max: load.max, store: storeFor(load) })),
