@@ -18,6 +18,8 @@ import { freePort, startCluster, startRedis, startSentinel, until } from "./supp
 const HUGE = { max: 1e9 };
 const sourcesOf = (decisions) => [...new Set(decisions.map((decision) => decision.source))].sort();
 const sweep = async (limiter) => sourcesOf(await together(60, (n) => limiter.consume(`k${n}`)));
+/** One check too many for each of 100 keys. A second one might be answered by the refusal cache. */
+const overspend = (limiter) => together(600, (n) => limiter.consume(`k${n % 100}`));
 
 async function started(t, starting) {
   const servers = await starting;
@@ -41,7 +43,7 @@ test("a plain URL that is a cluster node works, and so does a list with a dead s
   const dead = `127.0.0.1:${await freePort()}`;
   for (const where of [{ url: cluster.urls[1] }, { cluster: `${dead}, ${cluster.urls[0]}` }]) {
     const limiter = limiterOn(storeFor(t, { ...where, password: "secret" }));
-    const decisions = await together(700, (n) => limiter.consume(`k${n % 100}`));
+    const decisions = await overspend(limiter);
     assert.deepEqual([admitted(decisions), sourcesOf(decisions)], [500, ["store"]]);
   }
   assert.equal(await cluster.total(), 1000);
@@ -56,7 +58,7 @@ test("an endpoint that looks like one server but answers CROSSSLOT works", async
   const limiter = limiterOn(storeFor(t, { url: redis.url, username: "proxy", password: "p" }), {
     lockout: "1m",
   });
-  const decisions = await together(700, (n) => limiter.consume(`k${n % 100}`));
+  const decisions = await overspend(limiter);
   assert.deepEqual([admitted(decisions), sourcesOf(decisions)], [500, ["store"]]);
   assert.match(await redis.admin.info("errorstats"), /CROSSSLOT/);
 });
