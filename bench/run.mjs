@@ -1,9 +1,9 @@
 // npm run bench -- [load ...] [--rounds 15] [--seconds 0.5] [--only <pattern>] [--write]
-import { execSync } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
 import { serverVersion } from "../__test__/support/servers.mjs";
+import { run } from "../scripts/run.mjs";
 import { enter } from "./entrant.mjs";
 import { loads } from "./loads.mjs";
 import { chart, detailTable, ratioTable, summarise } from "./report.mjs";
@@ -46,19 +46,17 @@ for (const id of chosen) {
 const setting =
   `${cpus()[0].model.trim()}, ${cpus().length} cores, ${process.platform} ${process.arch}, Node ${process.versions.node}, ` +
   `${serverVersion().replace(" server v=", " ")} on loopback. Medians of ${values.rounds} rounds of ${values.seconds} s.`;
-console.log(`${setting}\n\n${ratioTable(results)}`);
+const ratios = `${setting}\n\n${ratioTable(results)}`;
+console.log(ratios);
 
 if (values.write) {
   const page = new URL("../docs/performance.md", import.meta.url);
-  const sections = {
-    ratios: `${setting}\n\n${ratioTable(results)}`,
-    details: results.map(detailTable).join("\n\n"),
-  };
+  const sections = { ratios, details: results.map(detailTable).join("\n\n") };
   const fill = (_, name) => `<!-- ${name} -->\n${sections[name]}\n<!-- end -->`;
   writeFileSync(
     page,
     readFileSync(page, "utf8").replace(/<!-- (ratios|details) -->[\s\S]*?<!-- end -->/g, fill),
   );
   writeFileSync(new URL("performance.svg", page), chart(results));
-  execSync("npx biome format --write performance.md", { cwd: new URL(".", page) });
+  run("biome", ["format", "--write", "docs/performance.md"]);
 }
