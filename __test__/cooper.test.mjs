@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { after, beforeEach, describe, test } from "node:test";
 import { codesIn, LONG_MS, roomInWindow, sleep, together } from "./support/kit.mjs";
 import { exec, project, root, runtimes, writeFiles } from "./support/programs.mjs";
-import { startRedis } from "./support/servers.mjs";
+import { startRedis, until } from "./support/servers.mjs";
 import { app, IMPORTS, installSdk, startWorker } from "./support/worker.mjs";
 
 const redis = await startRedis();
@@ -42,10 +42,9 @@ for (const runtime of Object.keys(runtimes)) {
 
     test("waiting exactly Retry-After passes", async (t) => {
       const { call } = worker(t, one('rateLimit({ window: "1s", max: 1, algorithm: "sliding-log" })'));
-      // Requests that arrive together may reach the limiter in either order.
-      const refused = (await together(2, () => call("a.x"))).filter(({ status }) => status === 429);
-      assert.equal(refused.length, 1);
-      await sleep(refused[0].error.retryAfter * 1000 + 2);
+      const { statusCode, retryAfter } = await until(async () => (await call("a.x")).error);
+      assert.equal(statusCode, 429);
+      await sleep(retryAfter * 1000 + 2);
       assert.equal((await call("a.x")).status, 200);
     });
 

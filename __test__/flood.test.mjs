@@ -4,9 +4,11 @@ import { memoryStore } from "cooper-rate-limit";
 import {
   admitted,
   freshName,
+  gate,
   inTurn,
   joined,
   limiterOn,
+  quickly,
   sleep,
   stderrOf,
   storeFor,
@@ -14,7 +16,7 @@ import {
 } from "./support/kit.mjs";
 import { script } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
-import { startRedis } from "./support/servers.mjs";
+import { startRedis, until } from "./support/servers.mjs";
 
 const redis = await startRedis();
 after(redis.stop);
@@ -25,12 +27,19 @@ test("a flood from a refused client costs Redis about one call a second", async 
   await together(6, () => limiter.consume("a"));
   const [before, start] = [await redis.calls("eval", "evalsha"), performance.now()];
   let [checks, passed] = [0, 0];
-  for (; performance.now() - start < 2500; await sleep(1)) {
+  const callsSoFar = async () => (await redis.calls("eval", "evalsha")) - before;
+  const seconds = () => (performance.now() - start) / 1000;
+  for (
+    ;
+    seconds() < 2.5 || (seconds() < 20 && (checks < 20_000 || (await callsSoFar()) < 2));
+    await sleep(1)
+  ) {
     passed += admitted(await together(200, () => limiter.consume("a", { cost: 1 + (checks++ % 3) })));
   }
-  const calls = (await redis.calls("eval", "evalsha")) - before;
+  // A refusal is renewed every 0.9 s. If it runs out first, one round of 200 reaches Redis, in 4 calls.
+  const [calls, most] = [await callsSoFar(), 4 * Math.floor(seconds() / 0.9)];
   assert(
-    passed === 0 && calls >= 2 && calls <= 8 && store.stats().cacheHits > checks * 0.9,
+    passed === 0 && calls >= 2 && calls <= most && store.stats().cacheHits > checks * 0.9,
     `${calls} calls for ${checks}`,
   );
 });
@@ -52,9 +61,10 @@ test("checks on one hot key share calls of 255, and each still gets its own figu
 test("the cache minds the cost and the max, and gives the wait that Redis would", async (t) => {
   for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
     const limiter = limiterOn(storeFor(t, redis.url), { algorithm, max: 10 });
-    const [, fromRedis, cached, cheaper] = await inTurn(4, (n) =>
-      limiter.consume("a", { cost: [8, 5, 5, 2][n] }),
-    );
+    const [, fromRedis, cached, cheaper] = await quickly(800, async () => {
+      await limiter.reset("a");
+      return inTurn(4, (n) => limiter.consume("a", { cost: [8, 5, 5, 2][n] }));
+    });
     assert.deepEqual([cached.source, cached.remaining, cheaper.allowed], ["cache", 2, true]);
     assert(
       fromRedis.retryAfterMs >= cached.retryAfterMs && fromRedis.retryAfterMs < cached.retryAfterMs + 1000,
@@ -75,7 +85,7 @@ test("a refund or a reset here is seen at once, and a reset elsewhere within a s
     () => here.reset("a"),
     () => elsewhere.reset("a").then(() => sleep(1005)),
   ]) {
-    assert.equal((await inTurn(2, () => here.consume("a")))[1].source, "cache");
+    await until(async () => (await here.consume("a")).source === "cache");
     await free();
     held = await here.consume("a");
     assert.equal(held.allowed, true);
@@ -164,12 +174,17 @@ test("a refusal in flight is not remembered past a reset that follows it", async
   t.after(proxy.stop);
   const limiter = limiterOn(storeFor(t, proxy.url), { max: 1 });
   await limiter.consume("a");
-  proxy.hooks.request = () => 100;
+  const [refusal, resetting] = [gate(), gate()];
+  proxy.hooks.reply = refusal.wait;
   const refused = limiter.consume("a");
-  await sleep(50);
+  await refusal.reached;
+  proxy.hooks.request = resetting.wait;
   const reset = limiter.reset("a");
-  assert.deepEqual(
-    [(await refused).allowed, (await limiter.consume("a")).allowed, await reset],
-    [false, true, true],
-  );
+  refusal.open();
+  assert.equal((await refused).allowed, false);
+  // The refusal is here, and the reset has not yet reached Redis.
+  const next = limiter.consume("a");
+  await sleep(0);
+  resetting.open();
+  assert.deepEqual([(await next).allowed, await reset], [true, true]);
 });

@@ -14,7 +14,18 @@ import express5 from "express";
 import express4 from "express4";
 import Fastify from "fastify";
 import { Hono } from "hono";
-import { codesIn, freshName, inTurn, LONG, limiterOn, sleep, stderrOf, together } from "./support/kit.mjs";
+import {
+  codesIn,
+  freshName,
+  gate,
+  inTurn,
+  LONG,
+  limiterOn,
+  quickly,
+  sleep,
+  stderrOf,
+  together,
+} from "./support/kit.mjs";
 import { script } from "./support/programs.mjs";
 import { startRedis, until } from "./support/servers.mjs";
 
@@ -73,9 +84,9 @@ const frameworks = {
 };
 
 for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(frameworks)) {
-  /** The path is /status or /status/delay. */
+  /** The path is /status, /status/delay, or /status/held, which is answered once `held` is opened. */
   async function site(t, list, trusting) {
-    const handled = [];
+    const [handled, held] = [[], gate()];
     const limiters = [list]
       .flat()
       .map((options) =>
@@ -84,7 +95,7 @@ for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(fra
     async function handle(path) {
       const [, status, delay = 0] = path.split("/");
       handled.push(path);
-      await sleep(Number(delay));
+      await (delay === "held" ? held.wait() : sleep(Number(delay)));
       return Number(status);
     }
     const server = await serve(limiters, handle, trusting);
@@ -102,18 +113,21 @@ for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(fra
     const statuses = (...paths) => inTurn(paths.length, async (n) => (await get(`/${paths[n]}`)).status);
     const withHeader = (name, ...values) =>
       inTurn(values.length, async (n) => (await get("/200", { [name]: values[n] })).status);
-    return { url, get, statuses, withHeader, handled, stderr: stderrOf(t) };
+    return { url, server, get, statuses, withHeader, handled, held, stderr: stderrOf(t) };
   }
 
   describe(title, () => {
     test("a refusal is the page's response, and the handler does not run", async (t) => {
-      const { get, handled } = await site(t, {
-        name: freshName(),
-        window: "45s",
-        max: 1,
-        algorithm: "sliding-log",
+      // The wait is 45 s only for a second.
+      const { status, headers, body, handled } = await quickly(1000, async () => {
+        const { get, handled } = await site(t, {
+          name: freshName(),
+          window: "45s",
+          max: 1,
+          algorithm: "sliding-log",
+        });
+        return { ...(await inTurn(2, () => get()))[1], handled };
       });
-      const [, { status, headers, body }] = await inTurn(2, () => get());
       assert.deepEqual(
         [status, headers["retry-after"], headers["content-type"], handled.length],
         [429, "45", "application/json", 1],
@@ -126,12 +140,14 @@ for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(fra
 
     test("each stacked limiter and each tier has an item in the headers", async (t) => {
       const log = (window, max) => ({ window, max, algorithm: "sliding-log" });
-      const [a, b] = [freshName(), freshName()];
-      const { get } = await site(t, [
-        { name: `${a} "é"`, ...log("1m", 100) },
-        { name: b, limits: [log("30s", 1), log("1h", 9)] },
-      ]);
-      const [passed, refused] = await inTurn(2, () => get());
+      const [a, b, passed, refused] = await quickly(1000, async () => {
+        const [a, b] = [freshName(), freshName()];
+        const { get } = await site(t, [
+          { name: `${a} "é"`, ...log("1m", 100) },
+          { name: b, limits: [log("30s", 1), log("1h", 9)] },
+        ]);
+        return [a, b, ...(await inTurn(2, () => get()))];
+      });
       const [first, second, third] = [`"${a} %22%C3%A9%22"`, `"${b}-30s.sl"`, `"${b}-1h.sl"`];
       for (const { headers } of [passed, refused]) {
         assert.equal(
@@ -250,14 +266,17 @@ for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(fra
 
     test("a client that hangs up gets no refund", async (t) => {
       const name = freshName();
-      const { url, handled } = await site(t, { name, count: "failures" });
-      const client = request(`${url}/200/300`)
+      const { url, server, get, held } = await site(t, { name, count: "failures" });
+      const client = request(`${url}/200/held`)
         .on("error", () => {})
         .end();
-      await until(() => handled.length);
+      const [[, res]] = await Promise.all([once(server, "request"), held.reached]);
       client.destroy();
-      await sleep(450);
-      assert.equal((await limiterOn(store, { name, max: 2 }).peek({ ip: "127.0.0.1" })).remaining, 1);
+      await once(res, "close");
+      held.open();
+      // A refund would be queued before this request's charge.
+      await get("/401");
+      assert.equal((await limiterOn(store, { name, max: 2 }).peek({ ip: "127.0.0.1" })).remaining, 0);
     });
 
     test("a shadow limiter reports, refuses nothing and sends no headers", async (t) => {
@@ -322,7 +341,8 @@ test("Hono finds the socket's address on Bun's and Deno's own servers", async ()
 });
 
 test("over HTTP/2 a delivered success is refunded, and a cancelled one is not", async (t) => {
-  const handle = (req) => sleep(req.url === "/slow" ? 300 : 0, "ok");
+  let held;
+  const handle = async (req) => (req.url === "/held" ? held.wait().then(() => "late") : "ok");
   for (const serve of [
     (options, limit = forNode(options)) =>
       http2.createServer((req, res) => limit(req, res, async () => res.end(await handle(req)))),
@@ -336,15 +356,24 @@ test("over HTTP/2 a delivered success is refunded, and a cancelled one is not", 
     const client = http2.connect(`http://127.0.0.1:${server.address().port}`);
     t.after(() => server.close() && client.destroy());
     const status = async () => (await once(client.request().end().resume(), "response"))[0][":status"];
-    assert.deepEqual(await inTurn(4, () => sleep(20).then(status)), [200, 200, 200, 200]);
+    const counter = limiterOn(store, limit);
+    const remaining = async () => (await counter.peek({ ip: "127.0.0.1" })).remaining;
+    for (let round = 0; round < 4; round++) {
+      assert.equal(await status(), 200);
+      await until(async () => (await remaining()) === 2, "the refund");
+    }
+    held = gate();
     const cancelled = client
-      .request({ ":path": "/slow" })
+      .request({ ":path": "/held" })
       .on("error", () => {})
       .end();
-    await sleep(100);
+    const [[req]] = await Promise.all([once(server, "request"), held.reached]);
     cancelled.close(http2.constants.NGHTTP2_CANCEL);
-    await sleep(350);
-    assert.equal((await limiterOn(store, limit).peek({ ip: "127.0.0.1" })).remaining, 1);
+    await once(req.stream, "close");
+    held.open();
+    // A refund would be queued before this round trip ends.
+    await new Promise((answered) => client.ping(answered));
+    assert.equal(await remaining(), 1);
   }
 });
 

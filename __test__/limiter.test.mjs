@@ -2,17 +2,7 @@
 import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { memoryStore, redisStore } from "cooper-rate-limit";
-import {
-  admitted,
-  freshName,
-  inTurn,
-  LONG,
-  limiterOn,
-  roomInWindow,
-  sleep,
-  storeFor,
-  together,
-} from "./support/kit.mjs";
+import { admitted, freshName, inTurn, LONG, limiterOn, sleep, storeFor, together } from "./support/kit.mjs";
 import { startCluster, startRedis, startSentinel } from "./support/servers.mjs";
 
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"];
@@ -137,12 +127,13 @@ for (const [where, store] of Object.entries(stores)) {
     });
 
     test("a refund reaches neither the next window nor what was spent after a reset", async () => {
-      await roomInWindow(1000, 900);
-      const limiter = limiterOn(store, { window: "1s" });
-      const early = await limiter.consume("a");
+      const brief = limiterOn(store, { window: "500ms" });
+      const early = await brief.consume("a");
       await sleep(early.resetMs + 2);
+      await brief.consume("a");
+      assert.equal(await brief.refund(early), false);
+      const limiter = limiterOn(store);
       const wiped = await limiter.consume("a");
-      assert.equal(await limiter.refund(early), false);
       await limiter.reset("a");
       await limiter.consume("a");
       assert.equal(await limiter.refund(wiped), false);

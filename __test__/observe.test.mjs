@@ -21,9 +21,11 @@ test("stats count each kind of answer, and outages are published", async (t) => 
   const limiter = limiterOn(store);
   await until(() => store.stats().connection === "connected");
   await together(6, () => limiter.consume("a"));
-  await limiter.consume("a");
   await redis.stop();
+  await until(() => store.stats().connection === "idle");
   await limiter.consume("b");
+  // In an outage the cache gives a known refusal however old it is.
+  await limiter.consume("a");
   const { batchSize, latencyMs, ...counts } = store.stats();
   const expected = {
     checks: 8,
@@ -33,10 +35,10 @@ test("stats count each kind of answer, and outages are published", async (t) => 
     overloadDecisions: 0,
     pending: 0,
     localKeys: 1,
+    connection: "down",
   };
-  assert.deepEqual(counts, { ...expected, connection: counts.connection });
+  assert.deepEqual(counts, expected);
   assert.deepEqual([batchSize.max, latencyMs.count, latencyMs.p50 > 0], [6, 1, true]);
-  await until(() => store.stats().connection === "down");
   await redis.start();
   await until(() => outages.length === 2);
   assert.deepEqual(

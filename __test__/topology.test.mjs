@@ -74,26 +74,30 @@ test("slots migrate under load, and every check is counted once", async (t) => {
     ],
   };
   const loads = [{ name: "single", ...HUGE }, tiers].map((options) => load(limiterOn(store, options), 12));
-  await sleep(200);
-  for (const [place, from] of cluster.primaries.entries()) {
-    const slots = await Promise.all(
-      (await from.admin.keys("*")).map((key) => from.admin.cluster("KEYSLOT", key)),
-    );
-    for (const slot of new Set(slots))
-      await migrate(slot, from, cluster.primaries[(place + 1) % 3], cluster.primaries);
+  const ofAll = (ask) => Promise.all(cluster.primaries.map(({ admin }) => ask(admin)));
+  await until(async () => (await ofAll((admin) => admin.keys("*"))).flat().length === 36, "every key");
+  async function migrateAll() {
+    for (const [place, from] of cluster.primaries.entries()) {
+      const slots = await Promise.all(
+        (await from.admin.keys("*")).map((key) => from.admin.cluster("KEYSLOT", key)),
+      );
+      for (const slot of new Set(slots))
+        await migrate(slot, from, cluster.primaries[(place + 1) % 3], cluster.primaries);
+    }
+    const errors = String(await ofAll((admin) => admin.info("errorstats")));
+    return ["MOVED", "ASK", "TRYAGAIN"].every((code) => errors.includes(`errorstat_${code}:`));
   }
+  await until(migrateAll, "the load to meet MOVED, ASK and TRYAGAIN");
   const [single, tiered] = await Promise.all(loads.map((each) => each.stop()));
   assert.deepEqual(
     [single, tiered],
     [{ store: await cluster.total("*single*") }, { store: (await cluster.total("*tiers*")) / 2 }],
   );
-  const errors = (await Promise.all(cluster.primaries.map((node) => node.admin.info("errorstats")))).join();
-  for (const code of ["MOVED", "ASK", "TRYAGAIN"]) assert.match(errors, new RegExp(`errorstat_${code}:`));
 });
 
 test("a slot that is stuck half-migrated fails its own checks in time, and no others", async (t) => {
   const [stderr, cluster] = [stderrOf(t), await started(t, startCluster())];
-  const limiter = limiterOn(storeFor(t, { cluster: cluster.urls, timeout: "600ms" }), {
+  const limiter = limiterOn(storeFor(t, { cluster: cluster.urls, timeout: "2s" }), {
     lockout: "1m",
     ...HUGE,
   });
@@ -115,13 +119,20 @@ for (const fail of ["stop", "freeze"]) {
       t,
       startCluster({ replica: true, config: ["cluster-require-full-coverage no"] }),
     );
-    const store = storeFor(t, { cluster: [cluster.urls[0]], timeout: "500ms" });
+    const store = storeFor(t, { cluster: [cluster.urls[0]], timeout: "1s" });
     const limiter = limiterOn(store, HUGE);
     await joined(limiter);
     const running = load(limiterOn(store, { name: "load", ...HUGE }), 60);
-    await sleep(200);
+    await until(
+      async () => (await cluster.nodes[3].admin.keys("*:load~*")).length,
+      "the load to reach the replica",
+    );
+    // The replica waits until the outage has been seen.
+    const holdBack = (answer) => cluster.nodes[3].admin.config("SET", "cluster-replica-no-failover", answer);
+    await holdBack("yes");
     await cluster.nodes[0][fail]();
     assert.deepEqual([await sweep(limiter), store.stats().connection], [["outage", "store"], "degraded"]);
+    await holdBack("no");
     await until(async () => (await cluster.nodes[3].admin.role())[0] === "master");
     await until(async () => String(await sweep(limiter)) === "store", "the new primary", 3000);
     const { store: decided, outage } = await running.stop();
@@ -134,10 +145,10 @@ for (const fail of ["stop", "freeze"]) {
 test("a planned cluster failover loses no check", async (t) => {
   const cluster = await started(t, startCluster({ replica: true }));
   const running = load(limiterOn(storeFor(t, { cluster: cluster.urls }), HUGE), 60);
-  await sleep(200);
+  await until(() => cluster.nodes[3].admin.dbsize(), "the load to reach the replica");
   await cluster.nodes[3].admin.cluster("FAILOVER");
   await until(async () => (await cluster.nodes[3].admin.role())[0] === "master");
-  await sleep(500);
+  await until(() => cluster.nodes[3].calls("eval", "evalsha"), "the load to reach the new primary");
   const sources = await running.stop();
   const counts = await Promise.all(cluster.nodes.slice(1).map((node) => node.total()));
   assert.deepEqual(sources, { store: counts[0] + counts[1] + counts[2] });

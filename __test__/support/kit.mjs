@@ -54,6 +54,32 @@ export async function roomInWindow(windowMs, needed) {
   if (left < needed) await sleep(left + 5);
 }
 
+/** Holds whoever awaits `wait()` until `open()`. `reached` resolves when the first has come. */
+export function gate() {
+  let arrive, open;
+  const reached = new Promise((resolve) => (arrive = resolve));
+  const opened = new Promise((resolve) => (open = resolve));
+  function wait() {
+    arrive();
+    return opened;
+  }
+  return { reached, wait, open };
+}
+
+/**
+ * For a result that is right only for a while, such as an answer from the refusal cache. It repeats `attempt`
+ * until one takes less than `limitMs`, and resolves to that one's result, which must be truthy.
+ */
+export const quickly = (limitMs, attempt) =>
+  until(async () => {
+    const start = performance.now();
+    const result = await attempt();
+    return performance.now() - start < limitMs && result;
+  }, `an attempt of under ${limitMs} ms`);
+
+/** The number of the fixed window that the clock is in. */
+export const windowNow = (windowMs) => Math.floor(Date.now() / windowMs);
+
 /** Waits until the limiter's checks reach Redis, charging a key of its own. */
 export const joined = (limiter, limitMs) =>
   until(async () => (await limiter.consume("probe", { cost: 0 })).source === "store", "Redis", limitMs);

@@ -4,8 +4,8 @@ import { connect, createServer } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 
 /**
- * `hooks.request` and `hooks.reply` see each chunk with its link, and may return false to swallow it or a
- * number of milliseconds to delay it. Order is kept.
+ * `hooks.request` and `hooks.reply` see each chunk with its link, and may return false to swallow it, a
+ * number of milliseconds to delay it, or a promise to hold it until that resolves. Order is kept.
  */
 export async function startProxy(port, hooks = {}) {
   const links = new Set();
@@ -25,7 +25,7 @@ export async function startProxy(port, hooks = {}) {
       let order = Promise.resolve();
       from.on("data", (chunk) => {
         const verdict = link.silent ? false : hooks[hook]?.(chunk, link);
-        const due = verdict > 0 && sleep(verdict);
+        const due = verdict > 0 ? sleep(verdict) : verdict;
         if (verdict !== false) order = order.then(() => due).then(() => to.write(chunk));
       });
       from.on("error", link.drop).on("close", link.drop);
