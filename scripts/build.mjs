@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { install, root, run } from "./run.mjs";
 
 install();
-const binding = ["--output-dir", "native", "--js", "binding.js", "--dts", "binding.d.ts"];
+const binding = ["--output-dir", "native", "--js", "binding.js", "--dts", "binding.d.ts", "--no-const-enum"];
 run("napi", ["build", "--release", "--platform", ...binding, ...process.argv.slice(2), "--", "--locked"]);
 rmSync(join(root, "dist"), { recursive: true, force: true });
 run("tsc", []);

@@ -14,7 +14,7 @@ pub enum Address {
 
 impl Address {
     pub fn parse(text: &[u8], ipv6_subnet: u8) -> Self {
-        match str::from_utf8(text).ok().and_then(parse_ip) {
+        match str::from_utf8(text).ok().and_then(parse_ip).map(unwrap_ipv4) {
             Some(IpAddr::V4(ip)) => Self::V4(ip),
             Some(IpAddr::V6(ip)) => {
                 Ipv6Net::new(ip, ipv6_subnet).map_or(Self::Unknown, |net| Self::V6(net.trunc()))
@@ -44,6 +44,25 @@ impl Address {
             Self::Unknown => None,
         }
     }
+}
+
+/// The IPv4 client behind a translator or a tunnel. Their IPv6 network is shared by strangers, or is the client's
+/// to vary.
+fn unwrap_ipv4(ip: IpAddr) -> IpAddr {
+    let IpAddr::V6(v6) = ip else { return ip };
+    let bits = v6.to_bits();
+    let inner = match v6.segments() {
+        // NAT64, RFC 6052.
+        [0x64, 0xff9b, 0, 0, 0, 0, ..] => bits,
+        // IPv4-compatible, which leaves out `::` and `::1`.
+        [0, 0, 0, 0, 0, 0, ..] if bits > 1 => bits,
+        // Teredo ends with the address, inverted.
+        [0x2001, 0, ..] => !bits,
+        // 6to4.
+        [0x2002, ..] => bits >> 80,
+        _ => return ip,
+    };
+    Ipv4Addr::from_bits(inner as u32).into()
 }
 
 /// Drops spaces, quotes, a port, brackets and a zone. An IPv4-mapped address is IPv4.
@@ -94,6 +113,22 @@ mod tests {
     }
 
     #[test]
+    fn only_translated_and_tunnelled_addresses_are_their_ipv4_client() {
+        for (text, client) in [
+            ("64:ff9b::c000:201", "192.0.2.1"),
+            ("::1.2.3.4", "1.2.3.4"),
+            ("2001:0:4136:e378:8000:63bf:3fff:fdd2", "192.0.2.45"),
+            ("2002:c000:204:1::9", "192.0.2.4"),
+            ("::", "::/56"),
+            ("::1", "::/56"),
+            ("64:ff9b:1::c000:201", "64:ff9b:1::/56"),
+            ("2001:db8::5efe:192.0.2.1", "2001:db8::/56"),
+        ] {
+            assert_eq!(stored(text), client, "{text}");
+        }
+    }
+
+    #[test]
     fn a_mapped_range_is_ipv4() {
         assert_eq!(parse_range("::ffff:10.0.0.0/104"), parse_range(" 10.0.0.0/8 "));
     }
@@ -119,6 +154,7 @@ mod tests {
         #[test]
         fn every_address_of_an_ipv6_network_is_one_client(network in 1..1u128 << 56, host in 0..1u128 << 72) {
             let ip = Ipv6Addr::from(network << 72 | host);
+            prop_assume!(unwrap_ipv4(ip.into()) == ip);
             for text in [format!("{ip}").to_uppercase(), format!("[{ip}]:443"), format!("{ip}%eth0")] {
                 prop_assert_eq!(stored(&text), format!("{}/56", Ipv6Addr::from(network << 72)));
             }

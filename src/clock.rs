@@ -1,31 +1,75 @@
-//! This process's time.
+//! The units of time. Time is always an argument: only the binding and the Redis driver call [`now`].
 
+use derive_more::{Add, AddAssign, Div, Mul, Rem, Sub};
+use serde::{Deserialize, Serialize};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-/// A span, or a point counted from the Unix epoch.
-pub type Millis = u64;
-/// A point on this process's clock, for deadlines and latency.
-pub type Micros = u64;
+/// What windows are measured in: a span, or a point counted from the Unix epoch.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Deserialize,
+    Serialize,
+    Add,
+    AddAssign,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+)]
+pub struct Millis(pub u64);
 
-/// A timer this late means that the whole process stood still, which says nothing about Redis.
-pub const STALL: Micros = 50_000;
+/// What deadlines and round trips are measured in: a span, or a point on this process's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Add, AddAssign, Sub, Mul, Div)]
+pub struct Micros(pub u64);
+
+impl Millis {
+    pub const ZERO: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
+
+    pub const fn micros(self) -> Micros {
+        Micros(self.0.saturating_mul(1000))
+    }
+
+    /// Which window since the epoch this time falls in.
+    pub const fn bucket(self, window: Self) -> u64 {
+        self.0 / window.0
+    }
+
+    pub const fn saturating_sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
+impl Micros {
+    pub const ZERO: Self = Self(0);
+
+    pub const fn millis(self) -> Millis {
+        Millis(self.0 / 1000)
+    }
+
+    pub const fn duration(self) -> Duration {
+        Duration::from_micros(self.0)
+    }
+
+    pub const fn saturating_sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
 
 /// The wall clock is read once. From then on time is monotonic, so setting the clock opens no window.
-static START: LazyLock<(Instant, Micros)> = LazyLock::new(|| {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    (Instant::now(), micros(since_epoch))
-});
+static START: LazyLock<(Instant, Duration)> =
+    LazyLock::new(|| (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()));
 
 pub fn now() -> Micros {
     let (instant, epoch) = *START;
-    epoch + micros(instant.elapsed())
-}
-
-pub const fn micros(span: Duration) -> Micros {
-    span.as_secs() * 1_000_000 + span.subsec_micros() as u64
-}
-
-pub const fn millis(time: Micros) -> Millis {
-    time / 1000
+    let time = epoch + instant.elapsed();
+    Micros(time.as_secs() * 1_000_000 + u64::from(time.subsec_micros()))
 }

@@ -2,7 +2,7 @@
 
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::Millis;
-use crate::policy::{PerTier, Policy};
+use crate::policy::{Claim, PerTier, Policy};
 
 /// The wait of a cost that can never fit.
 pub const NEVER: Millis = Millis::MAX;
@@ -25,11 +25,8 @@ pub struct Figures {
 
 impl Reading {
     pub fn unused(policy: &Policy, at: Millis) -> Self {
-        Self {
-            at,
-            locked_until: 0,
-            usage: policy.tiers.iter().map(|tier| Usage::none(tier.algorithm)).collect(),
-        }
+        let usage = policy.tiers.iter().map(|tier| Usage::none(tier.algorithm)).collect();
+        Self { at, locked_until: Millis::ZERO, usage }
     }
 
     pub fn advance(&mut self, policy: &Policy, to: Millis) {
@@ -46,40 +43,62 @@ impl Reading {
         self.locked_until.saturating_sub(self.at)
     }
 
-    /// Each tier's usage, with its terms under these values of `max`.
+    pub fn is_locked(&self) -> bool {
+        self.locked_until > self.at
+    }
+
+    /// Until every tier is whole again.
+    #[inline]
+    pub fn reset(&self, policy: &Policy) -> Millis {
+        let tiers = self.usage.iter().zip(&policy.tiers);
+        tiers.map(|(usage, tier)| usage.reset(tier.window, self.at)).max().unwrap_or_default()
+    }
+
+    /// Each tier's usage, with its terms for one check.
+    #[inline]
     pub fn tiers<'a>(
         &'a self,
         policy: &'a Policy,
-        max: &'a [u64],
+        claims: &'a [Claim],
     ) -> impl Iterator<Item = (&'a Usage, Terms)> {
-        self.usage.iter().zip(policy.tiers.iter().zip(max).map(|(tier, max)| tier.terms(*max)))
+        self.usage.iter().zip(policy.terms(claims))
     }
 
-    pub fn admits(&self, policy: &Policy, max: &[u64], cost: u64) -> bool {
-        self.lock() == 0 && self.tiers(policy, max).all(|(usage, terms)| usage.fits(cost, terms, self.at))
+    #[inline]
+    pub fn admits(&self, policy: &Policy, claims: &[Claim]) -> bool {
+        !self.is_locked() && self.tiers(policy, claims).all(|(usage, terms)| usage.fits(terms, self.at))
     }
 
-    pub fn charge(&mut self, policy: &Policy, max: &[u64], cost: u64) {
-        for ((usage, tier), max) in self.usage.iter_mut().zip(&policy.tiers).zip(max).filter(|_| cost > 0) {
-            usage.charge(cost, tier.terms(*max), self.at);
+    #[inline]
+    pub fn charge(&mut self, policy: &Policy, claims: &[Claim]) {
+        for (usage, terms) in self.usage.iter_mut().zip(policy.terms(claims)) {
+            if terms.cost > 0 {
+                usage.charge(terms, self.at);
+            }
         }
     }
 
-    /// Until `cost` fits one tier, leaving the lock aside. `None` if this reading cannot tell.
-    pub fn wait(&self, usage: &Usage, terms: Terms, cost: u64) -> Option<Millis> {
-        match usage.excess(cost, terms, self.at) {
-            _ if !terms.can_fit(cost) => Some(NEVER),
-            0 => Some(0),
+    /// Until the cost fits one tier, leaving the lock aside. `None` if this reading cannot tell: a log's
+    /// summary knows the wait of one cost only.
+    pub fn exact_wait(&self, usage: &Usage, terms: Terms) -> Option<Millis> {
+        match usage.excess(terms, self.at) {
+            _ if !terms.can_fit() => Some(NEVER),
+            0 => Some(Millis::ZERO),
             excess => usage.wait(excess, terms.window, self.at),
         }
     }
 
-    /// One tier's figures after a check that was admitted, or that was refused at `refused_cost`.
+    /// The exact wait, or else the longest that it can be.
+    pub fn wait(&self, usage: &Usage, terms: Terms) -> Millis {
+        self.exact_wait(usage, terms).unwrap_or_else(|| usage.reset(terms.window, self.at))
+    }
+
+    /// One tier's figures after a check.
     #[inline]
-    pub fn figures(&self, usage: &Usage, terms: Terms, refused_cost: Option<u64>) -> Figures {
-        let figures = self.unlocked_figures(usage, terms, refused_cost);
+    pub fn figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
+        let figures = self.unlocked_figures(usage, terms, allowed);
         match self.lock() {
-            0 => figures,
+            Millis::ZERO => figures,
             lock => Figures {
                 remaining: 0,
                 reset: figures.reset.max(lock),
@@ -90,12 +109,12 @@ impl Reading {
     }
 
     #[inline]
-    pub fn unlocked_figures(&self, usage: &Usage, terms: Terms, refused_cost: Option<u64>) -> Figures {
+    pub fn unlocked_figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
         Figures {
             limit: terms.capacity,
             remaining: terms.capacity.saturating_sub(usage.used(terms.window, self.at)),
             reset: usage.reset(terms.window, self.at),
-            wait: refused_cost.and_then(|cost| self.wait(usage, terms, cost)).unwrap_or(0),
+            wait: if allowed { Millis::ZERO } else { self.wait(usage, terms) },
         }
     }
 }

@@ -3,8 +3,7 @@
 use crate::clock::Millis;
 use crate::error::Invalid;
 
-const UNITS: [(Millis, &str); 5] =
-    [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
+const UNITS: [(u64, &str); 5] = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
 
 pub fn parse(text: &str) -> Result<Millis, Invalid> {
     let lower = text.trim().to_lowercase();
@@ -35,11 +34,11 @@ pub fn parse(text: &str) -> Result<Millis, Invalid> {
     if span.subsec_nanos() % 1_000_000 != 0 {
         return Err(Invalid::new("it is not a whole number of milliseconds"));
     }
-    Ok(span.as_millis().try_into().unwrap_or(Millis::MAX))
+    Ok(span.as_millis().try_into().map_or(Millis::MAX, Millis))
 }
 
 /// The stored form: the largest unit that divides the span, so 90 s is `90s` and 120 s is `2m`.
-pub fn label(span: Millis) -> String {
+pub fn label(Millis(span): Millis) -> String {
     let (size, unit) = UNITS.into_iter().find(|(size, _)| span.is_multiple_of(*size)).unwrap_or((1, "ms"));
     format!("{}{unit}", span / size)
 }
@@ -65,7 +64,7 @@ mod tests {
             ("15\u{a0}Minutes", 900_000),
             ("1 week", 604_800_000),
         ] {
-            assert_eq!(parse(text), Ok(span), "{text}");
+            assert_eq!(parse(text), Ok(Millis(span)), "{text}");
         }
     }
 
@@ -83,7 +82,7 @@ mod tests {
 
         #[test]
         fn a_label_reads_back(span in 1..40_000_000_000u64) {
-            prop_assert_eq!(parse(&label(span)), Ok(span));
+            prop_assert_eq!(parse(&label(Millis(span))), Ok(Millis(span)));
         }
 
         #[test]

@@ -1,53 +1,73 @@
-//! Answers every operation: from the refusal cache, else from the store, else by the outage policy.
+//! Answers every request: from the refusal cache, else from the store, else by `onStoreError`.
 //!
 //! An engine lives on its JS thread. Only the Redis store behind it has another.
 
-use crate::clock::{self, Micros, Millis};
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, OnStoreError, Reply, Request};
 use crate::decision::{Figures, Reading};
-use crate::key::{Id, Subject};
+use crate::key::Subject;
 use crate::refusals::Refusals;
-use crate::stats::{Counts, Stats, Traffic};
-use crate::store::memory::Memory;
-use crate::store::redis::{Event, Finished, Job, Redis};
-use crate::store::{Action, Done, OnStoreError, Op, RETRY_UNDONE, Undone};
+use crate::stats::{Counts, Stats};
+use crate::store::{Event, Failure, Finished, LocalStore, Store};
 use crate::table::{Entry, Table};
-use std::collections::HashMap;
 
-/// Checks that may wait for Redis at once. It is more than Redis answers within the default timeout.
-const MAX_PENDING: usize = 100_000;
-/// Resets that are remembered, and for how long, to void the refunds of decisions older than them.
-const RESETS_KEPT: (usize, Millis) = (50_000, 3_600_000);
+/// Requests that may wait for a remote store at once. It is more than Redis answers within the default timeout.
+pub const MAX_PENDING: usize = 100_000;
+/// When a check that could not be counted should be tried again.
+const RETRY_UNCOUNTED: Millis = Millis(1000);
+/// Resets are remembered so that they void the receipts from before them.
+const MAX_RESETS: usize = 50_000;
+const RESETS_KEPT_FOR: Millis = Millis(3_600_000);
 
-/// The numbers are those that ts/wire.ts reads.
+/// Who decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    Store = 0,
-    Cache = 1,
-    Outage = 2,
-    Overload = 3,
+    Store,
+    Cache,
+    Outage,
+    Overload,
+}
+
+impl Source {
+    pub const ALL: [Self; 4] = [Self::Store, Self::Cache, Self::Outage, Self::Overload];
 }
 
 /// Where answers go.
 pub trait Answers {
-    /// `at` is the time on the clock of whoever decided.
+    /// For an acquire or a peek. An admission's receipt is its costs, each of which ends at `at` plus its
+    /// tier's `reset`.
     fn decided(
         &mut self,
-        op: &Op,
+        request: &Request,
         allowed: bool,
         source: Source,
         at: Millis,
         tiers: impl Iterator<Item = Figures>,
     );
-    fn changed(&mut self, op: &Op, changed: bool, source: Source);
+    /// For a settlement, a block or a reset: whether it changed anything in the store.
+    fn changed(&mut self, request: &Request, changed: bool);
 }
 
-/// What a refund or a reset needs besides its operation.
-#[derive(Clone, Copy, Default)]
-pub struct Origin {
-    /// How many resets had been asked for when the refunded check was; for a reset, its own number.
-    pub resets: u64,
-    /// The refunded charge was made in this process, during an outage.
-    pub local: bool,
+pub struct Engine<A> {
+    store: Box<dyn Store>,
+    /// `None` for a store in this process, which cannot fail and is as quick as a cache.
+    backup: Option<Backup>,
+    resets: Table<Reset>,
+    pending: usize,
+    out: Output<A>,
+    events: Vec<Event>,
+}
+
+/// What this process knows without a remote store.
+struct Backup {
+    refusals: Refusals,
+    /// Counts during an outage.
+    local: Box<dyn LocalStore>,
+}
+
+struct Output<A> {
+    answers: A,
+    counts: Counts,
 }
 
 struct Reset {
@@ -61,221 +81,191 @@ impl Entry for Reset {
     }
 }
 
-pub struct Engine<A> {
-    out: Output<A>,
-    /// The store, or with Redis the one that stands in for it.
-    memory: Memory,
-    redis: Option<Redis>,
-    refusals: Refusals,
-    resets: Table<Reset>,
-    /// How many refunds and resets are on their way for a client. Refusals that they will outdate are not trusted.
-    freeing: HashMap<Id, u32>,
-    for_memory: Vec<Op>,
-    outgoing: Vec<Job>,
-    finished: Vec<Finished>,
-    pending: usize,
-}
-
-struct Output<A> {
-    answers: A,
-    counts: Counts,
-}
-
 impl<A: Answers> Engine<A> {
-    pub fn new(max_keys: usize, answers: A) -> Self {
+    /// A store that can fail needs a `local` one to stand in for it.
+    pub fn new(store: Box<dyn Store>, local: Option<Box<dyn LocalStore>>, answers: A) -> Self {
         Self {
-            out: Output { answers, counts: Counts::default() },
-            memory: Memory::new(max_keys),
-            redis: None,
-            refusals: Refusals::new(),
-            resets: Table::new(RESETS_KEPT.0),
-            freeing: HashMap::new(),
-            for_memory: Vec::new(),
-            outgoing: Vec::new(),
-            finished: Vec::new(),
+            store,
+            backup: local.map(|local| Backup { refusals: Refusals::new(), local }),
+            resets: Table::new(MAX_RESETS),
             pending: 0,
+            out: Output { answers, counts: Counts::default() },
+            events: Vec::new(),
         }
-    }
-
-    pub fn count_in(&mut self, redis: Redis) {
-        self.redis = Some(redis);
     }
 
     pub fn answers(&mut self) -> &mut A {
         &mut self.out.answers
     }
 
-    /// Operations that wait for Redis.
+    pub fn events(&mut self) -> &mut Vec<Event> {
+        &mut self.events
+    }
+
+    /// Requests that wait for the store.
     pub fn pending(&self) -> usize {
         self.pending
     }
 
-    /// Answers the operation now, or holds it for the next `exchange`.
+    /// Answers the request now, or holds it for the next `exchange`.
     #[inline]
-    pub fn submit(&mut self, op: Op, subject: Subject, origin: Origin, now: Micros) {
-        if op.action.frees() && !self.order_change(&op, origin, clock::millis(now)) {
-            return self.out.answers.changed(&op, false, Source::Store);
+    pub fn submit(&mut self, mut request: Request, subject: Subject, now: Micros) {
+        if self.is_voided(&request, now.millis()) {
+            return self.out.answers.changed(&request, false);
         }
-        let Some(hash_keys) = self.redis.as_ref().filter(|_| !origin.local).map(Redis::hash_keys) else {
-            return self.for_memory.push(op);
-        };
-        match op.action {
-            Action::Consume => {
-                if self
-                    .refusals
-                    .recent(&op, now, |reading| self.out.checked(&op, false, reading, Source::Cache))
-                {
-                    return;
-                }
+        if let Some(backup) = &mut self.backup {
+            if backup.answer_early(&request, now, &mut self.out) {
+                return;
             }
-            Action::Peek => {}
-            Action::Block | Action::Refund => self.refusals.doubt(&op, now),
-            Action::Reset => self.reset_here(&op, now),
-        }
-        if self.pending >= MAX_PENDING {
-            return self.undone(&op, Undone::Overload, now);
-        }
-        if op.action.frees() {
-            *self.freeing.entry(op.id).or_default() += 1;
+            if self.pending >= MAX_PENDING {
+                return backup.stand_in(&request, Failure::Overload, now, &mut self.out);
+            }
+            request.client = self.store.client(request.id, subject);
         }
         self.pending += 1;
-        // A hot key is digested once for its whole run.
-        let known = self.outgoing.last().and_then(|job| job.client_of(op.id));
-        self.outgoing.push(Job::new(op, known.unwrap_or_else(|| subject.client(hash_keys)), now));
+        self.store.submit(request);
     }
 
-    /// Forgets what this process knows of a client while Redis is the store.
-    fn reset_here(&mut self, op: &Op, now: Micros) {
-        self.refusals.forget(op);
-        self.memory.run(op, clock::millis(now), |_| ());
-    }
-
-    /// Notes a reset. False for a refund whose charge a reset has wiped: it would free someone else's.
-    fn order_change(&mut self, op: &Op, origin: Origin, now: Millis) -> bool {
-        if op.action == Action::Refund {
-            return self.resets.update(op.id, now, |reset| reset.number <= origin.resets).unwrap_or(true);
-        }
-        self.resets.remove(op.id);
-        self.resets.insert(op.id, Reset { number: origin.resets, expires: now + RESETS_KEPT.1 }, now);
-        true
-    }
-
-    /// Hands each store what is held for it, and answers what they have finished.
-    pub fn exchange(&mut self, now: Micros, events: &mut Vec<Event>) {
-        self.memory.warm(&self.for_memory);
-        for op in &self.for_memory {
-            self.memory.run(op, clock::millis(now), |done| self.out.done(op, done, Source::Store));
-        }
-        self.for_memory.clear();
-        let Some(redis) = &self.redis else { return };
-        let mut finished = std::mem::take(&mut self.finished);
-        redis.exchange(&mut self.outgoing, &mut finished, events);
-        self.pending -= finished.len();
-        for Finished { op, outcome, at } in finished.drain(..) {
-            if op.action.frees()
-                && let Some(count) = self.freeing.remove(&op.id).filter(|count| *count > 1)
-            {
-                self.freeing.insert(op.id, count - 1);
-            }
-            match &outcome {
-                Ok(done) => {
-                    self.learn(&op, done, at);
-                    self.out.done(&op, done.map(|reading| reading), Source::Store);
+    /// Hands the store what is held for it, and answers what it has finished.
+    pub fn exchange(&mut self, now: Micros) {
+        self.store.exchange(now, &mut self.events, &mut |Finished { request, outcome, at }| {
+            self.pending -= 1;
+            match (outcome, &mut self.backup) {
+                (Ok(reply), None) => self.out.reply(request, reply, Source::Store),
+                (Ok(reply), Some(backup)) => {
+                    backup.refusals.learn(request, &reply, at);
+                    self.out.reply(request, reply, Source::Store);
                 }
-                Err(why) => self.undone(&op, *why, now),
+                (Err(failure), Some(backup)) => backup.stand_in(request, failure, now, &mut self.out),
+                (Err(_), None) => self.out.uncounted(request, Source::Outage, now.millis()),
             }
+        });
+        if let Some(backup) = &mut self.backup {
+            backup.local.take_events(&mut self.events);
         }
-        self.finished = finished;
     }
 
+    /// Notes a reset. True for a settlement whose charge a reset has wiped: it would free someone else's.
     #[inline]
-    fn learn(&mut self, op: &Op, done: &Done, at: Micros) {
-        match done {
-            Done::Checked { admitted: false, reading } => {
-                self.refusals.remember(op, reading, at);
-                if self.freeing.contains_key(&op.id) {
-                    self.refusals.doubt(op, at);
-                }
+    fn is_voided(&mut self, request: &Request, now: Millis) -> bool {
+        match request.command {
+            Command::Settle(ref settlement) => {
+                let is_later = |reset: &mut Reset| reset.number > settlement.receipt.resets;
+                self.resets.update(request.id, now, is_later).unwrap_or(false)
             }
-            _ if op.action == Action::Refund => self.refusals.doubt(op, at),
-            _ => self.refusals.forget(op),
+            Command::Reset { number } => {
+                self.resets.remove(request.id);
+                self.resets.insert(request.id, Reset { number, expires: now + RESETS_KEPT_FOR }, now);
+                false
+            }
+            Command::Acquire(_) | Command::Peek(_) | Command::Block { .. } => false,
         }
     }
 
-    fn undone(&mut self, op: &Op, why: Undone, now: Micros) {
-        let (policy, at) = (&op.limiter.scope.policy, clock::millis(now));
-        let source = if why == Undone::Outage { Source::Outage } else { Source::Overload };
-        match op.action {
-            Action::Refund | Action::Reset => {
-                // Again, since the checks before it have only now been counted here.
-                if op.action == Action::Reset {
-                    self.reset_here(op, now);
-                }
-                return self.out.answers.changed(op, false, source);
-            }
-            Action::Block => {
-                return self.memory.run(op, at, |done| {
-                    if let Done::Checked { reading, .. } = done {
-                        self.refusals.remember_block(op, reading, now);
-                    }
-                    self.out.done(op, done, source)
-                });
-            }
-            Action::Consume | Action::Peek => {}
-        }
-        if self.refusals.standing(op, now, |reading| self.out.checked(op, false, reading, Source::Cache)) {
-            return;
-        }
-        let mut reading = Reading::unused(policy, at);
-        match (why, op.limiter.on_store_error) {
-            (Undone::Outage, OnStoreError::Local) => {
-                self.memory.run(op, at, |done| self.out.done(op, done, source))
-            }
-            (Undone::Outage, OnStoreError::Allow) => {
-                self.out.checked(op, reading.admits(policy, &op.per_tier, op.cost()), &reading, source)
-            }
-            (Undone::Outage, OnStoreError::Deny) | (Undone::Overload, _) => {
-                reading.locked_until = at + RETRY_UNDONE;
-                self.out.checked(op, false, &reading, source);
-            }
-        }
+    #[cfg(test)]
+    pub fn is_bounded(&self) -> bool {
+        let refusals = self.backup.as_ref().is_none_or(|backup| backup.refusals.is_bounded_by(self.pending));
+        refusals && self.pending <= MAX_PENDING && self.resets.len() <= MAX_RESETS
     }
 
     pub fn stats(&self) -> Stats {
-        let in_memory = || Traffic { connection: "memory", ..Traffic::default() };
-        Stats {
-            counts: self.out.counts,
-            traffic: self.redis.as_ref().map_or_else(in_memory, Redis::traffic),
-            pending: self.pending,
-            local_keys: self.memory.len(),
+        let mut traffic = self.store.traffic();
+        traffic.local_keys += self.backup.as_ref().map_or(0, |backup| backup.local.traffic().local_keys);
+        Stats { counts: self.out.counts, traffic, pending: self.pending }
+    }
+}
+
+impl Backup {
+    /// True if the request needs no trip to the store.
+    #[inline]
+    fn answer_early(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) -> bool {
+        match &request.command {
+            Command::Acquire(_) => {
+                return self
+                    .refusals
+                    .recent(request, now, |known| out.decide(request, false, known, Source::Cache));
+            }
+            Command::Settle(settlement) if settlement.receipt.local => {
+                self.count_locally(request, now, out);
+                return true;
+            }
+            Command::Reset { .. } => self.local.run(request, now.millis(), &mut |_| ()),
+            Command::Peek(_) | Command::Settle(_) | Command::Block { .. } => {}
         }
+        self.refusals.sent(request, now);
+        false
+    }
+
+    /// Answers a request that the store did not.
+    fn stand_in(&mut self, request: &Request, failure: Failure, now: Micros, out: &mut Output<impl Answers>) {
+        self.refusals.failed(request);
+        match request.command {
+            Command::Acquire(_) | Command::Peek(_) => return self.check(request, failure, now, out),
+            Command::Settle(_) => {}
+            Command::Block { span, .. } => {
+                self.refusals.block(request, span, now);
+                self.local.run(request, now.millis(), &mut |_| ());
+            }
+            // Again, since the checks before it have only now been counted here.
+            Command::Reset { .. } => self.local.run(request, now.millis(), &mut |_| ()),
+        }
+        out.answers.changed(request, false);
+    }
+
+    fn check(&mut self, request: &Request, failure: Failure, now: Micros, out: &mut Output<impl Answers>) {
+        if self.refusals.standing(request, now, |known| out.decide(request, false, known, Source::Cache)) {
+            return;
+        }
+        match (failure, request.limiter.on_store_error) {
+            (Failure::Overload, _) => out.uncounted(request, Source::Overload, now.millis()),
+            (Failure::Outage, OnStoreError::Deny) => out.uncounted(request, Source::Outage, now.millis()),
+            (Failure::Outage, OnStoreError::Allow) => {
+                let reading = Reading::unused(request.policy(), now.millis());
+                let fits = reading.admits(request.policy(), request.command.claims());
+                out.decide(request, fits, &reading, Source::Outage);
+            }
+            (Failure::Outage, OnStoreError::Local) => self.count_locally(request, now, out),
+        }
+    }
+
+    fn count_locally(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) {
+        self.local.run(request, now.millis(), &mut |reply| out.reply(request, reply, Source::Outage));
     }
 }
 
 impl<A: Answers> Output<A> {
     #[inline]
-    fn done(&mut self, op: &Op, done: Done<&Reading>, source: Source) {
-        match done {
-            Done::Checked { admitted, reading } => self.checked(op, admitted, reading, source),
-            Done::Changed(changed) => self.answers.changed(op, changed, source),
+    fn reply(&mut self, request: &Request, reply: Reply<&Reading>, source: Source) {
+        match reply {
+            Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading } => {
+                self.decide(request, allowed, reading, source);
+            }
+            Reply::Settle { returned } => self.answers.changed(request, returned),
+            Reply::Block { .. } | Reply::Reset => self.answers.changed(request, true),
         }
     }
 
+    /// Refuses a check that nobody counted.
+    fn uncounted(&mut self, request: &Request, source: Source, now: Millis) {
+        let reading =
+            Reading { locked_until: now + RETRY_UNCOUNTED, ..Reading::unused(request.policy(), now) };
+        self.decide(request, false, &reading, source);
+    }
+
     #[inline]
-    fn checked(&mut self, op: &Op, allowed: bool, reading: &Reading, source: Source) {
-        if op.action == Action::Consume {
+    fn decide(&mut self, request: &Request, allowed: bool, reading: &Reading, source: Source) {
+        if let Command::Acquire(_) = request.command {
             self.counts.checks += 1;
             self.counts.refusals += u64::from(!allowed);
             self.counts.cache_hits += u64::from(source == Source::Cache);
             self.counts.outage_decisions += u64::from(source == Source::Outage);
             self.counts.overload_decisions += u64::from(source == Source::Overload);
         }
-        let refused_cost = (!allowed).then(|| op.cost());
-        let tiers = reading.tiers(&op.limiter.scope.policy, &op.per_tier);
-        let figures = tiers.map(|(usage, terms)| match op.limiter.sees_past_locks {
-            true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, None) },
-            false => reading.figures(usage, terms, refused_cost),
+        let tiers = reading.tiers(request.policy(), request.command.claims());
+        let figures = tiers.map(|(usage, terms)| match request.limiter.sees_past_locks {
+            true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
+            false => reading.figures(usage, terms, allowed),
         });
-        self.answers.decided(op, allowed, source, reading.at, figures);
+        self.answers.decided(request, allowed, source, reading.at, figures);
     }
 }

@@ -121,7 +121,7 @@ impl Scope {
         key.extend_from_slice(tail.as_bytes());
         if let Some(window) = window {
             key.push(b':');
-            key.extend_from_slice(itoa::Buffer::new().format(time / window).as_bytes());
+            key.extend_from_slice(itoa::Buffer::new().format(time.bucket(*window)).as_bytes());
         }
     }
 }
@@ -151,7 +151,7 @@ impl Owner {
         let scope = Scope::new(&name, policy);
         let mut written = Vec::new();
         let writes_it = scope.tails.iter().enumerate().any(|(part, (_, window))| {
-            let time = bucket.saturating_mul(window.unwrap_or(0));
+            let time = Millis(bucket.saturating_mul(window.unwrap_or_default().0));
             scope.write_key(&mut written, prefix, client.as_bytes(), part, time);
             written == key
         });
@@ -204,7 +204,7 @@ mod tests {
         let client = Subject::Text(&text).client(hash_keys);
         let key = |part| {
             let mut key = Vec::new();
-            scope.write_key(&mut key, "cooper:rl", &client, part, 1_792_592_580_000);
+            scope.write_key(&mut key, "cooper:rl", &client, part, Millis(1_792_592_580_000));
             key
         };
         (0..scope.policy.key_count()).map(key).collect()

@@ -1,6 +1,6 @@
 //! The counting core of cooper-rate-limit.
 //!
-//! Imports point one way: `binding`, `engine`, `store`, `algorithm`.
+//! Imports point one way: `binding`, `engine`, `store`, `algorithm`. docs/architecture.md has the picture.
 
 // Unit tests build without the binding, so that they need no Node.
 #![cfg_attr(test, allow(dead_code))]
@@ -10,13 +10,17 @@ mod algorithm;
 #[cfg(not(test))]
 mod binding;
 mod clock;
+mod command;
 mod decision;
 mod duration;
 mod engine;
 mod error;
+mod fair_queue;
 mod key;
 mod policy;
 mod refusals;
+#[cfg(test)]
+mod simulator;
 mod stats;
 mod store;
 mod table;

@@ -15,6 +15,13 @@ pub const MAX_TIERS: usize = 8;
 
 const LOCKOUT_MARK: &str = "lock";
 
+/// What one check asks of one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Claim {
+    pub cost: u64,
+    pub max: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Tier {
     pub window: Millis,
@@ -24,8 +31,9 @@ pub struct Tier {
 }
 
 impl Tier {
-    pub fn terms(&self, max: u64) -> Terms {
-        Terms { window: self.window, max, capacity: if max == 0 { 0 } else { self.burst.unwrap_or(max) } }
+    pub fn terms(&self, Claim { cost, max }: Claim) -> Terms {
+        let capacity = if max == 0 { 0 } else { self.burst.unwrap_or(max) };
+        Terms { window: self.window, cost, max, capacity }
     }
 
     /// `1m` for a fixed window, and `1m.sw`, `1m.sl` or `1m.tb` for the others.
@@ -48,9 +56,15 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Each tier as it applies to one check.
+    #[inline]
+    pub fn terms<'a>(&'a self, claims: &'a [Claim]) -> impl Iterator<Item = Terms> {
+        self.tiers.iter().zip(claims).map(|(tier, claim)| tier.terms(*claim))
+    }
+
     pub fn validate(&self) -> Result<(), Invalid> {
-        let sound =
-            (1..=MAX_TIERS).contains(&self.tiers.len()) && self.tiers.iter().all(|tier| tier.window > 0);
+        let sound = (1..=MAX_TIERS).contains(&self.tiers.len())
+            && self.tiers.iter().all(|tier| tier.window > Millis::ZERO);
         sound.then_some(()).ok_or_else(|| Invalid::new("a policy needs 1 to 8 tiers, each with a window"))
     }
 

@@ -1,147 +1,203 @@
-//! Remembers who was refused, so that a flood costs Redis almost nothing.
+//! Remembers who was refused, so that a flood costs Redis almost nothing and an outage frees nobody.
 //!
 //! It keeps the reading that led to the refusal, not the answer. Usage only grows without a refund or a
 //! reset, so whatever that reading refuses a moment later, at any cost or `max`, Redis would refuse too.
 
-use crate::clock::{self, Micros, Millis};
-use crate::decision::{NEVER, Reading};
-use crate::store::{Action, Op};
-use crate::table::{Entry, Table};
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Reply, Request};
+use crate::decision::Reading;
+use crate::key::Id;
+use crate::table::{Entry, Priority, Standing, Table};
+use std::collections::HashMap;
 
 /// About 10 MB when full.
 const CAPACITY: usize = 50_000;
 /// How long a reading is trusted while Redis answers, which bounds how late a reset elsewhere is seen.
-const TRUSTED_FOR: Micros = 1_000_000;
+const TRUSTED_FOR: Micros = Micros(1_000_000);
 /// From this age one check goes to Redis while the rest are still answered here, so that the whole flood
 /// does not reach Redis each time the reading runs out.
-const RENEWED_AFTER: Micros = 900_000;
+const RENEWED_AFTER: Micros = Micros(900_000);
 
-struct Known {
+struct Refusal {
     reading: Reading,
     /// The reading's time on the store's clock, and on ours.
     read_at: Millis,
     received: Micros,
-    renewing: bool,
-    /// False once Redis may know better. The reading then serves only in an outage.
-    current: bool,
+    trust: Trust,
+    standing: Standing,
     expires: Millis,
 }
 
-impl Entry for Box<Known> {
+#[derive(Clone, Copy, PartialEq)]
+enum Trust {
+    Fresh,
+    /// One check has gone to Redis for a new reading.
+    Renewing,
+    /// Redis may know better, so the reading serves only when Redis does not answer.
+    Outdated,
+}
+
+impl Entry for Box<Refusal> {
     fn expires(&self) -> Millis {
         self.expires
     }
+
+    fn priority(&self) -> Priority {
+        Priority { standing: self.standing, used: 0 }
+    }
 }
 
-impl Known {
-    fn advance(&mut self, op: &Op, now: Micros) {
-        let elapsed = clock::millis(now.saturating_sub(self.received));
-        self.reading.advance(&op.limiter.scope.policy, self.read_at + elapsed);
+impl Refusal {
+    /// Whether the reading refuses this check with the very wait that Redis would give.
+    fn refuses_exactly(&self, request: &Request) -> bool {
+        let (reading, policy) = (&self.reading, request.policy());
+        // Redis must see the refusal that starts a lockout.
+        if policy.lockout.is_some() && reading.locked_until == Millis::ZERO {
+            return false;
+        }
+        let longest =
+            reading.tiers(policy, request.command.claims()).try_fold(reading.lock(), |longest, tier| {
+                // A log cannot tell the wait of another cost, but that is never more than its window.
+                let covered = (reading.lock() >= tier.1.window).then_some(Millis::ZERO);
+                Some(longest.max(reading.exact_wait(tier.0, tier.1).or(covered)?))
+            });
+        longest > Some(Millis::ZERO)
     }
 
-    fn refuses(&self, op: &Op) -> bool {
-        longest_wait(&self.reading, op).is_some_and(|wait| wait > 0)
+    fn refuses(&self, request: &Request) -> bool {
+        let mut tiers = self.reading.tiers(request.policy(), request.command.claims());
+        self.reading.is_locked() || tiers.any(|(usage, terms)| self.reading.wait(usage, terms) > Millis::ZERO)
     }
 
     fn is_trusted(&mut self, now: Micros) -> bool {
-        match now.saturating_sub(self.received) {
-            _ if !self.current => false,
-            ..RENEWED_AFTER => true,
-            RENEWED_AFTER..TRUSTED_FOR => std::mem::replace(&mut self.renewing, true),
-            _ => false,
+        let age = now.saturating_sub(self.received);
+        if self.trust == Trust::Fresh && age >= RENEWED_AFTER {
+            self.trust = Trust::Renewing;
+            return false;
         }
+        self.trust != Trust::Outdated && age < TRUSTED_FOR
     }
-}
-
-/// `None` if the reading cannot tell, or if Redis must see this refusal to start a lockout.
-fn longest_wait(reading: &Reading, op: &Op) -> Option<Millis> {
-    let policy = &op.limiter.scope.policy;
-    if policy.lockout.is_some() && reading.locked_until == 0 {
-        return None;
-    }
-    let mut tiers = reading.tiers(policy, &op.per_tier);
-    tiers.try_fold(reading.lock(), |longest, (usage, terms)| {
-        // A log cannot tell the wait of another cost, but that is never more than its window.
-        let wait = reading.wait(usage, terms, op.cost()).or((reading.lock() >= terms.window).then_some(0))?;
-        Some(longest.max(wait))
-    })
 }
 
 pub struct Refusals {
-    table: Table<Box<Known>>,
+    table: Table<Box<Refusal>>,
+    /// How many settlements and resets are in flight for a client. They outdate any refusal that comes first.
+    freeing: HashMap<Id, u32>,
 }
 
 impl Refusals {
     pub fn new() -> Self {
-        Self { table: Table::new(CAPACITY) }
-    }
-
-    pub fn remember(&mut self, op: &Op, reading: &Reading, received: Micros) {
-        self.table.remove(op.id);
-        let wait = match longest_wait(reading, op) {
-            None => return,
-            Some(NEVER) => reading.lock().max(clock::millis(TRUSTED_FOR)),
-            Some(wait) => wait,
-        };
-        let now = clock::millis(received);
-        let known = Known {
-            reading: reading.clone(),
-            read_at: reading.at,
-            received,
-            renewing: false,
-            current: true,
-            expires: now + wait + 1,
-        };
-        self.table.insert(op.id, Box::new(known), now);
-    }
-
-    pub fn forget(&mut self, op: &Op) {
-        if self.table.len() > 0 {
-            self.table.remove(op.id);
-        }
-    }
-
-    /// For a refund or a block on its way: the usage may be out of date, but a lock still stands.
-    pub fn doubt(&mut self, op: &Op, now: Micros) {
-        self.table.update(op.id, clock::millis(now), |known| {
-            known.current = false;
-            if op.action != Action::Block {
-                let Reading { at, locked_until, .. } = known.reading;
-                known.reading = Reading { locked_until, ..Reading::unused(&op.limiter.scope.policy, at) };
-            }
-        });
-    }
-
-    /// Remembers a block that Redis could not be told of, unless a longer lock is known.
-    pub fn remember_block(&mut self, op: &Op, reading: &Reading, now: Micros) {
-        if !self.find(op, now, |_| (), |known| known.reading.lock() >= reading.lock()) {
-            self.remember(op, reading, now);
-        }
+        Self { table: Table::new(CAPACITY), freeing: HashMap::new() }
     }
 
     /// Hands `refuse` a reading that refuses this check, if a trusted one does.
     #[inline]
-    pub fn recent(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        self.find(op, now, refuse, |known| known.refuses(op) && known.is_trusted(now))
+    pub fn recent(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
+        let look = |known: &mut Refusal| {
+            (known.refuses_exactly(request) && known.is_trusted(now)).then(|| refuse(&known.reading))
+        };
+        self.update(request, now, look).flatten().is_some()
     }
 
-    /// The same for a reading of any age: in an outage, a known refusal or lock stands to its end.
-    pub fn standing(&mut self, op: &Op, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        self.find(op, now, refuse, |known| known.reading.lock() > 0 || known.refuses(op))
+    /// The same for a reading of any age: without Redis, a known refusal or lock stands to its end.
+    pub fn standing(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
+        let look = |known: &mut Refusal| known.refuses(request).then(|| refuse(&known.reading));
+        self.update(request, now, look).flatten().is_some()
+    }
+
+    /// A request is on its way to Redis. Only a reset lifts anything before its reply has come.
+    pub fn sent(&mut self, request: &Request, now: Micros) {
+        match request.command {
+            Command::Acquire(_) | Command::Peek(_) => return,
+            Command::Block { .. } => {}
+            Command::Settle(_) => *self.freeing.entry(request.id).or_default() += 1,
+            Command::Reset { .. } => {
+                *self.freeing.entry(request.id).or_default() += 1;
+                self.table.remove(request.id);
+            }
+        }
+        self.update(request, now, |known| known.trust = Trust::Outdated);
     }
 
     #[inline]
-    fn find(
-        &mut self,
-        op: &Op,
-        now: Micros,
-        found: impl FnOnce(&Reading),
-        wanted: impl FnOnce(&mut Known) -> bool,
-    ) -> bool {
-        let look = |known: &mut Box<Known>| {
-            known.advance(op, now);
-            wanted(known).then(|| found(&known.reading))
+    pub fn learn(&mut self, request: &Request, reply: &Reply<&Reading>, at: Micros) {
+        match *reply {
+            Reply::Acquire { admitted: true, .. } | Reply::Peek { fits: true, .. } => {
+                self.table.remove(request.id)
+            }
+            Reply::Acquire { reading, .. } | Reply::Peek { reading, .. } | Reply::Block { reading } => {
+                self.remember(request, reading.clone(), at);
+            }
+            Reply::Settle { returned: true } => {
+                // The usage is no longer known. A refund lifts no lock.
+                let unused = Reading::unused(request.policy(), Millis::ZERO).usage;
+                self.update(request, at, |known| known.reading.usage = unused);
+                self.landed(request);
+            }
+            Reply::Settle { returned: false } | Reply::Reset => self.landed(request),
+        }
+    }
+
+    /// Redis did not answer a request that was `sent`.
+    pub fn failed(&mut self, request: &Request) {
+        self.landed(request);
+    }
+
+    /// Adds a block that Redis could not be told of to what is known.
+    pub fn block(&mut self, request: &Request, span: Millis, now: Micros) {
+        let known = self.update(request, now, |known| known.reading.clone());
+        let mut reading = known.unwrap_or_else(|| Reading::unused(request.policy(), now.millis()));
+        reading.locked_until = reading.locked_until.max(reading.at + span);
+        self.remember(request, reading, now);
+    }
+
+    fn landed(&mut self, request: &Request) {
+        match request.command {
+            Command::Acquire(_) | Command::Peek(_) | Command::Block { .. } => return,
+            Command::Settle(_) => {}
+            Command::Reset { .. } => self.table.remove(request.id),
+        }
+        if let Some(count) = self.freeing.remove(&request.id).filter(|count| *count > 1) {
+            self.freeing.insert(request.id, count - 1);
+        }
+    }
+
+    fn remember(&mut self, request: &Request, reading: Reading, received: Micros) {
+        let (policy, now) = (request.policy(), received.millis());
+        let earlier = self.table.update(request.id, Millis::MAX, |known| known.standing);
+        let standing = match request.command {
+            _ if !reading.is_locked() => Standing::Spent,
+            Command::Block { .. } => Standing::Blocked,
+            _ => earlier.unwrap_or(Standing::Refused).max(Standing::Refused),
         };
-        self.table.len() > 0 && self.table.update(op.id, clock::millis(now), look).flatten().is_some()
+        let refusal = Refusal {
+            read_at: reading.at,
+            received,
+            trust: if self.freeing.contains_key(&request.id) { Trust::Outdated } else { Trust::Fresh },
+            standing,
+            expires: now + reading.reset(policy).max(reading.lock()).max(TRUSTED_FOR.millis()) + Millis(1),
+            reading,
+        };
+        self.table.insert(request.id, Box::new(refusal), now);
+    }
+
+    /// Runs `change` on what is known of the client, brought up to now.
+    #[inline]
+    fn update<R>(
+        &mut self,
+        request: &Request,
+        now: Micros,
+        change: impl FnOnce(&mut Refusal) -> R,
+    ) -> Option<R> {
+        self.table.update(request.id, now.millis(), |known| {
+            let elapsed = now.saturating_sub(known.received).millis();
+            known.reading.advance(request.policy(), known.read_at + elapsed);
+            change(known)
+        })
+    }
+
+    #[cfg(test)]
+    pub fn is_bounded_by(&self, pending: usize) -> bool {
+        self.table.len() <= CAPACITY && self.freeing.len() <= pending
     }
 }

@@ -1,6 +1,5 @@
 //! What a store has done since it was made.
 
-use crate::clock::Micros;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -41,7 +40,7 @@ impl Default for Histogram {
 }
 
 impl Histogram {
-    pub fn record(&mut self, value: Micros) {
+    pub fn record(&mut self, value: u64) {
         let shift = (value | 1).ilog2().saturating_sub(STEP_BITS);
         self.buckets[((shift << STEP_BITS) as u64 + (value >> shift)) as usize] += 1;
         self.count += 1;
@@ -79,6 +78,7 @@ pub struct Traffic {
     pub connection: &'static str,
     pub batch_size: Spread,
     pub latency_ms: Spread,
+    pub local_keys: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -89,7 +89,6 @@ pub struct Stats {
     #[serde(flatten)]
     pub traffic: Traffic,
     pub pending: usize,
-    pub local_keys: usize,
 }
 
 #[cfg(test)]

@@ -1,8 +1,12 @@
 //! A bounded map from clients to entries that expire. It serves the memory store and the engine's caches.
+//!
+//! A full table must still count a new client, so it first puts newcomers on probation, where nothing evicts
+//! them. The oldest of those then joins the main part, and the main part evicts its lowest priority.
 
 use crate::clock::Millis;
 use crate::key::Id;
 use hashbrown::HashTable;
+use std::collections::VecDeque;
 
 /// A shard of about this many entries grows, or is searched, in tens of microseconds.
 const SHARD_ENTRIES: usize = 4096;
@@ -11,70 +15,103 @@ const SHARD_ENTRIES: usize = 4096;
 const SWEPT_BUCKETS: usize = 8;
 /// Entries compared to choose one to evict.
 const SAMPLE: usize = 8;
+/// Probation takes a quarter of the table, up to this many, so that its one shard stays quick to grow.
+const MAX_PROBATION: usize = 50_000;
 
-/// What forgetting an entry would give its client. A lower standing always goes first.
+/// What forgetting an entry would give its client. A lower standing is always evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Under,
     Spent,
     Refused,
+    /// By a call to `block`, which no client can make.
+    Blocked,
 }
 
+/// How many entries have each standing.
+type Census = [usize; Standing::Blocked as usize + 1];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Worth {
+pub struct Priority {
     pub standing: Standing,
     /// Orders entries of one standing: the share of the budget that is used, in 255ths.
-    pub share: u8,
+    pub used: u8,
+}
+
+impl Priority {
+    pub const LOWEST: Self = Self { standing: Standing::Under, used: 0 };
 }
 
 pub trait Entry {
     fn expires(&self) -> Millis;
 
-    fn worth(&self) -> Worth {
-        Worth { standing: Standing::Under, share: 0 }
+    fn priority(&self) -> Priority {
+        Priority::LOWEST
     }
 }
 
 struct Shard<E> {
     /// An id is already a keyed hash, so it is its own hash here.
     entries: HashTable<(Id, E)>,
-    by_standing: [usize; 3],
+    census: Census,
     cursor: usize,
 }
 
 pub struct Table<E> {
+    /// The main part, and last the shard of those on probation.
     shards: Vec<Shard<E>>,
-    by_standing: [usize; 3],
+    /// Who was put on probation, oldest first. Some may have left since.
+    probation: VecDeque<Id>,
+    census: Census,
     capacity: usize,
+    evictions: u64,
 }
 
 impl<E: Entry> Table<E> {
     pub fn new(capacity: usize) -> Self {
-        let shard = |_| Shard { entries: HashTable::new(), by_standing: [0; 3], cursor: 0 };
-        let shards = (0..capacity.div_ceil(SHARD_ENTRIES).next_power_of_two()).map(shard).collect();
-        Self { shards, by_standing: [0; 3], capacity: capacity.max(1) }
+        let shard = |_| Shard { entries: HashTable::new(), census: Census::default(), cursor: 0 };
+        Self {
+            shards: (0..=capacity.div_ceil(SHARD_ENTRIES).next_power_of_two()).map(shard).collect(),
+            probation: VecDeque::new(),
+            census: Census::default(),
+            capacity: capacity.max(1),
+            evictions: 0,
+        }
     }
 
     /// Counts expired entries too, until they are swept.
     pub fn len(&self) -> usize {
-        self.by_standing.iter().sum()
+        self.census.iter().sum()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How many entries have been dropped before they expired.
+    pub fn evictions(&self) -> u64 {
+        self.evictions
+    }
+
+    fn probation_shard(&self) -> usize {
+        self.shards.len() - 1
     }
 
     /// Middle bits: the hash table takes its bucket from the low ones and its tag from the high ones.
-    fn shard_of(&self, id: Id) -> usize {
-        (id >> 32) as usize & (self.shards.len() - 1)
+    fn main_shard(&self, id: Id) -> usize {
+        (id >> 32) as usize & (self.probation_shard() - 1)
     }
 
     /// Runs `change` on the entry if there is one, expired or not. It is removed if that leaves it expired.
     #[inline]
     pub fn update<R>(&mut self, id: Id, now: Millis, change: impl FnOnce(&mut E) -> R) -> Option<R> {
-        let index = self.shard_of(id);
-        let shard = &mut self.shards[index];
-        let mut found = shard.entries.find_entry(id, |(other, _)| *other == id).ok()?;
+        let on_probation = self.shards[self.probation_shard()].contains(id);
+        let index = if on_probation { self.probation_shard() } else { self.main_shard(id) };
+        let mut found = self.shards[index].entries.find_entry(id, |(other, _)| *other == id).ok()?;
         let entry = &mut found.get_mut().1;
-        let before = entry.worth().standing;
+        let before = entry.priority().standing;
         let result = change(entry);
-        let after = (entry.expires() > now).then(|| entry.worth().standing);
+        let after = (entry.expires() > now).then(|| entry.priority().standing);
         if after != Some(before) {
             if after.is_none() {
                 found.remove();
@@ -84,66 +121,101 @@ impl<E: Entry> Table<E> {
         Some(result)
     }
 
-    pub fn contains(&self, id: Id) -> bool {
-        self.shards[self.shard_of(id)].entries.find(id, |(other, _)| *other == id).is_some()
+    /// Brings an entry into the CPU's cache.
+    pub fn prefetch(&self, id: Id) -> bool {
+        self.shards[self.main_shard(id)].contains(id)
     }
 
+    #[inline]
     pub fn remove(&mut self, id: Id) {
-        self.update(id, Millis::MAX, |_| ());
+        if self.len() > 0 {
+            self.update(id, Millis::MAX, |_| ());
+        }
     }
 
     /// The id must not be present.
     pub fn insert(&mut self, id: Id, entry: E, now: Millis) {
-        let index = self.shard_of(id);
-        self.sweep(index, now);
-        if self.len() >= self.capacity {
-            self.evict(index, now);
+        self.sweep(self.main_shard(id), now);
+        self.sweep(self.probation_shard(), now);
+        if self.len() < self.capacity {
+            return self.put(self.main_shard(id), id, entry);
         }
-        self.recount(index, None, Some(entry.worth().standing));
-        self.shards[index].entries.insert_unique(id, (id, entry), |(id, _)| *id);
+        if self.probation.len() >= (self.capacity / 4).clamp(2, MAX_PROBATION).min(self.capacity) {
+            self.end_oldest_probation();
+        }
+        self.evict(self.main_shard(id), now);
+        self.probation.push_back(id);
+        self.put(self.probation_shard(), id, entry);
+    }
+
+    fn put(&mut self, shard: usize, id: Id, entry: E) {
+        self.recount(shard, None, Some(entry.priority().standing));
+        self.shards[shard].entries.insert_unique(id, (id, entry), |(id, _)| *id);
+    }
+
+    fn end_oldest_probation(&mut self) {
+        let (shard, Some(id)) = (self.probation_shard(), self.probation.pop_front()) else { return };
+        if let Ok(found) = self.shards[shard].entries.find_entry(id, |(other, _)| *other == id) {
+            let ((_, entry), _) = found.remove();
+            self.recount(shard, Some(entry.priority().standing), None);
+            self.put(self.main_shard(id), id, entry);
+        }
     }
 
     fn recount(&mut self, shard: usize, from: Option<Standing>, to: Option<Standing>) {
-        for counts in [&mut self.by_standing, &mut self.shards[shard].by_standing] {
-            from.into_iter().for_each(|standing| counts[standing as usize] -= 1);
-            to.into_iter().for_each(|standing| counts[standing as usize] += 1);
+        for census in [&mut self.census, &mut self.shards[shard].census] {
+            from.into_iter().for_each(|standing| census[standing as usize] -= 1);
+            to.into_iter().for_each(|standing| census[standing as usize] += 1);
         }
     }
 
     fn sweep(&mut self, shard: usize, now: Millis) {
+        if self.shards[shard].entries.is_empty() {
+            return;
+        }
         for _ in 0..SWEPT_BUCKETS {
-            if let Some((id, _)) =
+            if let Some(&(id, _)) =
                 self.shards[shard].next_bucket().filter(|(_, entry)| entry.expires() <= now)
             {
-                let id = *id;
                 self.remove(id);
             }
         }
     }
 
-    /// Removes an expired entry if it meets one, else the cheapest of a few with the lowest standing.
+    /// Removes an expired entry if it meets one, else the lowest of a few with the main part's lowest standing.
     fn evict(&mut self, first_shard: usize, now: Millis) {
-        let Some(lowest) = self.by_standing.iter().position(|count| *count > 0) else { return };
-        let (before, after) = self.shards.split_at_mut(first_shard);
-        let Some(shard) = after.iter_mut().chain(before).find(|shard| shard.by_standing[lowest] > 0) else {
+        let Some((probation, main)) = self.shards.split_last_mut() else { return };
+        let Some(lowest) = (0..self.census.len()).find(|&at| self.census[at] > probation.census[at]) else {
             return;
         };
-        let wanted = SAMPLE.min(shard.by_standing[lowest]);
-        let (mut seen, mut found, mut cheapest) = (0, 0, None);
+        let (before, after) = main.split_at_mut(first_shard);
+        let Some(shard) = after.iter_mut().chain(before).find(|shard| shard.census[lowest] > 0) else {
+            return;
+        };
+        let wanted = SAMPLE.min(shard.census[lowest]);
+        let (mut seen, mut found, mut victim) = (0, 0, None);
         while found == 0 || (found < wanted && seen < 4 * SAMPLE) {
             let Some((id, entry)) = shard.next_bucket() else { continue };
-            let worth = (entry.expires() > now).then(|| entry.worth());
+            let priority = (entry.expires() > now).then(|| entry.priority());
             seen += 1;
-            if worth.is_none_or(|worth| worth.standing as usize == lowest) {
+            if priority.is_none_or(|priority| priority.standing as usize == lowest) {
                 found += 1;
-                cheapest = cheapest.into_iter().chain([(worth, entry.expires(), *id)]).min();
+                victim = victim.into_iter().chain([(priority, entry.expires(), *id)]).min();
             }
         }
-        cheapest.into_iter().for_each(|(_, _, id)| self.remove(id));
+        if let Some((priority, _, id)) = victim {
+            self.evictions += u64::from(priority.is_some());
+            self.remove(id);
+        }
     }
 }
 
 impl<E> Shard<E> {
+    #[inline]
+    fn contains(&self, id: Id) -> bool {
+        !self.entries.is_empty() && self.entries.find(id, |(other, _)| *other == id).is_some()
+    }
+
     fn next_bucket(&mut self) -> Option<&(Id, E)> {
         self.cursor = (self.cursor + 1) & (self.entries.num_buckets() - 1);
         self.entries.get_bucket(self.cursor)
@@ -153,6 +225,7 @@ impl<E> Shard<E> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use Standing::*;
     use siphasher::sip::SipHasher13;
 
     struct Plain(Millis, Standing);
@@ -162,8 +235,8 @@ mod tests {
             self.0
         }
 
-        fn worth(&self) -> Worth {
-            Worth { standing: self.1, share: 0 }
+        fn priority(&self) -> Priority {
+            Priority { standing: self.1, used: 0 }
         }
     }
 
@@ -171,22 +244,42 @@ mod tests {
         SipHasher13::new().hash(&n.to_le_bytes())
     }
 
+    fn fill(table: &mut Table<Plain>, ids: std::ops::Range<u64>, standing: Standing) {
+        ids.for_each(|n| table.insert(id(n), Plain(Millis(100), standing), Millis::ZERO));
+    }
+
+    fn holds(table: &mut Table<Plain>, mut ids: std::ops::Range<u64>) -> bool {
+        ids.all(|n| table.update(id(n), Millis::ZERO, |_| ()).is_some())
+    }
+
     #[test]
-    fn a_flood_evicts_no_refused_client_while_one_cheaper_entry_exists() {
-        for (capacity, flood) in [(3, Standing::Under), (10_000, Standing::Under), (10_000, Standing::Spent)]
-        {
-            let mut table = Table::new(capacity as usize);
-            (1..capacity).for_each(|n| table.insert(id(n), Plain(100, Standing::Refused), 0));
-            (capacity..capacity + 2000).for_each(|n| table.insert(id(n), Plain(100, flood), 0));
-            assert_eq!(table.len(), capacity as usize);
-            assert!((1..capacity).all(|n| table.update(id(n), 0, |_| ()).is_some()));
+    fn a_flood_evicts_nobody_of_a_higher_standing() {
+        for (kept, flood) in [(Spent, Under), (Refused, Spent), (Blocked, Refused)] {
+            for (capacity, outside_probation) in [(3, 1), (10_000, 7500)] {
+                let mut table = Table::new(capacity);
+                fill(&mut table, 0..outside_probation, kept);
+                fill(&mut table, 10_000..30_000, flood);
+                assert!(table.len() == capacity && holds(&mut table, 0..outside_probation));
+            }
+        }
+    }
+
+    #[test]
+    fn a_full_table_keeps_its_latest_newcomers_whoever_else_it_holds() {
+        for (capacity, probation) in [(1, 1), (2, 2), (10, 2), (10_000, 2500)] {
+            let mut table = Table::new(capacity);
+            fill(&mut table, 0..capacity as u64, Blocked);
+            fill(&mut table, 10_000..20_000, Under);
+            assert!(holds(&mut table, 20_000 - probation..20_000));
+            assert_eq!((table.len(), table.evictions()), (capacity, 10_000));
         }
     }
 
     #[test]
     fn expired_entries_make_room_before_the_table_is_full() {
         let mut table = Table::new(1_000_000);
-        (0..100_000).for_each(|n| table.insert(id(n), Plain(n + 1000, Standing::Refused), n));
+        (0..100_000).for_each(|n| table.insert(id(n), Plain(Millis(n + 1000), Refused), Millis(n)));
         assert!(table.len() < 3000, "{} entries for 1000 live clients", table.len());
+        assert_eq!(table.evictions(), 0);
     }
 }

@@ -1,6 +1,16 @@
 //! What the unit tests share.
 
+use crate::command::{Limiter, OnStoreError};
+use crate::key::{Name, Scope};
+use crate::policy::Policy;
 use proptest::test_runner::{Config, RngSeed};
+use std::sync::Arc;
+
+pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
+    let places = (0..policy.tiers.len()).collect();
+    let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
+    Arc::new(Limiter { scope, places, ipv6_subnet: 56, on_store_error, sees_past_locks: false })
+}
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` picks others.
 pub fn seeded(cases: u32) -> Config {

@@ -6,7 +6,18 @@ import type { Answer } from "./queue.js";
 import { Receipt } from "./receipt.js";
 import type { Handle } from "./store.js";
 import type { Decision, DecisionMessage } from "./types.js";
-import { Action, type Form, LONGEST_KEY, type Target } from "./wire.js";
+import {
+  Acquire,
+  Block,
+  type Check,
+  type Form,
+  LONGEST_KEY,
+  Peek,
+  type Request,
+  Reset,
+  Settle,
+  type Target,
+} from "./wire.js";
 
 export interface Name {
   text: string;
@@ -60,57 +71,49 @@ export class Counter implements Target {
   }
 
   consume(form: Form, key: string, cost: number, max: readonly number[]): Promise<Decision> {
-    const decided = this.#send(Action.consume, form, key, cost, max) as Promise<Decision>;
+    const decided = this.#check(Acquire, form, key, cost, max);
     return decisions.hasSubscribers ? this.#published(decided, cost) : decided;
   }
 
   peek(form: Form, key: string, max: readonly number[]): Promise<Decision> {
-    return this.#send(Action.peek, form, key, 1, max) as Promise<Decision>;
+    return this.#check(Peek, form, key, 1, max);
   }
 
-  async block(form: Form, key: string, span: number, max: readonly number[]): Promise<boolean> {
-    return ((await this.#send(Action.block, form, key, span, max)) as Decision).source === "store";
+  block(form: Form, key: string, span: number, max: readonly number[]): Promise<boolean> {
+    return this.#send({ command: Block, target: this, form, key, span, max });
   }
 
   reset(form: Form, key: string): Promise<boolean> {
-    this.store.queue.resets++;
-    return this.#send(Action.reset, form, key, 0, Array(this.tierCount).fill(0)) as Promise<boolean>;
+    return this.#send({ command: Reset, target: this, form, key, number: ++this.store.queue.resets });
   }
 
   /** The charge goes back to the counter that took it, whichever one is asked. */
   static async refund(decision: Decision): Promise<boolean> {
-    const charge = Receipt.redeem(decision);
-    if (charge === undefined || charge.amount === 0) return false;
-    const { form, key, amount, at, resets } = charge;
-    const ends = (decision.tiers ?? [decision]).map((tier) => at + tier.resetMs);
-    const action = decision.source === "outage" ? Action.localRefund : Action.refund;
-    const counter = charge.target as Counter;
+    const receipt = Receipt.redeem(decision);
+    if (receipt === undefined || receipt.cost === 0) return false;
+    const { form, key } = receipt;
+    const target = receipt.target as Counter;
     return (
-      !counter.store.closed && ((await counter.#send(action, form, key, amount, ends, resets)) as boolean)
+      !target.store.closed && target.#send<boolean>({ command: Settle, target, form, key, receipt, cost: 0 })
     );
   }
 
-  #send(
-    action: Action,
+  #check(
+    command: Check["command"],
     form: Form,
     key: string,
-    amount: number,
-    perTier: readonly number[],
-    resets = this.store.queue.resets,
-  ): Promise<Answer> {
+    cost: number,
+    max: readonly number[],
+  ): Promise<Decision> {
+    const { resets } = this.store.queue;
+    return this.#send({ command, target: this, form, key, cost, max, resets, ends: 0, local: false });
+  }
+
+  #send<Result extends Answer>(request: Request): Promise<Result> {
     if (this.store.closed)
       return Promise.reject(new RateLimitError("ERR_RATE_LIMIT_CLOSED", "The store is closed."));
-    if (key.length > LONGEST_KEY) return Promise.reject(tooLarge("The rate limit key", LONGEST_KEY));
-    return this.store.queue.push({
-      target: this,
-      action,
-      form,
-      key,
-      amount,
-      perTier,
-      resets,
-      at: Number.NaN,
-    });
+    if (request.key.length > LONGEST_KEY) return Promise.reject(tooLarge("The rate limit key", LONGEST_KEY));
+    return this.store.queue.push(request) as Promise<Result>;
   }
 
   async #published(decided: Promise<Decision>, cost: number): Promise<Decision> {

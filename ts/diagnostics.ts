@@ -7,7 +7,7 @@ export const decisions = channel("cooper-rate-limit:decision");
 const outages = channel("cooper-rate-limit:outage");
 
 export type Fault = Omit<Extract<OutageMessage, { type: "down" }>, "type">;
-export type StoreEvent = OutageMessage | ({ type: "key" } & Fault);
+export type StoreEvent = OutageMessage | ({ type: "key" } & Fault) | { type: "full"; maxKeys: number };
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -24,6 +24,14 @@ export function describeFault(fault: Fault): string {
 }
 
 export function announce(event: StoreEvent): void {
+  if (event.type === "full") {
+    report(
+      "WARN_RATE_LIMIT_STORE_FULL",
+      `The counters in memory have reached their limit of ${event.maxKeys} clients. To count newcomers, the store ` +
+        "now forgets others early, those who have used the least first. Raise maxKeys, or count in Redis.",
+    );
+    return;
+  }
   if (event.type === "key") {
     const message = `A key in Redis at ${event.server} cannot be counted in (${event.detail}).`;
     warnOnce("WARN_RATE_LIMIT_BAD_KEY", `${message} Its checks follow onStoreError.`, event.server);

@@ -1,13 +1,10 @@
-// Hands operations to Rust in batches, and settles their promises from its answers.
+// Hands requests to Rust in batches, and settles their promises from its answers.
 import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, type StoreEvent } from "./diagnostics.js";
 import { type Channel, native } from "./native.js";
 import { Receipt } from "./receipt.js";
 import type { Decision, StoreStats } from "./types.js";
-import { Action, HAS_EVENTS, MORE_ANSWERS, type Operation, Wire } from "./wire.js";
-
-/** A batch this full leaves at once, so that Redis works on it while JS writes the next. */
-const BATCH = 64;
+import { Acquire, BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
 
 /** When nothing is out, a batch leaves in a promise job, which is the one thing that fake timers leave alone. */
 const SOON = Promise.resolve();
@@ -30,42 +27,45 @@ const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) 
 export class Queue {
   /** How many resets have been asked for. It orders them against the checks that may be refunded. */
   resets = 0;
-  readonly #wire = new Wire(BATCH);
   readonly #channel: Channel;
   readonly #cross: () => void;
   /** By ticket. Rust bounds how many there are, by refusing what is past its limit. */
-  readonly #waiting: (Operation | undefined)[] = [];
+  readonly #waiting: (Request | undefined)[] = [];
   readonly #settlers: (Settle | undefined)[] = [];
   readonly #freeTickets: number[] = [];
+  /** The tickets of the next batch, and the length of their keys. */
+  readonly #batch = new Uint32Array(BATCH);
+  #batched = 0;
+  #keyUnits = 0;
   #leavesSoon = false;
   #leavesAtEndOfTurn = false;
 
   /** With `redisOptions`, `maxKeys` bounds what is counted here during an outage. */
   constructor(maxKeys: number, redisOptions?: string) {
-    const { operations, text, answers } = this.#wire;
-    this.#channel = new native.Channel(maxKeys, operations, text, answers);
+    this.#channel = new native.Channel(wire.requests, wire.text, wire.answers, maxKeys, redisOptions, () =>
+      this.#exchange(),
+    );
     this.#cross = this.#channel.exchanger();
-    if (redisOptions !== undefined) this.#channel.connect(redisOptions, () => this.#exchange());
   }
 
-  /** The index that operations name the limiter by, for as long as `owner` lives. */
+  /** The index that requests name the limiter by, for as long as `owner` lives. */
   addLimiter(owner: object, options: object): number {
     const index = this.#channel.addLimiter(JSON.stringify(options));
     limiters.register(owner, [this.#channel, index]);
     return index;
   }
 
-  push(operation: Operation): Promise<Answer> {
-    const wire = this.#wire;
-    if (!wire.fits(operation.key)) this.#exchange();
+  push(request: Request): Promise<Answer> {
+    if (this.#keyUnits + request.key.length > LONGEST_KEY) this.#exchange();
     const ticket = this.#freeTickets.pop() ?? this.#waiting.length;
     const answer = new Promise<Answer>(capture);
-    this.#waiting[ticket] = operation;
+    this.#waiting[ticket] = request;
     this.#settlers[ticket] = captured;
-    wire.write(ticket, operation);
-    if (wire.count === BATCH) {
+    this.#batch[this.#batched++] = ticket;
+    this.#keyUnits += request.key.length;
+    if (this.#batched === BATCH) {
       this.#exchange();
-    } else if (wire.count === 1) {
+    } else if (this.#batched === 1) {
       this.#schedule();
     }
     return answer;
@@ -92,7 +92,7 @@ export class Queue {
   }
 
   #schedule(): void {
-    const out = this.#waiting.length - this.#freeTickets.length > this.#wire.count;
+    const out = this.#waiting.length - this.#freeTickets.length > this.#batched;
     if (out && !this.#leavesAtEndOfTurn) {
       this.#leavesAtEndOfTurn = true;
       atEndOfTurn(this.#flushAtEndOfTurn);
@@ -104,43 +104,48 @@ export class Queue {
 
   readonly #flushSoon = (): void => {
     this.#leavesSoon = false;
-    if (this.#wire.count > 0) this.#exchange();
+    if (this.#batched > 0) this.#exchange();
   };
 
   readonly #flushAtEndOfTurn = (): void => {
     this.#leavesAtEndOfTurn = false;
-    if (this.#wire.count > 0) this.#exchange();
+    if (this.#batched > 0) this.#exchange();
   };
 
   /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
   #exchange(): void {
-    const wire = this.#wire;
     try {
-      let result: number;
+      for (let place = 0; place < this.#batched; place++) {
+        const ticket = this.#batch[place] as number;
+        wire.write(ticket, this.#waiting[ticket] as Request);
+      }
+      this.#batched = this.#keyUnits = 0;
       do {
-        result = wire.swap(this.#cross);
-        this.#settle(result & (MORE_ANSWERS - 1));
-      } while (result & MORE_ANSWERS);
-      if (result & HAS_EVENTS) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
+        wire.swap(this.#cross);
+        while (wire.hasAnswer) this.#settle(wire.next());
+      } while (wire.overflowed);
+      if (wire.hasEvents) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
     } catch (error) {
-      const failure = Promise.reject(error);
-      failure.catch(() => {});
-      for (const settle of this.#settlers) settle?.(failure);
+      this.#rejectAll(error);
     }
   }
 
-  #settle(numbers: number): void {
-    const wire = this.#wire;
-    while (wire.position <= numbers) {
-      const ticket = wire.next();
-      const settle = this.#settlers[ticket] as Settle;
-      const operation = this.#waiting[ticket] as Operation;
-      const answer = wire.read(operation);
-      if (operation.action === Action.consume && (answer as Decision).allowed)
-        new Receipt(answer as Decision, operation);
-      this.#waiting[ticket] = this.#settlers[ticket] = undefined;
-      this.#freeTickets.push(ticket);
-      settle(answer);
-    }
+  #settle(ticket: number): void {
+    const settle = this.#settlers[ticket] as Settle;
+    const request = this.#waiting[ticket] as Request;
+    const answer = wire.read(request);
+    if (request.command === Acquire && (answer as Decision).allowed) new Receipt(answer as Decision, request);
+    this.#waiting[ticket] = this.#settlers[ticket] = undefined;
+    this.#freeTickets.push(ticket);
+    settle(answer);
+  }
+
+  /** Nobody knows which requests Rust has taken, so all fail, and the queue starts afresh. */
+  #rejectAll(error: unknown): void {
+    const failure = Promise.reject(error);
+    failure.catch(() => {});
+    for (const settle of this.#settlers.splice(0)) settle?.(failure);
+    this.#waiting.length = this.#freeTickets.length = this.#batched = this.#keyUnits = 0;
+    this.#channel.abandon();
   }
 }

@@ -1,6 +1,6 @@
 // Ties an allowed decision to what it took, out of sight, so that the decision stays a plain object.
 import type { Decision } from "./types.js";
-import type { Operation } from "./wire.js";
+import type { Check } from "./wire.js";
 
 /** A constructor that returns its argument makes a subclass put its private fields on that object. */
 class Adopt {
@@ -12,15 +12,15 @@ class Adopt {
 
 /** A private field costs a fraction of a WeakMap entry, and a copy of the decision does not carry it. */
 export class Receipt extends Adopt {
-  #charge: Operation | undefined;
+  #charge: Check | undefined;
 
-  constructor(decision: Decision, charge: Operation) {
+  constructor(decision: Decision, charge: Check) {
     super(decision);
     this.#charge = charge;
   }
 
   /** The charge, the first time only. */
-  static redeem(decision: object): Operation | undefined {
+  static redeem(decision: object): Check | undefined {
     if (!(#charge in decision)) return undefined;
     const charge = decision.#charge;
     decision.#charge = undefined;

@@ -1,23 +1,25 @@
-// Operations and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
+// Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
+import type { CommandCode, KeyForm } from "../native/binding.js";
+import { native } from "./native.js";
 import type { Decision, Tier } from "./types.js";
 
-export const Action = { consume: 0, peek: 1, block: 2, refund: 3, reset: 4, localRefund: 5 } as const;
-export type Action = (typeof Action)[keyof typeof Action];
-
-/** How a key is read. `stored` is the client part of a key that a scan found. */
-export const Form = { text: 0, address: 1, stored: 2 } as const;
-export type Form = (typeof Form)[keyof typeof Form];
+export const { Acquire, Peek, Settle, Block, Reset } = native.CommandCode;
+export const Form = {
+  text: native.KeyForm.Text,
+  address: native.KeyForm.Address,
+  stored: native.KeyForm.Stored,
+};
+export type Form = KeyForm;
 
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
+/** A batch this full leaves at once, so that Redis works on it while JS writes the next. */
+export const BATCH = 64;
 
-/** Flags beside the count of answers. */
-export const MORE_ANSWERS = 1 << 20;
-export const HAS_EVENTS = 1 << 21;
-
-const SOURCES = ["store", "cache", "outage", "overload"] as const;
-const LONGEST_OPERATION = 7 + 8;
-/** Takes a full batch of answers with eight tiers each. */
+const { MORE_ANSWERS, HAS_EVENTS, MAX_TIERS } = native;
+const SOURCES = native.sourceNames() as Decision["source"][];
+const LONGEST_REQUEST = 7 + 3 * MAX_TIERS;
+/** Takes several full batches of answers with eight tiers each. */
 const ANSWER_NUMBERS = 8192;
 
 /** What the wire needs to know of a limiter. */
@@ -27,79 +29,112 @@ export interface Target {
   readonly listed: boolean;
 }
 
-export interface Operation {
+/** One number for all tiers, or one for each. */
+export type PerTier = number | readonly number[];
+const ofTier = (value: PerTier, tier: number): number =>
+  typeof value === "number" ? value : (value[tier] as number);
+
+interface About {
   readonly target: Target;
-  readonly action: Action;
   readonly form: Form;
   readonly key: string;
-  /** The cost, or the span of a block. */
-  readonly amount: number;
-  /** Each tier's `max`. For a refund: when the charge would have left that tier. */
-  readonly perTier: readonly number[];
-  /** How many resets the store had been asked for. */
-  readonly resets: number;
-  /** The store's time when it decided. */
-  at: number;
 }
 
-export class Wire {
-  readonly operations: Float64Array;
+/** Once it is admitted, an acquire is its own receipt. */
+export interface Check extends About {
+  readonly command: CommandCode.Acquire | CommandCode.Peek;
+  readonly cost: PerTier;
+  readonly max: readonly number[];
+  /** How many resets the store had been asked for before it. */
+  readonly resets: number;
+  /** When the charge would leave each tier by itself, on the store's clock. */
+  ends: PerTier;
+  /** It was counted in this process, during an outage. */
+  local: boolean;
+}
+
+export type Request =
+  | Check
+  | (About & { command: CommandCode.Settle; receipt: Check; cost: PerTier })
+  | (About & { command: CommandCode.Block; span: number; max: readonly number[] })
+  | (About & { command: CommandCode.Reset; number: number });
+
+/** It holds nothing between two exchanges, so all the stores of a thread share one. */
+class Wire {
+  readonly requests = new Float64Array(1 + BATCH * LONGEST_REQUEST);
   readonly text = new Uint16Array(LONGEST_KEY);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
-  /** Operations written. */
-  count = 0;
-  /** The next number of `answers` to read. */
-  position = 0;
   #numbers = 1;
   #units = 0;
+  /** The next number of `answers` to read, and the last. */
+  #position = 0;
+  #last = 0;
 
-  constructor(readonly capacity: number) {
-    this.operations = new Float64Array(1 + capacity * LONGEST_OPERATION);
-  }
-
-  fits(key: string): boolean {
-    return this.#units + key.length <= LONGEST_KEY;
-  }
-
-  write(ticket: number, operation: Operation): void {
-    const { operations, text } = this;
-    const { key, perTier } = operation;
+  write(ticket: number, request: Request): void {
+    const { requests, text } = this;
+    const { key, target } = request;
     let at = this.#numbers;
-    operations[at++] = ticket;
-    operations[at++] = operation.target.index;
-    operations[at++] = operation.action;
-    operations[at++] = operation.form;
-    operations[at++] = key.length;
-    operations[at++] = operation.amount;
-    operations[at++] = operation.resets;
-    for (let tier = 0; tier < perTier.length; tier++) operations[at++] = perTier[tier] as number;
+    requests[at++] = ticket;
+    requests[at++] = target.index;
+    requests[at++] = request.command;
+    requests[at++] = request.form;
+    requests[at++] = key.length;
+    if (request.command === Reset) {
+      requests[at++] = request.number;
+    } else if (request.command === Settle) {
+      requests[at++] = Number(request.receipt.local);
+      requests[at++] = request.receipt.resets;
+      for (let tier = 0; tier < target.tierCount; tier++) {
+        requests[at++] = ofTier(request.receipt.cost, tier);
+        requests[at++] = ofTier(request.receipt.ends, tier);
+        requests[at++] = ofTier(request.cost, tier);
+      }
+    } else {
+      if (request.command === Block) requests[at++] = request.span;
+      for (let tier = 0; tier < target.tierCount; tier++) {
+        requests[at++] = request.command === Block ? 1 : ofTier(request.cost, tier);
+        requests[at++] = request.max[tier] as number;
+      }
+    }
     const start = this.#units;
     for (let unit = 0; unit < key.length; unit++) text[start + unit] = key.charCodeAt(unit);
     this.#numbers = at;
     this.#units = start + key.length;
-    this.count++;
   }
 
-  /** Hands over what was written, and returns how many numbers came back, with the flags. */
-  swap(exchange: () => void): number {
-    this.operations[0] = this.#numbers - 1;
-    this.#numbers = this.position = 1;
-    this.#units = this.count = 0;
+  /** Hands over what was written, and takes answers. */
+  swap(exchange: () => void): void {
+    this.requests[0] = this.#numbers - 1;
+    this.#numbers = this.#position = 1;
+    this.#units = this.answers[0] = 0;
     exchange();
-    return (this.answers[0] as number) | 0;
+    this.#last = (this.answers[0] as number) & (MORE_ANSWERS - 1);
+  }
+
+  get hasAnswer(): boolean {
+    return this.#position <= this.#last;
+  }
+
+  /** Whether more answers were ready than the last swap could take. */
+  get overflowed(): boolean {
+    return ((this.answers[0] as number) & MORE_ANSWERS) !== 0;
+  }
+
+  get hasEvents(): boolean {
+    return ((this.answers[0] as number) & HAS_EVENTS) !== 0;
   }
 
   /** As a small integer where it is one, which V8 stores without allocating. */
   next(): number {
-    const number = this.answers[this.position++] as number;
+    const number = this.answers[this.#position++] as number;
     return (number | 0) === number ? number | 0 : number;
   }
 
   /** Reads the answer that follows a ticket. */
-  read(operation: Operation): Decision | boolean {
+  read(request: Request): Decision | boolean {
     const status = this.next();
-    if (operation.action > Action.block) return (status & 1) === 1;
-    operation.at = this.next();
+    if (request.command !== Acquire && request.command !== Peek) return status === 1;
+    const at = this.answers[this.#position++] as number;
     const decision: Decision = {
       allowed: (status & 1) === 1,
       limit: this.next(),
@@ -108,13 +143,15 @@ export class Wire {
       retryAfterMs: this.next(),
       source: SOURCES[status >> 1] as Decision["source"],
     };
-    if (operation.target.listed) decision.tiers = this.#tiers(operation.target.tierCount);
+    if (request.target.listed) decision.tiers = this.#tiers(request.target.tierCount);
+    request.ends = decision.tiers?.map((tier) => at + tier.resetMs) ?? at + decision.resetMs;
+    request.local = decision.source === "outage";
     return decision;
   }
 
   #tiers(count: number): Tier[] {
     // A lone tier's figures are the decision's own.
-    if (count === 1) this.position -= 4;
+    if (count === 1) this.#position -= 4;
     const tiers: Tier[] = [];
     while (tiers.length < count) {
       tiers.push({
@@ -127,3 +164,5 @@ export class Wire {
     return tiers;
   }
 }
+
+export const wire = new Wire();

@@ -46,10 +46,15 @@ async function isFree(port) {
   return free;
 }
 
+/** Servers that start at the same time must not be given the same port. */
+const givenPorts = new Set();
+
 /** Below the ports that the kernel hands out, with a cluster's bus port, 10,000 higher, free too. */
 export async function freePort() {
   for (;;) {
     const port = randomInt(12_000, 22_000);
+    if (givenPorts.has(port)) continue;
+    givenPorts.add(port);
     if ((await isFree(port)) && (await isFree(port + 10_000))) return port;
   }
 }

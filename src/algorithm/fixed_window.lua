@@ -1,37 +1,41 @@
 -- The four steps of store/redis/plain.lua, in two halves, so that other tiers have their say in between.
-local left = window - now % window
-local ttl, count, taken
+local call, format = redis.call, string.format
 
-local function open(key, units)
-  taken = 0
-  if units == 0 then
-    count = (call('GET', key) or 0) + 0
-  else
-    count = units == 1 and call('INCR', key) or call('INCRBY', key, format('%d', units))
-    taken = units
-    if count == units then
-      ttl = ttl or format('%d', left)
-      call('PEXPIRE', key, ttl)
+return function(now, window)
+  local left = window - now % window
+  local ttl, count, taken
+
+  local function open(key, units)
+    taken = 0
+    if units == 0 then
+      count = (call('GET', key) or 0) + 0
+    else
+      count = units == 1 and call('INCR', key) or call('INCRBY', key, format('%d', units))
+      taken = units
+      if count == units then
+        ttl = ttl or format('%d', left)
+        call('PEXPIRE', key, ttl)
+      end
     end
+    if count < units then error(require('foreign')) end
+    return count - units
   end
-  if count < units then error(FOREIGN) end
-  return count - units
-end
 
-local function lower(key, units)
-  count, taken = count - units, 0
-  if count > 0 then call('DECRBY', key, format('%d', units)) else call('DEL', key) end
-end
+  local function lower(key, units)
+    count, taken = count - units, 0
+    if count > 0 then call('DECRBY', key, format('%d', units)) else call('DEL', key) end
+  end
 
-local function close(key, units)
-  if units < taken then lower(key, taken - units) end
-  return count
-end
+  local function close(key, units)
+    if units < taken then lower(key, taken - units) end
+    return count
+  end
 
-local function refund(key, units, ends)
-  if ends ~= now + left or open(key, 0) == 0 then return false end
-  lower(key, units)
-  return true
-end
+  local function refund(key, units, ends)
+    if ends ~= now + left or open(key, 0) == 0 then return false end
+    lower(key, units)
+    return true
+  end
 
-return open, close, refund
+  return open, close, refund
+end

@@ -10,7 +10,7 @@ pub struct Counter {
 
 /// At 61 s into a 60 s window's epoch, 59 s are left.
 pub fn left(window: Millis, now: Millis) -> Millis {
-    window - now % window
+    window - now % window.0
 }
 
 impl Counter {
@@ -34,7 +34,7 @@ impl Meter for Counter {
     }
 
     fn reset(&self, window: Millis, now: Millis) -> Millis {
-        if self.count == 0 { 0 } else { left(window, now) }
+        if self.count == 0 { Millis::ZERO } else { left(window, now) }
     }
 
     fn advance(&mut self, window: Millis, now: Millis, to: Millis) {
@@ -43,8 +43,8 @@ impl Meter for Counter {
         }
     }
 
-    fn charge(&mut self, units: u64, _: Terms, _: Millis) {
-        self.count += units;
+    fn charge(&mut self, terms: Terms, _: Millis) {
+        self.count += terms.cost;
     }
 
     fn uncharge(&mut self, units: u64) {

@@ -13,9 +13,8 @@ use crate::clock::Millis;
 use serde::{Deserialize, Serialize};
 
 /// The longest wait that is told apart, about 32,000 years. Lua's doubles are exact well past it.
-pub const LONGEST_WAIT: Millis = 1_000_000_000_000_000;
+pub const LONGEST_WAIT: Millis = Millis(1_000_000_000_000_000);
 
-/// The numbers are those that batch.lua takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Algorithm {
@@ -43,15 +42,16 @@ impl Algorithm {
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     pub window: Millis,
+    pub cost: u64,
     pub max: u64,
     /// The most that can be in use at once: `burst` for a token bucket, else `max`.
     pub capacity: u64,
 }
 
 impl Terms {
-    /// Whether a check of this cost can ever pass. `max: 0` refuses even a free one.
-    pub fn can_fit(&self, cost: u64) -> bool {
-        self.capacity > 0 && cost <= self.capacity
+    /// Whether this check can ever pass. `max: 0` refuses even a free one.
+    pub fn can_fit(&self) -> bool {
+        self.capacity > 0 && self.cost <= self.capacity
     }
 }
 
@@ -73,7 +73,7 @@ pub trait Meter {
     /// Until nothing is used.
     fn reset(&self, window: Millis, now: Millis) -> Millis;
     fn advance(&mut self, window: Millis, now: Millis, to: Millis);
-    fn charge(&mut self, units: u64, terms: Terms, now: Millis);
+    fn charge(&mut self, terms: Terms, now: Millis);
     /// The usage before the last `units` were charged, at the same instant.
     fn uncharge(&mut self, units: u64);
 }
@@ -99,13 +99,13 @@ impl Usage {
         }
     }
 
-    /// How many units must leave before `cost` fits.
-    pub fn excess(&self, cost: u64, terms: Terms, now: Millis) -> u64 {
-        self.used(terms.window, now).saturating_add(cost).saturating_sub(terms.capacity)
+    /// How many units must leave before the cost fits.
+    pub fn excess(&self, terms: Terms, now: Millis) -> u64 {
+        self.used(terms.window, now).saturating_add(terms.cost).saturating_sub(terms.capacity)
     }
 
-    pub fn fits(&self, cost: u64, terms: Terms, now: Millis) -> bool {
-        terms.can_fit(cost) && self.excess(cost, terms, now) == 0
+    pub fn fits(&self, terms: Terms, now: Millis) -> bool {
+        terms.can_fit() && self.excess(terms, now) == 0
     }
 }
 
@@ -131,8 +131,8 @@ impl Meter for Usage {
     }
 
     #[inline]
-    fn charge(&mut self, units: u64, terms: Terms, now: Millis) {
-        each!(self, meter => meter.charge(units, terms, now))
+    fn charge(&mut self, terms: Terms, now: Millis) {
+        each!(self, meter => meter.charge(terms, now))
     }
 
     fn uncharge(&mut self, units: u64) {

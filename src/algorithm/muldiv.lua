@@ -1,5 +1,7 @@
 -- The exact quotient and remainder of a * b / c, where the product may pass the 53 bits of a double.
-local function muldiv(a, b, c)
+local floor = math.floor
+
+return function(a, b, c)
   local product = a * b
   if product < 2 ^ 52 then
     local rest = product % c

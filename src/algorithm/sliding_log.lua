@@ -5,58 +5,62 @@
 --
 -- `unpack` fails at 8,000 values, so a large cost is pushed in pieces.
 local PIECE = 1000
-local cutoff, stamp, ttl = now - window, format('%d', now), format('%d', 2 * window)
-local length, expired, pushed
+local call, floor, format = redis.call, math.floor, string.format
 
-local function time_at(key, index)
-  return call('LINDEX', key, index) + 0
-end
+return function(now, window, _, capacity)
+  local cutoff, stamp, ttl = now - window, format('%d', now), format('%d', 2 * window)
+  local length, expired, pushed
 
-local function open(key, units)
-  -- A lone unit is pushed at once, which tells the length too, and is popped if it is refused.
-  length, expired, pushed = 0, 0, false
-  length = units == 1 and call('RPUSH', key, stamp) - 1 or call('LLEN', key)
-  pushed = units == 1
-  if length == 0 or time_at(key, '0') > cutoff then return length end
-  -- Few entries expire between two checks, so the search widens from the front before it halves.
-  expired = 1
-  local live = length
-  while expired < live do
-    local middle = math.min(2 * expired - 1, floor((expired + live) / 2))
-    if time_at(key, middle) > cutoff then live = middle else expired = middle + 1 end
+  local function time_at(key, index)
+    return call('LINDEX', key, index) + 0
   end
-  return length - expired
-end
 
-local function push(key, units)
-  local stamps = {}
-  for i = 1, math.min(units, PIECE) do stamps[i] = stamp end
-  for done = 0, units - 1, PIECE do
-    call('RPUSH', key, unpack(stamps, 1, math.min(units - done, PIECE)))
+  local function open(key, units)
+    -- A lone unit is pushed at once, which tells the length too, and is popped if it is refused.
+    length, expired, pushed = 0, 0, false
+    length = units == 1 and call('RPUSH', key, stamp) - 1 or call('LLEN', key)
+    pushed = units == 1
+    if length == 0 or time_at(key, '0') > cutoff then return length end
+    -- Few entries expire between two checks, so the search widens from the front before it halves.
+    expired = 1
+    local live = length
+    while expired < live do
+      local middle = math.min(2 * expired - 1, floor((expired + live) / 2))
+      if time_at(key, middle) > cutoff then live = middle else expired = middle + 1 end
+    end
+    return length - expired
   end
-end
 
-local function close(key, units, refused_cost)
-  local count, newest, blocker = length - expired + units, now, 0
-  if units > 0 then
-    -- Pushing comes first: while its slot migrates, a list that was emptied cannot be written again.
-    if not pushed then push(key, units) end
-    if expired > 0 then call('LTRIM', key, expired, '-1') end
-    if expired > 0 or length == 0 then call('PEXPIRE', key, ttl) end
-  else
-    if pushed then pushed = false; call('RPOP', key) end
-    if count > 0 then newest = time_at(key, '-1') end
+  local function push(key, units)
+    local stamps = {}
+    for i = 1, math.min(units, PIECE) do stamps[i] = stamp end
+    for done = 0, units - 1, PIECE do
+      call('RPUSH', key, unpack(stamps, 1, math.min(units - done, PIECE)))
+    end
   end
-  local place = refused_cost and count + refused_cost - capacity or 0
-  if place > 0 and place <= count then blocker = time_at(key, place - 1 - count) end
-  return count, newest, blocker
-end
 
-local function refund(key, units, ends)
-  if ends <= now or call('LREM', key, -units, format('%d', ends - window)) == 0 then return false end
-  -- The list may be gone, and while its slot migrates it is an error to touch it then.
-  redis.pcall('PEXPIRE', key, ttl)
-  return true
-end
+  local function close(key, units, refused_cost)
+    local count, newest, blocker = length - expired + units, now, 0
+    if units > 0 then
+      -- Pushing comes first: while its slot migrates, a list that was emptied cannot be written again.
+      if not pushed then push(key, units) end
+      if expired > 0 then call('LTRIM', key, expired, '-1') end
+      if expired > 0 or length == 0 then call('PEXPIRE', key, ttl) end
+    else
+      if pushed then pushed = false; call('RPOP', key) end
+      if count > 0 then newest = time_at(key, '-1') end
+    end
+    local place = refused_cost and count + refused_cost - capacity or 0
+    if place > 0 and place <= count then blocker = time_at(key, place - 1 - count) end
+    return count, newest, blocker
+  end
 
-return open, close, refund
+  local function refund(key, units, ends)
+    if ends <= now or call('LREM', key, -units, format('%d', ends - window)) == 0 then return false end
+    -- The list may be gone, and while its slot migrates it is an error to touch it then.
+    redis.pcall('PEXPIRE', key, ttl)
+    return true
+  end
+
+  return open, close, refund
+end

@@ -4,6 +4,9 @@ use super::{Meter, Terms};
 use crate::clock::Millis;
 use std::collections::VecDeque;
 
+/// The largest `max`. A log holds an entry for each unit, and one check may have to write them all.
+pub const LARGEST_LOG: u64 = 10_000;
+
 /// As much of a log as one decision needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
@@ -19,15 +22,15 @@ pub struct Summary {
 pub struct Log(VecDeque<Millis>);
 
 impl Log {
-    /// Drops what has left the window, and sums up the rest for a check of `cost`.
-    pub fn summary(&mut self, cost: u64, terms: Terms, now: Millis) -> Summary {
-        self.0.drain(..self.0.partition_point(|time| time + terms.window <= now));
-        let place = (self.0.len() as u64 + cost).saturating_sub(terms.capacity) as usize;
+    /// Drops what has left the window, and sums up the rest for one check.
+    pub fn summary(&mut self, terms: Terms, now: Millis) -> Summary {
+        self.0.drain(..self.0.partition_point(|time| *time + terms.window <= now));
+        let place = (self.0.len() as u64 + terms.cost).saturating_sub(terms.capacity) as usize;
         let blocker = place.checked_sub(1).and_then(|index| self.0.get(index));
         Summary {
             count: self.0.len() as u32,
-            newest: self.0.back().copied().unwrap_or(0),
-            blocker: blocker.copied().unwrap_or(0),
+            newest: self.0.back().copied().unwrap_or_default(),
+            blocker: blocker.copied().unwrap_or_default(),
             blocker_place: blocker.map_or(0, |_| place as u32),
         }
     }
@@ -38,8 +41,8 @@ impl Log {
 
     /// `ends` is when the refunded entries would have left by themselves.
     pub fn refund(&mut self, units: u64, ends: Millis, window: Millis) -> bool {
-        let first = self.0.partition_point(|time| time + window < ends);
-        let past = self.0.partition_point(|time| time + window <= ends);
+        let first = self.0.partition_point(|time| *time + window < ends);
+        let past = self.0.partition_point(|time| *time + window <= ends);
         self.0.drain(first..past.min(first + units as usize)).count() > 0
     }
 }
@@ -54,7 +57,7 @@ impl Meter for Summary {
     }
 
     fn reset(&self, window: Millis, now: Millis) -> Millis {
-        if self.count == 0 { 0 } else { (self.newest + window).saturating_sub(now) }
+        if self.count == 0 { Millis::ZERO } else { (self.newest + window).saturating_sub(now) }
     }
 
     /// A summary knows only when the newest entry leaves, so until then it keeps the whole count.
@@ -64,8 +67,8 @@ impl Meter for Summary {
         }
     }
 
-    fn charge(&mut self, units: u64, _: Terms, now: Millis) {
-        self.count += units as u32;
+    fn charge(&mut self, terms: Terms, now: Millis) {
+        self.count += terms.cost as u32;
         self.newest = now;
     }
 

@@ -13,9 +13,9 @@ pub struct Counters {
 impl Counters {
     /// `ends` is when the refunded charge would have left by itself: the end of the window after its own.
     pub fn refund(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
-        let counter = match ends.checked_sub(now + left(window, now)) {
-            Some(0) => &mut self.previous,
-            Some(later) if later == window => &mut self.current,
+        let counter = match now + left(window, now) {
+            turn if ends == turn => &mut self.previous,
+            turn if ends == turn + window => &mut self.current,
             _ => return false,
         };
         std::mem::replace(counter, counter.saturating_sub(units)) > 0
@@ -25,36 +25,36 @@ impl Counters {
 impl Meter for Counters {
     /// With 10 in the previous minute and 2 in this one, 15 s in: 10 x 45/60 + 2, rounded up, is 10.
     fn used(&self, window: Millis, now: Millis) -> u64 {
-        let (share, rest) = muldiv(self.previous, left(window, now), window);
+        let (share, rest) = muldiv(self.previous, left(window, now).0, window.0);
         share + u64::from(rest > 0) + self.current
     }
 
     fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis> {
         let (target, left) = (self.used(window, now) - excess, left(window, now));
         Some(match target.checked_sub(self.current) {
-            Some(room) => left - muldiv(room, window, self.previous).0,
-            None => left + window - muldiv(target, window, self.current).0,
+            Some(room) => left - Millis(muldiv(room, window.0, self.previous).0),
+            None => left + window - Millis(muldiv(target, window.0, self.current).0),
         })
     }
 
     fn reset(&self, window: Millis, now: Millis) -> Millis {
         match (self.previous, self.current) {
-            (0, 0) => 0,
+            (0, 0) => Millis::ZERO,
             (_, 0) => left(window, now),
             _ => left(window, now) + window,
         }
     }
 
     fn advance(&mut self, window: Millis, now: Millis, to: Millis) {
-        match to / window - now / window {
+        match to.bucket(window) - now.bucket(window) {
             0 => {}
             1 => *self = Self { previous: self.current, current: 0 },
             _ => *self = Self::default(),
         }
     }
 
-    fn charge(&mut self, units: u64, _: Terms, _: Millis) {
-        self.current += units;
+    fn charge(&mut self, terms: Terms, _: Millis) {
+        self.current += terms.cost;
     }
 
     fn uncharge(&mut self, units: u64) {

@@ -17,7 +17,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    fn restore(&mut self, (tokens, part): (u64, u64), window: Millis) {
+    fn restore(&mut self, (tokens, part): (u64, u64), Millis(window): Millis) {
         let credit = self.credit + part;
         match self.spent.saturating_sub(tokens.saturating_add(credit / window)) {
             0 => *self = Self::default(),
@@ -29,14 +29,14 @@ impl Bucket {
     pub fn refund(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
         let due = ends > now && self.spent > 0;
         if due {
-            self.restore(muldiv(ends - now, self.rate, window).min((units, 0)), window);
+            self.restore(muldiv((ends - now).0, self.rate, window.0).min((units, 0)), window);
         }
         due
     }
 
     fn time_for(&self, tokens: u64, window: Millis) -> Millis {
-        let owed = (u128::from(tokens) * u128::from(window)).saturating_sub(self.credit.into());
-        owed.div_ceil(self.rate.max(1).into()).min(LONGEST_WAIT.into()) as Millis
+        let owed = (u128::from(tokens) * u128::from(window.0)).saturating_sub(self.credit.into());
+        Millis(owed.div_ceil(self.rate.max(1).into()).min(LONGEST_WAIT.0.into()) as u64)
     }
 }
 
@@ -54,11 +54,11 @@ impl Meter for Bucket {
     }
 
     fn advance(&mut self, window: Millis, now: Millis, to: Millis) {
-        self.restore(muldiv(to - now, self.rate, window), window);
+        self.restore(muldiv((to - now).0, self.rate, window.0), window);
     }
 
-    fn charge(&mut self, units: u64, terms: Terms, _: Millis) {
-        self.spent += units;
+    fn charge(&mut self, terms: Terms, _: Millis) {
+        self.spent += terms.cost;
         self.rate = terms.max;
     }
 

@@ -1,13 +1,15 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
-use super::{bare, from_json, wire};
+use super::wire::{self, HAS_EVENTS, MORE_ANSWERS};
+use super::{bare, from_json};
 use crate::clock;
+use crate::command::{Limiter, OnStoreError};
 use crate::engine::Engine;
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
+use crate::store::memory::Memory;
+use crate::store::redis::Redis;
 use crate::store::redis::settings::Settings;
-use crate::store::redis::{Event, Redis};
-use crate::store::{Limiter, OnStoreError};
 use napi::bindgen_prelude::{Float64Array, Function, Uint16Array};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
@@ -19,11 +21,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 /// Weak: it keeps the process alive only while `exchange` says so.
-type Bell = ThreadsafeFunction<(), UnknownReturnValue, (), Status, false, true>;
-
-/// Added to the count of answers.
-const MORE_ANSWERS: u32 = 1 << 20;
-const HAS_EVENTS: u32 = 1 << 21;
+type Notifier = ThreadsafeFunction<(), UnknownReturnValue, (), Status, false, true>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,62 +35,73 @@ struct LimiterOptions {
 }
 
 #[napi]
-pub struct Channel(Rc<RefCell<State>>);
+pub struct Channel(Rc<RefCell<Option<State>>>);
 
 struct State {
     engine: Engine<wire::Writer>,
     limiters: Slab<Arc<Limiter>>,
-    operations: Float64Array,
+    requests: Float64Array,
     text: Uint16Array,
     answers: Float64Array,
-    bell: Option<Arc<Bell>>,
+    notifier: Option<Arc<Notifier>>,
     holds_process: bool,
-    events: Vec<Event>,
     key: Vec<u8>,
 }
 
 #[napi]
 impl Channel {
+    /// With `redis`, the options as JSON, it calls `notify` when an exchange has answers or events to give, and
+    /// `max_keys` bounds what is counted here during an outage.
     #[napi(constructor, catch_unwind)]
-    pub fn new(max_keys: u32, operations: Float64Array, text: Uint16Array, answers: Float64Array) -> Self {
-        Self(Rc::new(RefCell::new(State {
-            engine: Engine::new(max_keys as usize, wire::Writer::default()),
-            limiters: Slab::new(),
-            operations,
-            text,
-            answers,
-            bell: None,
-            holds_process: false,
-            events: Vec::new(),
-            key: Vec::new(),
-        })))
+    pub fn new(
+        requests: Float64Array,
+        text: Uint16Array,
+        answers: Float64Array,
+        max_keys: u32,
+        redis: Option<String>,
+        #[napi(ts_arg_type = "() => void")] notify: Function<(), UnknownReturnValue>,
+    ) -> Result<Self> {
+        let (memory, mut notifier) = (Box::new(Memory::new(max_keys as usize)), None);
+        let engine = match redis {
+            None => Engine::new(memory, None, wire::Writer::default()),
+            Some(options) => {
+                let notify: Arc<Notifier> =
+                    Arc::new(notify.build_threadsafe_function().weak::<true>().build()?);
+                notifier = Some(notify.clone());
+                let notify = move || _ = notify.call((), ThreadsafeFunctionCallMode::NonBlocking);
+                let redis = Redis::start(Settings::new(from_json(&options)?)?, notify)?;
+                Engine::new(Box::new(redis), Some(memory), wire::Writer::default())
+            }
+        };
+        let (limiters, key) = (Slab::new(), Vec::new());
+        let state = State { engine, limiters, requests, text, answers, notifier, holds_process: false, key };
+        Ok(Self(Rc::new(RefCell::new(Some(state)))))
     }
 
-    /// From now on it counts in Redis, and calls `ring` when an exchange has answers or events to give.
-    #[napi(catch_unwind, ts_args_type = "options: string, ring: () => void")]
-    pub fn connect(&self, options: String, ring: Function<(), UnknownReturnValue>) -> Result<()> {
-        let settings = Settings::new(from_json(&options)?)?;
-        let bell: Arc<Bell> = Arc::new(ring.build_threadsafe_function().weak::<true>().build()?);
-        let mut state = self.0.borrow_mut();
-        state.bell = Some(bell.clone());
-        let ring = move || _ = bell.call((), ThreadsafeFunctionCallMode::NonBlocking);
-        state.engine.count_in(Redis::start(settings, ring)?);
-        Ok(())
+    /// The default, once the channel is closed.
+    fn with<T: Default>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        self.0.borrow_mut().as_mut().map(work).unwrap_or_default()
     }
 
-    /// A function that takes the operations in the shared arrays, and leaves answers there.
+    /// A function that takes the requests in the shared arrays, and leaves answers there.
     #[napi(catch_unwind, ts_return_type = "() => void")]
     pub fn exchanger<'env>(&self, env: &'env Env) -> Result<Function<'env, (), ()>> {
         let state = self.0.clone();
-        bare::function(env, move |env| state.borrow_mut().exchange(env))
+        bare::function(env, move |env| {
+            state.borrow_mut().as_mut().map_or(Ok(()), |state| state.exchange(env))
+        })
     }
 
-    /// Closes the connections and frees the counters. Nothing may be pending.
+    /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
-    pub fn close(&self) {
-        let mut state = self.0.borrow_mut();
-        state.engine = Engine::new(1, wire::Writer::default());
-        state.bell = None;
+    pub fn abandon(&self) {
+        self.with(|state| state.engine.answers().abandon());
+    }
+
+    /// Closes the connections and frees the counters.
+    #[napi(catch_unwind)]
+    pub fn close(&self, env: Env) -> Result<()> {
+        self.0.take().map_or(Ok(()), |mut state| state.hold_process(env, false))
     }
 
     #[napi(catch_unwind)]
@@ -108,24 +117,24 @@ impl Channel {
             on_store_error,
             sees_past_locks,
         };
-        Ok(self.0.borrow_mut().limiters.insert(Arc::new(limiter)) as u32)
+        Ok(self.with(|state| state.limiters.insert(Arc::new(limiter))) as u32)
     }
 
     #[napi(catch_unwind)]
     pub fn remove_limiter(&self, limiter: u32) {
-        self.0.borrow_mut().limiters.try_remove(limiter as usize);
+        self.with(|state| state.limiters.try_remove(limiter as usize));
     }
 
     /// JSON.
     #[napi(catch_unwind)]
     pub fn take_events(&self) -> Result<String> {
-        Ok(serde_json::to_string(&std::mem::take(&mut self.0.borrow_mut().events))?)
+        Ok(serde_json::to_string(&self.with(|state| std::mem::take(state.engine.events())))?)
     }
 
     /// JSON.
     #[napi(catch_unwind)]
     pub fn stats(&self) -> Result<String> {
-        Ok(serde_json::to_string(&self.0.borrow().engine.stats())?)
+        Ok(serde_json::to_string(&self.with(|state| Some(state.engine.stats())))?)
     }
 }
 
@@ -134,34 +143,39 @@ impl State {
     #[inline]
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the batch is malformed");
-        let numbers = self.operations.first().and_then(|count| self.operations.get(1..=*count as usize));
-        let mut reader = wire::Reader { numbers: numbers.ok_or_else(malformed)?, text: &self.text };
+        let numbers = self.requests.first().and_then(|count| self.requests.get(1..=*count as usize));
+        let mut reader = wire::Reader {
+            numbers: numbers.ok_or_else(malformed)?,
+            text: &self.text,
+            epoch: self.engine.answers().epoch,
+        };
         let now = clock::now();
         while !reader.numbers.is_empty() {
-            let (op, subject, origin) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
-            self.engine.submit(op, subject, origin, now);
+            let (request, subject) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
+            self.engine.submit(request, subject, now);
         }
-        self.engine.exchange(now, &mut self.events);
+        self.engine.exchange(now);
         self.hold_process(env, self.engine.pending() > 0)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
         let (count, answers) = unsafe { self.answers.as_mut() }.split_first_mut().ok_or_else(malformed)?;
         let written = self.engine.answers().take(answers) as u32;
         let more = if self.engine.answers().is_empty() { 0 } else { MORE_ANSWERS };
-        *count = f64::from(written | more | if self.events.is_empty() { 0 } else { HAS_EVENTS });
+        *count = f64::from(written | more | if self.engine.events().is_empty() { 0 } else { HAS_EVENTS });
         Ok(())
     }
 
     /// A pending check keeps the process alive, and an idle store does not.
     #[inline]
     fn hold_process(&mut self, env: Env, hold: bool) -> Result<()> {
-        let Some(bell) = self.bell.as_ref().filter(|bell| hold != self.holds_process && !bell.aborted())
+        let Some(notifier) =
+            self.notifier.as_ref().filter(|notifier| hold != self.holds_process && !notifier.aborted())
         else {
             return Ok(());
         };
         self.holds_process = hold;
         let change =
             if hold { sys::napi_ref_threadsafe_function } else { sys::napi_unref_threadsafe_function };
-        // SAFETY: this is the function's own thread, and `bell` keeps it from being released.
-        check_status!(unsafe { change(env.raw(), bell.raw()) })
+        // SAFETY: this is the function's own thread, and `notifier` keeps it from being released.
+        check_status!(unsafe { change(env.raw(), notifier.raw()) })
     }
 }

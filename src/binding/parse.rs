@@ -2,17 +2,23 @@
 
 use super::from_json;
 use crate::address::{self, Address};
+use crate::algorithm::sliding_log;
 use crate::duration;
 use crate::error::Invalid;
-use crate::policy::Policy;
+use crate::policy::{self, Policy};
 use crate::store::redis::settings::{Endpoint, Settings};
 use ipnet::IpNet;
 use napi::Result;
 use napi_derive::napi;
 
+#[napi]
+pub const MAX_TIERS: u32 = policy::MAX_TIERS as u32;
+#[napi]
+pub const LARGEST_LOG: u32 = sliding_log::LARGEST_LOG as u32;
+
 #[napi(catch_unwind)]
 pub fn parse_duration(text: String) -> Result<f64> {
-    Ok(duration::parse(&text)? as f64)
+    Ok(duration::parse(&text)?.0 as f64)
 }
 
 /// The policy's text in keys, then each tier's.
@@ -32,9 +38,15 @@ pub fn check_redis_options(options: String) -> Result<()> {
     Ok(Settings::new(from_json(&options)?).map(drop)?)
 }
 
-/// The clean form of an address. For IPv6, the first address of its network of that length.
+/// The clean form of an address.
 #[napi(catch_unwind)]
-pub fn clean_address(text: String, ipv6_subnet: u8) -> Option<String> {
+pub fn clean_address(text: String) -> Option<String> {
+    address::parse_ip(&text).map(|ip| ip.to_string())
+}
+
+/// The address that its client is counted by: for IPv6, the first of its network, or the IPv4 address inside it.
+#[napi(catch_unwind)]
+pub fn counted_address(text: String, ipv6_subnet: u8) -> Option<String> {
     Address::parse(text.as_bytes(), ipv6_subnet).ip().map(|ip| ip.to_string())
 }
 

@@ -1,72 +1,143 @@
-//! Operations and answers as numbers in arrays that both sides share. ts/wire.ts is the other end.
+//! Requests and answers as numbers, in arrays that both sides share. ts/wire.ts is the other end.
 //!
-//! An operation: ticket, limiter, action, form of the key, its length, amount, resets, then one number for
-//! each tier. The first number of either array says how many follow. Keys lie end to end in an array of UTF-16 units.
+//! The first number of either array says how many follow. Keys lie end to end in an array of UTF-16 units.
 //!
-//! An answer: ticket, source * 2 + allowed, and for a decision the time, the tightest figures and, where
-//! there are several tiers, each tier's.
+//! A request is its ticket, limiter, command, the form of its key and its length, and then:
+//!
+//! | Command       | Once          | For each tier     |
+//! |---------------|---------------|-------------------|
+//! | acquire, peek |               | cost, max         |
+//! | block         | span          | cost, max         |
+//! | settle        | local, resets | units, ends, cost |
+//! | reset         | its number    |                   |
+//!
+//! An answer is its ticket and a yes or no. A decision adds twice its source to that, and goes on with the time, the
+//! tightest figures and, where there are several tiers, each tier's.
 
 use crate::address::Address;
 use crate::clock::Millis;
+use crate::command::{Charge, Command, Limiter, Receipt, Request, Settlement};
 use crate::decision::{Figures, NEVER};
-use crate::engine::{Answers, Origin, Source};
-use crate::key::{Subject, append_wtf8};
-use crate::policy::PerTier;
-use crate::store::{Action, Limiter, Op};
+use crate::engine::{Answers, Source};
+use crate::key::{Client, Subject, append_wtf8};
+use crate::policy::{Claim, PerTier};
+use napi_derive::napi;
 use slab::Slab;
 use std::sync::Arc;
 
-const HEAD: usize = 7;
-/// A refund of a charge that was made in this process during an outage.
-const LOCAL_REFUND: u8 = 5;
+#[napi]
+#[derive(Clone, Copy)]
+pub enum CommandCode {
+    Acquire,
+    Peek,
+    Settle,
+    Block,
+    Reset,
+}
+
+/// How a key is read.
+#[napi]
+#[derive(Clone, Copy)]
+pub enum KeyForm {
+    Text,
+    Address,
+    /// The client part of a key that a scan found.
+    Stored,
+}
+
+const COMMANDS: [CommandCode; 5] =
+    [CommandCode::Acquire, CommandCode::Peek, CommandCode::Settle, CommandCode::Block, CommandCode::Reset];
+const FORMS: [KeyForm; 3] = [KeyForm::Text, KeyForm::Address, KeyForm::Stored];
+
+/// Flags beside the count of numbers that came back.
+#[napi]
+pub const MORE_ANSWERS: u32 = 1 << 20;
+#[napi]
+pub const HAS_EVENTS: u32 = 1 << 21;
+
+/// The name of each source, by its number.
+#[napi(catch_unwind)]
+pub fn source_names() -> Vec<String> {
+    Source::ALL.iter().map(|source| format!("{source:?}").to_lowercase()).collect()
+}
 
 pub struct Reader<'a> {
     pub numbers: &'a [f64],
     pub text: &'a [u16],
+    /// Goes into the upper half of each ticket.
+    pub epoch: u32,
+}
+
+#[inline]
+fn whole(number: f64) -> u64 {
+    // Through `i64`, which is one instruction.
+    number as i64 as u64
 }
 
 impl Reader<'_> {
-    /// `None` at the end, or for numbers that are no operation.
+    /// `None` for numbers that are no request.
     #[inline]
     pub fn next<'k>(
         &mut self,
         limiters: &Slab<Arc<Limiter>>,
         key: &'k mut Vec<u8>,
-    ) -> Option<(Op, Subject<'k>, Origin)> {
-        let (&[ticket, limiter, code, form, length, amount, resets], rest) =
-            self.numbers.split_first_chunk::<HEAD>()?;
+    ) -> Option<(Request, Subject<'k>)> {
+        let [ticket, limiter, code, form, length] = self.take()?;
         let limiter = limiters.get(limiter as usize)?.clone();
-        let (per_tier, rest) = rest.split_at_checked(limiter.scope.policy.tiers.len())?;
-        let (units, text) = self.text.split_at_checked(length as usize)?;
-        (self.numbers, self.text) = (rest, text);
         key.clear();
-        append_wtf8(key, units);
-        let subject = match form as u8 {
-            0 => Subject::Text(key),
-            1 => Subject::Address(Address::parse(key, limiter.ipv6_subnet)),
-            _ => Subject::Stored(key),
+        append_wtf8(key, self.text.split_off(..length as usize)?);
+        let subject = match FORMS.get(form as usize)? {
+            KeyForm::Text => Subject::Text(key),
+            KeyForm::Address => Subject::Address(Address::parse(key, limiter.ipv6_subnet)),
+            KeyForm::Stored => Subject::Stored(key),
         };
-        let actions =
-            [Action::Consume, Action::Peek, Action::Block, Action::Refund, Action::Reset, Action::Refund];
-        let per_tier = match per_tier {
-            [only] => PerTier::from_buf_and_len([*only as i64 as u64, 0], 1),
-            _ => limiter.places.iter().map(|&place| per_tier[place] as u64).collect(),
+        let claim = |[cost, max]: [u64; 2]| Claim { cost, max };
+        let command = match COMMANDS.get(code as usize)? {
+            CommandCode::Acquire => Command::Acquire(self.tiers(&limiter, claim)?),
+            CommandCode::Peek => Command::Peek(self.tiers(&limiter, claim)?),
+            CommandCode::Block => {
+                Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(&limiter, claim)? }
+            }
+            CommandCode::Reset => Command::Reset { number: self.take::<1>()?[0] },
+            CommandCode::Settle => {
+                let [local, resets] = self.take()?;
+                let tiers =
+                    self.tiers(&limiter, |[units, ends, cost]| (Charge { units, ends: Millis(ends) }, cost))?;
+                let (charges, costs) = tiers.into_iter().unzip();
+                Command::Settle(Box::new(Settlement {
+                    receipt: Receipt { charges, local: local == 1, resets },
+                    costs,
+                }))
+            }
         };
-        let op = Op {
-            ticket: ticket as u32,
-            id: limiter.scope.identify(subject),
-            limiter,
-            action: *actions.get(code as usize)?,
-            amount: amount as u64,
-            per_tier,
-        };
-        Some((op, subject, Origin { resets: resets as u64, local: code as u8 == LOCAL_REFUND }))
+        let (ticket, id) = (u64::from(self.epoch) << 32 | ticket, limiter.scope.identify(subject));
+        Some((Request { ticket, limiter, id, client: Client::new(), command }, subject))
+    }
+
+    #[inline]
+    fn take<const N: usize>(&mut self) -> Option<[u64; N]> {
+        Some(self.numbers.split_off(..N)?.first_chunk()?.map(whole))
+    }
+
+    /// They come in the caller's order, and are put in the scope's.
+    #[inline]
+    fn tiers<T: Default, const N: usize>(
+        &mut self,
+        limiter: &Limiter,
+        read: impl Fn([u64; N]) -> T,
+    ) -> Option<PerTier<T>> {
+        Some(match self.numbers.split_off(..N * limiter.places.len())?.as_chunks().0 {
+            [only] => PerTier::from_buf_and_len([read(only.map(whole)), T::default()], 1),
+            given => limiter.places.iter().map(|&place| read(given[place].map(whole))).collect(),
+        })
     }
 }
 
 /// Answers that JS has not taken yet.
 #[derive(Default)]
 pub struct Writer {
+    /// Answers to the tickets of an earlier one are dropped.
+    pub epoch: u32,
     numbers: Vec<f64>,
     /// Where each answer ends, so that none is handed over in part.
     ends: std::collections::VecDeque<usize>,
@@ -75,34 +146,34 @@ pub struct Writer {
 
 #[inline]
 fn numbers(figures: Figures) -> [f64; 4] {
-    let wait = if figures.wait == NEVER { f64::INFINITY } else { figures.wait as i64 as f64 };
-    [figures.limit as i64 as f64, figures.remaining as i64 as f64, figures.reset as i64 as f64, wait]
-}
-
-fn status(yes: bool, source: Source) -> f64 {
-    f64::from(source as u8 * 2 + u8::from(yes))
+    let wait = if figures.wait == NEVER { f64::INFINITY } else { figures.wait.0 as i64 as f64 };
+    [figures.limit as i64 as f64, figures.remaining as i64 as f64, figures.reset.0 as i64 as f64, wait]
 }
 
 impl Answers for Writer {
     #[inline]
     fn decided(
         &mut self,
-        op: &Op,
+        request: &Request,
         allowed: bool,
         source: Source,
         at: Millis,
         mut tiers: impl Iterator<Item = Figures>,
     ) {
-        let head = [op.ticket.into(), status(allowed, source), at as i64 as f64];
-        if op.per_tier.len() == 1 {
+        let Some(ticket) = self.ticket(request) else { return };
+        let (head, places) = (
+            [ticket, f64::from(source as u8 * 2 + u8::from(allowed)), at.0 as i64 as f64],
+            &request.limiter.places,
+        );
+        if places.len() == 1 {
             let [limit, remaining, reset, wait] = numbers(tiers.next().unwrap_or_default());
             self.numbers.extend_from_slice(&[head[0], head[1], head[2], limit, remaining, reset, wait]);
         } else {
             self.numbers.extend(head);
             let start = self.numbers.len();
-            self.numbers.resize(start + 4 * (1 + op.per_tier.len()), 0.0);
+            self.numbers.resize(start + 4 * (1 + places.len()), 0.0);
             let (slots, _) = self.numbers[start..].as_chunks_mut::<4>();
-            let placed = tiers.zip(&op.limiter.places).map(|(tier, place)| {
+            let placed = tiers.zip(places).map(|(tier, place)| {
                 slots[1 + place] = numbers(tier);
                 tier
             });
@@ -111,13 +182,24 @@ impl Answers for Writer {
         self.ends.push_back(self.numbers.len());
     }
 
-    fn changed(&mut self, op: &Op, changed: bool, source: Source) {
-        self.numbers.extend_from_slice(&[op.ticket.into(), status(changed, source)]);
+    fn changed(&mut self, request: &Request, changed: bool) {
+        let Some(ticket) = self.ticket(request) else { return };
+        self.numbers.extend_from_slice(&[ticket, u8::from(changed).into()]);
         self.ends.push_back(self.numbers.len());
     }
 }
 
 impl Writer {
+    #[inline]
+    fn ticket(&self, request: &Request) -> Option<f64> {
+        (request.ticket >> 32 == u64::from(self.epoch)).then_some((request.ticket as u32).into())
+    }
+
+    /// Drops every answer that is here or still to come.
+    pub fn abandon(&mut self) {
+        *self = Self { epoch: self.epoch.wrapping_add(1), ..Self::default() };
+    }
+
     /// Moves as many whole answers as fit into `out`, and returns how many numbers that is.
     #[inline]
     pub fn take(&mut self, out: &mut [f64]) -> usize {

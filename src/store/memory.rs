@@ -1,29 +1,33 @@
 //! Counts in this process, on the caller's thread.
 
-use super::{Action, Done, Op};
+use super::{Event, Finished, LocalStore, Store};
 use crate::algorithm::fixed_window::Counter;
 use crate::algorithm::lockout::Lock;
 use crate::algorithm::sliding_log::Log;
 use crate::algorithm::{Algorithm, Meter, Terms, Usage};
-use crate::clock::Millis;
+use crate::clock::{Micros, Millis};
+use crate::command::{Charge, Command, Reply, Request, Settlement};
 use crate::decision::Reading;
-use crate::policy::Policy;
-use crate::table::{Entry, Standing, Table, Worth};
+use crate::policy::{Claim, Policy};
+use crate::stats::Traffic;
+use crate::table::{Entry, Priority, Standing, Table};
 use smallvec::smallvec;
 
 pub struct Memory {
-    table: Table<Held>,
-    /// Where a `Held::Counter` is unpacked while it is worked on.
+    table: Table<Slot>,
+    /// Where a `Slot::Counter` is unpacked while it is worked on.
     scratch: Record,
+    submitted: Vec<Request>,
+    reported_full: bool,
 }
 
 /// Sixteen bytes, so that a plain fixed window costs 24 with its id and needs no allocation.
-enum Held {
-    Counter { worth: Worth, expires: [u8; 6], count: u64 },
-    Record(Box<(Worth, Millis, Record)>),
+enum Slot {
+    Counter { priority: Priority, expires: [u8; 6], count: u64 },
+    Record(Box<Record>),
 }
 
-const _: () = assert!(size_of::<Held>() == 16);
+const _: () = assert!(size_of::<Slot>() == 16);
 
 /// One client's whole state under one policy.
 struct Record {
@@ -31,167 +35,218 @@ struct Record {
     lock: Lock,
     /// One for each tier, if any tier is a sliding log.
     logs: Vec<Log>,
+    priority: Priority,
+    expires: Millis,
 }
 
-impl Entry for Held {
+impl Entry for Slot {
     fn expires(&self) -> Millis {
         match *self {
             Self::Counter { expires: [a, b, c, d, e, f], .. } => {
-                Millis::from_le_bytes([a, b, c, d, e, f, 0, 0])
+                Millis(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
             }
-            Self::Record(ref held) => held.1,
+            Self::Record(ref record) => record.expires,
         }
     }
 
-    fn worth(&self) -> Worth {
+    fn priority(&self) -> Priority {
         match self {
-            Self::Counter { worth, .. } => *worth,
-            Self::Record(held) => held.0,
+            Self::Counter { priority, .. } => *priority,
+            Self::Record(record) => record.priority,
         }
     }
 }
 
 impl Memory {
     pub fn new(max_keys: usize) -> Self {
-        let reading =
-            Reading { at: 0, locked_until: 0, usage: smallvec![Usage::none(Algorithm::FixedWindow)] };
-        Self {
-            table: Table::new(max_keys),
-            scratch: Record { reading, lock: Lock::default(), logs: Vec::new() },
-        }
+        let usage = smallvec![Usage::none(Algorithm::FixedWindow)];
+        let scratch = Record::new(Reading { at: Millis::ZERO, locked_until: Millis::ZERO, usage });
+        Self { table: Table::new(max_keys), scratch, submitted: Vec::new(), reported_full: false }
     }
 
-    pub fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    /// Looks a batch's entries up in one tight loop, so that their cache misses overlap.
-    pub fn warm(&self, ops: &[Op]) {
-        std::hint::black_box(ops.iter().filter(|op| self.table.contains(op.id)).count());
-    }
-
-    /// Calls `report` once. It is lent the reading, since a copy would cost as much as the check.
     #[inline]
-    pub fn run(&mut self, op: &Op, now: Millis, mut report: impl FnMut(Done<&Reading>)) {
-        if op.action == Action::Reset {
-            self.table.remove(op.id);
-            return report(Done::Changed(true));
-        }
-        let mut run = |held: &mut Held| held.run(op, now, &mut self.scratch, &mut report);
-        if self.table.update(op.id, now, &mut run).is_none() {
-            let mut held = Held::unused(&op.limiter.scope.policy, now);
-            run(&mut held);
-            if held.expires() > now {
-                self.table.insert(op.id, held, now);
+    fn apply(&mut self, request: &Request, now: Millis, mut reply: impl FnMut(Reply<&Reading>)) {
+        let mut run = |slot: &mut Slot| slot.run(request, now, &mut self.scratch, &mut reply);
+        if self.table.update(request.id, now, &mut run).is_none() {
+            let mut slot = Slot::unused(request.policy(), now);
+            run(&mut slot);
+            if slot.expires() > now {
+                self.table.insert(request.id, slot, now);
             }
         }
     }
 }
 
-impl Held {
+impl Store for Memory {
+    fn submit(&mut self, request: Request) {
+        self.submitted.push(request);
+    }
+
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
+        let mut requests = std::mem::take(&mut self.submitted);
+        // One tight loop of look-ups first, so that their cache misses overlap.
+        std::hint::black_box(requests.iter().filter(|request| self.table.prefetch(request.id)).count());
+        for request in &requests {
+            self.apply(request, now.millis(), |reply| {
+                finish(Finished { request, outcome: Ok(reply), at: now })
+            });
+        }
+        requests.clear();
+        self.submitted = requests;
+        self.take_events(events);
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic { connection: "memory", local_keys: self.table.len(), ..Traffic::default() }
+    }
+}
+
+impl LocalStore for Memory {
+    fn run(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>)) {
+        self.apply(request, now, reply);
+    }
+
+    fn take_events(&mut self, events: &mut Vec<Event>) {
+        if self.table.evictions() > 0 && !std::mem::replace(&mut self.reported_full, true) {
+            events.push(Event::Full { max_keys: self.table.capacity() });
+        }
+    }
+}
+
+impl Slot {
     fn unused(policy: &Policy, now: Millis) -> Self {
-        let worth = Worth { standing: Standing::Under, share: 0 };
         if policy.is_plain() {
-            return Self::Counter { worth, expires: [0; 6], count: 0 };
+            return Self::Counter { priority: Priority::LOWEST, expires: [0; 6], count: 0 };
         }
         let any_log = policy.tiers.iter().any(|tier| tier.algorithm == Algorithm::SlidingLog);
         let logs = policy.tiers.iter().filter(|_| any_log).map(|_| Log::default()).collect();
-        let record = Record { reading: Reading::unused(policy, now), lock: Lock::default(), logs };
-        Self::Record(Box::new((worth, 0, record)))
+        Self::Record(Box::new(Record { logs, ..Record::new(Reading::unused(policy, now)) }))
     }
 
     #[inline]
-    fn run(&mut self, op: &Op, now: Millis, scratch: &mut Record, report: &mut impl FnMut(Done<&Reading>)) {
-        let (policy, live) = (&op.limiter.scope.policy, self.expires() > now);
+    fn run(
+        &mut self,
+        request: &Request,
+        now: Millis,
+        scratch: &mut Record,
+        reply: impl FnOnce(Reply<&Reading>),
+    ) {
+        let live = self.expires() > now;
         match self {
-            Self::Record(held) => {
-                let (worth, expires, record) = &mut **held;
-                report(record.run(op, now, worth));
-                *expires = record.expires(policy);
-            }
-            Self::Counter { worth, expires, count } => {
-                scratch.reading.at = now;
+            Self::Record(record) => reply(record.run(request, now)),
+            Self::Counter { priority, expires, count } => {
+                (scratch.reading.at, scratch.priority) = (now, *priority);
                 scratch.reading.usage[0] = Usage::Fixed(Counter { count: if live { *count } else { 0 } });
-                report(scratch.run(op, now, worth));
-                *count = scratch.reading.usage[0].used(policy.tiers[0].window, now);
-                expires.copy_from_slice(&scratch.expires(policy).to_le_bytes()[..6]);
+                reply(scratch.run(request, now));
+                *priority = scratch.priority;
+                *count = scratch.reading.usage[0].used(request.policy().tiers[0].window, now);
+                expires.copy_from_slice(&scratch.expires.0.to_le_bytes()[..6]);
             }
         }
     }
 }
 
 impl Record {
+    fn new(reading: Reading) -> Self {
+        Self {
+            reading,
+            lock: Lock::default(),
+            logs: Vec::new(),
+            priority: Priority::LOWEST,
+            expires: Millis::ZERO,
+        }
+    }
+
     #[inline]
-    fn run(&mut self, op: &Op, now: Millis, worth: &mut Worth) -> Done<&Reading> {
-        let (policy, max, cost) = (&op.limiter.scope.policy, op.per_tier.as_slice(), op.cost());
+    fn run(&mut self, request: &Request, now: Millis) -> Reply<&Reading> {
+        let policy = request.policy();
         self.reading.advance(policy, now);
-        match op.action {
-            Action::Refund => return Done::Changed(self.refund(op, now)),
-            Action::Block => self.lock.block(op.amount, policy, max, now),
-            _ => {}
-        }
-        self.read_logs(policy, cost, |tier| policy.tiers[tier].terms(max[tier]));
+        let reply = match &request.command {
+            Command::Acquire(claims) => {
+                Reply::Acquire { admitted: self.acquire(policy, claims, now), reading: () }
+            }
+            Command::Peek(claims) => Reply::Peek { fits: self.admits(policy, claims), reading: () },
+            Command::Settle(settlement) => Reply::Settle { returned: self.settle(policy, settlement, now) },
+            Command::Block { span, claims } => {
+                self.lock.block(*span, policy, claims, now);
+                self.admits(policy, claims);
+                self.rank(policy, claims, false);
+                Reply::Block { reading: () }
+            }
+            Command::Reset { .. } => {
+                *self = Self::new(Reading::unused(policy, now));
+                Reply::Reset
+            }
+        };
+        self.expires = self.lock.kept_until.max(self.reading.at + self.reading.reset(policy));
+        reply.map(|()| &self.reading)
+    }
+
+    /// Brings the reading up to date for these claims, and says whether it has room for them.
+    #[inline]
+    fn admits(&mut self, policy: &Policy, claims: &[Claim]) -> bool {
+        self.summarize_logs(policy, |tier| claims[tier]);
         self.reading.locked_until = self.lock.until;
-        let admitted = self.reading.admits(policy, max, cost);
-        if op.action == Action::Consume {
-            if admitted {
-                self.reading.charge(policy, max, cost);
-                let logs = self.logs.iter_mut().zip(&self.reading.usage);
-                logs.filter(|(_, usage)| matches!(usage, Usage::Log(_)))
-                    .for_each(|(log, _)| log.charge(cost, now));
-            }
-            self.lock.after_check(admitted, policy, max, now);
-            self.reading.locked_until = self.lock.until;
-        }
-        if op.action != Action::Peek {
-            *worth = self.worth(policy, max, admitted);
-        }
-        Done::Checked { admitted, reading: &self.reading }
+        self.reading.admits(policy, claims)
     }
 
-    fn read_logs(&mut self, policy: &Policy, cost: u64, terms: impl Fn(usize) -> Terms) {
-        for (tier, log) in self.logs.iter_mut().enumerate() {
-            if policy.tiers[tier].algorithm == Algorithm::SlidingLog {
-                self.reading.usage[tier] = Usage::Log(log.summary(cost, terms(tier), self.reading.at));
+    #[inline]
+    fn acquire(&mut self, policy: &Policy, claims: &[Claim], now: Millis) -> bool {
+        let admitted = self.admits(policy, claims);
+        if admitted {
+            self.reading.charge(policy, claims);
+            for ((log, usage), claim) in self.logs.iter_mut().zip(&self.reading.usage).zip(claims) {
+                if let Usage::Log(_) = usage {
+                    log.charge(claim.cost, now);
+                }
             }
         }
+        self.lock.after_check(admitted, policy, claims, now);
+        self.reading.locked_until = self.lock.until;
+        self.rank(policy, claims, admitted);
+        admitted
     }
 
-    fn refund(&mut self, op: &Op, now: Millis) -> bool {
-        let policy = &op.limiter.scope.policy;
-        let mut any = false;
-        for (tier, (usage, &ends)) in self.reading.usage.iter_mut().zip(&op.per_tier).enumerate() {
+    fn settle(&mut self, policy: &Policy, settlement: &Settlement, now: Millis) -> bool {
+        let mut returned = false;
+        for (tier, Charge { units, ends }) in settlement.surplus().enumerate() {
             let window = policy.tiers[tier].window;
-            any |= match usage {
-                Usage::Fixed(counter) => counter.refund(op.amount, ends, window, now),
-                Usage::Sliding(counters) => counters.refund(op.amount, ends, window, now),
-                Usage::Bucket(bucket) => bucket.refund(op.amount, ends, window, now),
-                Usage::Log(_) => ends > now && self.logs[tier].refund(op.amount, ends, window),
+            returned |= match &mut self.reading.usage[tier] {
+                _ if units == 0 => false,
+                Usage::Fixed(counter) => counter.refund(units, ends, window, now),
+                Usage::Sliding(counters) => counters.refund(units, ends, window, now),
+                Usage::Bucket(bucket) => bucket.refund(units, ends, window, now),
+                Usage::Log(_) => ends > now && self.logs[tier].refund(units, ends, window),
             };
         }
-        self.read_logs(policy, 0, |tier| policy.tiers[tier].terms(0));
-        any
+        self.summarize_logs(policy, |_| Claim::default());
+        returned
     }
 
     #[inline]
-    fn expires(&self, policy: &Policy) -> Millis {
-        let at = self.reading.at;
-        let resets =
-            self.reading.usage.iter().zip(&policy.tiers).map(|(usage, tier)| usage.reset(tier.window, at));
-        self.lock.kept_until.max(at + resets.max().unwrap_or(0))
+    fn summarize_logs(&mut self, policy: &Policy, claim: impl Fn(usize) -> Claim) {
+        for (place, (log, tier)) in self.logs.iter_mut().zip(&policy.tiers).enumerate() {
+            if tier.algorithm == Algorithm::SlidingLog {
+                self.reading.usage[place] =
+                    Usage::Log(log.summary(tier.terms(claim(place)), self.reading.at));
+            }
+        }
     }
 
+    /// Sets what a full store would lose by forgetting this client.
     #[inline]
-    fn worth(&self, policy: &Policy, max: &[u64], admitted: bool) -> Worth {
+    fn rank(&mut self, policy: &Policy, claims: &[Claim], admitted: bool) {
         let share = |(usage, terms): (&Usage, Terms)| {
-            (usage.used(terms.window, self.reading.at) * 255 / terms.capacity.max(1)).min(255) as u8
+            (usage.used(terms.window, self.reading.at).min(terms.capacity) * 255 / terms.capacity.max(1))
+                as u8
         };
-        let share = self.reading.tiers(policy, max).map(share).max().unwrap_or(0);
-        let standing = match (admitted, share) {
+        let used = self.reading.tiers(policy, claims).map(share).max().unwrap_or(0);
+        let standing = match (admitted, used) {
+            (false, _) if self.lock.blocked && self.reading.is_locked() => Standing::Blocked,
             (false, _) => Standing::Refused,
             (true, u8::MAX) => Standing::Spent,
             (true, _) => Standing::Under,
         };
-        Worth { standing, share }
+        self.priority = Priority { standing, used };
     }
 }

@@ -1,104 +1,70 @@
-//! What every store takes and gives: operations in, outcomes out.
+//! What every store does: commands in, replies out.
 
 pub mod memory;
 pub mod redis;
 #[cfg(test)]
 mod tests;
 
-use crate::clock::Millis;
+use crate::clock::{Micros, Millis};
+use crate::command::{Reply, Request};
 use crate::decision::Reading;
-use crate::key::{Id, Scope};
-use crate::policy::PerTier;
-use serde::Deserialize;
-use std::sync::Arc;
+use crate::key::{Client, Id, Subject};
+use crate::stats::Traffic;
+use redis::fault::Fault;
+use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OnStoreError {
-    Local,
-    Allow,
-    Deny,
+pub trait Store {
+    /// How a client stands in this store's keys, if it has keys.
+    fn client(&self, _id: Id, _subject: Subject) -> Client {
+        Client::new()
+    }
+
+    /// Holds a request for the next `exchange`. One client's requests run in this order.
+    fn submit(&mut self, request: Request);
+
+    /// Starts on what was submitted, and hands over all that has finished or happened since the last exchange.
+    /// Every request finishes exactly once.
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished));
+
+    fn traffic(&self) -> Traffic;
 }
 
-/// All that is constant for one limiter.
-#[derive(Debug)]
-pub struct Limiter {
-    pub scope: Scope,
-    /// Where each of the scope's tiers stands in the caller's list.
-    pub places: PerTier<usize>,
-    pub ipv6_subnet: u8,
-    pub on_store_error: OnStoreError,
-    /// For the command line: a lock shows in the wait alone, and does not hide what is counted.
-    pub sees_past_locks: bool,
+/// A store in this process. It cannot fail, and can reply within the call.
+pub trait LocalStore: Store {
+    fn run(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>));
+
+    fn take_events(&mut self, events: &mut Vec<Event>);
 }
 
-/// The numbers are those that ts/wire.ts sends and batch.lua takes.
+pub struct Finished<'a> {
+    pub request: &'a Request,
+    /// The reading is lent, since a copy would cost as much as a check in memory.
+    pub outcome: Result<Reply<&'a Reading>, Failure>,
+    /// When the reply came, which a busy event loop makes earlier than the exchange.
+    pub at: Micros,
+}
+
+/// Why a store gave no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Consume = 0,
-    /// Tells whether `amount` would be admitted, and changes nothing.
-    Peek = 1,
-    Block = 2,
-    Refund = 3,
-    Reset = 4,
-}
-
-impl Action {
-    /// It gives budget back, and is answered with a yes or no.
-    pub fn frees(self) -> bool {
-        matches!(self, Self::Refund | Self::Reset)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Op {
-    /// Names the caller who waits for the outcome.
-    pub ticket: u32,
-    pub limiter: Arc<Limiter>,
-    pub id: Id,
-    pub action: Action,
-    /// The cost, or the span of a block.
-    pub amount: u64,
-    /// Each tier's `max`. For a refund: the time at which the charge would have left that tier.
-    pub per_tier: PerTier<u64>,
-}
-
-impl Op {
-    /// The cost that a refusal's wait is worked out for.
-    pub fn cost(&self) -> u64 {
-        if self.action == Action::Block { 1 } else { self.amount }
-    }
-}
-
-/// What a store did.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Done<R = Reading> {
-    /// For a consume, peek or block, with the state that it left.
-    Checked { admitted: bool, reading: R },
-    /// For a refund, whether there was something to return. For a reset, true.
-    Changed(bool),
-}
-
-impl<R> Done<R> {
-    #[inline]
-    pub fn map<'a, S>(&'a self, change: impl FnOnce(&'a R) -> S) -> Done<S> {
-        match self {
-            Self::Checked { admitted, reading } => {
-                Done::Checked { admitted: *admitted, reading: change(reading) }
-            }
-            Self::Changed(changed) => Done::Changed(*changed),
-        }
-    }
-}
-
-/// Why a store gave no answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Undone {
+pub enum Failure {
     Outage,
+    /// The store works, but this process has asked more of it than it can answer in time.
     Overload,
 }
 
-pub type Outcome = Result<Done, Undone>;
-
-/// When a check that could not be counted should be tried again.
-pub const RETRY_UNDONE: Millis = 1000;
+/// What an operator should hear of.
+#[derive(Debug, Serialize)]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+pub enum Event {
+    Down(Fault),
+    Up {
+        server: String,
+        down_ms: Millis,
+    },
+    /// One key holds something that cannot be counted in.
+    Key(Fault),
+    /// A memory store has begun to forget clients whose windows have not ended.
+    Full {
+        max_keys: usize,
+    },
+}

@@ -69,7 +69,7 @@ function matcher(typed: string): (client: string) => boolean {
   // A shell takes the "#" of a pasted digest for a comment, so people leave it off.
   forms.add(`#${trimmed.replace(/^#/, "").toLowerCase()}`);
   const [, address = trimmed, typedLength] = /^(.*)\/(\d+)$/.exec(trimmed) ?? [];
-  const exact = native.cleanAddress(address, 128);
+  const exact = native.countedAddress(address, 128);
   return (client) => {
     if (forms.has(client) || (client === exact && address === trimmed)) return true;
     const [, network, length] = /^([\da-f:.]+)\/(\d+)$/.exec(client) ?? [];
@@ -77,7 +77,7 @@ function matcher(typed: string): (client: string) => boolean {
       (typedLength ?? length) === length &&
       exact !== null &&
       network !== undefined &&
-      native.cleanAddress(address, Number(length)) === network
+      native.countedAddress(address, Number(length)) === network
     );
   };
 }

@@ -119,7 +119,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   #keyed(req: Req, address: string, amounts: Pick<Charge, "cost" | "max">): Charge | Promise<Charge> {
     const { key, limit } = this.options;
     if (key === undefined) return this.#byAddress(req, address, amounts);
-    const ip = native.cleanAddress(address, limit.ipv6Subnet) ?? NO_ADDRESS;
+    const ip = native.countedAddress(address, limit.ipv6Subnet) ?? NO_ADDRESS;
     const finish = (result: unknown): Charge => {
       if (result === undefined || result === null || result === "") {
         warnOnce(
@@ -147,5 +147,5 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
 }
 
 function exactAddress(address: string): string {
-  return native.cleanAddress(address, 128) ?? NO_ADDRESS;
+  return native.cleanAddress(address) ?? NO_ADDRESS;
 }

@@ -11,9 +11,7 @@ export const LIMIT_OPTIONS = [
   ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError"] as const),
 ];
 
-/** A log holds an entry for each unit, and one check may have to write them all. */
-const LARGEST_LOG = 10_000;
-const MOST_TIERS = 8;
+const { LARGEST_LOG, MAX_TIERS } = native;
 export const SPANS = ["100ms", "366d"] as const;
 
 /** The names that express-rate-limit, rate-limiter-flexible and @fastify/rate-limit use. */
@@ -95,7 +93,7 @@ function tierFields(options: LimitFields): TierFields[] {
   }
   const example = '{ window: "1s", max: 2 }';
   const tiers = list(options.limits, `limits: [${example}]`);
-  if (tiers.length > MOST_TIERS) options.limits.refuse("it has too many tiers", `Give at most ${MOST_TIERS}`);
+  if (tiers.length > MAX_TIERS) options.limits.refuse("it has too many tiers", `Give at most ${MAX_TIERS}`);
   return tiers.map((tier) => fields(tier, { names: TIER_OPTIONS, example, hints: LIMIT_HINTS }));
 }
 

@@ -1,54 +1,63 @@
--- Runs a batch of any operations under any policies.
+-- Runs a batch of any commands under any policies.
 --
--- algorithm() gives three functions for a tier. open(key, units) returns what was used before, and
+-- An algorithm gives three functions for a tier. open(key, units) returns what was used before, and
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.
 -- refund(key, units, ends) returns a charge.
-local CONSUME, BLOCK, REFUND = 0, 2, 3
-local FIXED_WINDOW = 1
+local now, reply, STALE, FAILED, REFUSED = require('protocol')
+local floor, byte, decode = math.floor, string.byte, struct.unpack
+local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
+local ACQUIRE, PEEK, BLOCK, SETTLE, RESET = 0, 1, 2, 3, 4
+local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET = 1, 2, 3, 4
 
 local named, position = decode('<d', plan)
 local out, written, faults = { now }, 1, nil
 local entry, first_key = 0, 0
 
 while position <= #plan do
-  local action, entries, amount, tier_count, lockout, kept_for
-  action, entries, amount, tier_count, lockout, kept_for, position = decode('<dddddd', plan, position)
+  local command, entries, tier_count, lockout, kept_for, span
+  command, entries, tier_count, lockout, kept_for, span, position = decode('<dddddd', plan, position)
   local last_entry, key_count = entry + entries, lockout > 0 and tier_count + 1 or tier_count
-  local cost = action == BLOCK and 1 or amount
-  local charge = action == CONSUME and cost or 0
   local tiers, stale, opened = {}, false, 0
   for t = 1, tier_count do
-    local kind, window, given, capacity
-    kind, window, given, capacity, position = decode('<dddd', plan, position)
-    local open, close, refund = algorithm(kind, window, given, capacity)
-    tiers[t] = { open, close, capacity > 0 and capacity or -1, refund, given }
+    local kind, window, cost, max, capacity, ends
+    kind, window, cost, max, capacity, ends, position = decode('<dddddd', plan, position)
+    local algorithm = kind == FIXED_WINDOW and require('fixed_window')
+      or kind == SLIDING_WINDOW and require('sliding_window')
+      or kind == SLIDING_LOG and require('sliding_log')
+      or kind == TOKEN_BUCKET and require('token_bucket')
+      or error('unknown algorithm')
+    local open, close, refund = algorithm(now, window, max, capacity)
+    -- A list, since reading one is quicker than reading named fields. `max: 0` refuses even a free check.
+    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, refund, ends }
     stale = stale or kind == FIXED_WINDOW and floor(named / window) ~= floor(now / window)
   end
   local read_lock, lock_after_checks, block
-  if lockout > 0 then read_lock, lock_after_checks, block = locks(lockout, kept_for) end
+  if lockout > 0 then read_lock, lock_after_checks, block = require('lockout')(now, lockout, kept_for) end
 
-  local function checks()
+  local function check()
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
-    local keys, out, tiers, tier_count, cost, charge = keys, out, tiers, tier_count, cost, charge
-    local base, n = first_key, written
+    local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
+    local charges = command == ACQUIRE and 1 or 0
     for e = entry + 1, last_entry do
-      local asked = merged and byte(repeats, e) or 1
+      local asked = repeats and byte(repeats, e) or 1
       local granted, ends = asked, nil
       if read_lock then
         ends = read_lock(keys[base + key_count])
-        if action == BLOCK then ends = block(keys[base + key_count], ends, amount) end
+        if command == BLOCK then ends = block(keys[base + key_count], ends, span) end
         if ends > now then granted = 0 end
       end
       for t = 1, tier_count do
         local tier = tiers[t]
+        local cost = tier[4]
         opened = t
-        local room = tier[3] - tier[1](keys[base + t], granted * charge)
+        local room = tier[3] - tier[1](keys[base + t], granted * cost * charges)
         if room < granted * cost then granted = room < 0 and 0 or floor(room / cost) end
       end
       opened = 0
       if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
       for t = 1, tier_count do
-        local a, b, c = tiers[t][2](keys[base + t], granted * charge, granted < asked and cost)
+        local tier = tiers[t]
+        local a, b, c = tier[2](keys[base + t], granted * tier[4] * charges, granted < asked and tier[4])
         n = n + 1
         out[n] = a
         if b then out[n + 1], n = b, n + 1 end
@@ -56,36 +65,43 @@ while position <= #plan do
       end
       if ends then
         n = n + 1
-        out[n] = action == CONSUME and lock_after_checks(keys[base + key_count], ends, granted > 0, granted < asked) or ends
+        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, granted < asked) or ends
       end
       base = base + key_count
       entry, first_key, written = e, base, n
     end
   end
 
-  local function change()
-    local status = stale and STALE or 0
-    if action == REFUND and not stale then
-      for t, tier in ipairs(tiers) do
-        if tier[4](keys[first_key + t], amount, tier[5]) then status = 1 end
-      end
-    elseif not stale then
-      call('DEL', unpack(keys, first_key + 1, first_key + key_count))
-      status = 1
-    end
+  local function finish_entry(status)
     out[written + 1], written = status, written + 1
     entry, first_key = entry + 1, first_key + key_count
   end
 
+  local run = stale and function() finish_entry(STALE) end
+    or (command == ACQUIRE or command == PEEK or command == BLOCK) and check
+    or command == SETTLE and function()
+      local returned = 0
+      for t, tier in ipairs(tiers) do
+        if tier[4] > 0 and tier[5](keys[first_key + t], tier[4], tier[6]) then returned = 1 end
+      end
+      finish_entry(returned)
+    end
+    or command == RESET and function()
+      redis.call('DEL', unpack(keys, first_key + 1, first_key + key_count))
+      finish_entry(1)
+    end
+    or error('unknown command')
+
   -- A script does not roll back, so a failed entry returns what it took, and the batch goes on without it.
   while entry < last_entry do
-    local ok, fault = pcall((action > BLOCK or stale) and change or checks)
+    local ok, fault = pcall(run)
     if not ok then
       for t = 1, opened do pcall(tiers[t][2], keys[first_key + t], 0) end
-      faults = faults or {}
+      faults, opened = faults or {}, 0
       faults[#faults + 1] = type(fault) == 'table' and fault.err or tostring(fault)
-      out[written + 1], written = FAILED, written + 1
-      entry, first_key, opened = entry + 1, first_key + key_count, 0
+      finish_entry(FAILED)
     end
   end
 end
+
+return reply(out, written, faults)

@@ -1,23 +1,20 @@
 //! Finds which servers hold the counters, by asking a cluster or its sentinels.
 
+use super::connection::Connection;
 use super::fault::{Cause, Fault};
-use super::link::{Link, within};
-use super::settings::{Endpoint, Place, Settings, Topology};
+use super::settings::{Address, Endpoint, Settings, Topology};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::{Value, from_redis_value_ref};
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
 
 pub const SLOTS: usize = 16384;
 
-/// The next source is asked this much later, so a silent one delays the answer little.
-const STAGGER: Duration = Duration::from_millis(50);
-
 /// Each primary with a range of slots that it serves. A lone server has them all.
-pub type Map = Vec<(RangeInclusive<usize>, Place)>;
+pub type Map = Vec<(RangeInclusive<usize>, Address)>;
 
-pub fn whole(place: Place) -> Map {
-    vec![(0..=SLOTS - 1, place)]
+pub fn whole(address: Address) -> Map {
+    vec![(0..=SLOTS - 1, address)]
 }
 
 pub fn slot(key: &[u8]) -> usize {
@@ -29,62 +26,106 @@ pub fn slot(key: &[u8]) -> usize {
 }
 
 /// A node with no name for itself means the host that was asked.
-pub fn announced(host: &str, port: u16, asked: &Place) -> Place {
+pub fn announced(host: &str, port: u16, asked: &Address) -> Address {
     match asked {
-        Place::Tcp(asked, _) if host.is_empty() => Place::Tcp(asked.clone(), port),
-        _ => Place::Tcp(host.trim_matches(['[', ']']).to_owned(), port),
+        Address::Tcp(asked, _) if host.is_empty() => Address::Tcp(asked.clone(), port),
+        _ => Address::Tcp(host.trim_matches(['[', ']']).to_owned(), port),
     }
 }
 
-/// The first answer from any of `sources`, or the most telling fault.
-pub async fn locate(settings: &Settings, sources: Vec<Endpoint>) -> Result<Map, Fault> {
-    let ask = |(endpoint, place): (Endpoint, u32)| async move {
-        if place > 0 {
-            tokio::time::sleep(STAGGER * place).await;
-        }
-        let work = async {
-            let mut link = Link::open(&endpoint, settings).await?;
-            match &settings.topology {
-                Topology::Sentinel(name) => ask_sentinel(&mut link, name).await,
-                Topology::Cluster | Topology::Single => ask_cluster(&mut link).await,
+/// What each source that was asked has said.
+pub struct Survey(pub Vec<Result<Map, Fault>>);
+
+impl Survey {
+    /// The map that most sources give, or the most telling fault. One stale source must not move the store, so
+    /// `current` stands against a minority and in a tie, unless it has a server that is down.
+    pub fn elect(self, current: &Map, troubled: bool) -> Result<Map, Fault> {
+        let maps = || self.0.iter().flatten();
+        let votes = |map: &Map| maps().filter(|other| *other == map).count();
+        match maps().max_by_key(|map| (votes(map), (*map == current) != troubled)) {
+            Some(map) if troubled || current.is_empty() || 2 * votes(map) >= self.0.len() => Ok(map.clone()),
+            Some(_) => Ok(current.clone()),
+            None => {
+                let vague = |fault: &Fault| matches!(fault.cause, Cause::Unreachable | Cause::Timeout);
+                Err(self.0.into_iter().filter_map(Result::err).min_by_key(vague).expect("a source was asked"))
             }
-        };
-        within(settings.connect_timeout(), &endpoint, work).await
-    };
-    let mut answers: FuturesUnordered<_> = sources.into_iter().zip(0..).map(ask).collect();
-    let mut faults = Vec::new();
-    while let Some(answer) = answers.next().await {
-        match answer {
-            Ok(map) => return Ok(map),
-            Err(fault) => faults.push(fault),
         }
     }
-    let vague = |fault: &Fault| matches!(fault.cause, Cause::Unreachable | Cause::Timeout);
-    Err(faults.into_iter().min_by_key(vague).expect("settings have at least one seed"))
 }
 
-async fn ask_sentinel(link: &mut Link, name: &str) -> Result<Map, Fault> {
+/// Asks all `sources` at once, and waits only a little for the rest once some have answered. It reuses the `kept`
+/// connections, and returns those that worked.
+pub async fn survey(
+    settings: &Settings,
+    sources: Vec<Endpoint>,
+    mut kept: Vec<Connection>,
+) -> (Survey, Vec<Connection>) {
+    let timing = settings.timing;
+    let mut answers: Vec<_> =
+        sources.iter().map(|source| Err(Fault::timeout(source, timing.connect))).collect();
+    let ask = |(place, source): (usize, Endpoint)| {
+        let found = kept.iter().position(|connection| connection.endpoint.address == source.address);
+        let old = found.map(|found| kept.swap_remove(found));
+        async move {
+            // The source may have closed it meanwhile.
+            if let Some(mut connection) = old
+                && let Ok(map) = ask(&mut connection, settings).await
+            {
+                return (place, Ok((map, connection)));
+            }
+            let fresh = async {
+                let mut connection = Connection::open(source, settings).await?;
+                Ok((ask(&mut connection, settings).await?, connection))
+            };
+            (place, fresh.await)
+        }
+    };
+    let mut asking: FuturesUnordered<_> = sources.into_iter().enumerate().map(ask).collect();
+    let mut deadline = Instant::now() + timing.connect.duration();
+    kept.clear();
+    while let Ok(Some((place, answer))) = timeout_at(deadline, asking.next()).await {
+        answers[place] = answer.map(|(map, connection)| {
+            kept.push(connection);
+            let patience = if 2 * kept.len() >= answers.len() { timing.stagger } else { timing.stagger * 2 };
+            deadline = deadline.min(Instant::now() + patience.duration());
+            map
+        });
+    }
+    (Survey(answers), kept)
+}
+
+async fn ask(connection: &mut Connection, settings: &Settings) -> Result<Map, Fault> {
+    let Topology::Sentinel(name) = &settings.topology else { return ask_cluster(connection).await };
     let primary: Option<(String, u16)> =
-        link.query(redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name)).await?;
-    let unknown =
-        || Fault::new(Cause::Refused, &link.endpoint, format!("the sentinel knows no primary {name:?}"));
-    primary.map(|(host, port)| whole(Place::Tcp(host, port))).ok_or_else(unknown)
+        connection.query(redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).take()).await?;
+    let unknown = || {
+        Fault::new(Cause::Refused, &connection.endpoint, format!("the sentinel knows no primary {name:?}"))
+    };
+    primary.map(|(host, port)| whole(Address::Tcp(host, port))).ok_or_else(unknown)
 }
 
-pub async fn ask_cluster(link: &mut Link) -> Result<Map, Fault> {
-    let rows: Vec<Value> = link.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+async fn ask_cluster(connection: &mut Connection) -> Result<Map, Fault> {
+    let rows: Vec<Value> = connection.query(redis::cmd("CLUSTER").arg("SLOTS").take()).await?;
     let range = |row: &Value| {
         let [first, last, primary, ..] = row.as_sequence()? else { return None };
         let [host, port, ..] = primary.as_sequence()? else { return None };
         let host: Option<String> = from_redis_value_ref(host).ok()?;
-        let place =
-            announced(&host.unwrap_or_default(), from_redis_value_ref(port).ok()?, &link.endpoint.place);
+        let address = announced(
+            &host.unwrap_or_default(),
+            from_redis_value_ref(port).ok()?,
+            &connection.endpoint.address,
+        );
         let slots = from_redis_value_ref(first).ok()?..=from_redis_value_ref(last).ok()?;
-        (*slots.end() < SLOTS && slots.start() <= slots.end()).then_some((slots, place))
+        (*slots.end() < SLOTS && slots.start() <= slots.end()).then_some((slots, address))
     };
-    let map = rows.iter().map(range).collect::<Option<Map>>().ok_or_else(|| link.strange_reply())?;
+    let mut map = rows
+        .iter()
+        .map(range)
+        .collect::<Option<Map>>()
+        .ok_or_else(|| Fault::strange_reply(&connection.endpoint))?;
+    map.sort_by_key(|(slots, _)| *slots.start());
     match map.is_empty() {
-        true => Err(Fault::new(Cause::Refused, &link.endpoint, "the cluster serves no slots")),
+        true => Err(Fault::new(Cause::Refused, &connection.endpoint, "the cluster serves no slots")),
         false => Ok(map),
     }
 }

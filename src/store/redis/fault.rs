@@ -1,6 +1,8 @@
 //! Why Redis could not be used, in words that are safe to log.
 
 use super::settings::Endpoint;
+use crate::clock::Micros;
+use redis::ServerError;
 use serde::Serialize;
 use std::error::Error;
 use std::fmt::Display;
@@ -31,7 +33,7 @@ impl Cause {
     /// What an error from Redis says of the whole server. `None` if it may be about one key.
     pub fn of_reply(text: &str) -> Option<Self> {
         let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
-        if has(&["NOAUTH", "WRONGPASS"]) {
+        if has(&["AUTH", "WRONGPASS"]) {
             Some(Self::Password)
         } else if has(&["NOPERM", "ACL failure", "The user executing the script"]) {
             Some(Self::Acl)
@@ -57,11 +59,23 @@ impl Fault {
         // A server repeats the arguments of a command that it does not know, and may cut them short.
         let detail = detail.split(", with args").next().unwrap_or_default();
         let detail = detail.chars().filter(|c| !c.is_control()).take(LONGEST_DETAIL).collect();
-        Self { cause, server: endpoint.place.to_string(), detail }
+        Self { cause, server: endpoint.address.to_string(), detail }
     }
 
     pub fn of_reply(endpoint: &Endpoint, text: &str) -> Self {
         Self::new(Cause::of_reply(text).unwrap_or(Cause::Refused), endpoint, text)
+    }
+
+    pub fn of_error(endpoint: &Endpoint, error: &ServerError) -> Self {
+        Self::of_reply(endpoint, &format!("{} {}", error.code(), error.details().unwrap_or_default()))
+    }
+
+    pub fn timeout(endpoint: &Endpoint, waited: Micros) -> Self {
+        Self::new(Cause::Timeout, endpoint, format!("waited {} ms", waited.millis().0))
+    }
+
+    pub fn strange_reply(endpoint: &Endpoint) -> Self {
+        Self::new(Cause::Refused, endpoint, "the reply is not one that Redis would give")
     }
 
     /// An error of the socket has `cause`, unless it comes from TLS's handling of a certificate.

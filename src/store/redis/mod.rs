@@ -1,29 +1,29 @@
 //! Counts in Redis: one server, a cluster, or the primary that sentinels name.
 //!
-//! The state is one [`Router`] behind a lock. The JS thread takes the lock to hand over a batch, and writes
-//! it to the socket itself. One thread for the whole process reads the replies and watches the deadlines,
-//! so a blocked event loop delays neither.
+//! The [`Dispatcher`](dispatcher::Dispatcher) decides and the [`Driver`] does the I/O, both behind one lock. The JS
+//! thread takes it to hand over a batch, and writes that to the socket itself. One thread for the whole process reads
+//! the replies and watches the deadlines, so a blocked event loop delays neither.
 
+pub mod codec;
+mod connection;
 pub mod discovery;
+pub mod dispatcher;
+mod driver;
 pub mod fault;
-mod link;
-mod node;
-mod probe;
-mod router;
+pub mod job;
 pub mod scan;
 pub mod script;
 pub mod settings;
-mod shared;
 mod tls;
 
-use super::{Op, Outcome};
-use crate::clock::{self, Micros, Millis};
-use crate::key::{Client, Id};
+use super::{Event, Finished, Store};
+use crate::clock::{self, Micros};
+use crate::command::Request;
+use crate::key::{Client, Id, Subject};
 use crate::stats::Traffic;
-use fault::Fault;
+use driver::Driver;
+use job::Outcome;
 use parking_lot::Mutex;
-use router::Router;
-use serde::Serialize;
 use settings::Settings;
 use std::future::poll_fn;
 use std::io;
@@ -32,51 +32,6 @@ use std::sync::Arc;
 use std::task::Poll;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
-
-/// An operation on its way to Redis.
-pub struct Job {
-    op: Op,
-    client: Client,
-    /// When it was asked for. Its deadline is one timeout later.
-    since: Micros,
-    /// The time by which its buckets were named when its node was chosen.
-    named: Millis,
-    /// How often Redis has sent it back without running it.
-    bounces: u8,
-    /// It follows an ASK, to a node that is importing its slot.
-    asking: bool,
-    /// Its time ran out after it was sent. It is kept only to read past its part of the reply.
-    answered: bool,
-}
-
-impl Job {
-    pub fn new(op: Op, client: Client, now: Micros) -> Self {
-        Self { op, client, since: now, named: 0, bounces: 0, asking: false, answered: false }
-    }
-
-    pub fn client_of(&self, id: Id) -> Option<Client> {
-        (self.op.id == id).then(|| Client::from_slice(&self.client))
-    }
-}
-
-pub struct Finished {
-    pub op: Op,
-    pub outcome: Outcome,
-    pub at: Micros,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-pub enum Event {
-    Down(Fault),
-    #[serde(rename_all = "camelCase")]
-    Up {
-        server: String,
-        down_ms: Millis,
-    },
-    /// One key holds something that cannot be counted in.
-    Key(Fault),
-}
 
 /// The runtime of the process's one I/O thread, which starts with the first Redis store.
 fn runtime() -> io::Result<Handle> {
@@ -94,46 +49,78 @@ fn runtime() -> io::Result<Handle> {
 
 /// Dropping it closes every connection.
 pub struct Redis {
-    router: Arc<Mutex<Router>>,
+    driver: Arc<Mutex<Driver>>,
     hash_keys: bool,
-    _driver: AbortOnDropHandle<()>,
+    submitted: Vec<Request>,
+    finished: Vec<Outcome>,
+    _task: AbortOnDropHandle<()>,
+}
+
+fn drive(driver: &mut Driver, requests: &mut Vec<Request>, now: Micros) {
+    let turn = || {
+        driver.dispatcher.advance(now);
+        requests.drain(..).for_each(|request| driver.dispatcher.submit(request));
+        driver.run(now);
+    };
+    if catch_unwind(AssertUnwindSafe(turn)).is_err() {
+        driver.restart();
+    }
 }
 
 impl Redis {
-    /// `ring` is called from the I/O thread when `exchange` has something to give, once until it is taken.
-    pub fn start(settings: Settings, ring: impl Fn() + Send + 'static) -> io::Result<Self> {
+    /// `notify` is called from the I/O thread when `exchange` has something to give, once until that is taken.
+    pub fn start(settings: Settings, notify: impl Fn() + Send + 'static) -> io::Result<Self> {
         let (runtime, hash_keys) = (runtime()?, settings.hash_keys);
-        let router = Arc::new(Mutex::new(Router::new(settings, runtime.clone())));
-        let driven = router.clone();
-        let driver = runtime.spawn(poll_fn(move |cx| {
-            let mut router = driven.lock();
-            if catch_unwind(AssertUnwindSafe(|| router.poll(cx, clock::now()))).is_err() {
-                router.restart();
-            }
-            let due = router.should_ring();
-            drop(router);
-            if due {
-                ring();
+        let driver = Arc::new(Mutex::new(Driver::new(Arc::new(settings), runtime.clone())));
+        let shared = driver.clone();
+        let task = runtime.spawn(tokio::task::unconstrained(poll_fn(move |cx| {
+            let mut driver = shared.lock();
+            let had_output = driver.dispatcher.has_output();
+            driver.task.register(cx.waker());
+            drive(&mut driver, &mut Vec::new(), clock::now());
+            let has_output = driver.dispatcher.has_output();
+            drop(driver);
+            if has_output && !had_output {
+                notify();
             }
             Poll::Pending
-        }));
-        Ok(Self { router, hash_keys, _driver: AbortOnDropHandle::new(driver) })
+        })));
+        Ok(Self {
+            driver,
+            hash_keys,
+            submitted: Vec::new(),
+            finished: Vec::new(),
+            _task: AbortOnDropHandle::new(task),
+        })
+    }
+}
+
+impl Store for Redis {
+    fn client(&self, id: Id, subject: Subject) -> Client {
+        // A hot key is hashed once for a whole batch.
+        match self.submitted.last() {
+            Some(last) if last.id == id => Client::from_slice(&last.client),
+            _ => subject.client(self.hash_keys),
+        }
     }
 
-    pub fn hash_keys(&self) -> bool {
-        self.hash_keys
+    fn submit(&mut self, request: Request) {
+        self.submitted.push(request);
     }
 
-    /// Takes `jobs`, and appends all that has finished or happened since the last exchange.
-    pub fn exchange(&self, jobs: &mut Vec<Job>, finished: &mut Vec<Finished>, events: &mut Vec<Event>) {
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
         // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
-        jobs.sort_by_key(|job| job.op.limiter.scope.id);
-        let mut router = self.router.lock();
-        router.submit(jobs);
-        router.take(finished, events);
+        self.submitted.sort_by_key(|request| request.limiter.scope.id);
+        let mut driver = self.driver.lock();
+        if !self.submitted.is_empty() {
+            drive(&mut driver, &mut self.submitted, now);
+        }
+        driver.dispatcher.take_output(&mut self.finished, events);
+        drop(driver);
+        self.finished.drain(..).for_each(|outcome| finish(outcome.lend()));
     }
 
-    pub fn traffic(&self) -> Traffic {
-        self.router.lock().traffic()
+    fn traffic(&self) -> Traffic {
+        self.driver.lock().dispatcher.traffic()
     }
 }

@@ -1,6 +1,8 @@
 -- Runs a batch of plain fixed-window checks: the four steps of Cooper's page. batch.lua would give the same
 -- results at twice the cost to Redis. Its arguments are laid out in the same way, with shorter runs.
-local try, type = redis.pcall, type
+local now, reply, STALE, FAILED, REFUSED = require('protocol')
+local try, type, format, byte, decode = redis.pcall, type, string.format, string.byte, struct.unpack
+local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
 local named, position = decode('<d', plan)
 local out, written, faults, last = { now }, 1, nil, 0
 
@@ -13,7 +15,7 @@ while position <= #plan do
 
   for entry = first, last do
     -- Step 1: the key is cooper:rl:{identifier}:{window_bucket}.
-    local key, asked = keys[entry], merged and byte(repeats, entry) or 1
+    local key, asked = keys[entry], repeats and byte(repeats, entry) or 1
     local units = asked * cost
     -- Step 2: increment.
     local count = stale or units == 1 and try('INCR', key) or try('INCRBY', key, format('%d', units))
@@ -26,7 +28,7 @@ while position <= #plan do
     -- Step 4: what went over max is refused, and takes its increment back.
     local counted, granted = type(count) == 'number' and count >= units, asked
     if counted and count > max then
-      granted = math.max(floor((max - count + units) / cost), 0)
+      granted = math.max(math.floor((max - count + units) / cost), 0)
       local back = units - granted * cost
       count = back < count and try('DECRBY', key, format('%d', back)) or try('DEL', key) == 1 and 0
       counted = type(count) == 'number'
@@ -41,7 +43,9 @@ while position <= #plan do
       out[written] = STALE
     else
       out[written], faults = FAILED, faults or {}
-      faults[#faults + 1] = type(count) == 'table' and count.err or FOREIGN
+      faults[#faults + 1] = type(count) == 'table' and count.err or require('foreign')
     end
   end
 end
+
+return reply(out, written, faults)

@@ -7,11 +7,42 @@ use redis::{ConnectionAddr, IntoConnectionInfo};
 use serde::Deserialize;
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 /// A connection may take this long even when checks may not, so a distant server with TLS can be joined.
 /// With the pause between attempts, it keeps recovery within two seconds.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+const CONNECT_TIMEOUT: Micros = Micros(1_500_000);
+/// Between attempts to reach a server that is down, and between lookups.
+pub const PROBE_PAUSE: Micros = Micros(250_000);
+
+/// All that follows from `timeout`. The examples are for the default, 250 ms.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub timeout: Micros,
+    /// What a timer may be late by: 5 ms.
+    pub margin: Micros,
+    /// A job is answered by then: 245 ms.
+    pub deadline: Micros,
+    /// A server that is silent for this long is down: 235 ms. Its breaker opens just before its jobs are due.
+    pub silence: Micros,
+    pub connect: Micros,
+    /// How long one of several addresses or sources may keep the others waiting: 50 ms.
+    pub stagger: Micros,
+}
+
+impl Timing {
+    pub fn new(timeout: Micros) -> Self {
+        let margin = (timeout / 40).clamp(Micros(1000), Micros(5000));
+        let (deadline, silence) = (timeout.saturating_sub(margin), timeout.saturating_sub(margin * 3));
+        Self {
+            timeout,
+            margin,
+            deadline,
+            silence,
+            connect: timeout.max(CONNECT_TIMEOUT),
+            stagger: (timeout / 5).min(PROBE_PAUSE),
+        }
+    }
+}
 
 /// `redisStore`'s options, as the JS layer resolved them.
 #[derive(Deserialize)]
@@ -37,12 +68,12 @@ pub enum Topology {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Address {
     Tcp(String, u16),
     Unix(PathBuf),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
@@ -55,7 +86,7 @@ impl fmt::Display for Place {
 /// It has no `Debug`, so that the password cannot reach a message.
 #[derive(Clone)]
 pub struct Endpoint {
-    pub place: Place,
+    pub address: Address,
     pub tls: bool,
     pub username: Option<String>,
     pub password: Option<String>,
@@ -79,20 +110,20 @@ impl Endpoint {
                 false => "it is not a host, a socket's path, or a redis, rediss, valkey, valkeys or unix URL",
             })
         })?;
-        let (place, tls) = match info.addr().clone() {
-            ConnectionAddr::Tcp(host, port) => (Place::Tcp(host, port), false),
-            ConnectionAddr::TcpTls { host, port, insecure: false, .. } => (Place::Tcp(host, port), true),
-            ConnectionAddr::Unix(path) => (Place::Unix(path), false),
+        let (address, tls) = match info.addr().clone() {
+            ConnectionAddr::Tcp(host, port) => (Address::Tcp(host, port), false),
+            ConnectionAddr::TcpTls { host, port, insecure: false, .. } => (Address::Tcp(host, port), true),
+            ConnectionAddr::Unix(path) => (Address::Unix(path), false),
             _ => {
                 return Err(Invalid::new("certificates are always verified, so pass a private CA as tls.ca"));
             }
         };
-        if matches!(&place, Place::Tcp(host, _) if host.contains([',', '=', ';', '%'])) {
+        if matches!(&address, Address::Tcp(host, _) if host.contains([',', '=', ';', '%'])) {
             return Err(Invalid::new("its host is not one host name"));
         }
         let login = info.redis_settings();
         let (username, password) = (login.username().map(str::to_owned), login.password().map(str::to_owned));
-        Ok(Self { place, tls, username, password, database: login.db() })
+        Ok(Self { address, tls, username, password, database: login.db() })
     }
 }
 
@@ -104,7 +135,7 @@ pub struct Settings {
     login: Endpoint,
     pub tls: Tls,
     pub prefix: String,
-    pub timeout: Micros,
+    pub timing: Timing,
     pub hash_keys: bool,
 }
 
@@ -120,7 +151,9 @@ impl Settings {
         } else {
             login.username = options.username.or(login.username);
             login.password = options.password.or(login.password);
-            seeds.iter_mut().for_each(|seed| *seed = Endpoint { place: seed.place.clone(), ..login.clone() });
+            seeds
+                .iter_mut()
+                .for_each(|seed| *seed = Endpoint { address: seed.address.clone(), ..login.clone() });
         }
         Ok(Self {
             topology: options.topology,
@@ -128,18 +161,14 @@ impl Settings {
             login,
             tls: Tls::new(options.tls.unwrap_or_default())?,
             prefix: options.prefix,
-            timeout: options.timeout * 1000,
+            timing: Timing::new(options.timeout.micros()),
             hash_keys: options.hash_keys,
         })
     }
 
     /// A server that holds counters.
-    pub fn server(&self, place: Place) -> Endpoint {
-        Endpoint { place, ..self.login.clone() }
-    }
-
-    pub fn connect_timeout(&self) -> Duration {
-        CONNECT_TIMEOUT.max(Duration::from_micros(self.timeout))
+    pub fn server(&self, address: Address) -> Endpoint {
+        Endpoint { address, ..self.login.clone() }
     }
 }
 
@@ -151,7 +180,7 @@ mod tests {
 
     #[test]
     fn reads_addresses_as_people_paste_them() {
-        for (url, place, tls) in [
+        for (url, address, tls) in [
             ("cache.internal", "cache.internal:6379", false),
             (" cache.internal:6380\n", "cache.internal:6380", false),
             ("\"redis://cache.internal/2\"", "cache.internal:6379", false),
@@ -161,7 +190,7 @@ mod tests {
             ("/run/redis.sock", "/run/redis.sock", false),
         ] {
             let endpoint = Endpoint::parse(url).unwrap();
-            assert_eq!((endpoint.place.to_string().as_str(), endpoint.tls), (place, tls), "{url}");
+            assert_eq!((endpoint.address.to_string().as_str(), endpoint.tls), (address, tls), "{url}");
         }
     }
 
@@ -171,7 +200,7 @@ mod tests {
         #[test]
         fn no_part_of_a_password_is_taken_for_the_host(password in "[0-9a@/?#:%,=]{1,6}") {
             if let Ok(endpoint) = Endpoint::parse(&format!("redis://user:{password}@cache:1")) {
-                prop_assert_eq!(endpoint.place.to_string(), "cache:1");
+                prop_assert_eq!(endpoint.address.to_string(), "cache:1");
             }
         }
 

@@ -2,10 +2,13 @@
 
 use crate::error::Invalid;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use serde::Deserialize;
+use std::io;
 use std::sync::{Arc, OnceLock};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
 
 /// PEM text.
 #[derive(Clone, Default, Deserialize)]
@@ -35,7 +38,13 @@ impl Tls {
         Ok(tls)
     }
 
-    pub fn config(&self) -> Result<Arc<ClientConfig>, Invalid> {
+    pub async fn connect(&self, host: &str, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let config = self.config().map_err(|invalid| io::Error::other(invalid.0))?;
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        TlsConnector::from(config).connect(name, socket).await
+    }
+
+    fn config(&self) -> Result<Arc<ClientConfig>, Invalid> {
         if let Some(config) = self.config.get() {
             return Ok(config.clone());
         }

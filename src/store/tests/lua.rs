@@ -1,9 +1,10 @@
 //! The product's script on a real server, with the clock replaced.
 
-use crate::clock::Millis;
-use crate::store::redis::Job;
-use crate::store::redis::script::{Reply, Verdict, Writer};
-use crate::store::{Done, Op};
+use crate::clock::{Micros, Millis};
+use crate::command::{Reply, Request};
+use crate::store::redis::codec::Encoder;
+use crate::store::redis::job::{Batch, Jobs, Verdict};
+use crate::store::redis::settings::Endpoint;
 use redis::{Commands, Connection};
 use std::cell::RefCell;
 use std::net::TcpListener;
@@ -46,34 +47,45 @@ impl Lua {
         self.connection.borrow_mut().flushall::<()>().unwrap();
     }
 
-    pub fn run(&self, op: &Op, times: usize, now: Millis) -> Vec<Done> {
-        let jobs: Vec<_> = (0..times).map(|_| Job::new(op.clone(), b"unknown"[..].into(), 0)).collect();
-        let mut written = bytes::BytesMut::new();
-        Writer::default().write(&mut written, &jobs, "rl", now, &mut Default::default());
+    pub fn run(&self, request: &Request, times: usize, now: Millis) -> Vec<Reply> {
+        let (mut jobs, mut encoder) = (Jobs::default(), Encoder::default());
+        (0..times).for_each(|_| _ = jobs.add(request.clone(), Micros::ZERO));
+        jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
+        let jobs: Vec<_> = jobs.pending.iter().collect();
+        let (commands, decoder) = encoder.encode(&Batch { jobs: &jobs, sharded: false }, "rl");
         let call: Vec<Vec<u8>> =
-            redis::from_redis_value(redis::parse_redis_value(&written).unwrap()).unwrap();
-        let script =
-            redis::Script::new(&[include_str!("clock.lua"), str::from_utf8(&call[1]).unwrap()].concat());
+            redis::from_redis_value(redis::parse_redis_value(&commands[0].get_packed_command()).unwrap())
+                .unwrap();
         let (keys, arguments) = call[3..].split_at(str::from_utf8(&call[2]).unwrap().parse().unwrap());
-        let reply =
-            script.key(keys).arg(arguments).arg(now).invoke(&mut *self.connection.borrow_mut()).unwrap();
-        let mut verdicts = Vec::new();
-        Reply::new(reply).unwrap().read(&jobs, &mut verdicts).unwrap();
+        let reply = self.call(str::from_utf8(&call[1]).unwrap(), keys, arguments, now).unwrap();
+        let response = encoder.decode(&decoder, vec![reply], &Endpoint::parse("test").unwrap());
+        assert!(response.server_fault.is_none() && response.key_fault.is_none(), "{response:?}");
         let done = |verdict| match verdict {
-            Verdict::Done(done) => done,
-            Verdict::Stale => panic!("the bucket was stale"),
-            Verdict::Failed(fault) => panic!("{fault}"),
+            Verdict::Done(reply) => reply,
+            other => panic!("{other:?}"),
         };
-        verdicts.into_iter().map(done).collect()
+        response.verdicts.into_iter().map(done).collect()
     }
 
-    /// When each key expires. It panics for one that never would.
-    pub fn expiries(&self) -> Vec<Millis> {
+    pub fn call(
+        &self,
+        source: &str,
+        keys: &[Vec<u8>],
+        arguments: &[Vec<u8>],
+        now: Millis,
+    ) -> redis::RedisResult<redis::Value> {
+        let script = redis::Script::new(&[include_str!("clock.lua"), source].concat());
+        script.key(keys).arg(arguments).arg(now.0).invoke(&mut *self.connection.borrow_mut())
+    }
+
+    /// Each key, with when it expires. It panics for one that never would.
+    pub fn expiries(&self) -> Vec<(String, u64)> {
         let mut connection = self.connection.borrow_mut();
         let keys: Vec<String> = connection.keys("rl:*").unwrap();
-        let expiry =
-            |key: &String| connection.hget::<_, _, Option<Millis>>("expiries", key).unwrap().expect(key);
-        keys.iter().map(expiry).collect()
+        let expiry = |key: String| {
+            (key.clone(), connection.hget::<_, _, Option<u64>>("expiries", &key).unwrap().expect(&key))
+        };
+        keys.into_iter().map(expiry).collect()
     }
 }
 

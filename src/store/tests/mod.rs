@@ -6,23 +6,26 @@ mod properties;
 mod timelines;
 
 use super::memory::Memory;
-use super::{Action, Done, Limiter, OnStoreError, Op};
+use super::redis::script::{GENERAL, PLAIN};
+use super::{LocalStore, Store};
+use crate::algorithm::{Algorithm, LONGEST_WAIT, Meter, lockout};
 use crate::clock::Millis;
-use crate::decision::Figures;
-use crate::key::{Name, Scope};
-use crate::policy::Policy;
+use crate::command::{Charge, Command, Limiter, OnStoreError, Receipt, Reply, Request, Settlement};
+use crate::decision::{Figures, Reading};
+use crate::policy::{Claim, PerTier, Policy};
+use crate::testing::limiter;
 use lua::Lua;
 use std::sync::Arc;
 
 /// A multiple of every window that the timelines use, in 2026.
-const EPOCH: Millis = 690 * 30 * 86_400_000;
+const EPOCH: u64 = 690 * 30 * 86_400_000;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Seen {
     allowed: bool,
     tiers: Vec<Figures>,
-    at: Millis,
-    cost: u64,
+    at: u64,
+    costs: Vec<u64>,
 }
 
 impl Seen {
@@ -37,61 +40,148 @@ struct Pair<'a> {
     lua: &'a Lua,
     limiter: Arc<Limiter>,
     max: Vec<u64>,
-    now: Millis,
+    now: u64,
+    /// For each key, the lock's last: the latest time that any reply has needed it until.
+    needed_until: Vec<Millis>,
 }
 
 impl<'a> Pair<'a> {
     fn new(lua: &'a Lua, policy: Policy, max: &[u64]) -> Self {
         lua.clear();
-        let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
-        let limiter = Arc::new(Limiter {
-            scope,
-            places: (0..max.len()).collect(),
-            ipv6_subnet: 56,
-            on_store_error: OnStoreError::Local,
-            sees_past_locks: false,
-        });
-        Self { memory: Memory::new(10), lua, limiter, max: max.to_vec(), now: EPOCH }
+        let (needed_until, limiter) =
+            (vec![Millis::ZERO; max.len() + 1], limiter(policy, OnStoreError::Local));
+        Self { memory: Memory::new(10), lua, limiter, max: max.to_vec(), now: EPOCH, needed_until }
     }
 
-    /// Memory runs the operation `times` over. Lua runs them as one merged entry.
-    fn run(
-        &mut self,
-        action: Action,
-        amount: u64,
-        per_tier: &[u64],
-        times: usize,
-    ) -> Vec<Result<Seen, bool>> {
-        let op =
-            Op { ticket: 0, limiter: self.limiter.clone(), id: 1, action, amount, per_tier: per_tier.into() };
-        let see = |done: Done| match done {
-            Done::Changed(changed) => Err(changed),
-            Done::Checked { admitted, reading } => {
-                let refused_cost = (!admitted).then(|| op.cost());
-                let tiers = reading.tiers(&op.limiter.scope.policy, per_tier);
-                let tiers = tiers.map(|(usage, terms)| reading.figures(usage, terms, refused_cost)).collect();
-                Ok(Seen { allowed: admitted, tiers, at: reading.at, cost: amount })
-            }
+    /// Memory runs the command `times` over. Lua runs them as one merged entry.
+    fn run(&mut self, command: Command, times: usize) -> Vec<Result<Seen, bool>> {
+        let request = Request {
+            ticket: 0,
+            limiter: self.limiter.clone(),
+            id: 1,
+            client: b"unknown"[..].into(),
+            command,
         };
-        let mut in_rust = Vec::new();
-        (0..times).for_each(|_| {
-            self.memory.run(&op, self.now, |done| in_rust.push(see(done.map(|&lent| lent.clone()))))
-        });
-        let in_lua: Vec<_> = self.lua.run(&op, times, self.now).into_iter().map(see).collect();
-        assert_eq!(in_rust, in_lua, "Rust and Lua differ on {action:?} {amount} at {}", self.now - EPOCH);
+        let (now, mut in_rust) = (Millis(self.now), Vec::new());
+        for _ in 0..times {
+            self.memory.run(&request, now, &mut |reply| in_rust.push(reply.map(|&lent| lent.clone())));
+        }
+        let in_lua = self.lua.run(&request, times, now);
+        let [in_rust, in_lua] = [in_rust, in_lua]
+            .map(|all| all.iter().map(|reply| self.see(&request, reply)).collect::<Vec<_>>());
+        assert_eq!(in_rust, in_lua, "Rust and Lua differ on {:?} at {}", request.command, self.now - EPOCH);
         in_rust
     }
 
-    fn check(&mut self, action: Action, amount: u64) -> Seen {
-        self.run(action, amount, &self.max.clone(), 1).remove(0).unwrap()
+    fn see(&mut self, request: &Request, reply: &Reply) -> Result<Seen, bool> {
+        let (allowed, reading): (bool, &Reading) = match reply {
+            Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading } => {
+                (*allowed, reading)
+            }
+            Reply::Block { reading } => (false, reading),
+            Reply::Settle { returned } => return Err(*returned),
+            Reply::Reset => return Err(true),
+        };
+        let (policy, claims) = (request.policy(), request.command.claims());
+        let resets =
+            reading.tiers(policy, claims).map(|(usage, terms)| usage.reset(terms.window, reading.at));
+        let lock = if reading.is_locked() {
+            reading.lock().max(lockout::kept_for(policy, claims))
+        } else {
+            Millis::ZERO
+        };
+        for (until, span) in
+            self.needed_until.iter_mut().zip(resets.chain([lock])).filter(|(_, span)| *span > Millis::ZERO)
+        {
+            *until = (reading.at + span).max(*until);
+        }
+        let tiers = reading
+            .tiers(policy, claims)
+            .map(|(usage, terms)| reading.figures(usage, terms, allowed))
+            .collect();
+        Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
+    }
+
+    /// The last cost goes for the tiers after it too.
+    fn claims(&self, costs: &[u64]) -> PerTier<Claim> {
+        self.max
+            .iter()
+            .enumerate()
+            .map(|(tier, &max)| Claim { cost: costs[tier.min(costs.len() - 1)], max })
+            .collect()
+    }
+
+    fn acquire(&mut self, costs: &[u64]) -> Seen {
+        self.run(Command::Acquire(self.claims(costs)), 1).remove(0).unwrap()
+    }
+
+    fn peek(&mut self) -> Seen {
+        self.run(Command::Peek(self.claims(&[1])), 1).remove(0).unwrap()
+    }
+
+    fn block(&mut self, span: u64) {
+        self.run(Command::Block { span: Millis(span), claims: self.claims(&[1]) }, 1);
+        assert!(!self.peek().allowed);
     }
 
     fn refund(&mut self, seen: &Seen) -> bool {
-        let ends: Vec<_> = seen.tiers.iter().map(|tier| seen.at + tier.reset).collect();
-        self.run(Action::Refund, seen.cost, &ends, 1).remove(0).unwrap_err()
+        let charge = |(tier, &units): (&Figures, &u64)| Charge { units, ends: Millis(seen.at) + tier.reset };
+        let receipt = Receipt {
+            charges: seen.tiers.iter().zip(&seen.costs).map(charge).collect(),
+            local: false,
+            resets: 0,
+        };
+        let costs = seen.costs.iter().map(|_| 0).collect();
+        self.run(Command::Settle(Box::new(Settlement { receipt, costs })), 1).remove(0).unwrap_err()
     }
 
     fn reset(&mut self) {
-        self.run(Action::Reset, 0, &self.max.clone(), 1);
+        self.run(Command::Reset { number: 1 }, 1);
+    }
+
+    /// Every key expires, and none outlives what it counts by more than its algorithm's slack.
+    fn assert_keys_expire(&self) {
+        let (scope, mut key) = (&self.limiter.scope, Vec::new());
+        for (name, expiry) in self.lua.expiries().into_iter().filter(|(_, expiry)| *expiry > self.now) {
+            let is_its_key = |part: &usize| {
+                scope.write_key(&mut key, "rl", b"unknown", *part, Millis(self.now));
+                key == name.as_bytes()
+            };
+            let part = (0..scope.policy.key_count()).find(is_its_key).expect(&name);
+            // A log and a bucket are given more time than they need, which saves setting it on each check.
+            let slack = match scope.policy.tiers.get(part) {
+                Some(tier) if tier.algorithm >= Algorithm::SlidingLog => 2 * tier.window.0 + 2,
+                _ => 0,
+            };
+            assert!(
+                expiry <= self.needed_until[part].0 + slack,
+                "{name} lives {} ms too long",
+                expiry - self.needed_until[part].0 - slack
+            );
+        }
+    }
+}
+
+#[test]
+fn the_scripts_have_the_numbers_that_rust_has() {
+    let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| algorithm as u8);
+    assert!(GENERAL.source.contains(&format!("TOKEN_BUCKET = {fixed}, {sliding}, {log}, {bucket}\n")));
+    assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));
+    let marks = super::redis::codec::MARKS.map(|mark| mark.to_string()).join(", ");
+    assert!(
+        [&GENERAL, &PLAIN]
+            .iter()
+            .all(|script| script.source.contains(&format!("STALE, FAILED, REFUSED = {marks}\n")))
+    );
+}
+
+#[test]
+fn the_script_refuses_a_command_or_an_algorithm_that_it_does_not_know() {
+    let lua = Lua::start();
+    for (command, algorithm, error) in [(99, 2, "unknown command"), (0, 99, "unknown algorithm")] {
+        let plan = [0, command, 1, 1, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0]
+            .map(|number| f64::from(number).to_le_bytes());
+        let reply = lua.call(&GENERAL.source, &[b"rl:key".into()], &[plan.concat()], Millis(EPOCH));
+        assert!(reply.unwrap_err().to_string().contains(error));
     }
 }

@@ -1,31 +1,31 @@
 //! Random sequences. `Pair` compares Rust with Lua at every step, and these add what must hold in both.
 
-use super::{Action, EPOCH, Lua, Pair, Seen};
-use crate::algorithm::{Algorithm, LONGEST_WAIT};
+use super::{Command, EPOCH, Lua, Pair, Seen};
+use crate::algorithm::Algorithm;
 use crate::clock::Millis;
-use crate::decision::NEVER;
+use crate::decision::{Figures, NEVER};
 use crate::policy::{Policy, Tier};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::TestRunner;
 
-const YEAR: Millis = 366 * 86_400_000;
+const YEAR: u64 = 366 * 86_400_000;
 /// A wait that is longer ends the clock's range, so it is not tried.
-const LONGEST_TRIED: Millis = 100 * YEAR;
+const LONGEST_TRIED: u64 = 100 * YEAR;
 
 #[derive(Clone, Debug)]
 enum Step {
     /// In thousandths of a window, plus milliseconds.
-    Advance(Index, u64, Millis),
-    /// A cost in thousandths of the smallest budget, plus units, and how many checks arrive together.
+    Advance(Index, u64, u64),
+    /// A cost in thousandths of each budget, plus units, and how many checks arrive together.
     Consume(u64, u64, usize),
     /// Retries the last refusal a millisecond early, and then on time.
     Retry,
     Peek,
     Refund(Index),
     Reset,
-    Block(Millis),
+    Block(u64),
     ChangeMax(Index, u64),
 }
 
@@ -36,7 +36,7 @@ fn tier(algorithms: &'static [Algorithm]) -> impl Strategy<Value = (Tier, u64)> 
         |(algorithm, window, max, burst)| {
             let burst = burst.filter(|_| algorithm == Algorithm::TokenBucket);
             (
-                Tier { window, algorithm, burst },
+                Tier { window: Millis(window), algorithm, burst },
                 if algorithm == Algorithm::SlidingLog { max % 1500 + 1 } else { max },
             )
         },
@@ -63,47 +63,50 @@ fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
     let policy = pair.limiter.scope.policy.clone();
     let (first_max, mut admitted, mut last) = (pair.max.clone(), Vec::<Seen>::new(), None::<Seen>);
     for step in steps {
-        let refusal = last.take().filter(|seen| !seen.allowed && seen.overall().wait < LONGEST_TRIED);
+        let refusal = last.take().filter(|seen| !seen.allowed && seen.overall().wait.0 < LONGEST_TRIED);
         match step {
-            Step::Advance(tier, share, ms) => pair.now += tier.get(&policy.tiers).window * share / 1000 + ms,
+            Step::Advance(tier, share, ms) => {
+                pair.now += tier.get(&policy.tiers).window.0 * share / 1000 + ms
+            }
             &Step::Consume(share, units, times) => {
-                let before = pair.check(Action::Peek, 1);
-                let smallest = before.tiers.iter().map(|tier| tier.limit).min().unwrap();
-                let cost = (smallest * share / 1000 + units).min(999_999_999_999_999);
+                let before = pair.peek();
+                // Each tier has a cost of its own.
+                let cost = |tier: &Figures| (tier.limit * share / 1000 + units).min(999_999_999_999_999);
+                let costs: Vec<_> = before.tiers.iter().map(cost).collect();
                 let all: Vec<_> =
-                    pair.run(Action::Consume, cost, &pair.max.clone(), times).into_iter().flatten().collect();
+                    pair.run(Command::Acquire(pair.claims(&costs)), times).into_iter().flatten().collect();
                 if !all[0].allowed && policy.lockout.is_none() {
-                    assert_eq!(pair.check(Action::Peek, 1), before, "a refusal spent something");
+                    assert_eq!(pair.peek(), before, "a refusal spent something");
                 }
-                let hopeless = cost > smallest || smallest == 0;
+                let hopeless = before.tiers.iter().any(|tier| cost(tier) > tier.limit || tier.limit == 0);
                 assert!(all.iter().all(|seen| (seen.overall().wait == NEVER) == hopeless));
                 last = all.last().cloned();
                 admitted.extend(all.into_iter().filter(|seen| seen.allowed));
             }
             Step::Retry => {
                 let Some(refusal) = refusal else { continue };
-                pair.now += refusal.overall().wait - 1;
-                let early = pair.check(Action::Consume, refusal.cost);
-                assert_eq!((early.allowed, early.overall().wait), (false, 1), "a millisecond early");
+                pair.now += refusal.overall().wait.0 - 1;
+                let early = pair.acquire(&refusal.costs);
+                assert_eq!((early.allowed, early.overall().wait.0), (false, 1), "a millisecond early");
                 pair.now += 1;
-                admitted.push(pair.check(Action::Consume, refusal.cost));
+                admitted.push(pair.acquire(&refusal.costs));
                 assert!(admitted.last().unwrap().allowed, "at the stated wait");
             }
-            Step::Peek => _ = pair.check(Action::Peek, 1),
+            Step::Peek => _ = pair.peek(),
             Step::Refund(which) if !admitted.is_empty() => {
                 let seen = admitted.remove(which.index(admitted.len()));
-                _ = seen.cost > 0 && pair.refund(&seen);
+                pair.refund(&seen);
             }
             Step::Reset => pair.reset(),
-            Step::Block(span) if policy.lockout.is_some() => {
-                assert!(!pair.check(Action::Block, *span).allowed)
-            }
+            Step::Block(span) if policy.lockout.is_some() => pair.block(*span),
             Step::ChangeMax(tier, share) if policy.lockout.is_none() => {
                 let tier = tier.index(first_max.len());
                 pair.max[tier] = (first_max[tier] * share / 1000).min(999_999_999_999_999);
             }
             Step::Refund(_) | Step::Block(_) | Step::ChangeMax(..) => {}
         }
+        pair.peek();
+        pair.assert_keys_expire();
     }
     admitted
 }
@@ -115,19 +118,8 @@ fn holds(algorithms: &'static [Algorithm], most_tiers: usize, lockouts: bool) {
     let result = TestRunner::new(seeded(150)).run(&cases, |(tiers, lockout, steps)| {
         let (tiers, max): (Vec<Tier>, Vec<u64>) = tiers.into_iter().unzip();
         prop_assume!(tiers.iter().all(|a| tiers.iter().filter(|b| a.label() == b.label()).count() == 1));
-        let policy = Policy { tiers, lockout: lockout.filter(|_| lockouts) };
-        let mut pair = Pair::new(&lua, policy.clone(), &max);
-        play(&mut pair, &steps);
-        // Every key expires, and without a lock none outlives what it counts by more than its slack.
-        let whole_at =
-            pair.now + pair.check(Action::Peek, 1).tiers.iter().map(|tier| tier.reset).max().unwrap();
-        // A log and a bucket are given more time than they need, which saves setting it on each check.
-        let slack = |tier: &Tier| if tier.algorithm == Algorithm::SlidingLog { 2 * tier.window } else { 0 };
-        let latest = match policy.tiers.iter().any(|tier| tier.algorithm == Algorithm::TokenBucket) {
-            true => pair.now + LONGEST_WAIT + YEAR,
-            false => whole_at + policy.tiers.iter().map(slack).max().unwrap(),
-        };
-        prop_assert!(lua.expiries().iter().all(|expiry| *expiry <= latest || policy.lockout.is_some()));
+        let policy = Policy { tiers, lockout: lockout.filter(|_| lockouts).map(Millis) };
+        play(&mut Pair::new(&lua, policy, &max), &steps);
         Ok(())
     });
     result.unwrap();
@@ -167,8 +159,8 @@ fn a_sliding_log_never_admits_more_than_max_in_any_span() {
             let admitted =
                 play(&mut Pair::new(&lua, Policy { tiers: vec![tier], lockout: None }, &[max]), &steps);
             for start in admitted.iter().map(|seen| seen.at) {
-                let within = admitted.iter().filter(|seen| (start..start + tier.window).contains(&seen.at));
-                prop_assert!(within.map(|seen| seen.cost).sum::<u64>() <= max, "from {}", start - EPOCH);
+                let within = admitted.iter().filter(|seen| (start..start + tier.window.0).contains(&seen.at));
+                prop_assert!(within.map(|seen| seen.costs[0]).sum::<u64>() <= max, "from {}", start - EPOCH);
             }
             Ok(())
         },

@@ -1,24 +1,24 @@
 //! Sequences that were worked out on paper.
 
-use super::{Action, EPOCH, Lua, Pair, Seen};
-use crate::clock::Millis;
-use crate::decision::NEVER;
+use super::{EPOCH, Lua, Pair, Seen, Store};
 use crate::policy::Policy;
 use Step::*;
 
+const NEVER: u64 = crate::decision::NEVER.0;
+
 enum Step {
     /// Moves the clock to this many milliseconds from the start of a window.
-    At(Millis),
+    At(u64),
     Max(u64),
     /// Cost, then the remaining budget and the time until it is whole.
-    Pass(u64, u64, Millis),
+    Pass(u64, u64, u64),
     /// Cost, then the remaining budget and the wait.
-    Fail(u64, u64, Millis),
+    Fail(u64, u64, u64),
     /// Each tier's remaining budget.
     Peek(&'static [u64]),
     /// Which `Pass`, from 0, and whether anything is returned.
     Refund(usize, bool),
-    Block(Millis),
+    Block(u64),
     Reset,
     Keys(usize),
 }
@@ -33,27 +33,30 @@ fn play(policy: &str, burst: Option<u64>, max: &[u64], steps: &[Step]) {
             At(time) => pair.now = EPOCH + time,
             Max(max) => pair.max[0] = max,
             Pass(cost, remaining, reset) => {
-                let seen = pair.check(Action::Consume, cost);
+                let seen = pair.acquire(&[cost]);
                 let figures = seen.overall();
-                let got = (seen.allowed, figures.remaining, figures.reset, figures.wait);
+                let got = (seen.allowed, figures.remaining, figures.reset.0, figures.wait.0);
                 assert_eq!(got, (true, remaining, reset, 0), "step {place}");
                 passed.push(seen);
             }
             Fail(cost, remaining, wait) => {
-                let seen = pair.check(Action::Consume, cost);
-                let got = (seen.allowed, seen.overall().remaining, seen.overall().wait);
+                let seen = pair.acquire(&[cost]);
+                let got = (seen.allowed, seen.overall().remaining, seen.overall().wait.0);
                 assert_eq!(got, (false, remaining, wait), "step {place}");
             }
             Peek(remaining) => {
-                let got: Vec<_> =
-                    pair.check(Action::Peek, 1).tiers.iter().map(|tier| tier.remaining).collect();
+                let got: Vec<_> = pair.peek().tiers.iter().map(|tier| tier.remaining).collect();
                 assert_eq!(got, remaining, "step {place}");
             }
             Refund(which, returned) => assert_eq!(pair.refund(&passed[which]), returned, "step {place}"),
-            Block(span) => assert!(!pair.check(Action::Block, span).allowed),
+            Block(span) => pair.block(span),
             Reset => pair.reset(),
             Keys(count) => {
-                assert_eq!((lua.expiries().len(), pair.memory.len()), (count, count.min(1)), "step {place}")
+                assert_eq!(
+                    (lua.expiries().len(), pair.memory.traffic().local_keys),
+                    (count, count.min(1)),
+                    "step {place}"
+                )
             }
         }
     }
@@ -147,8 +150,8 @@ fn a_changed_max_applies_to_what_is_spent() {
 fn a_bucket_expires_a_window_after_it_is_whole() {
     let lua = Lua::start();
     let mut pair = Pair::new(&lua, Policy::from_label("1m.tb").unwrap(), &[6]);
-    assert_eq!(pair.check(Action::Consume, 2).overall().reset, 20_000);
-    assert_eq!(lua.expiries(), [EPOCH + 80_001]);
+    assert_eq!(pair.acquire(&[2]).overall().reset.0, 20_000);
+    assert_eq!(lua.expiries()[0].1, EPOCH + 80_001);
 }
 
 #[test]

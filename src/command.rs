@@ -1,0 +1,127 @@
+//! What can be asked of a store, and what it replies.
+
+use crate::clock::Millis;
+use crate::decision::Reading;
+use crate::key::{Client, Id, Scope};
+use crate::policy::{Claim, PerTier, Policy};
+use serde::Deserialize;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Charges every tier its cost, or none.
+    Acquire(PerTier<Claim>),
+    /// Tells whether such an acquire would be admitted, and changes nothing.
+    Peek(PerTier<Claim>),
+    /// Corrects what an acquire took.
+    Settle(Box<Settlement>),
+    /// Locks the client out. The claims say how long its tiers take to clear.
+    Block { span: Millis, claims: PerTier<Claim> },
+    /// Forgets the client. `number` counts the store's resets, this one included.
+    Reset { number: u64 },
+}
+
+/// Each command's reply, with the state that it left.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply<R = Reading> {
+    Acquire { admitted: bool, reading: R },
+    Peek { fits: bool, reading: R },
+    Settle { returned: bool },
+    Block { reading: R },
+    Reset,
+}
+
+/// What an admission took from one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Charge {
+    pub units: u64,
+    /// When the units would leave by themselves, on the store's clock. It tells which window holds them.
+    pub ends: Millis,
+}
+
+/// What an admission took, and from where. The caller keeps it until it settles.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub charges: PerTier<Charge>,
+    /// It was counted in this process, during an outage.
+    pub local: bool,
+    /// How many resets came before it. A later reset of its client voids it.
+    pub resets: u64,
+}
+
+/// A receipt with each tier's true cost. A refund settles at 0.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settlement {
+    pub receipt: Receipt,
+    pub costs: PerTier<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnStoreError {
+    Local,
+    Allow,
+    Deny,
+}
+
+/// All that is constant for one limiter.
+#[derive(Debug)]
+pub struct Limiter {
+    pub scope: Scope,
+    /// Where each of the scope's tiers stands in the caller's list.
+    pub places: PerTier<usize>,
+    pub ipv6_subnet: u8,
+    pub on_store_error: OnStoreError,
+    /// For the command line: a lock shows in the wait alone, and does not hide what is counted.
+    pub sees_past_locks: bool,
+}
+
+/// A command about one client of one limiter.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Names the caller who waits for the answer.
+    pub ticket: u64,
+    pub limiter: Arc<Limiter>,
+    pub id: Id,
+    /// Empty unless the store keeps its counters under keys.
+    pub client: Client,
+    pub command: Command,
+}
+
+impl Request {
+    pub fn policy(&self) -> &Policy {
+        &self.limiter.scope.policy
+    }
+}
+
+impl Command {
+    /// One for each tier, or none for a command that only gives budget back.
+    #[inline]
+    pub fn claims(&self) -> &[Claim] {
+        match self {
+            Self::Acquire(claims) | Self::Peek(claims) | Self::Block { claims, .. } => claims,
+            Self::Settle(_) | Self::Reset { .. } => &[],
+        }
+    }
+}
+
+impl Settlement {
+    /// What goes back to each tier.
+    pub fn surplus(&self) -> impl Iterator<Item = Charge> {
+        let charges = self.receipt.charges.iter().zip(&self.costs);
+        charges.map(|(charge, cost)| Charge { units: charge.units.saturating_sub(*cost), ..*charge })
+    }
+}
+
+impl<R> Reply<R> {
+    #[inline]
+    pub fn map<'a, S>(&'a self, change: impl FnOnce(&'a R) -> S) -> Reply<S> {
+        match *self {
+            Self::Acquire { admitted, ref reading } => Reply::Acquire { admitted, reading: change(reading) },
+            Self::Peek { fits, ref reading } => Reply::Peek { fits, reading: change(reading) },
+            Self::Settle { returned } => Reply::Settle { returned },
+            Self::Block { ref reading } => Reply::Block { reading: change(reading) },
+            Self::Reset => Reply::Reset,
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Runs the engine and the dispatcher against modelled servers, on a virtual clock and from a seed.
+//!
+//! `world` is the clock and the network, `servers` the model of Redis, and `oracle` the six invariants. `random`
+//! draws traffic and faults from a seed, and `scenarios` sets up loads by hand.
+
+mod oracle;
+mod random;
+mod scenarios;
+mod servers;
+mod world;

@@ -1,0 +1,223 @@
+//! Traffic and faults, drawn from a seed.
+
+use super::servers::{Health, RANGES, SERVERS};
+use super::world::World;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Limiter, OnStoreError, Settlement};
+use crate::policy::{Claim, Policy};
+use crate::store::memory::Memory;
+use crate::store::redis::settings::Topology;
+use crate::testing::limiter;
+use std::sync::Arc;
+
+const PROCESSES: usize = 2;
+const FAULTS_FOR: Micros = Micros(8_000_000);
+/// docs/failures.md promises that counting resumes within this, and the round trips that it takes to connect.
+const RECOVERY: Micros = Micros(2_000_000);
+
+#[derive(Debug)]
+enum Fault {
+    Delay(Micros),
+    Drop,
+    Silence,
+    Become(Health),
+    Restart,
+    FailOver { to: usize },
+    Move { range: usize, to: usize },
+    HalfMove { range: usize, to: usize },
+    FlushScripts,
+    Stall { process: usize, span: Micros },
+}
+
+struct Run {
+    world: World,
+    limiters: Vec<Arc<Limiter>>,
+    resets: [u64; PROCESSES],
+    /// For each ticket, how many resets its process had asked for.
+    resets_before: Vec<u64>,
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let topology = [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into())]
+            [seed as usize % 3]
+            .clone();
+        let (distance, timeout) =
+            [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][seed as usize / 3 % 5];
+        let mut world = World::new(seed, topology, PROCESSES, Micros(distance), Millis(timeout));
+        world.servers.skew = Millis(world.rng.u64(..3000));
+        let limiters = [
+            ("2s", OnStoreError::Local),
+            ("1m", OnStoreError::Allow),
+            ("1s+1m.sw+lock3s", OnStoreError::Local),
+            ("5s.sl", OnStoreError::Allow),
+            ("3s.tb", OnStoreError::Deny),
+        ];
+        let limiters =
+            limiters.map(|(policy, on_error)| limiter(Policy::from_label(policy).unwrap(), on_error)).into();
+        Self { world, limiters, resets: [0; PROCESSES], resets_before: Vec::new() }
+    }
+
+    fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) {
+        self.resets_before.push(self.resets[process]);
+        self.world.ask(process, limiter, client, command);
+    }
+
+    fn draw_command(&mut self, process: usize, clients: u64) {
+        let rng = &mut self.world.rng;
+        let (limiter, client) = (rng.choice(&self.limiters).unwrap().clone(), rng.u64(..clients).to_string());
+        let (policy, cost) = (&limiter.scope.policy, rng.u64(..4));
+        let claims = policy.tiers.iter().map(|_| Claim { cost, max: 8 }).collect();
+        let command = match rng.u8(..100) {
+            0 if rng.bool() => {
+                self.resets[process] += 1;
+                Command::Reset { number: self.resets[process] }
+            }
+            1 if policy.lockout.is_some() => Command::Block { span: Millis(rng.u64(100..5000)), claims },
+            2..8 => Command::Peek(claims),
+            _ => Command::Acquire(claims),
+        };
+        self.ask(process, &limiter, &client, command);
+    }
+
+    fn refund_some(&mut self, process: usize) {
+        for answer in std::mem::take(&mut self.world.processes[process].answers) {
+            let request = &answer.request;
+            if answer.yes
+                && matches!(request.command, Command::Acquire(_))
+                && !request.client.is_empty()
+                && self.world.rng.u8(..8) == 0
+            {
+                let receipt = answer.receipt(self.resets_before[request.ticket as usize]);
+                let settlement = Settlement { costs: receipt.charges.iter().map(|_| 0).collect(), receipt };
+                self.ask(
+                    process,
+                    &request.limiter,
+                    str::from_utf8(&request.client[1..]).unwrap(),
+                    Command::Settle(Box::new(settlement)),
+                );
+            }
+        }
+    }
+
+    fn draw_fault(&mut self) {
+        let (timeout, world) = (self.world.settings.timing.timeout.0, &mut self.world);
+        let (rng, topology) = (&mut world.rng, &world.servers.topology);
+        let (range, to) = (rng.usize(..RANGES), rng.usize(..SERVERS));
+        let server = if rng.u8(..4) == 0 { to } else { world.servers.ranges[range].0 };
+        let fault = match rng.u8(..16) {
+            0 => Fault::Delay(Micros(rng.u64(..timeout * 2))),
+            1 => Fault::Delay(Micros(rng.u64(..timeout / 2))),
+            2 => Fault::Drop,
+            3 => Fault::Silence,
+            4 => Fault::Become(
+                rng.choice([Health::Stopped, Health::BlackHole, Health::RefusesWrites]).unwrap(),
+            ),
+            5 => Fault::Restart,
+            6 if *topology != Topology::Single => Fault::FailOver { to },
+            7 if *topology == Topology::Cluster => Fault::Move { range, to },
+            8 if *topology == Topology::Cluster => Fault::HalfMove { range, to },
+            9 => Fault::FlushScripts,
+            10 => Fault::Stall { process: to % PROCESSES, span: Micros(rng.u64(60_000..timeout * 4)) },
+            _ => Fault::Become(Health::Well),
+        };
+        world.note(format!("server {server}: {fault:?}"));
+        inject(world, server, fault);
+    }
+
+    /// Traffic comes as a trickle, in bursts, and now and then not at all.
+    fn run_for(&mut self, span: Micros, with_faults: bool) {
+        let end = self.world.now + span;
+        while self.world.now < end {
+            let process = self.world.rng.usize(..PROCESSES);
+            if self.world.now >= self.world.processes[process].stalled_until {
+                let (count, clients) = match self.world.rng.u16(..2000) {
+                    0 if with_faults => (8000, self.world.rng.choice([2, 5000]).unwrap()),
+                    1..40 => (100, 50),
+                    _ => (2, 12),
+                };
+                (0..count).for_each(|_| self.draw_command(process, clients));
+                self.refund_some(process);
+            }
+            let pause = if with_faults && self.world.rng.u16(..600) == 0 { 1_500_000 } else { 16_000 };
+            let pause = Micros(self.world.rng.u64(..pause));
+            self.world.run_for(pause);
+            if with_faults && self.world.rng.u8(..25) == 0 {
+                self.draw_fault();
+            }
+        }
+    }
+}
+
+fn inject(world: &mut World, server: usize, fault: Fault) {
+    let state = &mut world.servers.each[server];
+    match fault {
+        Fault::Delay(delay) => state.delay = delay,
+        Fault::Drop => world.cut(server, false),
+        Fault::Silence => world.cut(server, true),
+        Fault::Become(health) => {
+            (state.health, state.delay) = (health, Micros::ZERO);
+            if health == Health::Stopped {
+                world.cut(server, false);
+            }
+        }
+        Fault::Restart => {
+            (state.has_script, world.servers.counters) = (false, Memory::new(100_000));
+            world.oracle.wiped();
+            world.cut(server, false);
+        }
+        Fault::FailOver { to } => {
+            world
+                .servers
+                .ranges
+                .iter_mut()
+                .filter(|range| range.0 == server)
+                .for_each(|range| *range = (to, None));
+            world.servers.stale_sentinel = world.rng.bool().then_some(server);
+        }
+        Fault::Move { range, to } => world.servers.ranges[range] = (to, None),
+        Fault::HalfMove { range, to } => {
+            world.servers.ranges[range].1 = Some(to).filter(|to| *to != world.servers.ranges[range].0)
+        }
+        Fault::FlushScripts => state.has_script = false,
+        Fault::Stall { process, span } if world.now >= world.processes[process].stalled_until => {
+            world.processes[process].stalled_until = world.now + span;
+            world.processes[process].stalled_for += span;
+            world.oracle.stalled(process, span);
+        }
+        Fault::Stall { .. } => {}
+    }
+}
+
+/// Returns how many commands it ran.
+fn simulate(seed: u64) -> usize {
+    let mut run = Run::new(seed);
+    run.run_for(Micros(500_000), false);
+    run.run_for(FAULTS_FOR, true);
+    run.world.note("the faults stop".into());
+    for server in 0..SERVERS {
+        inject(&mut run.world, server, Fault::Become(Health::Well));
+    }
+    run.world.servers.ranges.iter_mut().for_each(|range| *range = (range.1.unwrap_or(range.0), None));
+    let awake =
+        run.world.processes.iter().map(|process| process.stalled_until).fold(run.world.now, Micros::max);
+    let recovered = awake + RECOVERY + run.world.distance * 4;
+    run.world.oracle.counts_from = Some(recovered);
+    run.run_for(recovered + Micros(500_000) - run.world.now, false);
+    run.world.finish();
+    run.world.oracle.records.len()
+}
+
+/// `SIM_COMMANDS` runs seeds until that many commands have run. `SIM_SEED` is the first seed.
+#[test]
+fn the_invariants_hold_under_random_faults() {
+    let setting = |name: &str| std::env::var(name).ok().map(|text| text.parse::<usize>().expect(name));
+    let first = setting("SIM_SEED");
+    let wanted = setting("SIM_COMMANDS").unwrap_or(if first.is_some() { 1 } else { 500_000 });
+    let (mut seeds, mut commands) = (0, 0);
+    while commands < wanted {
+        commands += simulate((first.unwrap_or(0) + seeds) as u64);
+        seeds += 1;
+    }
+    println!("{commands} commands from {seeds} seeds");
+}

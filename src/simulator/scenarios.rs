@@ -1,0 +1,177 @@
+//! Loads and delays that are set up by hand. The invariants are checked in these too.
+
+use super::world::World;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Limiter, OnStoreError};
+use crate::engine::Source;
+use crate::policy::{Claim, Policy};
+use crate::store::redis::settings::Topology;
+use crate::testing::limiter;
+use std::sync::Arc;
+
+const fn ms(millis: u64) -> Micros {
+    Millis(millis).micros()
+}
+
+/// One process that has joined its Redis.
+fn joined(topology: Topology, distance: Micros, timeout: u64) -> World {
+    let mut world = World::new(0, topology, 1, distance, Millis(timeout));
+    world.run_for(distance * 4);
+    world
+}
+
+fn limiter_of(policy: &str) -> Arc<Limiter> {
+    limiter(Policy::from_label(policy).unwrap(), OnStoreError::Local)
+}
+
+fn check(world: &mut World, limiter: &Arc<Limiter>, client: impl ToString, cost: u64) -> usize {
+    let claims = limiter.scope.policy.tiers.iter().map(|_| Claim { cost, max: 10_000 }).collect();
+    world.ask(0, limiter, &client.to_string(), Command::Acquire(claims))
+}
+
+fn source(world: &World, ticket: usize) -> Source {
+    world.oracle.records[ticket].answered.unwrap().1.unwrap()
+}
+
+fn took(world: &World, ticket: usize) -> Micros {
+    let record = &world.oracle.records[ticket];
+    record.answered.unwrap().0 - record.asked_at
+}
+
+/// How many checks Redis decided, how many were refused as overload, and how many of those were charged.
+fn tally(world: &mut World) -> (usize, usize, usize) {
+    world.finish();
+    let of =
+        |wanted| world.oracle.records.iter().filter(move |record| record.answered.unwrap().1 == Some(wanted));
+    assert_eq!((of(Source::Outage).count(), world.outages), (0, 0));
+    (
+        of(Source::Store).count(),
+        of(Source::Overload).count(),
+        of(Source::Overload).filter(|record| record.admitted.is_some()).count(),
+    )
+}
+
+#[test]
+fn a_dear_client_gets_nobody_else_refused() {
+    // At 2,000 a second it asks for several times what Redis can do.
+    for every in [ms(10), Micros(500)] {
+        let mut world = joined(Topology::Single, ms(30), 250);
+        let (log, plain, mut others) = (limiter_of("100ms.sl"), limiter_of("1m"), Vec::new());
+        for n in 0..1000 {
+            check(&mut world, &log, "dear", 8500 + n % 1000);
+            others.push(check(&mut world, &plain, n, 1));
+            world.run_for(every);
+        }
+        tally(&mut world);
+        assert!(
+            others
+                .iter()
+                .all(|&ticket| source(&world, ticket) == Source::Store && took(&world, ticket) < ms(80))
+        );
+    }
+}
+
+#[test]
+fn a_distant_redis_decides_20_000_checks_a_second() {
+    let (mut world, bucket) = (joined(Topology::Single, ms(150), 250), limiter_of("1m.tb"));
+    for n in 0..40_000 {
+        check(&mut world, &bucket, n % 1000, 1);
+        if n % 20 == 0 {
+            world.run_for(ms(1));
+        }
+    }
+    assert_eq!(tally(&mut world), (40_000, 0, 0));
+}
+
+#[test]
+fn of_a_burst_only_what_cannot_be_answered_in_time_is_refused() {
+    // Redis needs 2 µs or 20 µs for each, so that it could answer all of them in time, or 12,500. So slow a one
+    // makes round trips long, and the time that is kept to spare costs some of those.
+    for (nanos_per_weight, decided) in [(1000, 30_000..=30_000), (10_000, 6250..=12_500)] {
+        let (mut world, bucket) = (joined(Topology::Single, Micros(100), 250), limiter_of("1m.tb"));
+        world.nanos_per_weight = nanos_per_weight;
+        (0..30_000).for_each(|n| _ = check(&mut world, &bucket, n, 1));
+        let (stored, _, charged_in_vain) = tally(&mut world);
+        assert!(
+            decided.contains(&stored) && charged_in_vain == 0,
+            "{stored} decided, {charged_in_vain} charged in vain"
+        );
+    }
+}
+
+#[test]
+fn a_lasting_overload_keeps_redis_busy_and_charges_nothing_that_it_refuses() {
+    for distance in [Micros(100), ms(30), ms(100)] {
+        let (mut world, bucket) = (joined(Topology::Single, distance, 250), limiter_of("1m.tb"));
+        // It answers 125 a millisecond, and is asked for 200.
+        world.nanos_per_weight = 4000;
+        for millisecond in 0..1000 {
+            (0..200).for_each(|n| _ = check(&mut world, &bucket, millisecond * 200 + n, 1));
+            world.run_for(ms(1));
+        }
+        let (stored, refused, charged_in_vain) = tally(&mut world);
+        assert!(
+            stored > 80_000 && refused > 0 && charged_in_vain == 0,
+            "{distance:?}: {stored}, {refused}, {charged_in_vain}"
+        );
+    }
+}
+
+#[test]
+fn a_second_check_does_not_wait_for_a_distant_reply() {
+    for gap in [Micros(100), ms(18)] {
+        let (mut world, plain) = (joined(Topology::Single, ms(30), 250), limiter_of("1m"));
+        check(&mut world, &plain, "a", 1);
+        world.run_for(gap);
+        let second = check(&mut world, &plain, "b", 1);
+        world.finish();
+        assert!(took(&world, second) < Micros(30_200));
+    }
+}
+
+#[test]
+fn a_check_that_is_sent_back_too_late_fails_alone() {
+    let (mut world, plain) = (joined(Topology::Single, Micros(100), 1000), limiter_of("1d"));
+    (world.servers.each[0].has_script, world.servers.each[0].delay) = (false, ms(750));
+    let late = check(&mut world, &plain, "a", 1);
+    world.run_for(ms(1000));
+    let next = check(&mut world, &plain, "a", 1);
+    world.finish();
+    assert_eq!(
+        (source(&world, late), source(&world, next), world.outages),
+        (Source::Outage, Source::Store, 0)
+    );
+}
+
+#[test]
+fn a_redis_that_is_slow_but_within_the_timeout_is_no_outage() {
+    let (mut world, plain) = (joined(Topology::Single, Micros(100), 1000), limiter_of("1d"));
+    world.servers.each[0].delay = ms(950);
+    for _ in 0..200 {
+        check(&mut world, &plain, "a", 1);
+        world.run_for(ms(15));
+    }
+    assert_eq!(tally(&mut world), (200, 0, 0));
+}
+
+#[test]
+fn a_redis_that_slowly_gets_too_slow_is_reported() {
+    let (mut world, plain) = (joined(Topology::Single, Micros(100), 250), limiter_of("1d"));
+    for n in 0..400 {
+        world.servers.each[0].delay = ms(n);
+        check(&mut world, &plain, n, 1);
+        world.run_for(ms(10));
+    }
+    assert_eq!(world.outages, 1);
+}
+
+#[test]
+fn a_check_on_a_slot_that_stays_half_moved_is_answered_in_time() {
+    let (mut world, locking) = (joined(Topology::Cluster, ms(10), 250), limiter_of("1m+lock1m"));
+    world.servers.ranges.iter_mut().for_each(|range| range.1 = Some(3));
+    for n in 0..20 {
+        let ticket = check(&mut world, &locking, n, 1);
+        world.run_for(ms(250 + n));
+        assert_eq!((source(&world, ticket), world.outages), (Source::Outage, 0));
+    }
+}

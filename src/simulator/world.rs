@@ -1,0 +1,407 @@
+//! The virtual clock, the network, and the processes that run the product.
+
+use super::oracle::{Answer, Oracle};
+use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, number};
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Limiter, Request};
+use crate::engine::Engine;
+use crate::key::{Client, Id, Subject};
+use crate::stats::Traffic;
+use crate::store::memory::Memory;
+use crate::store::redis::discovery::Survey;
+use crate::store::redis::dispatcher::{Dispatcher, Input, LinkId, MAX_EVENTS, Transmit};
+use crate::store::redis::fault::{Cause, Fault};
+use crate::store::redis::job::{Response, Verdict};
+use crate::store::redis::settings::{Endpoint, Settings, Topology};
+use crate::store::{Event, Finished, Store};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+const START: Micros = Micros(1_790_000_000_000_000);
+/// A fault excuses an outage for this long after its end: an attempt to connect may have begun under it.
+const EXCUSED_FOR: Micros = Micros(2_000_000);
+const EVENTS_PRINTED: usize = 300;
+
+/// The Redis store, with the world as its driver.
+struct Simulated(Rc<RefCell<Dispatcher>>);
+
+impl Store for Simulated {
+    fn client(&self, _: Id, subject: Subject) -> Client {
+        subject.client(false)
+    }
+
+    fn submit(&mut self, request: Request) {
+        self.0.borrow_mut().submit(request);
+    }
+
+    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
+        let mut finished = Vec::new();
+        self.0.borrow_mut().take_output(&mut finished, events);
+        finished.iter().for_each(|outcome| finish(outcome.lend()));
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.0.borrow().traffic()
+    }
+}
+
+pub struct Process {
+    engine: Engine<Vec<Answer>>,
+    pub dispatcher: Rc<RefCell<Dispatcher>>,
+    timer: Option<Micros>,
+    pub stalled_until: Micros,
+    /// In all. A process that is stalled learns of a fault that much later.
+    pub stalled_for: Micros,
+    /// Taken by whoever makes the traffic.
+    pub answers: Vec<Answer>,
+}
+
+struct Link {
+    server: usize,
+    /// Nothing passes it, either way.
+    silent: bool,
+    sends_source: bool,
+    /// When the last bytes arrive, at the server and back. Later ones cannot overtake them.
+    arrivals: [Micros; 2],
+}
+
+enum Step {
+    Run(LinkId, usize, Vec<Call>, bool),
+    Deliver(Input, Vec<u64>),
+    Answer(Vec<Endpoint>),
+}
+
+pub struct World {
+    pub seed: u64,
+    pub rng: fastrand::Rng,
+    pub now: Micros,
+    pub settings: Arc<Settings>,
+    /// The round trip, and what a unit of weight takes a server.
+    pub distance: Micros,
+    pub nanos_per_weight: u64,
+    pub servers: Servers,
+    pub processes: Vec<Process>,
+    pub oracle: Oracle,
+    pub outages: usize,
+    /// Until when each server may be reported down.
+    excused: [Micros; SERVERS],
+    links: BTreeMap<(usize, LinkId), Link>,
+    agenda: BTreeMap<(Micros, u64), (usize, Step)>,
+    scheduled: u64,
+    log: VecDeque<(Micros, String)>,
+}
+
+impl World {
+    pub fn new(seed: u64, topology: Topology, processes: usize, distance: Micros, timeout: Millis) -> Self {
+        let seeds = match topology {
+            Topology::Single => 0..1,
+            Topology::Cluster => 0..SERVERS,
+            Topology::Sentinel(_) => FIRST_SENTINEL..FIRST_SENTINEL + 3,
+        };
+        let urls: Vec<_> = seeds.map(|seed| address(seed).to_string()).collect();
+        let options = serde_json::json!({ "urls": urls, "topology": "single", "prefix": "rl", "timeout": timeout, "hashKeys": false });
+        let mut settings = Settings::new(serde_json::from_value(options).unwrap()).unwrap();
+        settings.topology = topology.clone();
+        let settings = Arc::new(settings);
+        let process = |_| {
+            let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), START)));
+            let engine = Engine::new(
+                Box::new(Simulated(dispatcher.clone())),
+                Some(Box::new(Memory::new(100_000))),
+                Vec::new(),
+            );
+            Process {
+                engine,
+                dispatcher,
+                timer: Some(START),
+                stalled_until: START,
+                stalled_for: Micros::ZERO,
+                answers: Vec::new(),
+            }
+        };
+        Self {
+            seed,
+            rng: fastrand::Rng::with_seed(seed),
+            now: START,
+            processes: (0..processes).map(process).collect(),
+            settings,
+            distance,
+            nanos_per_weight: 1000,
+            servers: Servers::new(topology),
+            oracle: Oracle::default(),
+            outages: 0,
+            excused: [Micros::ZERO; SERVERS],
+            links: BTreeMap::new(),
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            log: VecDeque::new(),
+        }
+    }
+
+    pub fn note(&mut self, event: String) {
+        self.log.drain(..self.log.len().saturating_sub(EVENTS_PRINTED));
+        self.log.push_back((self.now - START, event));
+    }
+
+    /// It leaves with the next `run_for`. Returns its ticket.
+    pub fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) -> usize {
+        let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
+        let id = limiter.scope.identify(subject);
+        let request =
+            Request { ticket: ticket as u64, limiter: limiter.clone(), id, client: Client::new(), command };
+        self.oracle.asked(process, &request, self.now, self.now + self.settings.timing.timeout);
+        let process = &mut self.processes[process];
+        process.dispatcher.borrow_mut().advance(self.now);
+        process.engine.submit(request, subject, self.now);
+        process.timer = Some(self.now);
+        ticket
+    }
+
+    pub fn run_for(&mut self, span: Micros) {
+        let end = self.now + span;
+        loop {
+            let timers = self
+                .processes
+                .iter()
+                .enumerate()
+                .filter_map(|(index, process)| Some((process.timer?.max(process.stalled_until), index)));
+            let (timer, step) = (timers.min(), self.agenda.first_key_value().map(|(key, _)| key.0));
+            match (timer, step) {
+                (_, Some(at)) if at <= end && timer.is_none_or(|timer| at < timer.0) => {
+                    let (_, (process, step)) = self.agenda.pop_first().unwrap();
+                    self.now = at;
+                    self.step(process, step);
+                }
+                (Some((at, process)), _) if at <= end => {
+                    self.now = at;
+                    self.drive(process, None);
+                }
+                _ => break,
+            }
+        }
+        self.now = end;
+        (0..SERVERS).for_each(|server| _ = self.is_unwell(server).then(|| self.excuse(server)));
+        self.oracle.none_is_overdue(end);
+    }
+
+    /// Runs until all is answered, and asserts that the stores then fall idle.
+    pub fn finish(&mut self) {
+        self.run_for(self.settings.timing.timeout + EXCUSED_FOR * 2);
+        assert!(self.oracle.none_is_overdue(self.now));
+        for process in &self.processes {
+            let dispatcher = process.dispatcher.borrow();
+            assert_eq!(
+                (dispatcher.deadline(), dispatcher.sizes().0),
+                (None, 0),
+                "invariant 5: an idle store has work"
+            );
+        }
+    }
+
+    fn excuse(&mut self, server: usize) {
+        self.excused[server] = self.now + self.settings.timing.timeout + EXCUSED_FOR;
+    }
+
+    /// Whether a server is stopped, silent, refusing, or too slow to be sure of answering in time.
+    fn is_unwell(&self, server: usize) -> bool {
+        let state = self.servers.each[server];
+        state.health != Health::Well
+            || self.distance + state.delay + Micros(20_000) >= self.settings.timing.silence
+    }
+
+    /// Closes a server's connections, or with `silently` lets them go quiet for good.
+    pub fn cut(&mut self, server: usize, silently: bool) {
+        self.excuse(server);
+        let cut = self.links.iter_mut().filter(|(_, link)| link.server == server && !link.silent);
+        for (process, id) in cut.map(|(key, link)| (link.silent = true, *key).1).collect::<Vec<_>>() {
+            if !silently {
+                let closed = Input::Closed(id, self.fault(Cause::Dropped, server));
+                self.schedule(self.now + self.distance / 2, process, Step::Deliver(closed, Vec::new()));
+            }
+        }
+    }
+
+    fn fault(&self, cause: Cause, server: usize) -> Fault {
+        Fault::new(cause, &self.settings.server(address(server)), "simulated")
+    }
+
+    fn schedule(&mut self, at: Micros, process: usize, step: Step) {
+        self.scheduled += 1;
+        self.agenda.insert((at, self.scheduled), (process, step));
+    }
+
+    fn step(&mut self, process: usize, step: Step) {
+        match step {
+            Step::Run(id, server, calls, with_source) => self.run(process, id, server, &calls, with_source),
+            Step::Answer(sources) => self.answer_lookup(process, &sources),
+            Step::Deliver(..) if self.now < self.processes[process].stalled_until => {
+                self.schedule(self.processes[process].stalled_until, process, step)
+            }
+            Step::Deliver(Input::Replied(id, _), _)
+                if self.links.get(&(process, id)).is_none_or(|link| link.silent) => {}
+            Step::Deliver(input, tickets) => {
+                if let Input::Replied(id, response) = &input {
+                    tickets
+                        .iter()
+                        .zip(&response.verdicts)
+                        .for_each(|(ticket, verdict)| self.oracle.replied(*ticket, verdict));
+                    self.links.get_mut(&(process, *id)).unwrap().sends_source |= response.time.is_none();
+                }
+                self.drive(process, Some(input));
+            }
+        }
+    }
+
+    fn run(&mut self, process: usize, id: LinkId, server: usize, calls: &[Call], with_source: bool) {
+        let state = &mut self.servers.each[server];
+        if matches!(state.health, Health::Stopped | Health::BlackHole) {
+            return self.cut(server, true);
+        }
+        state.has_script |= with_source;
+        let work = calls.iter().map(|call| call.weight).sum::<u64>() + 4;
+        state.busy_until = state.busy_until.max(self.now) + Micros(work * self.nanos_per_weight / 1000);
+        let (done, time) = (state.busy_until + state.delay, self.now.millis() + self.servers.skew);
+        let mut response =
+            Response { time: self.servers.each[server].has_script.then_some(time), ..Response::default() };
+        for call in calls {
+            let verdict = self.servers.run(server, call, time);
+            match &verdict {
+                Verdict::Done(reply) => self.oracle.ran(&call.request, reply, time),
+                Verdict::Failed => {
+                    (response.server_fault, _) =
+                        (Some(self.fault(Cause::Refused, server)), self.excuse(server))
+                }
+                _ => {}
+            }
+            response.verdicts.push(verdict);
+        }
+        let Some(link) = self.links.get_mut(&(process, id)) else { return };
+        link.arrivals[1] = link.arrivals[1].max(done + self.distance / 2);
+        let (at, tickets) = (link.arrivals[1], calls.iter().map(|call| call.request.ticket).collect());
+        self.schedule(at, process, Step::Deliver(Input::Replied(id, response), tickets));
+    }
+
+    fn answer_lookup(&mut self, process: usize, sources: &[Endpoint]) {
+        let health =
+            |source: usize| self.servers.each.get(source).map_or(Health::Well, |server| server.health);
+        let answer = |source| match health(source) {
+            Health::Stopped => Err(self.fault(Cause::Unreachable, source)),
+            Health::BlackHole => Err(self.fault(Cause::Timeout, source)),
+            Health::Well | Health::RefusesWrites => Ok(self.servers.map(source)),
+        };
+        let answers: Vec<_> = sources.iter().map(|source| answer(number(&source.address))).collect();
+        let wait = match answers
+            .iter()
+            .any(|answer| answer.as_ref().is_err_and(|fault| fault.cause == Cause::Timeout))
+        {
+            true if answers.iter().any(Result::is_ok) => self.settings.timing.stagger,
+            true => self.settings.timing.connect,
+            false => Micros::ZERO,
+        };
+        self.schedule(
+            self.now + self.distance / 2 + wait,
+            process,
+            Step::Deliver(Input::LookedUp(Survey(answers)), Vec::new()),
+        );
+    }
+
+    /// One turn of a process, as the real driver would take it.
+    fn drive(&mut self, index: usize, input: Option<Input>) {
+        let shared = self.processes[index].dispatcher.clone();
+        let mut dispatcher = shared.borrow_mut();
+        dispatcher.advance(self.now);
+        input.into_iter().for_each(|input| dispatcher.handle(input));
+        dispatcher.poll(&mut |transmit| self.transmit(index, transmit));
+        self.links.retain(|(process, id), _| *process != index || dispatcher.uses(*id));
+        let deadline = dispatcher.deadline();
+        assert!(deadline.is_none_or(|due| due > self.now), "invariant 5: the store asks to be run for ever");
+        let (queued, nodes, events) = dispatcher.sizes();
+        drop(dispatcher);
+        let process = &mut self.processes[index];
+        // Real timers are up to a millisecond late.
+        process.timer = deadline.map(|due| due + Micros(self.rng.u64(..1000)));
+        process.engine.exchange(self.now);
+        let is_bounded =
+            queued <= process.engine.pending() + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
+        assert!(is_bounded && process.engine.is_bounded(), "invariant 5: {queued} queued for {nodes} nodes");
+        process.engine.answers().iter().for_each(|answer| self.oracle.answered(answer, self.now));
+        process.answers.append(process.engine.answers());
+        for event in std::mem::take(process.engine.events()) {
+            self.note(format!("process {index}: {event:?}"));
+            if let Event::Down(fault) = event {
+                self.outages += 1;
+                let stalled_for = self.processes[index].stalled_for;
+                let server = number(&Endpoint::parse(&fault.server).unwrap().address);
+                assert!(
+                    self.excused
+                        .get(server)
+                        .is_some_and(|until| self.now <= *until + stalled_for || self.is_unwell(server)),
+                    "invariant 4: {fault:?} of a healthy server"
+                );
+            }
+        }
+    }
+
+    fn transmit(&mut self, process: usize, transmit: Transmit) {
+        match transmit {
+            Transmit::LookUp(sources) => {
+                self.schedule(self.now + self.distance / 2, process, Step::Answer(sources))
+            }
+            Transmit::Open(id, endpoint) => {
+                let server = number(&endpoint.address);
+                let health = self.servers.each[server].health;
+                self.note(format!("process {process} opens {id:?} to {server}, which is {health:?}"));
+                let silent = matches!(health, Health::Stopped | Health::BlackHole);
+                self.links.insert(
+                    (process, id),
+                    Link { server, silent, sends_source: true, arrivals: [self.now; 2] },
+                );
+                silent.then(|| self.excuse(server));
+                let input = match health {
+                    Health::Stopped => Input::Closed(id, self.fault(Cause::Unreachable, server)),
+                    Health::BlackHole if self.rng.bool() => return,
+                    _ => Input::Opened(id),
+                };
+                self.schedule(self.now + self.distance, process, Step::Deliver(input, Vec::new()));
+            }
+            Transmit::Send(id, batch) => {
+                batch.jobs.iter().for_each(|job| self.oracle.sent(job.request.ticket));
+                let first = batch.jobs.first().map(|job| job.request.ticket);
+                self.note(format!("process {process} sends {} on {id:?}, from {first:?}", batch.jobs.len()));
+                let link = self.links.get_mut(&(process, id)).unwrap();
+                link.arrivals[0] =
+                    link.arrivals[0].max(self.now + self.distance / 2 + Micros(self.rng.u64(..50)));
+                let (at, server, with_source) =
+                    (link.arrivals[0], link.server, std::mem::take(&mut link.sends_source));
+                match link.silent {
+                    true => self.excuse(server),
+                    false => self.schedule(
+                        at,
+                        process,
+                        Step::Run(
+                            id,
+                            server,
+                            batch.jobs.iter().map(|job| (*job).into()).collect(),
+                            with_source,
+                        ),
+                    ),
+                }
+            }
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.log.iter().for_each(|(at, event)| eprintln!("{:>10} µs  {event}", at.0));
+            let (at, topology) = ((self.now - START).0, &self.servers.topology);
+            eprintln!(
+                "It failed at {at} µs: {topology:?}, {:?} away. Repeat it with SIM_SEED={}",
+                self.distance, self.seed
+            );
+        }
+    }
+}

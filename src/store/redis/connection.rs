@@ -1,0 +1,169 @@
+//! One connection: our own socket, under redis-rs's framing and pipelining. It never sends anything twice.
+
+use super::fault::{Cause, Fault};
+use super::settings::{Address, Endpoint, Settings};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse, FusedFuture, maybe_done, select_ok};
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisResult, Value};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+/// Keeps an idle connection in the tables of NATs and load balancers.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+/// More sends than a window can hold, so that redis-rs takes each at once and keeps their order.
+const SEND_BUFFER: usize = 1 << 20;
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+type Replies = futures_util::future::MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>;
+
+pub struct Connection {
+    pub endpoint: Endpoint,
+    redis: MultiplexedConnection,
+    /// Reads and writes the socket. We poll it ourselves, so the thread that has a batch can write it.
+    io: Fuse<BoxFuture<'static, ()>>,
+    replies: VecDeque<Replies>,
+    /// The first reply is to an AUTH, which later commands did not wait for.
+    logs_in: bool,
+}
+
+/// Tries each address a little after the one before, so that a black hole delays the rest little (RFC 8305).
+async fn connect_any(addresses: Vec<SocketAddr>, stagger: Duration) -> io::Result<TcpStream> {
+    let mut attempts = Vec::new();
+    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+    let mut addresses = addresses.into_iter().peekable();
+    while let Some(address) = addresses.next().filter(|_| result.is_err()) {
+        attempts.push(Box::pin(TcpStream::connect(address).fuse()));
+        attempts.retain(|attempt| !attempt.is_terminated());
+        let patience = if addresses.peek().is_some() { stagger } else { Duration::MAX };
+        if let Ok(ended) = tokio::time::timeout(patience, select_ok(&mut attempts)).await {
+            result = ended.map(|(socket, _)| socket);
+        }
+    }
+    result
+}
+
+async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box<dyn Socket>> {
+    let (host, port) = match &endpoint.address {
+        Address::Tcp(host, port) => (host, *port),
+        #[cfg(unix)]
+        Address::Unix(path) => return Ok(Box::new(tokio::net::UnixStream::connect(path).await?)),
+        #[cfg(not(unix))]
+        Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
+    };
+    let addresses = tokio::net::lookup_host((host.as_str(), port)).await?.collect();
+    let socket = connect_any(addresses, settings.timing.stagger.duration()).await?;
+    socket.set_nodelay(true)?;
+    socket2::SockRef::from(&socket).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))?;
+    Ok(if endpoint.tls { Box::new(settings.tls.connect(host, socket).await?) } else { Box::new(socket) })
+}
+
+impl Connection {
+    pub async fn open(endpoint: Endpoint, settings: &Settings) -> Result<Self, Fault> {
+        let socket = open_socket(&endpoint, settings)
+            .await
+            .map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error))?;
+        // With these, redis-rs sends nothing of its own, and leaves deadlines to the dispatcher.
+        let info = RedisConnectionInfo::default().set_skip_set_lib_name();
+        let config =
+            AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(SEND_BUFFER);
+        let opened = MultiplexedConnection::new_with_config(&info, socket, config).await;
+        let (redis, io) = opened.map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error))?;
+        let Endpoint { username, password, database, .. } = endpoint.clone();
+        let logs_in = username.is_some() || password.is_some();
+        let mut connection =
+            Self { endpoint, redis, io: io.boxed().fuse(), replies: VecDeque::new(), logs_in };
+        if logs_in {
+            connection.send(vec![redis::cmd("AUTH").arg(username).arg(password.unwrap_or_default()).take()]);
+        }
+        // This one is waited for: if it failed, what followed would count in the wrong database.
+        if database != 0 {
+            connection.query::<()>(redis::cmd("SELECT").arg(database).take()).await?;
+        }
+        Ok(connection)
+    }
+
+    /// Queues commands. The next `poll_replies` writes them.
+    pub fn send(&mut self, commands: Vec<Cmd>) {
+        let mut redis = self.redis.clone();
+        let replies = async move {
+            if let [command] = &commands[..] {
+                return Ok(vec![redis.send_packed_command(command).await?]);
+            }
+            let mut pipeline = redis::Pipeline::with_capacity(commands.len());
+            commands.into_iter().for_each(|command| _ = pipeline.add_command(command));
+            redis.send_packed_commands(&pipeline, 0, pipeline.len()).await
+        };
+        let mut replies = maybe_done(tokio::task::unconstrained(replies).boxed());
+        let _ = replies.poll_unpin(&mut Context::from_waker(Waker::noop()));
+        self.replies.push_back(replies);
+    }
+
+    /// The replies to the oldest `send`, or why the connection has ended.
+    pub fn poll_replies(&mut self, cx: &mut Context) -> Poll<Result<Vec<Value>, Fault>> {
+        // Only `io` completes a reply, so replies need no waker of their own.
+        let take = |replies: &mut VecDeque<Replies>| {
+            let is_ready =
+                replies.front_mut()?.poll_unpin(&mut Context::from_waker(Waker::noop())).is_ready();
+            std::pin::Pin::new(&mut is_ready.then(|| replies.pop_front())??).take_output()
+        };
+        let replies = take(&mut self.replies).or_else(|| {
+            let _ = self.io.poll_unpin(cx);
+            take(&mut self.replies)
+        });
+        let endpoint = &self.endpoint;
+        Poll::Ready(match replies {
+            None if self.io.is_terminated() => {
+                Err(Fault::new(Cause::Dropped, endpoint, "closed by the server"))
+            }
+            None => return Poll::Pending,
+            Some(Err(error)) if error.is_io_error() => Err(Fault::of_socket(Cause::Dropped, endpoint, error)),
+            Some(Err(_)) => Err(Fault::strange_reply(endpoint)),
+            Some(Ok(replies)) => match (std::mem::take(&mut self.logs_in), &replies[..]) {
+                (true, [Value::ServerError(error)]) => Err(Fault::of_error(endpoint, error)),
+                (true, _) => return self.poll_replies(cx),
+                (false, _) => Ok(replies),
+            },
+        })
+    }
+
+    pub async fn query<T: FromRedisValue>(&mut self, command: Cmd) -> Result<T, Fault> {
+        self.send(vec![command]);
+        match poll_fn(|cx| self.poll_replies(cx)).await?.remove(0) {
+            Value::ServerError(error) => Err(Fault::of_error(&self.endpoint, &error)),
+            value => redis::from_redis_value(value).map_err(|_| Fault::strange_reply(&self.endpoint)),
+        }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+    use socket2::{Domain, Type};
+
+    #[test]
+    fn an_address_after_a_black_hole_or_a_refusal_is_reached() {
+        // Linux drops the packets for a listener whose backlog is full.
+        let full = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        full.bind(&"127.0.0.1:0".parse::<SocketAddr>().unwrap().into()).and(full.listen(0)).unwrap();
+        let black_hole = full.local_addr().unwrap().as_socket().unwrap();
+        let _filler = std::net::TcpStream::connect(black_hole).unwrap();
+        let listen = || std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (listener, closed) = (listen(), listen().local_addr().unwrap());
+        let good = listener.local_addr().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        for addresses in [vec![black_hole, good], vec![closed, black_hole, closed, good], vec![good, closed]]
+        {
+            let socket = runtime.block_on(connect_any(addresses, Duration::from_millis(20))).unwrap();
+            assert_eq!(socket.peer_addr().unwrap(), good);
+        }
+    }
+}

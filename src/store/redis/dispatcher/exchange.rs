@@ -1,0 +1,166 @@
+//! What is sent to a node, what comes back, and what happens when nothing does.
+
+use super::breaker::{Breaker, Outage};
+use super::node::{Link, Node};
+use super::{Dispatcher, LinkId, Transmit};
+use crate::clock::Micros;
+use crate::command::Reply;
+use crate::store::redis::fault::{Cause, Fault};
+use crate::store::redis::job::{Batch, JobId, Response, Verdict};
+use crate::store::redis::settings::PROBE_PAUSE;
+use crate::store::{Event, Failure};
+
+/// A job that is sent back more often, or with TRYAGAIN, pauses before each try.
+const QUICK_RETRIES: u8 = 3;
+const RETRY_PAUSE: Micros = Micros(10_000);
+const KEY_FAULT_EVERY: Micros = Micros(60_000_000);
+
+impl Dispatcher {
+    pub(super) fn poll_node(&mut self, index: usize, transmit: &mut impl FnMut(Transmit)) {
+        let (now, timing, sharded) = (self.now, self.settings.timing, self.sharded);
+        let Some(node) = self.nodes.get_mut(index) else { return };
+        if node.opens_at(now).is_some_and(|due| due <= now) {
+            self.links_opened += 1;
+            node.link = Link::Opening { serial: self.links_opened, since: now };
+            transmit(Transmit::Open(LinkId { node: index, serial: self.links_opened }, &node.endpoint));
+        }
+        let Link::Open { serial, proven } = node.link else { return };
+        let (link, is_due) =
+            (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
+        while let Some((ids, weight)) =
+            is_due.then(|| node.next_batch(&mut self.jobs, sharded, timing, now)).flatten()
+        {
+            let jobs: Vec<_> = ids.iter().map(|&id| &self.jobs.pending[id]).collect();
+            let batch = Batch { jobs: &jobs, sharded };
+            batch.calls().for_each(|call| self.batch_size.record(call.len() as u64));
+            transmit(Transmit::Send(link, batch));
+            node.take_off(ids, weight, now);
+        }
+        if !proven && node.flights.is_empty() {
+            transmit(Transmit::Send(link, Batch { jobs: &[], sharded }));
+            node.take_off(Vec::new(), 0, now);
+        }
+    }
+
+    pub(super) fn receive(&mut self, link: LinkId, response: Response) {
+        let (now, node) = (self.now, &mut self.nodes[link.node]);
+        let Some(flight) = node.land() else { return };
+        if let Some(time) = response.time {
+            node.load.measure(now - flight.sent_at, flight.leads && node.flights.is_empty(), now);
+            self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
+            if !flight.jobs.is_empty() {
+                self.latency.record((now - flight.sent_at).0);
+            }
+        }
+        (node.link, node.last_reply) = (Link::Open { serial: link.serial, proven: true }, now);
+        let (mut verdicts, mut written) = (response.verdicts.into_iter(), false);
+        for id in flight.jobs {
+            let verdict = verdicts.next().unwrap_or(Verdict::Failed);
+            let is_charge = |id| {
+                self.jobs
+                    .pending
+                    .get(id)
+                    .is_some_and(|job| job.request.command.claims().iter().any(|claim| claim.cost > 0))
+            };
+            written = written
+                || matches!(verdict, Verdict::Done(Reply::Acquire { admitted: true, .. })) && is_charge(id);
+            self.follow(id, verdict);
+        }
+        if let Some(fault) = response.key_fault.filter(|_| now >= self.key_fault_at + KEY_FAULT_EVERY) {
+            self.key_fault_at = now;
+            self.report(Some(Event::Key(fault)));
+        }
+        if let Some(fault) = response.server_fault {
+            return self.trip(link.node, fault);
+        }
+        let event = self.nodes[link.node].breaker.succeed(written, now);
+        self.report(event);
+    }
+
+    #[inline]
+    fn follow(&mut self, id: JobId, verdict: Verdict) {
+        let (mut importer, mut pauses) = (None, false);
+        match verdict {
+            Verdict::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
+            Verdict::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
+            Verdict::Retry => {}
+            Verdict::TryAgain => pauses = true,
+            Verdict::CrossSlot => self.sharded = true,
+            Verdict::Ask(address) => importer = Some(self.cluster_node(address)),
+            Verdict::Moved(slot, address) => {
+                let node = self.cluster_node(address);
+                (self.routing.slots[slot], self.nodes[node].retired) = (Some(node as u16), false);
+                self.routing.want_lookup();
+            }
+        }
+        let Some(job) = self.jobs.pending.get_mut(id) else { return };
+        (job.node, job.asking, job.retries) = (None, importer.is_some(), job.retries.saturating_add(1));
+        match importer {
+            Some(node) => self.enqueue(id, node),
+            None if pauses || job.retries > QUICK_RETRIES => {
+                self.retries.push_back((self.now + RETRY_PAUSE, id))
+            }
+            None => self.route(id),
+        }
+    }
+
+    /// What was sent may have run, so it fails. What was not can wait for a new connection.
+    pub(super) fn lose_link(&mut self, index: usize, fault: Fault) {
+        let node = &mut self.nodes[index];
+        if fault.cause != Cause::Dropped || !matches!(node.link, Link::Open { proven: true, .. }) {
+            return self.trip(index, fault);
+        }
+        node.link = Link::Idle;
+        if !node.flights.is_empty() {
+            node.link = Link::Paused { until: self.now };
+            self.fail_node(index, Breaker::HalfOpen, fault);
+        }
+    }
+
+    pub(super) fn trip(&mut self, index: usize, fault: Fault) {
+        self.nodes[index].link = Link::Paused { until: self.now + PROBE_PAUSE };
+        self.fail_node(index, Breaker::Open, fault);
+    }
+
+    fn fail_node(&mut self, index: usize, state: fn(Outage) -> Breaker, fault: Fault) {
+        let node = &mut self.nodes[index];
+        let event = node.breaker.fail(state, fault, self.now);
+        let mut lost: Vec<_> = std::iter::from_fn(|| node.land()).flat_map(|flight| flight.jobs).collect();
+        if node.breaker.is_open() {
+            lost.extend(std::iter::from_fn(|| node.queue.pop()));
+        }
+        self.fail(lost);
+        self.report(event);
+        self.routing.want_lookup();
+    }
+
+    /// Opens the breakers of servers that are silent, and answers the jobs whose time is up.
+    pub(super) fn expire(&mut self) {
+        let (now, timing) = (self.now, self.settings.timing);
+        let is_silent = |(_, node): &(usize, &Node)| node.times_out_at(timing).is_some_and(|due| due <= now);
+        while let Some((index, node)) = self.nodes.iter().find(is_silent) {
+            let waited = if node.flights.is_empty() { timing.connect } else { timing.timeout };
+            self.trip(index, Fault::timeout(&node.endpoint, waited));
+        }
+        while let Some(id) =
+            self.jobs.pending.front_index().filter(|&id| self.jobs.pending[id].since + timing.deadline <= now)
+        {
+            let (job, mut failure) = (&self.jobs.pending[id], Failure::Outage);
+            if let Some(index) = job.node {
+                let node = &mut self.nodes[index];
+                job.position.and_then(|position| node.queue.remove(position));
+                match node.link {
+                    // The attempt goes on, since a distant server may take longer to join than to answer.
+                    Link::Opening { since, .. } if since + timing.silence <= now => {
+                        let fault = Fault::timeout(&node.endpoint, timing.timeout);
+                        self.fail_node(index, Breaker::Open, fault);
+                    }
+                    _ => failure = node.load.failure(job.since),
+                }
+            } else if self.routing.map.is_empty() {
+                self.lose_map(Fault::timeout(&self.settings.seeds[0], timing.timeout));
+            }
+            self.jobs.finish(id, Err(failure), now);
+        }
+    }
+}

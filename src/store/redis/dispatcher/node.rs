@@ -1,0 +1,165 @@
+//! One server as the dispatcher sees it: its connection's state, its queue, and the batches in flight.
+
+use super::breaker::Breaker;
+use super::load::Load;
+use crate::clock::Micros;
+use crate::fair_queue::FairQueue;
+use crate::key::Id;
+use crate::store::redis::job::{Job, JobId, Jobs};
+use crate::store::redis::settings::{Endpoint, Timing};
+use std::collections::VecDeque;
+
+/// What one batch may weigh. It keeps Redis's pause for a script well under a millisecond.
+const BATCH_WEIGHT: u64 = 128;
+/// How many jobs one batch may hold, whatever they weigh. The count of an entry's checks is one byte.
+const BATCH_JOBS: usize = u8::MAX as usize;
+/// What a script call weighs, apart from its jobs.
+const CALL_WEIGHT: u64 = 2;
+/// If a server is this near, waiting for the reply in flight costs little and makes the next batch larger.
+const NEAR: Micros = Micros(500);
+const LONGEST_GATHER: Micros = Micros(1500);
+/// This many clients leave without that wait, which keeps Redis and JS busy at the same time.
+const ENOUGH_CLIENTS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Link {
+    /// It was closed with nothing in flight. The next job opens another.
+    Idle,
+    Paused {
+        until: Micros,
+    },
+    Opening {
+        serial: u64,
+        since: Micros,
+    },
+    /// It is `proven` by its first reply.
+    Open {
+        serial: u64,
+        proven: bool,
+    },
+}
+
+/// A batch that has been sent.
+pub struct Flight {
+    pub jobs: Vec<JobId>,
+    pub weight: u64,
+    pub sent_at: Micros,
+    /// Nothing was in flight before it.
+    pub leads: bool,
+}
+
+pub struct Node {
+    pub endpoint: Endpoint,
+    /// It serves no slot, so the next lookup drops it if it has nothing left to do.
+    pub retired: bool,
+    pub link: Link,
+    pub breaker: Breaker,
+    pub load: Load,
+    pub queue: FairQueue<JobId>,
+    pub flights: VecDeque<Flight>,
+    pub last_reply: Micros,
+    /// The latest client in the queue, and how often the client has changed since the last send.
+    gathered: (Id, usize),
+}
+
+impl Node {
+    pub fn new(endpoint: Endpoint, now: Micros) -> Self {
+        Self {
+            endpoint,
+            retired: true,
+            link: Link::Paused { until: now },
+            breaker: Breaker::Closed,
+            load: Load::default(),
+            queue: FairQueue::new(),
+            flights: VecDeque::new(),
+            last_reply: now,
+            gathered: (0, 0),
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, id: JobId, job: &mut Job, timing: Timing) {
+        let client = job.request.id;
+        job.position = self.queue.push(id, client, job.weight, self.load.room(timing, true));
+        self.gathered = (client, self.gathered.1 + usize::from(client != self.gathered.0));
+    }
+
+    pub fn opens_at(&self, now: Micros) -> Option<Micros> {
+        match self.link {
+            Link::Idle => (!self.queue.is_empty()).then_some(now),
+            Link::Paused { until } => Some(until),
+            Link::Opening { .. } | Link::Open { .. } => None,
+        }
+    }
+
+    /// When the server is to blame if nothing has come from it. Under a backlog, any reply shows that it works.
+    pub fn times_out_at(&self, timing: Timing) -> Option<Micros> {
+        if let Link::Opening { since, .. } = self.link {
+            return Some(since + timing.connect);
+        }
+        let sent_at = self.flights.front()?.sent_at;
+        Some(
+            timing.silence
+                + if sent_at <= self.load.saturated_at { sent_at.max(self.last_reply) } else { sent_at },
+        )
+    }
+
+    /// When the queue leaves, window permitting. `None` while only a reply or a connection can let it.
+    pub fn sends_at(&self, now: Micros) -> Option<Micros> {
+        let Link::Open { proven, .. } = self.link else { return None };
+        let is_enough = self.gathered.1 >= ENOUGH_CLIENTS || self.queue.len() >= BATCH_JOBS;
+        match self.flights.back() {
+            _ if self.queue.is_empty() => None,
+            // What is sent to a wrong or dead server is lost, so more waits for the first reply.
+            Some(flight) if !proven && !flight.jobs.is_empty() => None,
+            Some(flight) if proven && self.load.distance < NEAR && !is_enough => {
+                Some(flight.sent_at + LONGEST_GATHER)
+            }
+            _ => Some(now),
+        }
+    }
+
+    /// Takes the next batch from the queue, and refuses what can no longer be answered in time.
+    pub fn next_batch(
+        &mut self,
+        jobs: &mut Jobs,
+        sharded: bool,
+        timing: Timing,
+        now: Micros,
+    ) -> Option<(Vec<JobId>, u64)> {
+        let (mut batch, mut weight) = (Vec::with_capacity(self.queue.len().min(BATCH_JOBS)), 0);
+        self.gathered = (0, 0);
+        while let Some((id, busy_client)) = self.queue.peek().filter(|_| batch.len() < BATCH_JOBS) {
+            let Some(job) = jobs.pending.get(id) else {
+                self.queue.pop();
+                continue;
+            };
+            if !self.load.is_in_time(job.since, timing, now) {
+                self.queue.pop();
+                jobs.finish(id, Err(self.load.failure(job.since)), now);
+                continue;
+            }
+            if !self.flights.is_empty() && self.load.room(timing, busy_client) == 0 {
+                self.load.saturated_at = now;
+                break;
+            }
+            weight += match batch.last() {
+                None => job.weight + CALL_WEIGHT,
+                Some(&last) if jobs.pending[last].merges_with(job) && job.request.policy().is_plain() => 0,
+                Some(_) if weight + job.weight > BATCH_WEIGHT + CALL_WEIGHT => break,
+                Some(_) => job.weight + if sharded { CALL_WEIGHT } else { 0 },
+            };
+            batch.extend(self.queue.pop());
+        }
+        (!batch.is_empty()).then_some((batch, weight))
+    }
+
+    pub fn take_off(&mut self, jobs: Vec<JobId>, weight: u64, now: Micros) {
+        self.load.in_flight += weight;
+        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads: self.flights.is_empty() });
+    }
+
+    pub fn land(&mut self) -> Option<Flight> {
+        self.flights.pop_front().inspect(|flight| self.load.in_flight -= flight.weight)
+    }
+}

@@ -1,0 +1,215 @@
+//! Which node serves each slot, and when the cluster or the sentinels are asked again.
+
+use super::Dispatcher;
+use super::breaker::Breaker;
+use super::node::Node;
+use crate::clock::Micros;
+use crate::command::Request;
+use crate::store::Failure;
+use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
+use crate::store::redis::fault::Fault;
+use crate::store::redis::job::JobId;
+use crate::store::redis::settings::{Address, Endpoint, PROBE_PAUSE, Topology};
+
+/// A map that is older is checked when a job comes. After a sentinel's planned failover the old primary goes on
+/// taking writes for several seconds, so no error would tell us.
+const MAP_TRUSTED_FOR: Micros = Micros(1_000_000);
+/// How many of a cluster's nodes are asked for its map.
+const NODES_ASKED: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookup {
+    /// Nothing suggests that the servers have changed.
+    Settled,
+    Wanted,
+    /// `again` if a reason came up after it had started.
+    Running {
+        again: bool,
+    },
+}
+
+pub struct Routing {
+    /// Empty until the servers are known.
+    pub map: Map,
+    /// The node of each slot: the map, with what MOVED has said since.
+    pub slots: Vec<Option<u16>>,
+    pub lookup: Lookup,
+    pub looked_up_at: Micros,
+    /// Whether the last lookup got an answer.
+    pub answered: bool,
+    /// Open while there is no map, and no answer to be had.
+    pub breaker: Breaker,
+    /// Jobs that wait for the lookup, and until when. With no map, they wait to their deadlines.
+    pub held: Vec<JobId>,
+    pub held_until: Option<Micros>,
+}
+
+impl Routing {
+    pub fn new() -> Self {
+        Self {
+            map: Map::new(),
+            slots: vec![None; SLOTS],
+            lookup: Lookup::Settled,
+            looked_up_at: Micros::ZERO,
+            answered: false,
+            breaker: Breaker::Closed,
+            held: Vec::new(),
+            held_until: None,
+        }
+    }
+
+    pub fn want_lookup(&mut self) {
+        self.lookup = match self.lookup {
+            Lookup::Settled | Lookup::Wanted => Lookup::Wanted,
+            Lookup::Running { .. } => Lookup::Running { again: true },
+        };
+    }
+
+    /// `troubled` says that a server is down.
+    pub fn looks_up_at(&self, troubled: bool) -> Option<Micros> {
+        let is_due = match self.lookup {
+            Lookup::Settled => troubled || self.map.is_empty(),
+            Lookup::Wanted => true,
+            Lookup::Running { .. } => false,
+        };
+        is_due.then(|| self.looked_up_at + PROBE_PAUSE)
+    }
+
+    pub fn end_lookup(&mut self, answered: bool, now: Micros) {
+        self.lookup =
+            if self.lookup == (Lookup::Running { again: true }) { Lookup::Wanted } else { Lookup::Settled };
+        (self.looked_up_at, self.answered) = (now, answered);
+    }
+}
+
+impl Dispatcher {
+    #[inline]
+    pub(super) fn route(&mut self, id: JobId) {
+        let Some(job) = self.jobs.pending.get_mut(id) else { return };
+        job.bucket_time =
+            Micros((self.now + self.stalled).0.saturating_add_signed(self.redis_offset)).millis();
+        (job.node, job.asking) = (None, false);
+        let mut slot = 0;
+        if self.cluster {
+            let Request { limiter, client, .. } = &job.request;
+            limiter.scope.write_key(&mut self.key, &self.settings.prefix, client, 0, job.bucket_time);
+            slot = discovery::slot(&self.key);
+        }
+        let node = self.routing.slots[slot].map(usize::from);
+        if let Some(node) =
+            node.filter(|_| self.has_lookups() && self.now >= self.routing.looked_up_at + MAP_TRUSTED_FOR)
+        {
+            self.check_map(node);
+        }
+        match node {
+            _ if self.routing.held_until.is_some() => self.routing.held.push(id),
+            Some(node) => self.enqueue(id, node),
+            None if self.routing.map.is_empty() && self.routing.breaker.is_closed() => {
+                self.routing.held.push(id)
+            }
+            None => {
+                self.routing.want_lookup();
+                self.jobs.finish(id, Err(Failure::Outage), self.now);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&mut self, id: JobId, index: usize) {
+        let (job, node) = (&mut self.jobs.pending[id], &mut self.nodes[index]);
+        if node.breaker.is_open() {
+            return self.jobs.finish(id, Err(Failure::Outage), self.now);
+        }
+        job.node = Some(index);
+        node.push(id, job, self.settings.timing);
+    }
+
+    /// A node that has been quiet may have failed over unseen, so jobs wait for a new map while they have time.
+    fn check_map(&mut self, index: usize) {
+        let node = &self.nodes[index];
+        let is_quiet = node.flights.is_empty() && self.now >= node.last_reply + MAP_TRUSTED_FOR;
+        if self.routing.lookup == Lookup::Settled && (is_quiet || !self.cluster) {
+            self.routing.want_lookup();
+            let spare = self.settings.timing.deadline.saturating_sub(node.load.distance * 3);
+            self.routing.held_until = (is_quiet && self.routing.answered).then_some(self.now + spare / 2);
+        }
+    }
+
+    pub(super) fn release_held(&mut self) {
+        self.routing.held_until = None;
+        std::mem::take(&mut self.routing.held).into_iter().for_each(|id| self.route(id));
+    }
+
+    fn has_lookups(&self) -> bool {
+        self.cluster || self.settings.topology != Topology::Single
+    }
+
+    fn is_troubled(&self) -> bool {
+        self.nodes.iter().any(|(_, node)| node.breaker.is_open())
+    }
+
+    pub(super) fn looks_up_at(&self) -> Option<Micros> {
+        self.has_lookups().then(|| self.routing.looks_up_at(self.is_troubled())).flatten()
+    }
+
+    /// Every sentinel, or a few of a cluster's healthy nodes, with its seeds if one is down.
+    pub(super) fn sources(&self) -> Vec<Endpoint> {
+        let healthy = self.nodes.iter().filter(|(_, node)| self.cluster && node.breaker.is_closed());
+        let mut sources: Vec<_> = healthy.take(NODES_ASKED).map(|(_, node)| node.endpoint.clone()).collect();
+        if sources.is_empty() || self.is_troubled() || !self.routing.answered {
+            let is_new = |seed: &&Endpoint| sources.iter().all(|source| source.address != seed.address);
+            sources.extend(self.settings.seeds.iter().filter(is_new).cloned().collect::<Vec<_>>());
+        }
+        sources
+    }
+
+    pub(super) fn end_lookup(&mut self, survey: Survey) {
+        let elected = survey.elect(&self.routing.map, self.is_troubled());
+        self.routing.end_lookup(elected.is_ok(), self.now);
+        match elected {
+            Ok(map) => self.adopt(map),
+            Err(fault) if self.routing.map.is_empty() => self.lose_map(fault),
+            Err(_) => {}
+        }
+        self.release_held();
+    }
+
+    pub(super) fn lose_map(&mut self, fault: Fault) {
+        let event = self.routing.breaker.fail(Breaker::Open, fault, self.now);
+        self.report(event);
+        self.release_held();
+    }
+
+    pub(super) fn adopt(&mut self, map: Map) {
+        self.nodes.iter_mut().for_each(|(_, node)| node.retired = true);
+        self.routing.slots.fill(None);
+        for (slots, address) in &map {
+            let node = self.node_at(address);
+            self.nodes[node].retired = false;
+            self.routing.slots[slots.clone()].fill(Some(node as u16));
+        }
+        self.routing.map = map;
+        let (mut ended, mut unsent) = (vec![self.routing.breaker.succeed(true, self.now)], Vec::new());
+        self.nodes.retain(|_, node| {
+            if node.retired {
+                unsent.extend(std::iter::from_fn(|| node.queue.pop()));
+                ended.push(node.breaker.succeed(true, self.now));
+            }
+            !node.retired || !node.flights.is_empty()
+        });
+        ended.into_iter().for_each(|event| self.report(event));
+        unsent.into_iter().for_each(|id| self.route(id));
+    }
+
+    /// A redirect shows that Redis is a cluster, whatever the options said.
+    pub(super) fn cluster_node(&mut self, address: Address) -> usize {
+        (self.cluster, self.sharded) = (true, true);
+        self.node_at(&address)
+    }
+
+    fn node_at(&mut self, address: &Address) -> usize {
+        let known =
+            self.nodes.iter().find(|(_, node)| node.endpoint.address == *address).map(|(index, _)| index);
+        known.unwrap_or_else(|| self.nodes.insert(Node::new(self.settings.server(address.clone()), self.now)))
+    }
+}

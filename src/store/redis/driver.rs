@@ -1,0 +1,201 @@
+//! Gives the dispatcher its sockets and its timer. It decides nothing.
+
+use super::codec::{Decoder, Encoder};
+use super::connection::Connection;
+use super::discovery::{self, Survey};
+use super::dispatcher::{Dispatcher, Input, LinkId, Transmit};
+use super::fault::Fault;
+use super::settings::Settings;
+use crate::clock::{self, Micros};
+use futures_util::FutureExt;
+use futures_util::task::AtomicWaker;
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, Sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+/// Says that one socket, task or timer has to be polled, and wakes the I/O thread unless that was already known.
+struct Readiness {
+    due: AtomicBool,
+    task: Arc<AtomicWaker>,
+}
+
+impl Wake for Readiness {
+    fn wake(self: Arc<Self>) {
+        if !self.due.swap(true, SeqCst) {
+            self.task.wake();
+        }
+    }
+}
+
+impl Readiness {
+    fn new(task: &Arc<AtomicWaker>) -> Arc<Self> {
+        Arc::new(Self { due: AtomicBool::new(true), task: task.clone() })
+    }
+
+    /// The waker to poll with, if there is cause to poll.
+    fn take(self: &Arc<Self>) -> Option<Waker> {
+        self.due.swap(false, SeqCst).then(|| self.clone().into())
+    }
+}
+
+enum Socket {
+    Opening(AbortOnDropHandle<Result<Connection, Fault>>),
+    Open(Box<Connection>),
+}
+
+struct Link {
+    id: LinkId,
+    socket: Socket,
+    readiness: Arc<Readiness>,
+    encoder: Encoder,
+    decoders: VecDeque<Decoder>,
+}
+
+pub struct Driver {
+    pub dispatcher: Dispatcher,
+    /// The store's task on the I/O thread.
+    pub task: Arc<AtomicWaker>,
+    settings: Arc<Settings>,
+    runtime: Handle,
+    links: Vec<Link>,
+    lookup: Option<AbortOnDropHandle<(Survey, Vec<Connection>)>>,
+    /// Kept from one lookup for the next.
+    sources: Vec<Connection>,
+    timer: Pin<Box<Sleep>>,
+    timer_at: Micros,
+    /// Of the lookup and the timer.
+    readiness: Arc<Readiness>,
+}
+
+impl Driver {
+    pub fn new(settings: Arc<Settings>, runtime: Handle) -> Self {
+        let task = Arc::new(AtomicWaker::new());
+        let timer = {
+            let _context = runtime.enter();
+            Box::pin(tokio::time::sleep_until(Instant::now()))
+        };
+        Self {
+            dispatcher: Dispatcher::new(settings.clone(), clock::now()),
+            readiness: Readiness::new(&task),
+            task,
+            settings,
+            runtime,
+            links: Vec::new(),
+            lookup: None,
+            sources: Vec::new(),
+            timer,
+            timer_at: Micros::ZERO,
+        }
+    }
+
+    /// Moves bytes both ways until all would block. Any thread may call it, after `advance(now)`.
+    pub fn run(&mut self, now: Micros) {
+        let waker = Waker::from(self.readiness.clone());
+        let cx = &mut Context::from_waker(&waker);
+        loop {
+            self.readiness.due.store(false, SeqCst);
+            if let Some(Poll::Ready(ended)) = self.lookup.as_mut().map(|lookup| lookup.poll_unpin(cx)) {
+                self.lookup = None;
+                let (survey, sources) = ended.expect("a lookup does not panic");
+                self.sources = sources;
+                self.dispatcher.handle(Input::LookedUp(survey));
+            }
+            self.links.iter_mut().for_each(|link| link.poll(&mut self.dispatcher));
+            if !self.transmit() {
+                break;
+            }
+        }
+        // A timer that is too early only costs a turn, so most checks leave it as it is.
+        if let Some(due) =
+            self.dispatcher.deadline().filter(|due| *due < self.timer_at || self.timer_at <= now)
+        {
+            self.timer_at = due;
+            self.timer.as_mut().reset(Instant::now() + due.saturating_sub(now).duration());
+            if self.timer.poll_unpin(cx).is_ready() {
+                self.task.wake();
+            }
+        }
+    }
+
+    /// True if there was anything to do.
+    fn transmit(&mut self) -> bool {
+        let mut any = false;
+        self.dispatcher.poll(&mut |transmit| {
+            any = true;
+            match transmit {
+                Transmit::Open(id, endpoint) => {
+                    let (endpoint, settings) = (endpoint.clone(), self.settings.clone());
+                    let opening =
+                        self.runtime.spawn(async move { Connection::open(endpoint, &settings).await });
+                    let (socket, readiness) =
+                        (Socket::Opening(AbortOnDropHandle::new(opening)), Readiness::new(&self.task));
+                    self.links.push(Link {
+                        id,
+                        socket,
+                        readiness,
+                        encoder: Encoder::default(),
+                        decoders: VecDeque::new(),
+                    });
+                }
+                Transmit::Send(id, batch) => {
+                    let link = self.links.iter_mut().find(|link| link.id == id).expect("it was opened");
+                    let Socket::Open(connection) = &mut link.socket else { unreachable!("it was opened") };
+                    let (commands, decoder) = link.encoder.encode(&batch, &self.settings.prefix);
+                    // Set first, so that sending wakes no other thread: `run` is about to poll it here.
+                    link.readiness.due.store(true, SeqCst);
+                    connection.send(commands);
+                    link.decoders.push_back(decoder);
+                }
+                Transmit::LookUp(sources) => {
+                    let (settings, kept) = (self.settings.clone(), std::mem::take(&mut self.sources));
+                    let lookup =
+                        self.runtime.spawn(async move { discovery::survey(&settings, sources, kept).await });
+                    self.lookup = Some(AbortOnDropHandle::new(lookup));
+                }
+            }
+        });
+        self.links.retain(|link| self.dispatcher.uses(link.id));
+        any
+    }
+
+    pub fn restart(&mut self) {
+        self.links.clear();
+        self.lookup = None;
+        self.dispatcher.restart();
+        self.task.wake();
+    }
+}
+
+impl Link {
+    fn poll(&mut self, dispatcher: &mut Dispatcher) {
+        let Some(waker) = self.readiness.take() else { return };
+        let cx = &mut Context::from_waker(&waker);
+        while dispatcher.uses(self.id) {
+            dispatcher.handle(match &mut self.socket {
+                Socket::Opening(opening) => {
+                    match opening.poll_unpin(cx).map(|ended| ended.expect("opening does not panic")) {
+                        Poll::Pending => return,
+                        Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
+                        Poll::Ready(Ok(connection)) => {
+                            self.socket = Socket::Open(Box::new(connection));
+                            Input::Opened(self.id)
+                        }
+                    }
+                }
+                Socket::Open(connection) => match connection.poll_replies(cx) {
+                    Poll::Pending => return,
+                    Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
+                    Poll::Ready(Ok(replies)) => {
+                        let decoder = self.decoders.pop_front().unwrap_or_default();
+                        Input::Replied(self.id, self.encoder.decode(&decoder, replies, &connection.endpoint))
+                    }
+                },
+            });
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The requests that wait for Redis, and what it can say of one.
+
+use super::fault::Fault;
+use super::settings::Address;
+use crate::algorithm::Algorithm;
+use crate::algorithm::sliding_log::LARGEST_LOG;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Reply, Request};
+use crate::fair_queue::Position;
+use crate::store::{Failure, Finished};
+use dlv_list::{Index, VecList};
+use std::sync::Arc;
+
+/// Dearer checks are not merged, so that their sum stays exact in a double.
+const DEAREST_MERGED: u64 = u32::MAX as u64;
+
+/// It names nothing once its job has finished, so no job can finish twice.
+pub type JobId = Index<Job>;
+
+pub struct Job {
+    pub request: Request,
+    pub since: Micros,
+    /// Roughly how long Redis takes over it, in plain fixed-window checks.
+    pub weight: u64,
+    /// The time by which its keys name their buckets. On a cluster, that decides its slot.
+    pub bucket_time: Millis,
+    /// How often Redis has sent it back without running it.
+    pub retries: u8,
+    /// It follows an ASK, to a node that is importing its slot.
+    pub asking: bool,
+    /// The node that has it, queued or in flight.
+    pub node: Option<usize>,
+    /// Set while it waits in that node's backlog.
+    pub position: Option<Position>,
+}
+
+/// What Redis did with one job. All but the first two prove that it did not run.
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    Done(Reply),
+    Failed,
+    /// Its bucket had ended, or the server did not know the script.
+    Retry,
+    TryAgain,
+    CrossSlot,
+    Moved(usize, Address),
+    Ask(Address),
+}
+
+/// Redis's answer to one batch.
+#[derive(Debug, Default)]
+pub struct Response {
+    /// Redis's clock, if a script ran.
+    pub time: Option<Millis>,
+    pub verdicts: Vec<Verdict>,
+    pub server_fault: Option<Fault>,
+    pub key_fault: Option<Fault>,
+}
+
+pub struct Outcome {
+    pub request: Request,
+    pub result: Result<Reply, Failure>,
+    pub at: Micros,
+}
+
+impl Outcome {
+    #[inline]
+    pub fn lend(&self) -> Finished<'_> {
+        let outcome =
+            self.result.as_ref().map(|reply| reply.map(|reading| reading)).map_err(|failure| *failure);
+        Finished { request: &self.request, outcome, at: self.at }
+    }
+}
+
+/// Oldest first, so the next deadline is always at the front. Queues and batches hold only ids.
+#[derive(Default)]
+pub struct Jobs {
+    pub pending: VecList<Job>,
+    pub finished: Vec<Outcome>,
+}
+
+impl Jobs {
+    pub fn add(&mut self, request: Request, since: Micros) -> JobId {
+        let (weight, bucket_time) = (weight(&request), Millis::ZERO);
+        self.pending.push_back(Job {
+            request,
+            since,
+            weight,
+            bucket_time,
+            retries: 0,
+            asking: false,
+            node: None,
+            position: None,
+        })
+    }
+
+    #[inline]
+    pub fn finish(&mut self, id: JobId, result: Result<Reply, Failure>, at: Micros) {
+        if let Some(job) = self.pending.remove(id) {
+            self.finished.push(Outcome { request: job.request, result, at });
+        }
+    }
+}
+
+fn weight(request: &Request) -> u64 {
+    let (policy, claims) = (request.policy(), request.command.claims());
+    let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
+        Algorithm::FixedWindow => 1,
+        Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
+        Algorithm::SlidingLog => 2 + claims.get(place).map_or(0, |claim| claim.cost.min(LARGEST_LOG) / 4),
+    });
+    tiers.sum::<u64>() + u64::from(policy.lockout.is_some())
+}
+
+impl Job {
+    /// Whether the two differ in their clients at most.
+    #[inline]
+    pub fn is_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.request.limiter, &other.request.limiter)
+            && self.request.command == other.request.command
+    }
+
+    /// Whether one entry of a call can stand for both.
+    #[inline]
+    pub fn merges_with(&self, other: &Self) -> bool {
+        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims) if claims.iter().all(|claim| claim.cost <= DEAREST_MERGED));
+        self.request.id == other.request.id
+            && self.asking == other.asking
+            && is_cheap()
+            && self.is_like(other)
+            && self.request.client == other.request.client
+    }
+}
+
+/// Jobs that leave in one write. With none, it is a probe.
+pub struct Batch<'a> {
+    pub jobs: &'a [&'a Job],
+    /// Redis is sharded, so a call may hold only one client's keys.
+    pub sharded: bool,
+}
+
+impl<'a> Batch<'a> {
+    /// The jobs of each script call.
+    pub fn calls(&self) -> impl Iterator<Item = &'a [&'a Job]> {
+        let sharded = self.sharded;
+        let probe = self.jobs.is_empty().then_some(self.jobs);
+        self.jobs.chunk_by(move |a, b| !sharded || a.merges_with(b)).chain(probe)
+    }
+}
