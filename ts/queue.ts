@@ -2,9 +2,8 @@
 import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, type StoreEvent } from "./diagnostics.js";
 import { type Channel, native } from "./native.js";
-import { Receipt } from "./receipt.js";
 import type { Decision, StoreStats } from "./types.js";
-import { Acquire, BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
+import { BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
 
 /** When nothing is out, a batch leaves in a promise job, which is the one thing that fake timers leave alone. */
 const SOON = Promise.resolve();
@@ -132,9 +131,7 @@ export class Queue {
 
   #settle(ticket: number): void {
     const settle = this.#settlers[ticket] as Settle;
-    const request = this.#waiting[ticket] as Request;
-    const answer = wire.read(request);
-    if (request.command === Acquire && (answer as Decision).allowed) new Receipt(answer as Decision, request);
+    const answer = wire.read(this.#waiting[ticket] as Request);
     this.#waiting[ticket] = this.#settlers[ticket] = undefined;
     this.#freeTickets.push(ticket);
     settle(answer);

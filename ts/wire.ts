@@ -1,6 +1,7 @@
 // Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
 import type { CommandCode, KeyForm } from "../native/binding.js";
 import { native } from "./native.js";
+import { Receipt } from "./receipt.js";
 import type { Decision, Tier } from "./types.js";
 
 export const { Acquire, Peek, Settle, Block, Reset } = native.CommandCode;
@@ -33,6 +34,8 @@ export interface Target {
 export type PerTier = number | readonly number[];
 const ofTier = (value: PerTier, tier: number): number =>
   typeof value === "number" ? value : (value[tier] as number);
+
+const endsOf = (tiers: Tier[], at: number): number[] => tiers.map((tier) => at + tier.resetMs);
 
 interface About {
   readonly target: Target;
@@ -144,8 +147,11 @@ class Wire {
       source: SOURCES[status >> 1] as Decision["source"],
     };
     if (request.target.listed) decision.tiers = this.#tiers(request.target.tierCount);
-    request.ends = decision.tiers?.map((tier) => at + tier.resetMs) ?? at + decision.resetMs;
-    request.local = decision.source === "outage";
+    if (decision.allowed && request.command === Acquire) {
+      request.ends = decision.tiers ? endsOf(decision.tiers, at) : at + decision.resetMs;
+      request.local = decision.source === "outage";
+      new Receipt(decision, request);
+    }
     return decision;
   }
 

@@ -366,9 +366,10 @@ impl World {
                 };
                 self.schedule(self.now + self.distance, process, Step::Deliver(input, Vec::new()));
             }
-            Transmit::Send(id, batch) => {
-                batch.jobs.iter().for_each(|job| self.oracle.sent(job.request.ticket));
-                let first = batch.jobs.first().map(|job| job.request.ticket);
+            Transmit::Send(id, batch, jobs) => {
+                let calls: Vec<Call> = batch.jobs.iter().map(|&id| (&jobs.pending[id]).into()).collect();
+                calls.iter().for_each(|call| self.oracle.sent(call.request.ticket));
+                let first = calls.first().map(|call| call.request.ticket);
                 self.note(format!("process {process} sends {} on {id:?}, from {first:?}", batch.jobs.len()));
                 let link = self.links.get_mut(&(process, id)).unwrap();
                 link.arrivals[0] =
@@ -377,16 +378,7 @@ impl World {
                     (link.arrivals[0], link.server, std::mem::take(&mut link.sends_source));
                 match link.silent {
                     true => self.excuse(server),
-                    false => self.schedule(
-                        at,
-                        process,
-                        Step::Run(
-                            id,
-                            server,
-                            batch.jobs.iter().map(|job| (*job).into()).collect(),
-                            with_source,
-                        ),
-                    ),
+                    false => self.schedule(at, process, Step::Run(id, server, calls, with_source)),
                 }
             }
         }

@@ -1,13 +1,17 @@
--- Runs a batch of any commands under any policies.
+-- Runs a batch of any commands under any policies. codec.rs gives the layout of the arguments and the reply.
 --
 -- An algorithm gives three functions for a tier. open(key, units) returns what was used before, and
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.
 -- refund(key, units, ends) returns a charge.
-local now, reply, STALE, FAILED, REFUSED = require('protocol')
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
 local ACQUIRE, PEEK, BLOCK, SETTLE, RESET = 0, 1, 2, 3, 4
 local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET = 1, 2, 3, 4
+local STALE, FAILED, REFUSED = -1, -2, -3
+
+-- Time is Redis's, read once, so processes with wrong clocks agree.
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local named, position = decode('<d', plan)
 local out, written, faults = { now }, 1, nil
@@ -28,7 +32,7 @@ while position <= #plan do
       or error('unknown algorithm')
     local open, close, refund = algorithm(now, window, max, capacity)
     -- A list, since reading one is quicker than reading named fields. `max: 0` refuses even a free check.
-    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, refund, ends }
+    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, command == ACQUIRE and cost or 0, refund, ends }
     stale = stale or kind == FIXED_WINDOW and floor(named / window) ~= floor(now / window)
   end
   local read_lock, lock_after_checks, block
@@ -37,7 +41,6 @@ while position <= #plan do
   local function check()
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
     local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
-    local charges = command == ACQUIRE and 1 or 0
     for e = entry + 1, last_entry do
       local asked = repeats and byte(repeats, e) or 1
       local granted, ends = asked, nil
@@ -48,16 +51,15 @@ while position <= #plan do
       end
       for t = 1, tier_count do
         local tier = tiers[t]
-        local cost = tier[4]
         opened = t
-        local room = tier[3] - tier[1](keys[base + t], granted * cost * charges)
-        if room < granted * cost then granted = room < 0 and 0 or floor(room / cost) end
+        local room = tier[3] - tier[1](keys[base + t], granted * tier[5])
+        if room < granted * tier[4] then granted = room < 0 and 0 or floor(room / tier[4]) end
       end
       opened = 0
       if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
       for t = 1, tier_count do
         local tier = tiers[t]
-        local a, b, c = tier[2](keys[base + t], granted * tier[4] * charges, granted < asked and tier[4])
+        local a, b, c = tier[2](keys[base + t], granted * tier[5], granted < asked and tier[4])
         n = n + 1
         out[n] = a
         if b then out[n + 1], n = b, n + 1 end
@@ -82,7 +84,7 @@ while position <= #plan do
     or command == SETTLE and function()
       local returned = 0
       for t, tier in ipairs(tiers) do
-        if tier[4] > 0 and tier[5](keys[first_key + t], tier[4], tier[6]) then returned = 1 end
+        if tier[4] > 0 and tier[6](keys[first_key + t], tier[4], tier[7]) then returned = 1 end
       end
       finish_entry(returned)
     end
@@ -104,4 +106,5 @@ while position <= #plan do
   end
 end
 
-return reply(out, written, faults)
+local numbers = struct.pack('<' .. string.rep('d', written), unpack(out, 1, written))
+return faults and { numbers, unpack(faults) } or numbers

@@ -1,8 +1,15 @@
-//! From a batch to script calls, and from their replies to verdicts. protocol.lua gives the layout.
+//! From a batch to script calls, and from their replies to verdicts.
+//!
+//! A call's first argument is the plan, in doubles: the time by which the buckets were named, and then runs. A run is
+//! a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
+//! has a byte for each entry that says for how many.
+//!
+//! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
+//! of the entry's checks were granted, and then by the usage. The text of each `FAILED` comes after all the numbers.
 
 use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
-use super::job::{Batch, Job, Response, Verdict};
+use super::job::{Batch, Job, Jobs, Response, Verdict};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::{
@@ -12,7 +19,7 @@ use crate::clock::Millis;
 use crate::command::{Charge, Command, Limiter, Reply, Request};
 use crate::decision::Reading;
 use crate::policy::{Claim, PerTier};
-use redis::{Cmd, ServerError, Value};
+use redis::{Cmd, RedisWrite, ServerError, Value};
 use std::sync::Arc;
 
 const STALE: f64 = -1.0;
@@ -47,54 +54,52 @@ fn is_plain(job: &&Job) -> bool {
 }
 
 impl Encoder {
-    pub fn encode(&mut self, batch: &Batch, prefix: &str) -> (Vec<Cmd>, Decoder) {
-        let (mut commands, mut decoder) = (Vec::new(), Decoder::default());
-        for jobs in batch.calls() {
-            if jobs.first().is_some_and(|job| job.asking) {
+    pub fn encode(&mut self, batch: &Batch, jobs: &Jobs, prefix: &str) -> (Vec<Cmd>, Decoder) {
+        let entries = batch.entries(jobs);
+        let (mut commands, mut decoder) =
+            (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
+        let per_call = if batch.sharded { 1 } else { entries.len() };
+        for first in (0..entries.len().max(1)).step_by(per_call.max(1)) {
+            if entries.get(first).is_some_and(|job| job.asking) {
                 commands.push(redis::cmd("ASKING"));
                 decoder.commands.push(None);
             }
-            commands.push(self.call(jobs, prefix, &mut decoder));
+            commands.push(self.call(&entries[first..first + per_call], first, prefix, &mut decoder));
         }
         (commands, decoder)
     }
 
-    fn call(&mut self, jobs: &[&Job], prefix: &str, decoder: &mut Decoder) -> Cmd {
-        let (plain, first_entry) = (jobs.iter().all(is_plain), decoder.repeats.len());
-        let time = jobs.last().map_or(Millis::ZERO, |job| job.bucket_time);
-        let mut key_count = 0;
-        self.plan.clear();
-        self.put([time.0]);
-        for run in jobs.chunk_by(|a, b| a.is_like(b)) {
-            let (request, start) = (&run[0].request, decoder.repeats.len());
-            let continues = |(_, limiter, command): &(_, _, Command)| {
-                Arc::ptr_eq(limiter, &request.limiter) && *command == request.command
-            };
-            if !decoder.runs.last().is_some_and(continues) {
-                decoder.runs.push((start, request.limiter.clone(), request.command.clone()));
-            }
-            decoder.repeats.extend(run.chunk_by(|a, b| a.merges_with(b)).map(|entry| entry.len() as u8));
-            key_count += (decoder.repeats.len() - start) * request.policy().key_count();
-            self.plan_run(request, (decoder.repeats.len() - start) as u64, plain);
-        }
-        let (repeats, script) = (&decoder.repeats[first_entry..], if plain { &PLAIN } else { &GENERAL });
-        let mut call =
-            Cmd::with_capacity(key_count + 5, 64 + key_count * (prefix.len() + 80) + self.plan.len());
+    /// `first` is the place of the first of `entries` in its batch.
+    fn call(&mut self, entries: &[&Job], first: usize, prefix: &str, decoder: &mut Decoder) -> Cmd {
+        let (plain, time) =
+            (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |job| job.bucket_time));
+        let key_count: usize = entries.iter().map(|job| job.request.policy().key_count()).sum();
+        let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
+        let script = if plain { &PLAIN } else { &GENERAL };
         match std::mem::replace(&mut self.loaded[usize::from(plain)], true) {
             true => call.arg("EVALSHA").arg(&script.digest).arg(key_count),
             false => call.arg("EVAL").arg(&script.source).arg(key_count),
         };
-        let mut place = 0;
-        for &count in repeats {
-            let Request { limiter, client, .. } = &jobs[place].request;
-            for part in 0..limiter.scope.policy.key_count() {
-                limiter.scope.write_key(&mut self.key, prefix, client, part, time);
-                call.arg(&self.key);
+        self.plan.clear();
+        self.put([time.0]);
+        let mut place = first;
+        for run in entries.chunk_by(|a, b| a.is_like(b)) {
+            let request @ Request { limiter, command, .. } = &run[0].request;
+            if !decoder.runs.last().is_some_and(|last| Arc::ptr_eq(&last.1, limiter) && last.2 == *command) {
+                decoder.runs.push((place, limiter.clone(), command.clone()));
             }
-            place += usize::from(count);
+            place += run.len();
+            self.plan_run(request, run.len() as u64, plain);
+            for job in run {
+                for part in 0..limiter.scope.policy.key_count() {
+                    limiter.scope.write_key(&mut self.key, prefix, &job.request.client, part, time);
+                    call.write_arg(&self.key);
+                }
+            }
         }
-        call.arg(&self.plan).arg((repeats.len() < jobs.len()).then_some(repeats));
-        decoder.commands.push(Some(repeats.len()));
+        let repeats = &decoder.repeats[first..place];
+        call.arg(&self.plan).arg(repeats.iter().any(|count| *count > 1).then_some(repeats));
+        decoder.commands.push(Some(entries.len()));
         call
     }
 

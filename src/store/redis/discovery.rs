@@ -3,12 +3,14 @@
 use super::connection::Connection;
 use super::fault::{Cause, Fault};
 use super::settings::{Address, Endpoint, Settings, Topology};
+use crc::{CRC_16_XMODEM, Crc, Table};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::{Value, from_redis_value_ref};
 use std::ops::RangeInclusive;
 use tokio::time::{Instant, timeout_at};
 
 pub const SLOTS: usize = 16384;
+static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
 
 /// Each primary with a range of slots that it serves. A lone server has them all.
 pub type Map = Vec<(RangeInclusive<usize>, Address)>;
@@ -22,7 +24,7 @@ pub fn slot(key: &[u8]) -> usize {
         let rest = &key[key.iter().position(|c| *c == b'{')? + 1..];
         Some(&rest[..rest.iter().position(|c| *c == b'}')?]).filter(|tag| !tag.is_empty())
     };
-    crc16::State::<crc16::XMODEM>::calculate(tag().unwrap_or(key)) as usize % SLOTS
+    CRC.checksum(tag().unwrap_or(key)) as usize % SLOTS
 }
 
 /// A node with no name for itself means the host that was asked.

@@ -142,10 +142,10 @@ impl Driver {
                         decoders: VecDeque::new(),
                     });
                 }
-                Transmit::Send(id, batch) => {
+                Transmit::Send(id, batch, jobs) => {
                     let link = self.links.iter_mut().find(|link| link.id == id).expect("it was opened");
                     let Socket::Open(connection) = &mut link.socket else { unreachable!("it was opened") };
-                    let (commands, decoder) = link.encoder.encode(&batch, &self.settings.prefix);
+                    let (commands, decoder) = link.encoder.encode(batch, jobs, &self.settings.prefix);
                     // Set first, so that sending wakes no other thread: `run` is about to poll it here.
                     link.readiness.due.store(true, SeqCst);
                     connection.send(commands);

@@ -133,17 +133,23 @@ impl Job {
 }
 
 /// Jobs that leave in one write. With none, it is a probe.
-pub struct Batch<'a> {
-    pub jobs: &'a [&'a Job],
-    /// Redis is sharded, so a call may hold only one client's keys.
+#[derive(Default)]
+pub struct Batch {
+    pub jobs: Vec<JobId>,
+    /// Equal checks that follow each other make one entry. This has each entry's count of jobs.
+    pub repeats: Vec<u8>,
+    pub weight: u64,
+    /// Redis is sharded, so each entry is a script call of its own.
     pub sharded: bool,
 }
 
-impl<'a> Batch<'a> {
-    /// The jobs of each script call.
-    pub fn calls(&self) -> impl Iterator<Item = &'a [&'a Job]> {
-        let sharded = self.sharded;
-        let probe = self.jobs.is_empty().then_some(self.jobs);
-        self.jobs.chunk_by(move |a, b| !sharded || a.merges_with(b)).chain(probe)
+impl Batch {
+    /// The first job of each entry.
+    pub fn entries<'a>(&self, jobs: &'a Jobs) -> Vec<&'a Job> {
+        let firsts = self
+            .repeats
+            .iter()
+            .scan(0, |next, &count| Some(std::mem::replace(next, *next + usize::from(count))));
+        firsts.map(|first| &jobs.pending[self.jobs[first]]).collect()
     }
 }

@@ -1,8 +1,13 @@
 -- Runs a batch of plain fixed-window checks: the four steps of Cooper's page. batch.lua would give the same
--- results at twice the cost to Redis. Its arguments are laid out in the same way, with shorter runs.
-local now, reply, STALE, FAILED, REFUSED = require('protocol')
+-- results at twice the cost to Redis. codec.rs gives the layout of the arguments and the reply.
 local try, type, format, byte, decode = redis.pcall, type, string.format, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
+local STALE, FAILED, REFUSED = -1, -2, -3
+
+-- Time is Redis's, read once, so processes with wrong clocks agree.
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
 local named, position = decode('<d', plan)
 local out, written, faults, last = { now }, 1, nil, 0
 
@@ -43,9 +48,10 @@ while position <= #plan do
       out[written] = STALE
     else
       out[written], faults = FAILED, faults or {}
-      faults[#faults + 1] = type(count) == 'table' and count.err or require('foreign')
+      faults[#faults + 1] = type(count) == 'table' and count.err or 'WRONGTYPE the key holds a count below zero'
     end
   end
 end
 
-return reply(out, written, faults)
+local numbers = struct.pack('<' .. string.rep('d', written), unpack(out, 1, written))
+return faults and { numbers, unpack(faults) } or numbers

@@ -4,7 +4,7 @@ use super::codec::Encoder;
 use super::connection::Connection;
 use super::discovery::{self, Map};
 use super::fault::{Cause, Fault};
-use super::job::Batch;
+use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
 use crate::key::Owner;
 use redis::{Cmd, FromRedisValue, Value};
@@ -82,7 +82,7 @@ impl Scanner {
     /// Whether every primary runs the script.
     pub fn probe(&mut self) -> Result<(), Fault> {
         let probe = |(server, _): &mut (Connection, _)| {
-            let (mut commands, _) = Encoder::default().encode(&Batch { jobs: &[], sharded: false }, "");
+            let (mut commands, _) = Encoder::default().encode(&Batch::default(), &Jobs::default(), "");
             self.runtime.block_on(ask::<Value>(&self.settings, server, commands.remove(0))).map(drop)
         };
         self.servers.iter_mut().try_for_each(probe)

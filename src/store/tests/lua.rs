@@ -49,10 +49,10 @@ impl Lua {
 
     pub fn run(&self, request: &Request, times: usize, now: Millis) -> Vec<Reply> {
         let (mut jobs, mut encoder) = (Jobs::default(), Encoder::default());
-        (0..times).for_each(|_| _ = jobs.add(request.clone(), Micros::ZERO));
+        let ids = (0..times).map(|_| jobs.add(request.clone(), Micros::ZERO)).collect();
         jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
-        let jobs: Vec<_> = jobs.pending.iter().collect();
-        let (commands, decoder) = encoder.encode(&Batch { jobs: &jobs, sharded: false }, "rl");
+        let batch = Batch { jobs: ids, repeats: vec![times as u8], ..Batch::default() };
+        let (commands, decoder) = encoder.encode(&batch, &jobs, "rl");
         let call: Vec<Vec<u8>> =
             redis::from_redis_value(redis::parse_redis_value(&commands[0].get_packed_command()).unwrap())
                 .unwrap();

@@ -27,24 +27,23 @@ impl Dispatcher {
         let Link::Open { serial, proven } = node.link else { return };
         let (link, is_due) =
             (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
-        while let Some((ids, weight)) =
-            is_due.then(|| node.next_batch(&mut self.jobs, sharded, timing, now)).flatten()
-        {
-            let jobs: Vec<_> = ids.iter().map(|&id| &self.jobs.pending[id]).collect();
-            let batch = Batch { jobs: &jobs, sharded };
-            batch.calls().for_each(|call| self.batch_size.record(call.len() as u64));
-            transmit(Transmit::Send(link, batch));
-            node.take_off(ids, weight, now);
+        while is_due && let Some(batch) = node.next_batch(&mut self.jobs, sharded, timing, now) {
+            match sharded {
+                true => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
+                false => self.batch_size.record(batch.jobs.len() as u64),
+            }
+            transmit(Transmit::Send(link, &batch, &self.jobs));
+            node.note_sent(batch, now);
         }
         if !proven && node.flights.is_empty() {
-            transmit(Transmit::Send(link, Batch { jobs: &[], sharded }));
-            node.take_off(Vec::new(), 0, now);
+            transmit(Transmit::Send(link, &Batch::default(), &self.jobs));
+            node.note_sent(Batch::default(), now);
         }
     }
 
     pub(super) fn receive(&mut self, link: LinkId, response: Response) {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
-        let Some(flight) = node.land() else { return };
+        let Some(flight) = node.take_flight() else { return };
         if let Some(time) = response.time {
             node.load.measure(now - flight.sent_at, flight.leads && node.flights.is_empty(), now);
             self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
@@ -125,7 +124,8 @@ impl Dispatcher {
     fn fail_node(&mut self, index: usize, state: fn(Outage) -> Breaker, fault: Fault) {
         let node = &mut self.nodes[index];
         let event = node.breaker.fail(state, fault, self.now);
-        let mut lost: Vec<_> = std::iter::from_fn(|| node.land()).flat_map(|flight| flight.jobs).collect();
+        let mut lost: Vec<_> =
+            std::iter::from_fn(|| node.take_flight()).flat_map(|flight| flight.jobs).collect();
         if node.breaker.is_open() {
             lost.extend(std::iter::from_fn(|| node.queue.pop()));
         }

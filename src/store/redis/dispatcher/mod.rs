@@ -46,7 +46,7 @@ pub enum Input {
 
 pub enum Transmit<'a> {
     Open(LinkId, &'a Endpoint),
-    Send(LinkId, Batch<'a>),
+    Send(LinkId, &'a Batch, &'a Jobs),
     LookUp(Vec<Endpoint>),
 }
 

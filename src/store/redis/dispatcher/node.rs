@@ -5,7 +5,7 @@ use super::load::Load;
 use crate::clock::Micros;
 use crate::fair_queue::FairQueue;
 use crate::key::Id;
-use crate::store::redis::job::{Job, JobId, Jobs};
+use crate::store::redis::job::{Batch, Job, JobId, Jobs};
 use crate::store::redis::settings::{Endpoint, Timing};
 use std::collections::VecDeque;
 
@@ -126,10 +126,12 @@ impl Node {
         sharded: bool,
         timing: Timing,
         now: Micros,
-    ) -> Option<(Vec<JobId>, u64)> {
-        let (mut batch, mut weight) = (Vec::with_capacity(self.queue.len().min(BATCH_JOBS)), 0);
+    ) -> Option<Batch> {
+        let size = self.queue.len().min(BATCH_JOBS);
+        let mut batch =
+            Batch { jobs: Vec::with_capacity(size), repeats: Vec::with_capacity(size), weight: 0, sharded };
         self.gathered = (0, 0);
-        while let Some((id, busy_client)) = self.queue.peek().filter(|_| batch.len() < BATCH_JOBS) {
+        while let Some((id, busy_client)) = self.queue.peek().filter(|_| batch.jobs.len() < BATCH_JOBS) {
             let Some(job) = jobs.pending.get(id) else {
                 self.queue.pop();
                 continue;
@@ -143,23 +145,28 @@ impl Node {
                 self.load.saturated_at = now;
                 break;
             }
-            weight += match batch.last() {
-                None => job.weight + CALL_WEIGHT,
-                Some(&last) if jobs.pending[last].merges_with(job) && job.request.policy().is_plain() => 0,
-                Some(_) if weight + job.weight > BATCH_WEIGHT + CALL_WEIGHT => break,
-                Some(_) => job.weight + if sharded { CALL_WEIGHT } else { 0 },
+            let merges = batch.jobs.last().is_some_and(|&last| jobs.pending[last].merges_with(job));
+            batch.weight += match batch.weight {
+                0 => job.weight + CALL_WEIGHT,
+                _ if merges && job.request.policy().is_plain() => 0,
+                weight if weight + job.weight > BATCH_WEIGHT + CALL_WEIGHT => break,
+                _ => job.weight + if sharded && !merges { CALL_WEIGHT } else { 0 },
             };
-            batch.extend(self.queue.pop());
+            match batch.repeats.last_mut() {
+                Some(count) if merges => *count += 1,
+                _ => batch.repeats.push(1),
+            }
+            batch.jobs.push(self.queue.pop()?);
         }
-        (!batch.is_empty()).then_some((batch, weight))
+        (!batch.jobs.is_empty()).then_some(batch)
     }
 
-    pub fn take_off(&mut self, jobs: Vec<JobId>, weight: u64, now: Micros) {
+    pub fn note_sent(&mut self, Batch { jobs, weight, .. }: Batch, now: Micros) {
         self.load.in_flight += weight;
         self.flights.push_back(Flight { jobs, weight, sent_at: now, leads: self.flights.is_empty() });
     }
 
-    pub fn land(&mut self) -> Option<Flight> {
+    pub fn take_flight(&mut self) -> Option<Flight> {
         self.flights.pop_front().inspect(|flight| self.load.in_flight -= flight.weight)
     }
 }
