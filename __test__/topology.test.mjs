@@ -198,3 +198,18 @@ test("with no sentinel or seed to ask, checks follow onStoreError, and the cause
   sentinel.thaw();
   await joined(limiter, 2000);
 });
+
+test("a slot that no node serves is reported, and so is its return", async (t) => {
+  const config = ["cluster-enabled yes", "cluster-require-full-coverage no"];
+  const [stderr, redis] = [stderrOf(t), await started(t, startRedis({ config }))];
+  const slots = [...Array(16384).keys()];
+  await redis.admin.cluster("ADDSLOTS", slots.slice(0, 8192));
+  await until(async () => (await redis.admin.cluster("INFO")).includes("cluster_state:ok"));
+  const store = storeFor(t, { cluster: [redis.url] });
+  const limiter = limiterOn(store, HUGE);
+  assert.deepEqual([await sweep(limiter), store.stats().connection], [["outage", "store"], "degraded"]);
+  await redis.admin.cluster("ADDSLOTS", slots.slice(8192));
+  await until(async () => String(await sweep(limiter)) === "store");
+  assert.deepEqual(codesIn(stderr), ["STORE_DOWN", "STORE_UP"]);
+  assert.match(stderr[0], /no node serves slot \d+/);
+});

@@ -1,6 +1,6 @@
 //! A bounded map from clients to entries that expire. It serves the memory store and the engine's caches.
 //!
-//! A full table must still count a new client, so it first puts newcomers on probation, where nothing evicts
+//! A table that is nearly full must still count a new client, so it puts newcomers on probation, where nothing evicts
 //! them. The oldest of those then joins the main part, and the main part evicts its lowest priority.
 
 use crate::clock::Millis;
@@ -137,13 +137,16 @@ impl<E: Entry> Table<E> {
     pub fn insert(&mut self, id: Id, entry: E, now: Millis) {
         self.sweep(self.main_shard(id), now);
         self.sweep(self.probation_shard(), now);
-        if self.len() < self.capacity {
+        let on_probation = (self.capacity / 4).clamp(2, MAX_PROBATION).min(self.capacity);
+        if self.len() < self.capacity - on_probation {
             return self.put(self.main_shard(id), id, entry);
         }
-        if self.probation.len() >= (self.capacity / 4).clamp(2, MAX_PROBATION).min(self.capacity) {
+        if self.probation.len() >= on_probation {
             self.end_oldest_probation();
         }
-        self.evict(self.main_shard(id), now);
+        if self.len() >= self.capacity {
+            self.evict(self.main_shard(id), now);
+        }
         self.probation.push_back(id);
         self.put(self.probation_shard(), id, entry);
     }
@@ -273,6 +276,14 @@ mod tests {
             assert!(holds(&mut table, 20_000 - probation..20_000));
             assert_eq!((table.len(), table.evictions()), (capacity, 10_000));
         }
+    }
+
+    #[test]
+    fn the_newcomer_who_takes_the_last_free_place_is_kept_too() {
+        let mut table = Table::new(1000);
+        fill(&mut table, 0..999, Spent);
+        fill(&mut table, 999..1249, Under);
+        assert!(holds(&mut table, 999..1249));
     }
 
     #[test]

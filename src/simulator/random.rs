@@ -118,7 +118,10 @@ impl Run {
             7 if *topology == Topology::Cluster => Fault::Move { range, to },
             8 if *topology == Topology::Cluster => Fault::HalfMove { range, to },
             9 => Fault::FlushScripts,
-            10 => Fault::Stall { process: to % PROCESSES, span: Micros(rng.u64(60_000..timeout * 4)) },
+            10 => Fault::Stall {
+                process: to % PROCESSES,
+                span: Micros(rng.u64(1000..timeout * 4) >> rng.u8(..4)),
+            },
             _ => Fault::Become(Health::Well),
         };
         world.note(format!("server {server}: {fault:?}"));
@@ -180,12 +183,7 @@ fn inject(world: &mut World, server: usize, fault: Fault) {
             world.servers.ranges[range].1 = Some(to).filter(|to| *to != world.servers.ranges[range].0)
         }
         Fault::FlushScripts => state.has_script = false,
-        Fault::Stall { process, span } if world.now >= world.processes[process].stalled_until => {
-            world.processes[process].stalled_until = world.now + span;
-            world.processes[process].stalled_for += span;
-            world.oracle.stalled(process, span);
-        }
-        Fault::Stall { .. } => {}
+        Fault::Stall { process, span } => world.stall(process, span),
     }
 }
 

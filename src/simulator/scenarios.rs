@@ -1,5 +1,6 @@
 //! Loads and delays that are set up by hand. The invariants are checked in these too.
 
+use super::servers::Health;
 use super::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, OnStoreError};
@@ -173,5 +174,45 @@ fn a_check_on_a_slot_that_stays_half_moved_is_answered_in_time() {
         let ticket = check(&mut world, &locking, n, 1);
         world.run_for(ms(250 + n));
         assert_eq!((source(&world, ticket), world.outages), (Source::Outage, 0));
+    }
+}
+
+#[test]
+fn a_stall_of_any_length_near_a_deadline_is_no_outage_and_stops_nothing() {
+    for span in 1..80 {
+        let (mut world, plain) = (joined(Topology::Single, Micros(100), 250), limiter_of("1d"));
+        world.servers.each[0].delay = ms(228);
+        check(&mut world, &plain, "a", 1);
+        world.run_for(ms(220));
+        world.servers.each[0].delay = Micros::ZERO;
+        world.stall(0, ms(span));
+        world.run_for(ms(100));
+        check(&mut world, &plain, "a", 1);
+        assert_eq!(tally(&mut world), (2, 0, 0), "a stall of {span} ms");
+    }
+}
+
+#[test]
+fn a_failover_while_idle_is_found_before_the_next_check_is_sent() {
+    for distance in [Micros(100), ms(30), ms(75)] {
+        let (mut world, plain) = (joined(Topology::Sentinel("main".into()), distance, 250), limiter_of("1d"));
+        world.servers.ranges[0].0 = 1;
+        world.run_for(ms(3000));
+        check(&mut world, &plain, "a", 1);
+        assert_eq!(tally(&mut world), (1, 0, 0), "{distance:?} away");
+    }
+}
+
+#[test]
+fn a_frozen_primary_that_is_replaced_is_one_outage() {
+    for failover_after in (300..1200).step_by(50) {
+        let (mut world, plain) =
+            (joined(Topology::Sentinel("main".into()), Micros(100), 250), limiter_of("1d"));
+        world.servers.each[0].health = Health::BlackHole;
+        check(&mut world, &plain, "a", 1);
+        world.run_for(ms(failover_after));
+        world.servers.ranges[0].0 = 1;
+        world.finish();
+        assert_eq!(world.outages, 1, "after {failover_after} ms");
     }
 }

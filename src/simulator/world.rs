@@ -53,7 +53,7 @@ pub struct Process {
     timer: Option<Micros>,
     pub stalled_until: Micros,
     /// In all. A process that is stalled learns of a fault that much later.
-    pub stalled_for: Micros,
+    stalled_for: Micros,
     /// Taken by whoever makes the traffic.
     pub answers: Vec<Answer>,
 }
@@ -197,6 +197,14 @@ impl World {
                 (None, 0),
                 "invariant 5: an idle store has work"
             );
+        }
+    }
+
+    pub fn stall(&mut self, index: usize, span: Micros) {
+        let process = &mut self.processes[index];
+        if self.now >= process.stalled_until {
+            (process.stalled_until, process.stalled_for) = (self.now + span, process.stalled_for + span);
+            self.oracle.stalled(index, span + self.settings.timing.margin);
         }
     }
 

@@ -19,7 +19,7 @@ pub trait Store {
         Client::new()
     }
 
-    /// Holds a request for the next `exchange`. One client's requests run in this order.
+    /// Holds a request for the next `exchange`. One client's requests are sent in this order.
     fn submit(&mut self, request: Request);
 
     /// Starts on what was submitted, and hands over all that has finished or happened since the last exchange.

@@ -111,9 +111,8 @@ impl Driver {
             }
         }
         // A timer that is too early only costs a turn, so most checks leave it as it is.
-        if let Some(due) =
-            self.dispatcher.deadline().filter(|due| *due < self.timer_at || self.timer_at <= now)
-        {
+        let has_fired = self.timer_at <= now || self.timer.is_elapsed();
+        if let Some(due) = self.dispatcher.deadline().filter(|due| *due < self.timer_at || has_fired) {
             self.timer_at = due;
             self.timer.as_mut().reset(Instant::now() + due.saturating_sub(now).duration());
             if self.timer.poll_unpin(cx).is_ready() {

@@ -45,7 +45,9 @@ impl Dispatcher {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
         let Some(flight) = node.take_flight() else { return };
         if let Some(time) = response.time {
-            node.load.measure(now - flight.sent_at, flight.leads && node.flights.is_empty(), now);
+            // A longer one would leave no job time to be sent, and nothing would be measured again.
+            let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
+            node.load.measure(round_trip, flight.leads && node.flights.is_empty(), now);
             self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
             if !flight.jobs.is_empty() {
                 self.latency.record((now - flight.sent_at).0);

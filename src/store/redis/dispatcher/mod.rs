@@ -23,9 +23,10 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// With work pending, the dispatcher asks to be run this often. If it is run this much too late, the process was
-/// stalled, and that time counts against no job and no server.
-pub const HEARTBEAT: Micros = Micros(25_000);
+/// With work pending, the dispatcher asks to be run this often, so that it notices a stall.
+const HEARTBEAT: Micros = Micros(25_000);
+/// If it is run this much too late, the process was stalled. That time counts against no job and no server.
+const STALL: Micros = Micros(5000);
 /// Events that wait for a blocked event loop. Later ones are dropped.
 pub const MAX_EVENTS: usize = 64;
 
@@ -101,10 +102,11 @@ impl Dispatcher {
 
     /// Sets the time for the calls that follow. They must end with `poll`.
     pub fn advance(&mut self, now: Micros) {
-        let may_be_late = now > self.now + self.stalled + HEARTBEAT;
-        if let Some(due) = may_be_late.then(|| self.deadline()).flatten().filter(|due| now > *due + HEARTBEAT)
-        {
-            self.stalled += now - due;
+        let may_be_late = now > self.now + self.stalled + STALL;
+        if let Some(due) = may_be_late.then(|| self.deadline()).flatten().filter(|due| now > *due + STALL) {
+            // It resumes a little before what was due, so that replies that came meanwhile are read first.
+            let early = due - self.settings.timing.margin;
+            self.stalled += now - if early > self.now + self.stalled { early } else { due };
         }
         self.now = self.now.max(now.saturating_sub(self.stalled));
     }
@@ -200,7 +202,8 @@ impl Dispatcher {
         let down = serving().filter(|node| !node.breaker.is_closed()).count();
         let is_ready = |node: &Node| matches!(node.link, Link::Idle | Link::Open { proven: true, .. });
         let connection = match down {
-            _ if !self.routing.breaker.is_closed() => "down",
+            _ if self.routing.breaker.is_open() => "down",
+            0 if !self.routing.breaker.is_closed() => "degraded",
             0 if self.routing.map.is_empty() || !serving().all(is_ready) => "connecting",
             0 if serving().all(|node| node.link == Link::Idle) => "idle",
             0 => "connected",

@@ -7,7 +7,7 @@ use crate::clock::Micros;
 use crate::command::Request;
 use crate::store::Failure;
 use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
-use crate::store::redis::fault::Fault;
+use crate::store::redis::fault::{Cause, Fault};
 use crate::store::redis::job::JobId;
 use crate::store::redis::settings::{Address, Endpoint, PROBE_PAUSE, Topology};
 
@@ -37,7 +37,7 @@ pub struct Routing {
     pub looked_up_at: Micros,
     /// Whether the last lookup got an answer.
     pub answered: bool,
-    /// Open while there is no map, and no answer to be had.
+    /// Open while there is no map and no answer to be had, and half open while a slot has no node.
     pub breaker: Breaker,
     /// Jobs that wait for the lookup, and until when. With no map, they wait to their deadlines.
     pub held: Vec<JobId>,
@@ -108,6 +108,15 @@ impl Dispatcher {
                 self.routing.held.push(id)
             }
             None => {
+                if !self.routing.map.is_empty() {
+                    let fault = Fault::new(
+                        Cause::Refused,
+                        &self.settings.seeds[0],
+                        format!("no node serves slot {slot}"),
+                    );
+                    let event = self.routing.breaker.fail(Breaker::HalfOpen, fault, self.now);
+                    self.report(event);
+                }
                 self.routing.want_lookup();
                 self.jobs.finish(id, Err(Failure::Outage), self.now);
             }
@@ -130,8 +139,10 @@ impl Dispatcher {
         let is_quiet = node.flights.is_empty() && self.now >= node.last_reply + MAP_TRUSTED_FOR;
         if self.routing.lookup == Lookup::Settled && (is_quiet || !self.cluster) {
             self.routing.want_lookup();
-            let spare = self.settings.timing.deadline.saturating_sub(node.load.distance * 3);
-            self.routing.held_until = (is_quiet && self.routing.answered).then_some(self.now + spare / 2);
+            // Two round trips are kept, to connect to a new primary and to ask it.
+            let deadline = self.settings.timing.deadline;
+            let spare = deadline.saturating_sub(node.load.distance * 2).min(deadline / 2);
+            self.routing.held_until = (is_quiet && self.routing.answered).then_some(self.now + spare);
         }
     }
 
@@ -189,13 +200,15 @@ impl Dispatcher {
             self.routing.slots[slots.clone()].fill(Some(node as u16));
         }
         self.routing.map = map;
-        let (mut ended, mut unsent) = (vec![self.routing.breaker.succeed(true, self.now)], Vec::new());
+        let is_whole = self.routing.slots.iter().all(Option::is_some);
+        let (mut ended, mut unsent) = (vec![self.routing.breaker.succeed(is_whole, self.now)], Vec::new());
         self.nodes.retain(|_, node| {
             if node.retired {
                 unsent.extend(std::iter::from_fn(|| node.queue.pop()));
-                ended.push(node.breaker.succeed(true, self.now));
             }
-            !node.retired || !node.flights.is_empty()
+            let stays = !node.retired || node.flights.iter().any(|flight| !flight.jobs.is_empty());
+            ended.extend((!stays).then(|| node.breaker.succeed(true, self.now)));
+            stays
         });
         ended.into_iter().for_each(|event| self.report(event));
         unsent.into_iter().for_each(|id| self.route(id));
