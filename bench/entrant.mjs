@@ -6,8 +6,9 @@ import { on } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
-import { owned, serverVersion, startCluster, startRedis } from "../__test__/support/servers.mjs";
-import { CEILING, NO_LIMITER } from "./loads.mjs";
+import { start as startProgram } from "../__test__/support/programs.mjs";
+import { owned, serverVersion, startCluster, startRedis, until } from "../__test__/support/servers.mjs";
+import { CEILING, DIRECT, NO_LIMITER } from "./loads.mjs";
 
 /** V8 takes a second or two to compile a server's hot code. */
 const WARM_UP_SECONDS = 3;
@@ -76,20 +77,22 @@ async function inProcess(name, load, servers) {
   return { round, stop: worker.stop };
 }
 
+async function wrk(url, seconds) {
+  const args = ["-t1", "-c64", `-d${Math.ceil(seconds)}s`, "-s", here("clients.lua"), url];
+  const output = await program("wrk", args, "Install it, or leave out http and front.");
+  assert(!output.includes("Non-2xx"), `Some requests failed:\n${output}`);
+  // The last requests are still being served.
+  await sleep(50);
+  return JSON.parse(output.trim().split("\n").at(-1));
+}
+
 async function overHttp(name, load, servers) {
   const server = start("http-server.mjs", { name, load });
   const url = `http://127.0.0.1:${await server.next()}`;
-  async function wrk(seconds) {
-    const args = ["-t1", "-c64", `-d${Math.ceil(seconds)}s`, "-s", here("clients.lua"), url];
-    const output = await program("wrk", args, "Install it, or leave out http.");
-    // The last requests are still being served.
-    await sleep(50);
-    return JSON.parse(output.trim().split("\n").at(-1));
-  }
-  await wrk(WARM_UP_SECONDS);
+  await wrk(url, WARM_UP_SECONDS);
   async function round(seconds) {
     const [earlier, before] = [await server.ask(), await redisCpu(servers)];
-    const figures = await wrk(seconds);
+    const figures = await wrk(url, seconds);
     const [{ served, cpu }, after] = [await server.ask(), await redisCpu(servers)];
     assert.equal(await servers[0].total(), name === NO_LIMITER ? 0 : served, `${name} miscounted`);
     const checks = served - earlier.served;
@@ -97,6 +100,24 @@ async function overHttp(name, load, servers) {
     return { ...figures, appCpu, redisCpu: (after - before) / checks };
   }
   return { round, stop: server.stop };
+}
+
+/** A server with no limiter, reached directly or through `cooper-rate-limit front`. */
+async function viaFront(name, load) {
+  const server = start("http-server.mjs", { name: NO_LIMITER, load });
+  let url = `http://127.0.0.1:${await server.next()}`;
+  let front;
+  if (name !== DIRECT) {
+    const flags = ["--to", url, "--port", "0", "--host", "127.0.0.1"];
+    front = startProgram([process.execPath, here("../dist/cli/main.js"), "front", ...flags], { timeout: 0 });
+    [, url] = await until(() => /Listening on (\S+),/.exec(front.stderr), "the front");
+  }
+  await wrk(url, WARM_UP_SECONDS);
+  function stop() {
+    front?.child.kill();
+    server.stop();
+  }
+  return { round: (seconds) => wrk(url, seconds), stop };
 }
 
 /** Pipelined INCR from a C client: what this Redis can do at best. */
@@ -115,7 +136,7 @@ function ceiling(_, load, servers) {
 
 export async function enter(name, load) {
   const servers = await starters[load.on]();
-  const kind = name === CEILING ? ceiling : load.http ? overHttp : inProcess;
+  const kind = name === CEILING ? ceiling : load.front ? viaFront : load.http ? overHttp : inProcess;
   const { round, stop } = await kind(name, { ...load, urls: servers.map((server) => server.url) }, servers);
   return { round, leave: () => Promise.all([stop(), ...servers.map((server) => server.stop())]) };
 }

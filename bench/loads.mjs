@@ -2,6 +2,7 @@
 // `against`, or else with the best of the others.
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
+export const DIRECT = "the server, directly";
 
 const CLUSTER_PEERS = [
   "rate-limiter-flexible, node-redis",
@@ -50,6 +51,14 @@ export const loads = {
     http: true,
     against: NO_LIMITER,
     run: ["ours", "ours, headers off", NO_LIMITER, "rate-limiter-flexible, node-redis"],
+  },
+  front: {
+    ...base,
+    title: "Through the front, 64 connections",
+    on: "memory",
+    front: true,
+    against: DIRECT,
+    run: ["ours", DIRECT],
   },
   memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
   million: {

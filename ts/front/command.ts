@@ -1,0 +1,42 @@
+// `cooper-rate-limit front`: a reverse proxy that supplies the client's address and Retry-After.
+import { Exit, type Report, UsageError } from "../cli/report.js";
+import { shown } from "../errors.js";
+import { type Flags, readFlags, type Settings, urlOf } from "./flags.js";
+import { codeOf, log } from "./log.js";
+import { startFront } from "./server.js";
+
+/** Docker kills a process 10 s after SIGTERM. */
+const DRAIN_SECONDS = 8;
+const SIGNALS = ["SIGTERM", "SIGINT"] as const;
+
+function cannotListen(error: unknown, { port, host }: Settings): unknown {
+  const { syscall, code } = error as NodeJS.ErrnoException;
+  if (syscall !== "listen" && syscall !== "getaddrinfo") return error;
+  if (code === "EADDRINUSE") return new UsageError(`Port ${port} is in use. Choose another --port.`);
+  if (code === "EACCES") return new UsageError(`This user may not listen on port ${port}.`);
+  const advice = host === undefined ? "" : ` Is --host, ${shown(host)}, an address of this machine?`;
+  return new UsageError(`Cannot listen on port ${port} (${codeOf(error)}).${advice}`);
+}
+
+/** Serves until SIGTERM or SIGINT, and resolves when the last connection has closed. */
+export async function front(flags: Flags): Promise<Report> {
+  const settings = await readFlags(flags);
+  const server = await startFront(settings).catch((error: unknown) => {
+    throw cannotListen(error, settings);
+  });
+  let signals = 0;
+  function stop(): void {
+    const first = ++signals === 1;
+    server.drain(first ? DRAIN_SECONDS * 1000 : 0);
+    if (first) log(`Draining for up to ${DRAIN_SECONDS} s. A second signal stops at once.`);
+  }
+  for (const signal of SIGNALS) process.on(signal, stop);
+  // Whatever reads the log may go away. That is no reason to stop serving.
+  process.stderr.on("error", () => {});
+  log(`Listening on ${server.url}, for Cooper at ${urlOf(settings.target)}. Close Cooper's port to clients.`);
+
+  const cut = await server.closed;
+  for (const signal of SIGNALS) process.off(signal, stop);
+  log(cut === 0 ? "Stopped." : `Stopped. Connections cut: ${cut}.`);
+  return { exit: Exit.done, json: { cut }, lines: [] };
+}
