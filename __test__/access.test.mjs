@@ -1,12 +1,12 @@
 // Passwords, ACLs, databases, sockets and TLS.
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { certificates } from "./support/certificates.mjs";
 import { codesIn, joined, limiterOn, sleep, stderrOf, storeFor, together } from "./support/kit.mjs";
-import { cli, root, script, writeFiles } from "./support/programs.mjs";
-import { freePort, scratchFolder, startRedis, until } from "./support/servers.mjs";
+import { cli, root, script } from "./support/programs.mjs";
+import { freePort, startRedis, until } from "./support/servers.mjs";
 
 async function redisFor(t, options) {
   const redis = await startRedis(options);
@@ -96,20 +96,6 @@ test("a database number and a Unix socket are honoured", async (t) => {
     "db4:keys=1",
   ]);
 });
-
-function certificates() {
-  const cwd = writeFiles(scratchFolder(), { leaf: "subjectAltName=IP:127.0.0.1\nbasicConstraints=CA:FALSE" });
-  const openssl = (line) => execFileSync("openssl", line.split(" "), { cwd, stdio: "pipe" });
-  const request = (name) => `req -newkey rsa:2048 -nodes -subj /CN=${name} -keyout ${name}.key`;
-  for (const ca of ["ca", "stranger"]) openssl(`${request(ca)} -x509 -days 2 -out ${ca}.crt`);
-  for (const leaf of ["server", "client"]) {
-    openssl(`${request(leaf)} -out ${leaf}.csr`);
-    openssl(
-      `x509 -req -days 2 -in ${leaf}.csr -CA ca.crt -CAkey ca.key -CAcreateserial -extfile leaf -out ${leaf}.crt`,
-    );
-  }
-  return { path: (name) => join(cwd, name), read: (name) => readFileSync(join(cwd, name)) };
-}
 
 test("TLS", async (t) => {
   const [{ path, read }, port] = [certificates(), await freePort()];

@@ -1,8 +1,9 @@
 import assert from "node:assert/strict";
-import { cpSync } from "node:fs";
+import { cpSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
 import { cli, project, root } from "./support/programs.mjs";
+import { startProxy } from "./support/proxy.mjs";
 import { freePort, startRedis } from "./support/servers.mjs";
 import { installSdk } from "./support/worker.mjs";
 
@@ -105,9 +106,14 @@ test("it finds a host that drops Retry-After", async () => {
     "node_modules/cooper/dist/bridge.js": "reply({ code, message, statusCode })",
   });
   assert.deepEqual(checks, ["retry-after"]);
+  const scripts = '{ "scripts": { "front": "cooper-rate-limit front --to 4000 --port 8080" } }';
+  assert.deepEqual(
+    (await doctor({ "node_modules/cooper/dist/bridge.js": "", "package.json": scripts })).checks,
+    [],
+  );
 });
 
-test("outside a Cooper app it says so", async () => {
+test("with no Cooper app and no store, it says so", async () => {
   const { code, stderr } = await cli(["doctor"], { cwd: project({}) });
   assert.deepEqual([code, /no services folder/.test(stderr)], [2, true]);
 });
@@ -119,4 +125,34 @@ test("it reads every folder of services, passes over tests, and sees through a w
       export const a = api({ middleware: [perUser({ max: 1 })], path: "/a" }, handler);`,
   });
   assert.deepEqual(checks, ["wrong-entry", "hidden-options"]);
+});
+
+test("--fix writes the file that gets a global limiter loaded, and overwrites nothing", async () => {
+  const cwd = project({
+    "services/limits.ts": "cooper.use(a);",
+    "lib/more.js": "cooper.use(b);",
+    "services/preload.ts": "// mine",
+  });
+  const fix = () => cli(["doctor", "--fix", "--url", redis.url], { cwd });
+  const [first, second] = [await fix(), await fix()];
+  assert.match(
+    first.stdout,
+    /^Fixed: Wrote services\/preload-2.ts, which imports lib\/more.js and services\/limits.ts/,
+  );
+  assert.deepEqual([first.code, second.code, /Fixed/.test(second.stdout)], [0, 0, false]);
+  assert.equal(readFileSync(join(cwd, "services/preload.ts"), "utf8"), "// mine");
+  assert.match(
+    readFileSync(join(cwd, "services/preload-2.ts"), "utf8"),
+    /middleware\(\nimport "..\/lib\/more.js";\nimport ".\/limits.ts";/,
+  );
+});
+
+test("outside a Cooper app it checks the store, and whether the timeout suits its distance", async (t) => {
+  const far = await startProxy(redis.port, { reply: () => 200 });
+  t.after(far.stop);
+  const check = async (...flags) =>
+    JSON.parse((await cli(["doctor", "--json", "--url", far.url, ...flags], { cwd: project({}) })).stdout);
+  const [short, long] = await Promise.all([check(), check("--timeout", "20s")]);
+  assert.deepEqual([short.findings.map(({ check }) => check), long.findings], [["short-timeout"], []]);
+  assert(short.roundTripMs >= 190 && /The round trip is .* suits that/.test(long.notes[0]));
 });

@@ -19,8 +19,21 @@ const CAUSES: Record<Fault["cause"], string> = {
   refused: "refuses to count",
 };
 
-export function describeFault(fault: Fault): string {
-  return `Redis at ${fault.server} ${CAUSES[fault.cause]} (${fault.detail.trim()})`;
+/** By words of rustls's error. The last is for any other. */
+const CERTIFICATE_REMEDIES: [RegExp, string][] = [
+  [/fatal alert/, "Redis wants a client certificate that it trusts: set tls.cert and tls.key"],
+  [/not valid for name|NotValidForName/, "Set tls.servername to a name that the certificate has"],
+  [
+    /[Ee]xpired|not valid yet/,
+    "Renew the certificate, or turn the check off with tls.rejectUnauthorized: false",
+  ],
+  [/^/, "Give its CA as tls.ca, or turn the check off with tls.rejectUnauthorized: false"],
+];
+
+export function describeFault({ server, cause, detail }: Fault): string {
+  const what = detail.startsWith("the password function") ? "cannot be logged in to" : CAUSES[cause];
+  const remedy = cause === "certificate" && CERTIFICATE_REMEDIES.find(([words]) => words.test(detail));
+  return `Redis at ${server} ${what} (${detail.trim()})${remedy ? `. ${remedy[1]}` : ""}`;
 }
 
 export function announce(event: StoreEvent): void {

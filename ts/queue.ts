@@ -2,6 +2,8 @@
 import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, type StoreEvent } from "./diagnostics.js";
 import { type Channel, native } from "./native.js";
+import type { RedisSettings } from "./options/store.js";
+import { PasswordSource } from "./password.js";
 import type { Decision, StoreStats } from "./types.js";
 import { BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
 
@@ -27,6 +29,7 @@ export class Queue {
   /** How many resets have been asked for. It orders them against the checks that may be refunded. */
   resets = 0;
   readonly #channel: Channel;
+  readonly #passwords: PasswordSource | undefined;
   readonly #cross: () => void;
   /** By ticket. Rust bounds how many there are, by refusing what is past its limit. */
   readonly #waiting: (Request | undefined)[] = [];
@@ -39,11 +42,23 @@ export class Queue {
   #leavesSoon = false;
   #leavesAtEndOfTurn = false;
 
-  /** With `redisOptions`, `maxKeys` bounds what is counted here during an outage. */
-  constructor(maxKeys: number, redisOptions?: string) {
-    this.#channel = new native.Channel(wire.requests, wire.text, wire.answers, maxKeys, redisOptions, () =>
-      this.#exchange(),
+  /** With `redis`, `maxKeys` bounds what is counted here during an outage. */
+  constructor(maxKeys: number, redis?: RedisSettings) {
+    const passwords =
+      redis?.password &&
+      new PasswordSource(redis.password, (text, failed) => this.#channel.givePassword(text, failed));
+    const { requests, text, answers } = wire;
+    const askPassword = passwords && ((): void => void passwords.ask());
+    this.#channel = new native.Channel(
+      requests,
+      text,
+      answers,
+      maxKeys,
+      redis?.json,
+      () => this.#exchange(),
+      askPassword,
     );
+    this.#passwords = passwords;
     this.#cross = this.#channel.exchanger();
   }
 
@@ -83,6 +98,7 @@ export class Queue {
   }
 
   close(): void {
+    this.#passwords?.stop();
     this.#channel.close();
   }
 

@@ -1,6 +1,12 @@
 // Stores as users hold them. Several handles may share one queue, and with it one connection.
 import { warnOnce } from "./errors.js";
-import { DEFAULT_MAX_KEYS, readMaxKeys, readRedisOptions, urlFromEnvironment } from "./options/store.js";
+import {
+  DEFAULT_MAX_KEYS,
+  type RedisSettings,
+  readMaxKeys,
+  readRedisOptions,
+  urlFromEnvironment,
+} from "./options/store.js";
 import { Queue } from "./queue.js";
 import type { Store, StoreStats } from "./types.js";
 
@@ -10,8 +16,8 @@ export interface Handle {
 }
 
 const handles = new WeakMap<object, Handle>();
-/** By resolved options. An entry goes when its last handle is closed. */
-const connections = new Map<string, { queue: Queue; holders: number }>();
+/** An entry goes when its last handle is closed. */
+const connections = new Set<{ settings: RedisSettings; queue: Queue; holders: number }>();
 let fallback: Store | undefined;
 
 export function handleOf(store: unknown): Handle | undefined {
@@ -39,11 +45,14 @@ export function openMemoryStore(options: unknown): Store {
 }
 
 export function openRedisStore(options: unknown): Store {
-  const json = readRedisOptions(options);
-  const connection = connections.get(json) ?? { queue: new Queue(DEFAULT_MAX_KEYS, json), holders: 0 };
-  connections.set(json, connection);
+  const settings = readRedisOptions(options);
+  const isEqual = (other: RedisSettings): boolean =>
+    other.json === settings.json && other.password === settings.password;
+  const shared = [...connections].find((connection) => isEqual(connection.settings));
+  const connection = shared ?? { settings, queue: new Queue(DEFAULT_MAX_KEYS, settings), holders: 0 };
+  connections.add(connection);
   connection.holders++;
-  return open(connection.queue, () => --connection.holders === 0 && connections.delete(json));
+  return open(connection.queue, () => --connection.holders === 0 && connections.delete(connection));
 }
 
 /** Nobody can close it, so it lasts as long as the process. */

@@ -195,6 +195,17 @@ export interface Store {
 /** PEM text, not a path. */
 export type Pem = string | Uint8Array;
 
+export interface TlsOptions {
+  /** In place of the system's and the runtime's roots. */
+  ca?: Pem | readonly Pem[] | undefined;
+  cert?: Pem | undefined;
+  key?: Pem | undefined;
+  /** The name that every node's certificate must have. Default: the host that is connected to. */
+  servername?: string | undefined;
+  /** False accepts any certificate. Default true. */
+  rejectUnauthorized?: boolean | string | undefined;
+}
+
 export interface RedisStoreOptions {
   /** Default: `COOPER_VALKEY_URL`, else `COOPER_CACHE_URL`. */
   url?: string | undefined;
@@ -202,12 +213,12 @@ export interface RedisStoreOptions {
   cluster?: readonly string[] | string | undefined;
   sentinel?: { name: string; nodes: readonly string[] | string } | undefined;
   username?: string | undefined;
-  password?: string | undefined;
-  /** Turns TLS on. `ca` replaces the system's roots. */
-  tls?:
-    | boolean
-    | { ca?: Pem | readonly Pem[] | undefined; cert?: Pem | undefined; key?: Pem | undefined }
-    | undefined;
+  /** A function is called for each new connection, and once a minute to renew the login. For tokens. */
+  password?: string | (() => string | PromiseLike<string>) | undefined;
+  /** Turns TLS on. */
+  tls?: boolean | TlsOptions | undefined;
+  /** For a proxy that routes a script by its first key, such as twemproxy or Envoy. Default false. */
+  sharded?: boolean | string | undefined;
   /** Default `"cooper:rl"`. Apps that share a Redis each need their own. */
   prefix?: string | undefined;
   /** Every check is answered within it. Default `"250ms"`. */

@@ -3,12 +3,12 @@ import { spawn, spawnSync } from "node:child_process";
 import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { createServer } from "node:net";
+import { connect, createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Redis } from "ioredis";
-import { findServer } from "../../scripts/redis-server.mjs";
+import { findServer, findTwemproxy } from "../../scripts/redis-server.mjs";
 
 const binary = findServer();
 const running = new Set();
@@ -59,7 +59,7 @@ export async function freePort() {
   }
 }
 
-/** `config` is lines of redis.conf. The admin client connects through a Unix socket. */
+/** `config` is lines of redis.conf, in which `$PORT` is the port. The admin client connects through a Unix socket. */
 export async function startRedis({ config = [], port, password, sentinel = false } = {}) {
   port ??= await freePort();
   const folder = scratchFolder();
@@ -67,7 +67,7 @@ export async function startRedis({ config = [], port, password, sentinel = false
   const lines = [`port ${port}`, "bind 127.0.0.1", `unixsocket ${socket}`, `dir ${folder}`];
   if (!sentinel) lines.push('save ""', "repl-diskless-sync-delay 0");
   if (password) lines.push(`requirepass ${JSON.stringify(password)}`);
-  writeFileSync(file, [...lines, ...config].join("\n"));
+  writeFileSync(file, [...lines, ...config].join("\n").replaceAll("$PORT", port));
   let child;
   const server = {
     port,
@@ -180,4 +180,33 @@ export async function startSentinel({ password } = {}) {
     /master-link-status,ok/.test(await sentinel.admin.call("SENTINEL", "replicas", "main")),
   );
   return { primary, replica, sentinel, stop: () => stopAll([sentinel, replica, primary]) };
+}
+
+/** twemproxy before two servers. It has no hash tag, so it routes by the whole of a script's first key. */
+export async function startTwemproxy() {
+  const [backends, port, folder] = [await several(2, () => startRedis()), await freePort(), scratchFolder()];
+  const servers = backends.map((backend) => `   - 127.0.0.1:${backend.port}:1`);
+  const pool = [
+    "pool:",
+    `  listen: 127.0.0.1:${port}`,
+    "  redis: true",
+    "  hash: md5",
+    "  servers:",
+    ...servers,
+  ];
+  writeFileSync(join(folder, "pool.yml"), `${pool.join("\n")}\n`);
+  const args = ["-c", "pool.yml", "-a", "127.0.0.1", "-s", `${port + 10_000}`];
+  const child = owned(spawn(findTwemproxy(), args, { cwd: folder, stdio: "ignore" }));
+  await until(() => {
+    const socket = connect(port, "127.0.0.1");
+    return once(socket, "connect").then(
+      () => socket.destroy(),
+      () => false,
+    );
+  });
+  return {
+    backends,
+    url: `127.0.0.1:${port}`,
+    stop: () => Promise.all([child.kill("SIGKILL"), stopAll(backends)]),
+  };
 }

@@ -9,6 +9,7 @@ use crate::key::{Name, Scope};
 use crate::policy::Policy;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
+use crate::store::redis::password::Passwords;
 use crate::store::redis::settings::Settings;
 use napi::bindgen_prelude::{Float64Array, Function, Uint16Array};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
@@ -44,6 +45,7 @@ struct State {
     text: Uint16Array,
     answers: Float64Array,
     notifier: Option<Arc<Notifier>>,
+    passwords: Option<Arc<Passwords>>,
     holds_process: bool,
     key: Vec<u8>,
 }
@@ -51,7 +53,7 @@ struct State {
 #[napi]
 impl Channel {
     /// With `redis`, the options as JSON, it calls `notify` when an exchange has answers or events to give, and
-    /// `max_keys` bounds what is counted here during an outage.
+    /// `max_keys` bounds what is counted here during an outage. `ask_password` should lead to `give_password`.
     #[napi(constructor, catch_unwind)]
     pub fn new(
         requests: Float64Array,
@@ -60,8 +62,14 @@ impl Channel {
         max_keys: u32,
         redis: Option<String>,
         #[napi(ts_arg_type = "() => void")] notify: Function<(), UnknownReturnValue>,
+        #[napi(ts_arg_type = "() => void")] ask_password: Option<Function<(), UnknownReturnValue>>,
     ) -> Result<Self> {
         let (memory, mut notifier) = (Box::new(Memory::new(max_keys as usize)), None);
+        let ask_password =
+            ask_password.map(|ask| ask.build_threadsafe_function().weak::<true>().build()).transpose()?;
+        let passwords = ask_password.map(|ask: Notifier| {
+            Arc::new(Passwords::new(move || _ = ask.call((), ThreadsafeFunctionCallMode::NonBlocking)))
+        });
         let engine = match redis {
             None => Engine::new(memory, None, wire::Writer::default()),
             Some(options) => {
@@ -69,12 +77,22 @@ impl Channel {
                     Arc::new(notify.build_threadsafe_function().weak::<true>().build()?);
                 notifier = Some(notify.clone());
                 let notify = move || _ = notify.call((), ThreadsafeFunctionCallMode::NonBlocking);
-                let redis = Redis::start(Settings::new(from_json(&options)?)?, notify)?;
+                let redis = Redis::start(Settings::new(from_json(&options)?, passwords.clone())?, notify)?;
                 Engine::new(Box::new(redis), Some(memory), wire::Writer::default())
             }
         };
         let (limiters, key) = (Slab::new(), Vec::new());
-        let state = State { engine, limiters, requests, text, answers, notifier, holds_process: false, key };
+        let state = State {
+            engine,
+            limiters,
+            requests,
+            text,
+            answers,
+            notifier,
+            passwords,
+            holds_process: false,
+            key,
+        };
         Ok(Self(Rc::new(RefCell::new(Some(state)))))
     }
 
@@ -90,6 +108,13 @@ impl Channel {
         bare::function(env, move |env| {
             state.borrow_mut().as_mut().map_or(Ok(()), |state| state.exchange(env))
         })
+    }
+
+    /// The password, or with `failed` why there is none. False if no connection was waiting for it.
+    #[napi(catch_unwind)]
+    pub fn give_password(&self, text: String, failed: bool) -> bool {
+        let given = if failed { Err(text) } else { Ok(text) };
+        self.with(|state| state.passwords.as_ref().is_some_and(|passwords| passwords.give(given)))
     }
 
     /// No ticket that has been handed over will be answered, so each may be used again.

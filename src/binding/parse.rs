@@ -33,9 +33,11 @@ pub fn check_url(url: String) -> Result<()> {
     Ok(Endpoint::parse(&url).map(drop)?)
 }
 
+/// True if they need the roots that the runtime trusts.
 #[napi(catch_unwind)]
-pub fn check_redis_options(options: String) -> Result<()> {
-    Ok(Settings::new(from_json(&options)?).map(drop)?)
+pub fn check_redis_options(options: String) -> Result<bool> {
+    let settings = Settings::new(from_json(&options)?, None)?;
+    Ok(settings.login.tls && settings.tls.needs_roots())
 }
 
 /// The clean form of an address.

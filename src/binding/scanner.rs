@@ -20,7 +20,7 @@ pub struct Scanner(scan::Scanner);
 impl Scanner {
     #[napi(constructor, catch_unwind)]
     pub fn new(options: String) -> Result<Self> {
-        scan::Scanner::connect(Settings::new(from_json(&options)?)?).map(Self).map_err(thrown)
+        scan::Scanner::connect(Settings::new(from_json(&options)?, None)?).map(Self).map_err(thrown)
     }
 
     /// JSON: a list of owners, or null at the end.
@@ -29,9 +29,10 @@ impl Scanner {
         Ok(serde_json::to_string(&self.0.next_page().map_err(thrown)?)?)
     }
 
+    /// In milliseconds: the round trip, and the time to connect.
     #[napi(catch_unwind)]
-    pub fn probe(&mut self) -> Result<()> {
-        self.0.probe().map_err(thrown)
+    pub fn probe(&mut self) -> Result<Vec<f64>> {
+        self.0.probe().map(Vec::from).map_err(thrown)
     }
 
     /// JSON: pairs of a server and its INFO.

@@ -112,10 +112,11 @@ impl Servers {
             return redirect;
         }
         let mut fixed = policy.tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
-        if !self.each[server].has_script
-            || fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window))
-        {
-            return Verdict::Retry;
+        if !self.each[server].has_script {
+            return Verdict::NoScript;
+        }
+        if fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window)) {
+            return Verdict::Stale;
         }
         let mut verdict = Verdict::Failed;
         if self.accepts_writes(server) {

@@ -102,7 +102,7 @@ impl World {
         };
         let urls: Vec<_> = seeds.map(|seed| address(seed).to_string()).collect();
         let options = serde_json::json!({ "urls": urls, "topology": "single", "prefix": "rl", "timeout": timeout, "hashKeys": false });
-        let mut settings = Settings::new(serde_json::from_value(options).unwrap()).unwrap();
+        let mut settings = Settings::new(serde_json::from_value(options).unwrap(), None).unwrap();
         settings.topology = topology.clone();
         let settings = Arc::new(settings);
         let process = |_| {
@@ -216,7 +216,7 @@ impl World {
     fn is_unwell(&self, server: usize) -> bool {
         let state = self.servers.each[server];
         state.health != Health::Well
-            || self.distance + state.delay + Micros(20_000) >= self.settings.timing.silence
+            || self.distance * 3 + state.delay + Micros(20_000) >= self.settings.timing.silence
     }
 
     /// Closes a server's connections, or with `silently` lets them go quiet for good.
@@ -250,12 +250,11 @@ impl World {
             Step::Deliver(Input::Replied(id, _), _)
                 if self.links.get(&(process, id)).is_none_or(|link| link.silent) => {}
             Step::Deliver(input, tickets) => {
-                if let Input::Replied(id, response) = &input {
+                if let Input::Replied(_, response) = &input {
                     tickets
                         .iter()
                         .zip(&response.verdicts)
                         .for_each(|(ticket, verdict)| self.oracle.replied(*ticket, verdict));
-                    self.links.get_mut(&(process, *id)).unwrap().sends_source |= response.time.is_none();
                 }
                 self.drive(process, Some(input));
             }
@@ -384,6 +383,7 @@ impl World {
                     link.arrivals[0].max(self.now + self.distance / 2 + Micros(self.rng.u64(..50)));
                 let (at, server, with_source) =
                     (link.arrivals[0], link.server, std::mem::take(&mut link.sends_source));
+                let with_source = with_source || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
                 match link.silent {
                     true => self.excuse(server),
                     false => self.schedule(at, process, Step::Run(id, server, calls, with_source)),

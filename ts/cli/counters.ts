@@ -8,6 +8,8 @@ import { readRedisOptions } from "../options/store.js";
 import { type Handle, handleOf, openRedisStore } from "../store.js";
 import type { Algorithm, RedisStoreOptions } from "../types.js";
 import { Form } from "../wire.js";
+import { UsageError } from "./report.js";
+import { withFlagNames } from "./target.js";
 
 export class Unreachable extends Error {}
 
@@ -33,12 +35,12 @@ export function scanning<T>(call: () => T): T {
     return call();
   } catch (error) {
     const fault: Fault = JSON.parse(reasonOf(error));
-    throw new Unreachable(`${describeFault(fault)}.`, { cause: fault });
+    throw new Unreachable(`${withFlagNames(describeFault(fault))}.`, { cause: fault });
   }
 }
 
 export function connect(options: RedisStoreOptions): Scanner {
-  const json = readRedisOptions(options);
+  const { json } = readRedisOptions(options);
   return scanning(() => new native.Scanner(json));
 }
 
@@ -49,6 +51,10 @@ export class Counters {
   readonly #byScope = new Map<string, { counter: Counter; label: string }>();
 
   constructor(options: RedisStoreOptions, onlyLimiter: string | undefined) {
+    if (options.sharded)
+      throw new UsageError(
+        "This needs SCAN, which a sharding proxy does not have. Run it on each server behind the proxy.",
+      );
     this.#scanner = connect(options);
     this.#store = handleOf(openRedisStore(options)) as Handle;
     this.#only = onlyLimiter?.trim();

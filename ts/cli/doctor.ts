@@ -1,9 +1,10 @@
 // Finds what silently turns limiting off in a Cooper app, and says the fix.
 import { existsSync, readFileSync } from "node:fs";
 import { join, relative, resolve } from "node:path";
-import { reasonOf } from "../errors.js";
-import { urlFromEnvironment } from "../options/store.js";
-import { connect, scanning, Unreachable } from "./counters.js";
+import { shown } from "../errors.js";
+import { Given } from "../options/read.js";
+import { DEFAULT_TIMEOUT_MS, readTimeout, urlFromEnvironment } from "../options/store.js";
+import { writePreload } from "./preload.js";
 import { Exit, type Report, UsageError } from "./report.js";
 import {
   bridgesOf,
@@ -15,13 +16,21 @@ import {
   unloadedGlobals,
   wrongEntries,
 } from "./sources.js";
-import { type Flags, storeOptions } from "./target.js";
+import { checkStore, type StoreCheck } from "./store-check.js";
+import type { Flags } from "./target.js";
 
 /** `notes` takes what could not be checked. */
 function retryAfter(root: string, notes: string[]): Finding[] {
   const [bridge] = bridgesOf(root);
   if (bridge === undefined) {
     notes.push("Cooper's SDK is not installed here, so Retry-After was not checked.");
+    return [];
+  }
+  const manifest = join(root, "package.json");
+  if (existsSync(manifest) && /cooper-rate-limit\s+front\b/.test(readFileSync(manifest, "utf8"))) {
+    notes.push(
+      "package.json runs the front, which adds Retry-After. Keep Cooper's own port closed to clients.",
+    );
     return [];
   }
   if (readFileSync(bridge, "utf8").includes("retryAfter")) {
@@ -31,7 +40,7 @@ function retryAfter(root: string, notes: string[]): Finding[] {
     return [];
   }
   const fix =
-    "Pass retryAfter through Cooper's sdk/src/bridge.ts and crates/cooper-runtime/src/js.rs, as docs/cooper.md shows.";
+    "Run cooper-rate-limit front before Cooper, and name that command in a script of package.json, where doctor can see it.";
   return [
     {
       check: "retry-after",
@@ -41,71 +50,53 @@ function retryAfter(root: string, notes: string[]): Finding[] {
   ];
 }
 
-function evictions(server: string, info: string): Finding[] {
-  const field = (name: string): string | undefined => new RegExp(`^${name}:(\\S+)`, "m").exec(info)?.[1];
-  const policy = field("maxmemory_policy") ?? "noeviction";
-  if (policy === "noeviction" || field("maxmemory") === "0") return [];
-  return [
-    {
-      check: "redis-evicts",
-      problem: `Redis at ${server} evicts keys when it is full (${policy}), and an evicted counter is a fresh budget.`,
-      fix: "Set maxmemory-policy to noeviction, or give the limiter a Redis of its own.",
-    },
-  ];
+function missingUrl(sources: Source[]): StoreCheck {
+  const inCode = sources.find((source) =>
+    /\bredisStore\s*\(\s*([^\s){]|\{[^)]*(\b(url|cluster|sentinel)\b|\.\.\.))/.test(source.code),
+  );
+  if (inCode)
+    return {
+      findings: [],
+      notes: [`${inCode.name} makes its own redisStore. Pass its address as --url to have Redis checked.`],
+    };
+  const problem = "Neither COOPER_VALKEY_URL nor COOPER_CACHE_URL is set, so each process counts alone.";
+  const fix = "Set COOPER_VALKEY_URL where the app runs. cooper deploy does not.";
+  return { findings: [{ check: "no-redis-url", problem, fix }], notes: [] };
 }
 
-function redis(flags: Flags, sources: Source[], notes: string[]): Finding[] {
-  if (flags.url === undefined && urlFromEnvironment() === undefined) {
-    const inCode = sources.find((source) =>
-      /\bredisStore\s*\(\s*([^\s){]|\{[^)]*(\b(url|cluster|sentinel)\b|\.\.\.))/.test(source.code),
-    );
-    if (inCode) {
-      notes.push(`${inCode.name} makes its own redisStore. Pass its address as --url to have Redis checked.`);
-      return [];
-    }
-    const problem = "Neither COOPER_VALKEY_URL nor COOPER_CACHE_URL is set, so each process counts alone.";
-    return [
-      {
-        check: "no-redis-url",
-        problem,
-        fix: "Set COOPER_VALKEY_URL where the app runs. cooper deploy does not.",
-      },
-    ];
-  }
-  try {
-    const scanner = connect(storeOptions(flags));
-    scanning(() => scanner.probe());
-    const servers: [string, string | null][] = JSON.parse(scanner.info());
-    if (servers.some(([, info]) => info === null))
-      notes.push("Redis would not answer INFO, so eviction was not checked.");
-    return servers.flatMap(([server, info]) => evictions(server, info ?? ""));
-  } catch (error) {
-    const fix =
-      error instanceof Unreachable
-        ? "Correct the address or the credentials, or start Redis."
-        : "Correct the URL.";
-    return [{ check: "redis-unreachable", problem: reasonOf(error), fix }];
-  }
-}
-
-export function doctor(folder: string, flags: Flags): Report {
+export function doctor(folder: string, flags: Flags & { fix?: boolean; timeout?: string }): Report {
   const root = resolve(folder);
-  if (!existsSync(join(root, "services")))
-    throw new UsageError("Run doctor in a Cooper app: there is no services folder here.");
-  const sources = readSources(root);
-  const notes: string[] = [];
+  const isCooperApp = existsSync(join(root, "services"));
+  const hasUrl = flags.url !== undefined || urlFromEnvironment() !== undefined;
+  if (!existsSync(root)) throw new UsageError(`There is no folder ${shown(folder)}.`);
+  if (!isCooperApp && !hasUrl)
+    throw new UsageError("Run doctor in a Cooper app, or give it a --url: there is no services folder here.");
+  const timeout = new Given("--timeout", flags.timeout, "ERR_RATE_LIMIT_INVALID_ARGUMENT").or(
+    DEFAULT_TIMEOUT_MS,
+    readTimeout,
+  );
+  const fixed = isCooperApp && flags.fix ? writePreload(root, readSources(root)) : [];
+  const sources = isCooperApp ? readSources(root) : [];
+  const { findings: ofStore, notes, ...figures } = hasUrl ? checkStore(flags, timeout) : missingUrl(sources);
+  if (!isCooperApp) notes.push("There is no services folder here, so only the store was checked.");
+  if (flags.fix && fixed.length === 0) notes.push("There was no file to write.");
   const findings = [
     ...unloadedGlobals(sources),
     ...builtInImports(sources),
     ...wrongEntries(sources),
     ...hiddenOptions(sources),
-    ...redis(flags, sources, notes),
-    ...retryAfter(root, notes),
+    ...ofStore,
+    ...(isCooperApp ? retryAfter(root, notes) : []),
   ];
   const lines = [
+    ...fixed.map((done) => `Fixed: ${done}`),
     ...findings.flatMap(({ problem, fix }) => [`Problem: ${problem}`, `    Fix: ${fix}`, ""]),
     ...notes.map((note) => `Note: ${note}`),
     findings.length === 1 ? "1 problem found." : `${findings.length || "No"} problems found.`,
   ];
-  return { exit: findings.length > 0 ? Exit.finding : Exit.done, json: { findings, notes }, lines };
+  return {
+    exit: findings.length > 0 ? Exit.finding : Exit.done,
+    json: { findings, notes, fixed, ...figures },
+    lines,
+  };
 }

@@ -14,7 +14,8 @@ Commands:
   top             The heaviest clients of each limiter
   show <key>      One client's counters, and when they end
   reset <key>     Make a client's budgets whole, and lift its lockouts
-  doctor [dir]    Find what silently turns limiting off in a Cooper app
+  doctor [dir]    Check a store, and find what silently turns limiting off in a Cooper app
+  front           A proxy before Cooper that adds the client's address and Retry-After
 
 A <key> is an address, the text that a key function returns, or a client as top prints it.
 Put -- before a key that starts with a dash.
@@ -26,7 +27,15 @@ Options:
   --limiter <name>    Only this limiter, as top prints it
   --count <n>         Clients that top lists for each limiter. Default: 10
   --username <name>   The password comes from the URL, else from REDISCLI_AUTH
-  --ca <file>         TLS with this CA. With --cert <file> and --key <file>, a client certificate
+  --tls               TLS, as with a rediss URL. Each of the next three implies it
+  --ca <file>         Trust this CA. With --cert <file> and --key <file>, show a client certificate
+  --servername <name> The name that the certificate has
+  --insecure          Accept any certificate
+  --sharded           --url is a proxy that routes by key, such as twemproxy
+  --timeout <time>    doctor: the store's timeout in your app. Default: 250ms
+  --fix               doctor: write the file that gets a global limiter loaded
+  --to <url or port>  front: where Cooper listens
+  --port <port>       front: where to listen. With --host <address>, on that address alone
   --json              Print JSON
   -h, --help          Print this
   --version           Print the version
@@ -41,6 +50,11 @@ const OPTIONS = {
   ...FLAGS,
   limiter: { type: "string" },
   count: { type: "string", default: "10" },
+  timeout: { type: "string" },
+  fix: { type: "boolean" },
+  to: { type: "string" },
+  port: { type: "string" },
+  host: { type: "string" },
   json: { type: "boolean" },
   help: { type: "boolean", short: "h" },
   version: { type: "boolean" },
@@ -57,6 +71,10 @@ async function run(args: string[]): Promise<Report> {
     return { exit: Exit.done, json: { help: HELP }, lines: HELP.split("\n") };
   if (extra.length > 0) throw new UsageError("There are too many arguments. Quote a key that has spaces.");
   if (command === "doctor") return doctor(operand ?? ".", values);
+  if (command === "front") {
+    if (operand !== undefined) throw new UsageError("front takes no argument. Give Cooper's port as --to.");
+    return (await import("../front/command.js")).front(values);
+  }
   const counters = (): Counters => new Counters(storeOptions(values), values.limiter);
   if (command === "top") {
     if (operand !== undefined)

@@ -59,23 +59,29 @@ function importsOf(source: Source, all: Source[]): Source[] {
   );
 }
 
-export function unloadedGlobals(sources: Source[]): Finding[] {
+const USE = /\bcooper\s*\.\s*use\s*\(/;
+
+/** The files that call `cooper.use`, and that Cooper does not load at start. */
+export function unloadedFiles(sources: Source[]): Source[] {
   const preloaded = ({ name, text }: Source): boolean =>
     /^services\/.*\.[jt]s$/.test(name) && /middleware\(|authHandler/.test(text);
   const loaded = new Set(sources.filter(preloaded));
   for (const source of loaded) for (const imported of importsOf(source, sources)) loaded.add(imported);
-  return sources.flatMap((source) => {
-    const use = source.code.search(/\bcooper\s*\.\s*use\s*\(/);
-    if (use < 0 || loaded.has(source)) return [];
-    const specifier = relative("services", source.name)
-      .replaceAll("\\", "/")
-      .replace(/^(?!\.)/, "./");
-    return {
-      check: "unloaded-global",
-      problem: `${at(source, use)} calls cooper.use, but Cooper does not load that file at start, so it limits nothing.`,
-      fix: `Add services/preload.ts with the comment "// middleware(" and the line: import "${specifier}";`,
-    };
-  });
+  return sources.filter((source) => USE.test(source.code) && !loaded.has(source));
+}
+
+/** The line that imports it from a file in services/. */
+export function preloadImport(source: Source): string {
+  const specifier = relative("services", source.name).replaceAll("\\", "/");
+  return `import ${JSON.stringify(specifier.replace(/^(?!\.\.\/)/, "./"))};`;
+}
+
+export function unloadedGlobals(sources: Source[]): Finding[] {
+  return unloadedFiles(sources).map((source) => ({
+    check: "unloaded-global",
+    problem: `${at(source, source.code.search(USE))} calls cooper.use, but Cooper does not load that file at start, so it limits nothing.`,
+    fix: `Run doctor --fix, or add services/preload.ts with the comment "// middleware(" and the line: ${preloadImport(source)}`,
+  }));
 }
 
 export function builtInImports(sources: Source[]): Finding[] {

@@ -1,8 +1,11 @@
 // A store's options, checked once.
 import { native } from "../native.js";
+import type { PasswordFunction } from "../password.js";
 import { duration, fields, flag, Given, label, list, text, whole } from "./read.js";
+import { readTls, runtimeRoots } from "./tls.js";
 
 export const DEFAULT_MAX_KEYS = 1_000_000;
+export const DEFAULT_TIMEOUT_MS = 250;
 const URL_VARIABLES = ["COOPER_VALKEY_URL", "COOPER_CACHE_URL"] as const;
 const URL_FORM = '"redis://user:password@host:6379/0"';
 
@@ -21,21 +24,8 @@ function readUrl(given: Given): string {
   return url;
 }
 
-function readPem(given: Given): string {
-  const pem = (part: unknown): string =>
-    part instanceof Uint8Array ? Buffer.from(part).toString() : text(given.part("", part), "PEM text");
-  // An environment variable often holds a certificate with its line breaks spelled out.
-  return [given.value].flat().map(pem).join("\n").replaceAll("\\n", "\n");
-}
-
-function readTls(given: Given): object | undefined {
-  if (typeof given.value !== "object") return flag(given) ? {} : undefined;
-  const { ca, cert, key } = fields(given, { names: ["ca", "cert", "key"], example: "tls: { ca }" });
-  return {
-    ca: ca.or(undefined, readPem),
-    cert: cert.or(undefined, readPem),
-    key: key.or(undefined, readPem),
-  };
+export function readTimeout(given: Given): number {
+  return duration(given, "10ms", "25s");
 }
 
 function readPrefix(given: Given): string {
@@ -61,11 +51,28 @@ function readAddresses(options: Record<"url" | "cluster" | "sentinel", Given>): 
   return options.url.part("", undefined).refuse("", `Write ${URL_FORM}, or set ${URL_VARIABLES[0]}`);
 }
 
-/** The JSON that Rust takes. Equal options give equal text. */
-export function readRedisOptions(value: unknown): string {
+export interface RedisSettings {
+  /** What Rust takes. Equal options give equal text. */
+  json: string;
+  password: PasswordFunction | undefined;
+  sharded: boolean;
+}
+
+export function readRedisOptions(value: unknown): RedisSettings {
   const bare = typeof value === "string" || value instanceof URL;
   const options = fields(new Given("", bare ? { url: value } : (value ?? {})), {
-    names: ["url", "cluster", "sentinel", "username", "password", "tls", "prefix", "timeout", "hashKeys"],
+    names: [
+      "url",
+      "cluster",
+      "sentinel",
+      "username",
+      "password",
+      "tls",
+      "prefix",
+      "timeout",
+      "hashKeys",
+      "sharded",
+    ],
     secrets: ["url", "cluster", "sentinel", "username", "password", "tls"],
     example: `redisStore(${URL_FORM})`,
     hints: {
@@ -76,18 +83,23 @@ export function readRedisOptions(value: unknown): string {
     },
   });
   const credential = (given: Given): string | undefined => text(given, "a string") || undefined;
-  const json = JSON.stringify({
+  const { value: given } = options.password;
+  const password = typeof given === "function" ? (given as PasswordFunction) : undefined;
+  const settings = {
     ...readAddresses(options),
     username: options.username.or(undefined, credential),
-    password: options.password.or(undefined, credential),
+    password: password ? undefined : options.password.or(undefined, credential),
     tls: options.tls.or(undefined, readTls),
     prefix: options.prefix.or("cooper:rl", readPrefix),
-    timeout: options.timeout.or(250, (given) => duration(given, "10ms", "25s")),
+    timeout: options.timeout.or(DEFAULT_TIMEOUT_MS, readTimeout),
     hashKeys: options.hashKeys.or(true, flag),
-  });
-  const suspect = options.tls.absent ? options.password : options.tls;
-  suspect.parsed(() => native.checkRedisOptions(json), "Give tls the contents of PEM files, not their paths");
-  return json;
+    sharded: options.sharded.or(false, flag),
+  };
+  const suspect = [options.tls, options.password].find((given) => !given.absent) ?? options.url.part("", "");
+  const rightForm = "Give tls a host to connect to, and the contents of PEM files, not their paths";
+  const needsRoots = suspect.parsed(() => native.checkRedisOptions(JSON.stringify(settings)), rightForm);
+  const json = JSON.stringify(needsRoots ? { ...settings, runtimeRoots: runtimeRoots() } : settings);
+  return { json, password, sharded: settings.sharded };
 }
 
 export function readMaxKeys(value: unknown): number {

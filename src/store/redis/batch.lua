@@ -13,9 +13,9 @@ local STALE, FAILED, REFUSED = -1, -2, -3
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local named, position = decode('<d', plan)
+local named, first_key, position = decode('<dd', plan)
 local out, written, faults = { now }, 1, nil
-local entry, first_key = 0, 0
+local entry = 0
 
 while position <= #plan do
   local command, entries, tier_count, lockout, kept_for, span

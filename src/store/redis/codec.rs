@@ -1,6 +1,7 @@
 //! From a batch to script calls, and from their replies to verdicts.
 //!
-//! A call's first argument is the plan, in doubles: the time by which the buckets were named, and then runs. A run is
+//! A call's first argument is the plan, in doubles: the time by which the buckets were named, the number of keys
+//! that only route the call, and then runs. A run is
 //! a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
 //! has a byte for each entry that says for how many.
 //!
@@ -54,7 +55,14 @@ fn is_plain(job: &&Job) -> bool {
 }
 
 impl Encoder {
-    pub fn encode(&mut self, batch: &Batch, jobs: &Jobs, prefix: &str) -> (Vec<Cmd>, Decoder) {
+    /// `anchored` is for a proxy that routes each call by its first key.
+    pub fn encode(
+        &mut self,
+        batch: &Batch,
+        jobs: &Jobs,
+        prefix: &str,
+        anchored: bool,
+    ) -> (Vec<Cmd>, Decoder) {
         let entries = batch.entries(jobs);
         let (mut commands, mut decoder) =
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
@@ -64,24 +72,45 @@ impl Encoder {
                 commands.push(redis::cmd("ASKING"));
                 decoder.commands.push(None);
             }
-            commands.push(self.call(&entries[first..first + per_call], first, prefix, &mut decoder));
+            let entries = &entries[first..first + per_call];
+            let anchor = match entries.first() {
+                None => batch.probe_key.clone(),
+                // A tier's key may change when its window turns, which would take the others to another server.
+                Some(job) if anchored && job.request.policy().key_count() > 1 => {
+                    Some([prefix.as_bytes(), b":{", &job.request.client, b"}"].concat())
+                }
+                Some(_) => None,
+            };
+            commands.push(self.call(entries, first, prefix, anchor, &mut decoder));
         }
         (commands, decoder)
     }
 
-    /// `first` is the place of the first of `entries` in its batch.
-    fn call(&mut self, entries: &[&Job], first: usize, prefix: &str, decoder: &mut Decoder) -> Cmd {
+    /// `first` is the place of the first of `entries` in its batch. The `anchor` is a first key that the script does
+    /// not touch.
+    fn call(
+        &mut self,
+        entries: &[&Job],
+        first: usize,
+        prefix: &str,
+        anchor: Option<Vec<u8>>,
+        decoder: &mut Decoder,
+    ) -> Cmd {
         let (plain, time) =
             (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |job| job.bucket_time));
-        let key_count: usize = entries.iter().map(|job| job.request.policy().key_count()).sum();
+        let key_count =
+            entries.iter().map(|job| job.request.policy().key_count()).sum::<usize>() + anchor.iter().len();
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
         let script = if plain { &PLAIN } else { &GENERAL };
-        match std::mem::replace(&mut self.loaded[usize::from(plain)], true) {
+        match std::mem::replace(&mut self.loaded[usize::from(plain)], true)
+            && !entries.iter().any(|job| job.needs_source)
+        {
             true => call.arg("EVALSHA").arg(&script.digest).arg(key_count),
             false => call.arg("EVAL").arg(&script.source).arg(key_count),
         };
         self.plan.clear();
-        self.put([time.0]);
+        self.put([time.0, anchor.iter().len() as u64]);
+        call.arg(anchor);
         let mut place = first;
         for run in entries.chunk_by(|a, b| a.is_like(b)) {
             let request @ Request { limiter, command, .. } = &run[0].request;
@@ -127,22 +156,43 @@ impl Encoder {
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
         self.plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
     }
+}
 
+/// The only errors after which a call may be sent again.
+fn redirect(error: &ServerError, from: &Endpoint) -> Option<Verdict> {
+    let target = || {
+        let (slot, address) = error.details()?.split_once(' ')?;
+        let (host, port) = address.rsplit_once(':')?;
+        let slot = slot.parse().ok().filter(|slot| *slot < SLOTS)?;
+        Some((slot, announced(host, port.parse().ok()?, &from.address)))
+    };
+    match error.code() {
+        "MOVED" => target().map(|(slot, address)| Verdict::Moved(slot, address)),
+        "ASK" => target().map(|(_, address)| Verdict::Ask(address)),
+        "TRYAGAIN" => Some(Verdict::TryAgain),
+        "CROSSSLOT" => Some(Verdict::CrossSlot),
+        "NOSCRIPT" => Some(Verdict::NoScript),
+        "ERR" if error.details()?.starts_with("CROSSSLOT") => Some(Verdict::CrossSlot),
+        _ => None,
+    }
+}
+
+impl Decoder {
     /// A reply that is not the script's ends the verdicts there, with a fault.
-    pub fn decode(&mut self, decoder: &Decoder, replies: Vec<Value>, from: &Endpoint) -> Response {
-        let verdicts = Vec::with_capacity(decoder.repeats.iter().map(|&count| usize::from(count)).sum());
+    pub fn decode(&self, replies: Vec<Value>, from: &Endpoint) -> Response {
+        let verdicts = Vec::with_capacity(self.repeats.iter().map(|&count| usize::from(count)).sum());
         let (mut response, mut next) = (Response { verdicts, ..Response::default() }, 0);
-        for (entries, reply) in decoder.commands.iter().zip(replies) {
+        for (entries, reply) in self.commands.iter().zip(replies) {
             let Some(entries) = entries.map(|count| next..next + count) else { continue };
             next = entries.end;
             if let Value::ServerError(error) = &reply {
-                let verdict = self.redirect(error, from).unwrap_or_else(|| {
+                let verdict = redirect(error, from).unwrap_or_else(|| {
                     response.server_fault = Some(Fault::of_error(from, error));
                     Verdict::Failed
                 });
-                let jobs = decoder.repeats[entries].iter().map(|&count| usize::from(count)).sum();
+                let jobs = self.repeats[entries].iter().map(|&count| usize::from(count)).sum();
                 response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
-            } else if decoder.read(entries, &reply, from, &mut response).is_none() {
+            } else if self.read(entries, &reply, from, &mut response).is_none() {
                 response.server_fault = Some(Fault::strange_reply(from));
                 break;
             }
@@ -150,29 +200,6 @@ impl Encoder {
         response
     }
 
-    /// The only errors after which a call may be sent again.
-    fn redirect(&mut self, error: &ServerError, from: &Endpoint) -> Option<Verdict> {
-        let target = || {
-            let (slot, address) = error.details()?.split_once(' ')?;
-            let (host, port) = address.rsplit_once(':')?;
-            let slot = slot.parse().ok().filter(|slot| *slot < SLOTS)?;
-            Some((slot, announced(host, port.parse().ok()?, &from.address)))
-        };
-        match error.code() {
-            "MOVED" => target().map(|(slot, address)| Verdict::Moved(slot, address)),
-            "ASK" => target().map(|(_, address)| Verdict::Ask(address)),
-            "TRYAGAIN" => Some(Verdict::TryAgain),
-            "CROSSSLOT" => Some(Verdict::CrossSlot),
-            "NOSCRIPT" => {
-                self.loaded = [false; 2];
-                Some(Verdict::Retry)
-            }
-            _ => None,
-        }
-    }
-}
-
-impl Decoder {
     fn read(
         &self,
         entries: std::ops::Range<usize>,
@@ -192,7 +219,7 @@ impl Decoder {
                 None => jobs,
                 Some(REFUSED) => numbers.next()? as usize,
                 Some(STALE) => {
-                    response.verdicts.extend(std::iter::repeat_n(Verdict::Retry, jobs));
+                    response.verdicts.extend(std::iter::repeat_n(Verdict::Stale, jobs));
                     continue;
                 }
                 Some(FAILED) => {

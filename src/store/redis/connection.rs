@@ -2,8 +2,8 @@
 
 use super::fault::{Cause, Fault};
 use super::settings::{Address, Endpoint, Settings};
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Fuse, FusedFuture, maybe_done, select_ok};
+use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, join, maybe_done, select_ok, try_join};
+use futures_util::{FutureExt, TryFutureExt};
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisResult, Value};
 use std::collections::VecDeque;
@@ -23,16 +23,15 @@ const SEND_BUFFER: usize = 1 << 20;
 trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-type Replies = futures_util::future::MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>;
+type Replies = MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>;
 
 pub struct Connection {
     pub endpoint: Endpoint,
     redis: MultiplexedConnection,
     /// Reads and writes the socket. We poll it ourselves, so the thread that has a batch can write it.
     io: Fuse<BoxFuture<'static, ()>>,
-    replies: VecDeque<Replies>,
-    /// The first reply is to an AUTH, which later commands did not wait for.
-    logs_in: bool,
+    /// With whether they are to the connection's own AUTH or SELECT, which no caller waits for.
+    replies: VecDeque<(Replies, bool)>,
 }
 
 /// Tries each address a little after the one before, so that a black hole delays the rest little (RFC 8305).
@@ -60,39 +59,51 @@ async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box
         Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
     };
     let addresses = tokio::net::lookup_host((host.as_str(), port)).await?.collect();
-    let socket = connect_any(addresses, settings.timing.stagger.duration()).await?;
+    // The roots are read while the first packet is on its way.
+    let read_roots = async { endpoint.tls.then(|| settings.tls.config()) };
+    let socket = join(connect_any(addresses, settings.timing.stagger.duration()), read_roots).await.0?;
     socket.set_nodelay(true)?;
     socket2::SockRef::from(&socket).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))?;
     Ok(if endpoint.tls { Box::new(settings.tls.connect(host, socket).await?) } else { Box::new(socket) })
 }
 
 impl Connection {
+    /// The login is not waited for, so that the first command leaves with it.
     pub async fn open(endpoint: Endpoint, settings: &Settings) -> Result<Self, Fault> {
         let socket = open_socket(&endpoint, settings)
-            .await
-            .map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error))?;
+            .map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error));
+        let password = async {
+            let Some(passwords) = &endpoint.passwords else { return Ok(endpoint.password.clone()) };
+            passwords.get().await.map(Some).map_err(|reason| Fault::no_password(&endpoint, reason))
+        };
+        let (socket, password) = try_join(socket, password).await?;
         // With these, redis-rs sends nothing of its own, and leaves deadlines to the dispatcher.
         let info = RedisConnectionInfo::default().set_skip_set_lib_name();
         let config =
             AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(SEND_BUFFER);
         let opened = MultiplexedConnection::new_with_config(&info, socket, config).await;
         let (redis, io) = opened.map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error))?;
-        let Endpoint { username, password, database, .. } = endpoint.clone();
-        let logs_in = username.is_some() || password.is_some();
-        let mut connection =
-            Self { endpoint, redis, io: io.boxed().fuse(), replies: VecDeque::new(), logs_in };
-        if logs_in {
-            connection.send(vec![redis::cmd("AUTH").arg(username).arg(password.unwrap_or_default()).take()]);
+        let mut connection = Self { endpoint, redis, io: io.boxed().fuse(), replies: VecDeque::new() };
+        if connection.endpoint.username.is_some() || password.is_some() {
+            connection.log_in(password.unwrap_or_default());
         }
-        // This one is waited for: if it failed, what followed would count in the wrong database.
-        if database != 0 {
-            connection.query::<()>(redis::cmd("SELECT").arg(database).take()).await?;
+        if connection.endpoint.database != 0 {
+            connection.queue(vec![redis::cmd("SELECT").arg(connection.endpoint.database).take()], true);
         }
         Ok(connection)
     }
 
-    /// Queues commands. The next `poll_replies` writes them.
+    pub fn log_in(&mut self, password: String) {
+        self.queue(vec![redis::cmd("AUTH").arg(&self.endpoint.username).arg(&password).take()], true);
+        self.endpoint.password = Some(password);
+    }
+
+    /// The next `poll_replies` writes them.
     pub fn send(&mut self, commands: Vec<Cmd>) {
+        self.queue(commands, false);
+    }
+
+    fn queue(&mut self, commands: Vec<Cmd>, is_own: bool) {
         let mut redis = self.redis.clone();
         let replies = async move {
             if let [command] = &commands[..] {
@@ -104,16 +115,17 @@ impl Connection {
         };
         let mut replies = maybe_done(tokio::task::unconstrained(replies).boxed());
         let _ = replies.poll_unpin(&mut Context::from_waker(Waker::noop()));
-        self.replies.push_back(replies);
+        self.replies.push_back((replies, is_own));
     }
 
     /// The replies to the oldest `send`, or why the connection has ended.
     pub fn poll_replies(&mut self, cx: &mut Context) -> Poll<Result<Vec<Value>, Fault>> {
         // Only `io` completes a reply, so replies need no waker of their own.
-        let take = |replies: &mut VecDeque<Replies>| {
+        let take = |replies: &mut VecDeque<(Replies, bool)>| {
             let is_ready =
-                replies.front_mut()?.poll_unpin(&mut Context::from_waker(Waker::noop())).is_ready();
-            std::pin::Pin::new(&mut is_ready.then(|| replies.pop_front())??).take_output()
+                replies.front_mut()?.0.poll_unpin(&mut Context::from_waker(Waker::noop())).is_ready();
+            let (mut replies, is_own) = is_ready.then(|| replies.pop_front())??;
+            Some(std::pin::Pin::new(&mut replies).take_output()?.map(|replies| (replies, is_own)))
         };
         let replies = take(&mut self.replies).or_else(|| {
             let _ = self.io.poll_unpin(cx);
@@ -127,7 +139,7 @@ impl Connection {
             None => return Poll::Pending,
             Some(Err(error)) if error.is_io_error() => Err(Fault::of_socket(Cause::Dropped, endpoint, error)),
             Some(Err(_)) => Err(Fault::strange_reply(endpoint)),
-            Some(Ok(replies)) => match (std::mem::take(&mut self.logs_in), &replies[..]) {
+            Some(Ok((replies, is_own))) => match (is_own, &replies[..]) {
                 (true, [Value::ServerError(error)]) => Err(Fault::of_error(endpoint, error)),
                 (true, _) => return self.poll_replies(cx),
                 (false, _) => Ok(replies),

@@ -6,6 +6,7 @@ use super::settings::{Address, Endpoint, Settings, Topology};
 use crc::{CRC_16_XMODEM, Crc, Table};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::{Value, from_redis_value_ref};
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use tokio::time::{Instant, timeout_at};
 
@@ -27,10 +28,10 @@ pub fn slot(key: &[u8]) -> usize {
     CRC.checksum(tag().unwrap_or(key)) as usize % SLOTS
 }
 
-/// A node with no name for itself means the host that was asked.
+/// A node with no name for itself means the host that was asked. So does "?", a name that the node does not know.
 pub fn announced(host: &str, port: u16, asked: &Address) -> Address {
     match asked {
-        Address::Tcp(asked, _) if host.is_empty() => Address::Tcp(asked.clone(), port),
+        Address::Tcp(asked, _) if ["", "?"].contains(&host) => Address::Tcp(asked.clone(), port),
         _ => Address::Tcp(host.trim_matches(['[', ']']).to_owned(), port),
     }
 }
@@ -63,8 +64,7 @@ pub async fn survey(
     mut kept: Vec<Connection>,
 ) -> (Survey, Vec<Connection>) {
     let timing = settings.timing;
-    let mut answers: Vec<_> =
-        sources.iter().map(|source| Err(Fault::timeout(source, timing.connect))).collect();
+    let mut answers = vec![None; sources.len()];
     let ask = |(place, source): (usize, Endpoint)| {
         let found = kept.iter().position(|connection| connection.endpoint.address == source.address);
         let old = found.map(|found| kept.swap_remove(found));
@@ -82,18 +82,21 @@ pub async fn survey(
             (place, fresh.await)
         }
     };
-    let mut asking: FuturesUnordered<_> = sources.into_iter().enumerate().map(ask).collect();
+    let mut asking: FuturesUnordered<_> = sources.iter().cloned().enumerate().map(ask).collect();
     let mut deadline = Instant::now() + timing.connect.duration();
     kept.clear();
     while let Ok(Some((place, answer))) = timeout_at(deadline, asking.next()).await {
-        answers[place] = answer.map(|(map, connection)| {
+        answers[place] = Some(answer.map(|(map, connection)| {
             kept.push(connection);
-            let patience = if 2 * kept.len() >= answers.len() { timing.stagger } else { timing.stagger * 2 };
+            let patience = if 2 * kept.len() >= sources.len() { timing.stagger } else { timing.stagger * 2 };
             deadline = deadline.min(Instant::now() + patience.duration());
             map
-        });
+        }));
     }
-    (Survey(answers), kept)
+    let or_silence = |(answer, source): (Option<_>, _)| {
+        answer.unwrap_or_else(|| Err(Fault::timeout(source, timing.connect)))
+    };
+    (Survey(answers.into_iter().zip(&sources).map(or_silence).collect()), kept)
 }
 
 async fn ask(connection: &mut Connection, settings: &Settings) -> Result<Map, Fault> {
@@ -110,8 +113,13 @@ async fn ask_cluster(connection: &mut Connection) -> Result<Map, Fault> {
     let rows: Vec<Value> = connection.query(redis::cmd("CLUSTER").arg("SLOTS").take()).await?;
     let range = |row: &Value| {
         let [first, last, primary, ..] = row.as_sequence()? else { return None };
-        let [host, port, ..] = primary.as_sequence()? else { return None };
-        let host: Option<String> = from_redis_value_ref(host).ok()?;
+        let [host, port, more @ ..] = primary.as_sequence()? else { return None };
+        let mut host: Option<String> = from_redis_value_ref(host).ok()?;
+        if host.as_deref() == Some("?") {
+            let others: Option<HashMap<String, String>> =
+                more.get(1).and_then(|others| from_redis_value_ref(others).ok());
+            host = others.and_then(|mut others| others.remove("ip"));
+        }
         let address = announced(
             &host.unwrap_or_default(),
             from_redis_value_ref(port).ok()?,

@@ -74,7 +74,8 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(settings: Arc<Settings>, runtime: Handle) -> Self {
-        let task = Arc::new(AtomicWaker::new());
+        let task =
+            settings.login.passwords.as_ref().map(|passwords| passwords.task.clone()).unwrap_or_default();
         let timer = {
             let _context = runtime.enter();
             Box::pin(tokio::time::sleep_until(Instant::now()))
@@ -97,6 +98,11 @@ impl Driver {
     pub fn run(&mut self, now: Micros) {
         let waker = Waker::from(self.readiness.clone());
         let cx = &mut Context::from_waker(&waker);
+        if let Some(password) =
+            self.settings.login.passwords.as_ref().and_then(|passwords| passwords.fresh.lock().take())
+        {
+            self.links.iter_mut().for_each(|link| link.renew_login(&password));
+        }
         loop {
             self.readiness.due.store(false, SeqCst);
             if let Some(Poll::Ready(ended)) = self.lookup.as_mut().map(|lookup| lookup.poll_unpin(cx)) {
@@ -144,7 +150,8 @@ impl Driver {
                 Transmit::Send(id, batch, jobs) => {
                     let link = self.links.iter_mut().find(|link| link.id == id).expect("it was opened");
                     let Socket::Open(connection) = &mut link.socket else { unreachable!("it was opened") };
-                    let (commands, decoder) = link.encoder.encode(batch, jobs, &self.settings.prefix);
+                    let (commands, decoder) =
+                        link.encoder.encode(batch, jobs, &self.settings.prefix, self.settings.sharded);
                     // Set first, so that sending wakes no other thread: `run` is about to poll it here.
                     link.readiness.due.store(true, SeqCst);
                     connection.send(commands);
@@ -171,6 +178,15 @@ impl Driver {
 }
 
 impl Link {
+    fn renew_login(&mut self, password: &str) {
+        if let Socket::Open(connection) = &mut self.socket
+            && connection.endpoint.password.as_deref() != Some(password)
+        {
+            self.readiness.due.store(true, SeqCst);
+            connection.log_in(password.to_owned());
+        }
+    }
+
     fn poll(&mut self, dispatcher: &mut Dispatcher) {
         let Some(waker) = self.readiness.take() else { return };
         let cx = &mut Context::from_waker(&waker);
@@ -191,7 +207,7 @@ impl Link {
                     Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
                     Poll::Ready(Ok(replies)) => {
                         let decoder = self.decoders.pop_front().unwrap_or_default();
-                        Input::Replied(self.id, self.encoder.decode(&decoder, replies, &connection.endpoint))
+                        Input::Replied(self.id, decoder.decode(replies, &connection.endpoint))
                     }
                 },
             });

@@ -71,7 +71,15 @@ impl Fault {
     }
 
     pub fn timeout(endpoint: &Endpoint, waited: Micros) -> Self {
-        Self::new(Cause::Timeout, endpoint, format!("waited {} ms", waited.millis().0))
+        match endpoint.passwords.as_ref().is_some_and(|passwords| passwords.is_awaited()) {
+            true => Self::no_password(endpoint, format!("gave nothing within {} ms", waited.millis().0)),
+            false => Self::new(Cause::Timeout, endpoint, format!("waited {} ms", waited.millis().0)),
+        }
+    }
+
+    /// ts/diagnostics.ts knows it by its first words.
+    pub fn no_password(endpoint: &Endpoint, reason: String) -> Self {
+        Self::new(Cause::Password, endpoint, format!("the password function {reason}"))
     }
 
     pub fn strange_reply(endpoint: &Endpoint) -> Self {

@@ -1,5 +1,6 @@
 //! The requests that wait for Redis, and what it can say of one.
 
+use super::discovery::{SLOTS, slot};
 use super::fault::Fault;
 use super::settings::Address;
 use crate::algorithm::Algorithm;
@@ -28,6 +29,8 @@ pub struct Job {
     pub retries: u8,
     /// It follows an ASK, to a node that is importing its slot.
     pub asking: bool,
+    /// A server has not known its script. Behind a proxy, nothing else may reach that very server.
+    pub needs_source: bool,
     /// The node that has it, queued or in flight.
     pub node: Option<usize>,
     /// Set while it waits in that node's backlog.
@@ -39,8 +42,9 @@ pub struct Job {
 pub enum Verdict {
     Done(Reply),
     Failed,
-    /// Its bucket had ended, or the server did not know the script.
-    Retry,
+    /// Its bucket had ended.
+    Stale,
+    NoScript,
     TryAgain,
     CrossSlot,
     Moved(usize, Address),
@@ -89,6 +93,7 @@ impl Jobs {
             bucket_time,
             retries: 0,
             asking: false,
+            needs_source: false,
             node: None,
             position: None,
         })
@@ -141,9 +146,19 @@ pub struct Batch {
     pub weight: u64,
     /// Redis is sharded, so each entry is a script call of its own.
     pub sharded: bool,
+    /// Some services refuse a script that names no key.
+    pub probe_key: Option<Vec<u8>>,
 }
 
 impl Batch {
+    /// Its key is in a slot that the server `serves`. Each `serial` gives another, so that behind a proxy one dead
+    /// server does not fail every probe.
+    pub fn probe(prefix: &str, serial: u64, serves: impl Fn(usize) -> bool) -> Self {
+        let keys = || (serial..).map(|number| format!("{prefix}:probe{number}").into_bytes());
+        let probe_key = keys().take(SLOTS).find(|key| serves(slot(key))).or_else(|| keys().next());
+        Self { probe_key, ..Self::default() }
+    }
+
     /// The first job of each entry.
     pub fn entries<'a>(&self, jobs: &'a Jobs) -> Vec<&'a Job> {
         let firsts = self

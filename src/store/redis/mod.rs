@@ -9,12 +9,15 @@ mod connection;
 pub mod discovery;
 pub mod dispatcher;
 mod driver;
+pub mod endpoint;
 pub mod fault;
 pub mod job;
+pub mod password;
 pub mod scan;
 pub mod script;
 pub mod settings;
 mod tls;
+mod verifier;
 
 use super::{Event, Finished, Store};
 use crate::clock::{self, Micros};

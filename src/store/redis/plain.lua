@@ -8,7 +8,7 @@ local STALE, FAILED, REFUSED = -1, -2, -3
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local named, position = decode('<d', plan)
+local named, _, position = decode('<dd', plan)
 local out, written, faults, last = { now }, 1, nil, 0
 
 while position <= #plan do

@@ -8,6 +8,7 @@ use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
 use crate::key::Owner;
 use redis::{Cmd, FromRedisValue, Value};
+use std::time::Instant;
 use tokio::runtime::Runtime;
 
 /// Keys that one SCAN looks at. It holds Redis for under a millisecond.
@@ -15,6 +16,8 @@ const PAGE: usize = 1000;
 
 pub struct Scanner {
     settings: Settings,
+    map: Map,
+    connect_ms: f64,
     /// Every primary, with its cursor while there is more to scan.
     servers: Vec<(Connection, Option<u64>)>,
     runtime: Runtime,
@@ -37,32 +40,39 @@ async fn ask<T: FromRedisValue>(
     in_time(settings, &server.endpoint.clone(), server.query(command)).await
 }
 
-async fn primaries(settings: &Settings) -> Result<Vec<(Connection, Option<u64>)>, Fault> {
-    let (survey, _) = discovery::survey(settings, settings.seeds.clone(), Vec::new()).await;
-    let map = match survey.elect(&Map::new(), false) {
-        // A plain server has no CLUSTER command, or its user may not run it.
-        Err(fault) if settings.topology == Topology::Single && fault.cause.passes_a_probe() => {
-            discovery::whole(settings.seeds[0].address.clone())
-        }
-        elected => elected?,
-    };
-    let mut servers: Vec<(Connection, _)> = Vec::new();
-    for endpoint in map.into_iter().map(|(_, address)| settings.server(address)) {
-        if servers.iter().all(|(server, _)| server.endpoint.address != endpoint.address) {
-            servers.push((
-                in_time(settings, &endpoint, Connection::open(endpoint.clone(), settings)).await?,
-                Some(0),
-            ));
-        }
+async fn locate(settings: &Settings) -> Result<Map, Fault> {
+    let whole = discovery::whole(settings.seeds[0].address.clone());
+    // A proxy closes the connection at a command that it does not know.
+    if settings.sharded && settings.topology == Topology::Single {
+        return Ok(whole);
     }
-    Ok(servers)
+    match discovery::survey(settings, settings.seeds.clone(), Vec::new()).await.0.elect(&Map::new(), false) {
+        // A plain server has no CLUSTER command, or its user may not run it.
+        Err(fault) if settings.topology == Topology::Single && fault.cause.passes_a_probe() => Ok(whole),
+        elected => elected,
+    }
+}
+
+fn millis_since(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1000.0
 }
 
 impl Scanner {
     pub fn connect(settings: Settings) -> Result<Self, Fault> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|error| Fault::new(Cause::Unreachable, &settings.seeds[0], error))?;
-        Ok(Self { servers: runtime.block_on(primaries(&settings))?, settings, runtime })
+        let start = Instant::now();
+        let map = runtime.block_on(locate(&settings))?;
+        let lookup_ms = if settings.topology == Topology::Single { 0.0 } else { millis_since(start) };
+        let (mut servers, mut open_ms) = (Vec::<(Connection, _)>::new(), 0.0_f64);
+        for endpoint in map.iter().map(|(_, address)| settings.server(address.clone())) {
+            if servers.iter().all(|(server, _)| server.endpoint.address != endpoint.address) {
+                let (start, opening) = (Instant::now(), Connection::open(endpoint.clone(), &settings));
+                servers.push((runtime.block_on(in_time(&settings, &endpoint, opening))?, Some(0)));
+                open_ms = open_ms.max(millis_since(start));
+            }
+        }
+        Ok(Self { settings, map, servers, connect_ms: lookup_ms + open_ms, runtime })
     }
 
     /// The owners of some more keys, perhaps none, perhaps seen before. `None` when every server is done.
@@ -79,13 +89,26 @@ impl Scanner {
         Ok(Some(keys.iter().filter_map(|key| Owner::of_key(key, prefix)).collect()))
     }
 
-    /// Whether every primary runs the script.
-    pub fn probe(&mut self) -> Result<(), Fault> {
-        let probe = |(server, _): &mut (Connection, _)| {
-            let (mut commands, _) = Encoder::default().encode(&Batch::default(), &Jobs::default(), "");
-            self.runtime.block_on(ask::<Value>(&self.settings, server, commands.remove(0))).map(drop)
-        };
-        self.servers.iter_mut().try_for_each(probe)
+    /// Runs the script on every primary. It returns the furthest one's round trip, and how long connecting took.
+    pub fn probe(&mut self) -> Result<[f64; 2], Fault> {
+        let mut furthest = 0.0_f64;
+        for (server, _) in &mut self.servers {
+            let serves = |slot| {
+                self.map
+                    .iter()
+                    .any(|(slots, address)| slots.contains(&slot) && *address == server.endpoint.address)
+            };
+            let (probe, mut encoder) = (Batch::probe(&self.settings.prefix, 0, serves), Encoder::default());
+            let mut quickest = f64::INFINITY;
+            for _ in 0..3 {
+                let (start, (mut commands, _)) =
+                    (Instant::now(), encoder.encode(&probe, &Jobs::default(), "", false));
+                self.runtime.block_on(ask::<Value>(&self.settings, server, commands.remove(0)))?;
+                quickest = quickest.min(millis_since(start));
+            }
+            furthest = furthest.max(quickest);
+        }
+        Ok([furthest, self.connect_ms])
     }
 
     /// Each primary's address, with its answer to INFO if it gives one.

@@ -52,13 +52,13 @@ impl Lua {
         let ids = (0..times).map(|_| jobs.add(request.clone(), Micros::ZERO)).collect();
         jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
         let batch = Batch { jobs: ids, repeats: vec![times as u8], ..Batch::default() };
-        let (commands, decoder) = encoder.encode(&batch, &jobs, "rl");
+        let (commands, decoder) = encoder.encode(&batch, &jobs, "rl", false);
         let call: Vec<Vec<u8>> =
             redis::from_redis_value(redis::parse_redis_value(&commands[0].get_packed_command()).unwrap())
                 .unwrap();
         let (keys, arguments) = call[3..].split_at(str::from_utf8(&call[2]).unwrap().parse().unwrap());
         let reply = self.call(str::from_utf8(&call[1]).unwrap(), keys, arguments, now).unwrap();
-        let response = encoder.decode(&decoder, vec![reply], &Endpoint::parse("test").unwrap());
+        let response = decoder.decode(vec![reply], &Endpoint::parse("test").unwrap());
         assert!(response.server_fault.is_none() && response.key_fault.is_none(), "{response:?}");
         let done = |verdict| match verdict {
             Verdict::Done(reply) => reply,

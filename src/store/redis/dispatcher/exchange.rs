@@ -36,8 +36,11 @@ impl Dispatcher {
             node.note_sent(batch, now);
         }
         if !proven && node.flights.is_empty() {
-            transmit(Transmit::Send(link, &Batch::default(), &self.jobs));
-            node.note_sent(Batch::default(), now);
+            let probe = Batch::probe(&self.settings.prefix, serial, |slot| {
+                self.routing.slots[slot] == Some(index as u16)
+            });
+            transmit(Transmit::Send(link, &probe, &self.jobs));
+            node.note_sent(probe, now);
         }
     }
 
@@ -84,7 +87,10 @@ impl Dispatcher {
         match verdict {
             Verdict::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
             Verdict::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
-            Verdict::Retry => {}
+            Verdict::Stale => {}
+            Verdict::NoScript => {
+                self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.needs_source = true)
+            }
             Verdict::TryAgain => pauses = true,
             Verdict::CrossSlot => self.sharded = true,
             Verdict::Ask(address) => importer = Some(self.cluster_node(address)),
@@ -156,6 +162,19 @@ impl Dispatcher {
                     Link::Opening { since, .. } if since + timing.silence <= now => {
                         let fault = Fault::timeout(&node.endpoint, timing.timeout);
                         self.fail_node(index, Breaker::Open, fault);
+                    }
+                    // Connecting has used up its time. If that went untold, a short-lived process would never count.
+                    Link::Open { proven: false, .. }
+                        if job.retries == 0
+                            && node.breaker.is_closed()
+                            && node.load.failure(job.since) == Failure::Outage =>
+                    {
+                        let event = node.breaker.fail(
+                            Breaker::HalfOpen,
+                            Fault::timeout(&node.endpoint, timing.timeout),
+                            now,
+                        );
+                        self.report(event);
                     }
                     _ => failure = node.load.failure(job.since),
                 }

@@ -86,7 +86,7 @@ impl Dispatcher {
             nodes: Slab::new(),
             routing: Routing::new(),
             cluster,
-            sharded: cluster,
+            sharded: cluster || settings.sharded,
             links_opened: 0,
             events: Vec::new(),
             key_fault_at: Micros::ZERO,

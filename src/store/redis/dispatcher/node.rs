@@ -128,15 +128,22 @@ impl Node {
         now: Micros,
     ) -> Option<Batch> {
         let size = self.queue.len().min(BATCH_JOBS);
-        let mut batch =
-            Batch { jobs: Vec::with_capacity(size), repeats: Vec::with_capacity(size), weight: 0, sharded };
+        let mut batch = Batch {
+            jobs: Vec::with_capacity(size),
+            repeats: Vec::with_capacity(size),
+            weight: 0,
+            sharded,
+            probe_key: None,
+        };
         self.gathered = (0, 0);
         while let Some((id, busy_client)) = self.queue.peek().filter(|_| batch.jobs.len() < BATCH_JOBS) {
             let Some(job) = jobs.pending.get(id) else {
                 self.queue.pop();
                 continue;
             };
-            if !self.load.is_in_time(job.since, timing, now) {
+            if matches!(self.link, Link::Open { proven: true, .. })
+                && !self.load.is_in_time(job.since, timing, now)
+            {
                 self.queue.pop();
                 jobs.finish(id, Err(self.load.failure(job.since)), now);
                 continue;
