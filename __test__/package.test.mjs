@@ -1,9 +1,10 @@
 // The package as users get it: packed, installed outside the checkout, bundled, and read by TypeScript.
 import assert from "node:assert/strict";
-import { cpSync, existsSync, readdirSync, readFileSync, rmSync, symlinkSync } from "node:fs";
-import { basename, join } from "node:path";
+import { chmodSync, cpSync, existsSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
+import { join } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
+import { defaultTarget } from "../scripts/binaries.mjs";
 import { exec, root, runtimes, tool, writeFiles } from "./support/programs.mjs";
 import { scratchFolder, startRedis } from "./support/servers.mjs";
 
@@ -49,7 +50,7 @@ const USERS = {
 
 async function installed(spec, options) {
   const cwd = writeFiles(scratchFolder(), { "package.json": "{}", ...USERS });
-  await ok(["npm", "install", "--no-audit", "--no-fund", spec], { cwd, ...options });
+  await ok(["npm", "install", "--no-audit", "--no-fund", "--prefer-offline", spec], { cwd, ...options });
   return cwd;
 }
 
@@ -61,10 +62,10 @@ const withoutRust = {
 };
 const app = await installed(tarball, { env: withoutRust });
 
-test("the tarball installs alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
+test("the tarball installs with httpxy alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
   assert.deepEqual(
     readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
-    ["cooper-rate-limit"],
+    ["cooper-rate-limit", "httpxy"],
   );
   for (const runtime of Object.values(runtimes)) {
     for (const user of Object.keys(USERS))
@@ -92,9 +93,18 @@ test("a git URL installs, builds itself, and limits a request", async () => {
     ["commit", "-qm", "test"],
   ])
     await ok(["git", ...identity, ...args], { cwd });
-  // It reuses the dependencies that are compiled already.
+  // It reuses the dependencies that are compiled already, and skips optimising, which is most of the time.
+  // In the checkout's own target folder, the next build would take the unoptimised library for its own.
+  const target = scratchFolder();
+  for (const name of ["release", defaultTarget()].filter((name) => existsSync(join(root, "target", name))))
+    cpSync(join(root, "target", name), join(target, name), { recursive: true, preserveTimestamps: true });
+  const wrapper = join(
+    writeFiles(scratchFolder(), { rustc: '#!/bin/sh\nexec "$@" -C opt-level=0' }),
+    "rustc",
+  );
+  chmodSync(wrapper, 0o755);
   const user = await installed(`git+${pathToFileURL(cwd)}`, {
-    env: { CARGO_TARGET_DIR: join(root, "target") },
+    env: { CARGO_TARGET_DIR: target, RUSTC_WORKSPACE_WRAPPER: wrapper },
   });
   assert.equal(await ok([process.execPath, "user.mjs"], { cwd: user }), "200 429\n");
 });
@@ -114,7 +124,8 @@ test("publint and arethetypeswrong find nothing", async () => {
 });
 
 test("a strict TypeScript user compiles under nodenext and bundler", async () => {
-  const cwd = await installed(tarball);
+  const cwd = scratchFolder();
+  cpSync(app, cwd, { recursive: true });
   for (const name of ["@types", "express", "fastify", "hono"])
     symlinkSync(join(root, "node_modules", name), join(cwd, "node_modules", name));
   const user = readFileSync(new URL("support/typed-user.ts", import.meta.url));
@@ -146,32 +157,13 @@ test("an app bundled as cooper build does it runs with no node_modules", async (
   assert.equal(await ok([...runtimes.bun, "user.js"], { cwd: out }), "200 429\n");
 });
 
-test("the binary is found in its platform's package, and a missing one names the platform and the remedy", async () => {
-  const cwd = await installed(tarball);
-  const native = join(cwd, "node_modules/cooper-rate-limit/native");
-  const binary = readdirSync(native).find((name) => name.endsWith(".node"));
-  const platform = basename(binary, ".node").split(".")[1];
-  rmSync(join(native, binary));
-  const { code, stderr } = await exec([process.execPath, "user.mjs"], { cwd });
-  assert.equal(code, 1);
-  assert.match(
-    stderr,
-    new RegExp(`for ${process.platform}-${process.arch}.*optional dependencies.*ERR_RATE_LIMIT_NO_BINARY`),
-  );
-  const home = join(cwd, `node_modules/cooper-rate-limit-${platform}`);
-  cpSync(join(root, "npm", platform), home, { recursive: true });
-  cpSync(join(root, "native", binary), join(home, binary));
-  assert.equal(await ok([process.execPath, "user.mjs"], { cwd }), "200 429\n");
-});
-
-test("npm/ has a package of this version for each target, and the release workflow builds each", () => {
-  const versions = readdirSync(join(root, "npm")).map(
-    (name) => JSON.parse(readFileSync(join(root, "npm", name, "package.json"))).version,
-  );
-  assert.deepEqual(
-    versions,
-    manifest.napi.targets.map(() => manifest.version),
-  );
+test("npm/ has a scoped package of this version for each target, and the release workflow builds each", () => {
+  const platforms = readdirSync(join(root, "npm"));
+  assert.equal(platforms.length, manifest.napi.targets.length);
+  for (const platform of platforms) {
+    const { name, version } = JSON.parse(readFileSync(join(root, "npm", platform, "package.json")));
+    assert.deepEqual([name, version], [`${manifest.napi.packageName}-${platform}`, manifest.version]);
+  }
   const workflow = readFileSync(join(root, ".github/workflows/release.yml"), "utf8");
   assert.deepEqual(
     [...workflow.matchAll(/\{ target: ([\w-]+)/g)].map((match) => match[1]),

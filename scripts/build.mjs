@@ -1,11 +1,30 @@
 // Builds the release addon and the JS. Arguments go to `napi build`, as in `--target <triple>`.
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { parseArgs } from "node:util";
+import { binaryFor, currentRecord, defaultTarget, record, sourceHash } from "./binaries.mjs";
 import { install, root, run } from "./run.mjs";
 
+async function buildAddon(args) {
+  const options = {
+    target: { type: "string", short: "t" },
+    "cross-compile": { type: "boolean", short: "x" },
+  };
+  const { values } = parseArgs({ args, options, strict: false });
+  const binary = await binaryFor(values.target ?? defaultTarget());
+  const [source, loader] = [sourceHash(), ["binding.js", "binding.d.ts"]];
+
+  // `npm pack` runs this script. A plain build would swap a binary for glibc 2.17 for one that needs this machine's.
+  const keep = currentRecord(binary, source)?.cross && loader.every((name) => currentRecord(name, source));
+  if (args.length === 0 && keep) return console.error(`Keeping ${binary}, cross-built from this source.`);
+
+  const output = ["--output-dir", "native", "--js", "binding.js", "--dts", "binding.d.ts", "--no-const-enum"];
+  run("napi", ["build", "--release", "--platform", ...output, ...args, "--", "--locked"]);
+  record([binary, ...loader], { source, cross: values["cross-compile"] === true });
+}
+
 install();
-const binding = ["--output-dir", "native", "--js", "binding.js", "--dts", "binding.d.ts", "--no-const-enum"];
-run("napi", ["build", "--release", "--platform", ...binding, ...process.argv.slice(2), "--", "--locked"]);
+await buildAddon(process.argv.slice(2));
 rmSync(join(root, "dist"), { recursive: true, force: true });
 run("tsc", []);
 

@@ -25,30 +25,37 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          # The cross toolchain links against glibc 2.17, so the binary loads on old distributions too.
-          - { target: x86_64-unknown-linux-gnu, os: ubuntu-24.04, flags: --use-napi-cross }
-          - { target: aarch64-unknown-linux-gnu, os: ubuntu-24.04-arm, flags: --use-napi-cross }
-          - { target: x86_64-unknown-linux-musl, os: ubuntu-24.04, flags: --cross-compile, musl: true }
-          - { target: aarch64-unknown-linux-musl, os: ubuntu-24.04-arm, flags: --cross-compile, musl: true }
-          - { target: x86_64-apple-darwin, os: macos-15-intel, flags: "" }
-          - { target: aarch64-apple-darwin, os: macos-15, flags: "" }
-          - { target: x86_64-pc-windows-msvc, os: windows-2022, flags: "" }
+          - { target: x86_64-unknown-linux-gnu, os: ubuntu-24.04 }
+          - { target: aarch64-unknown-linux-gnu, os: ubuntu-24.04-arm }
+          - { target: x86_64-unknown-linux-musl, os: ubuntu-24.04, musl: true }
+          - { target: aarch64-unknown-linux-musl, os: ubuntu-24.04-arm, musl: true }
+          - { target: x86_64-apple-darwin, os: macos-15-intel }
+          - { target: aarch64-apple-darwin, os: macos-15 }
+          - { target: x86_64-pc-windows-msvc, os: windows-2022 }
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4
         with:
           node-version: 22
-      - run: rustup target add ${{ matrix.target }}
-      - if: matrix.musl
-        run: pipx install --include-deps cargo-zigbuild
-      - if: matrix.musl
-        uses: mlugg/setup-zig@v2
       - run: npm ci --ignore-scripts
-      - run: node scripts/build.mjs --target ${{ matrix.target }} ${{ matrix.flags }}
-        env:
-          # ring's Arm assembly needs this with the cross toolchain's old compiler.
-          CFLAGS_aarch64_unknown_linux_gnu: -D__ARM_ARCH=8
+      - if: runner.os == 'Linux'
+        uses: mlugg/setup-zig@v2
+        with:
+          version: 0.15.2
+      - if: runner.os == 'Linux'
+        run: |
+          pipx install cargo-zigbuild
+          npm run build:linux -- ${{ matrix.target }}
+      - if: runner.os != 'Linux'
+        run: |
+          rustup target add ${{ matrix.target }}
+          node scripts/build.mjs --target ${{ matrix.target }}
+      - name: The binary must need no glibc after 2.17
+        if: endsWith(matrix.target, '-gnu')
+        run: |
+          newest="$(objdump -T native/*.node | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -1)"
+          printf '%s\n' "$newest" GLIBC_2.17 | sort -V --check
       - if: ${{ !matrix.musl }}
         run: node --test __test__/smoke.test.mjs
       - if: matrix.musl
@@ -63,25 +70,32 @@ jobs:
     if: github.event_name == 'push'
     needs: [test, build]
     runs-on: ubuntu-24.04
+    permissions:
+      contents: read
+      # For npm's trusted publishing, which takes the place of a token.
+      id-token: write
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4
         with:
-          node-version: 22
+          # Its npm is 11.5.1 or later, as trusted publishing needs.
+          node-version: 24
       - name: The tag must be the package's version
         run: test "v$(node -p 'require("./package.json").version')" = "$GITHUB_REF_NAME"
-      - run: npm ci
+      - run: npm ci --ignore-scripts
+      - run: npm run build
       - uses: actions/download-artifact@v4
         with:
           path: artifacts
       - run: npx napi artifacts --output-dir artifacts --npm-dir npm
-      - name: Publish the platform packages, then the main one without a binary
-        env:
-          NPM_TOKEN: ${{ secrets.NPM_TOKEN }}
+      - name: Name this repository in each package, since npm checks it against the provenance
         run: |
-          registry="$(npm config get registry)"
-          npm config set "${registry#https:}:_authToken" "$NPM_TOKEN"
+          for folder in . npm/*; do
+            (cd "$folder" && npm pkg set repository.type=git "repository.url=git+$GITHUB_SERVER_URL/$GITHUB_REPOSITORY.git")
+          done
+      - name: Publish the platform packages, then the main one without a binary
+        run: |
           npx napi pre-publish --tag-style npm --no-gh-release
-          rm native/*.node
-          npm pkg delete scripts.prepare
+          rm native/*.node native/built.json
+          npm pkg delete scripts.prepack scripts.prepare
           npm publish
