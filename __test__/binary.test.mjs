@@ -96,7 +96,7 @@ test("a process with addons turned off is told so", async () => {
 
 test("each entry point bundles for an edge runtime, and says there that it cannot run", async () => {
   const { cwd } = app();
-  const entries = ["", "/node", "/fastify", "/hono"];
+  const entries = ["", "/node", "/fastify", "/hono", "/koa", "/fetch"];
   const imports = entries.map((entry, i) => `import * as entry${i} from "cooper-rate-limit${entry}";`);
   writeFiles(cwd, {
     "edge.mjs": `${imports.join("")} found.push(${entries.map((_, i) => `entry${i}`).join()});`,

@@ -6,6 +6,7 @@ import { test } from "node:test";
 import { rateLimit, redisStore } from "cooper-rate-limit";
 import { roomInWindow, stderrOf } from "./support/kit.mjs";
 import { root, script } from "./support/programs.mjs";
+import { startRedis } from "./support/servers.mjs";
 
 const read = (name) => readFileSync(join(root, name), "utf8");
 
@@ -33,16 +34,20 @@ const serving = (middleware) => `
     return statuses.join(" ");
   }`;
 
-test("the login recipe locks an account after five failures, until a password reset", async () => {
+test("the login recipe locks an account after five failures, which a reset or a right password clears", async () => {
   const body = `${serving("recipe.protectLogin")}
     const [right, wrong] = [{ email: "a@b.c" }, { email: " A@b.c", wrong: true }];
     const before = [await post(...Array(6).fill(right)), await post(...Array(6).fill(wrong), right, { email: "x@y.z" })];
-    await recipe.afterPasswordReset("a@b.c");
-    return [...before, await post(right)];`;
+    await recipe.clearFailures("a@b.c");
+    await post(...Array(4).fill(wrong));
+    const loggedIn = await post(right);
+    await recipe.clearFailures(right.email);
+    return [...before, loggedIn, await post(...Array(5).fill(wrong))];`;
   assert.deepEqual(await withRecipe("Login protection", body), [
     "200 200 200 200 200 200",
     "401 401 401 401 401 429 429 200",
     "200",
+    "401 401 401 401 401",
   ]);
 });
 
@@ -58,6 +63,29 @@ test("the weighted recipe lets a small batch pass where a large one does not", a
   await roomInWindow(3_600_000, 5000);
   const body = `${serving("recipe.byItems")} return post(...[80, 30, 20, 0].map((count) => ({ items: Array(count).fill(0) })));`;
   assert.equal(await withRecipe("Weighted requests", body), "200 429 200 429");
+});
+
+test("the CORS recipe spends nothing on preflights, and its refusal can be read", async () => {
+  const body = `${serving("recipe.api")}
+    app.options("/", recipe.api);
+    const ask = (method) => fetch("http://127.0.0.1:" + server.address().port, { method, headers: { origin: "https://app.example", "content-type": "application/json" }, body: "{}" });
+    for (let n = 0; n < 3; n++) await ask("OPTIONS");
+    return [await post({}, {}, {}), (await ask("POST")).headers.get("access-control-allow-origin")];`;
+  assert.deepEqual(await withRecipe("CORS", body, { packages: ["express", "cors"] }), [
+    "200 200 429",
+    "https://app.example",
+  ]);
+});
+
+test("the recipe for several processes gives them one budget", async (t) => {
+  const redis = await startRedis();
+  t.after(redis.stop);
+  const before = `process.env.REDIS_SOCKET = "${redis.socket}";`;
+  const worker = () =>
+    withRecipe("Several processes on one machine", `${serving("recipe.shared")} return post({}, {});`, {
+      before,
+    });
+  assert.deepEqual([await worker(), await worker()], ["200 200", "200 429"]);
 });
 
 const TRAFFIC = `

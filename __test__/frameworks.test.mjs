@@ -5,27 +5,12 @@ import { createServer, request } from "node:http";
 import * as http2 from "node:http2";
 import { connect } from "node:net";
 import { after, describe, test } from "node:test";
-import { createAdaptorServer } from "@hono/node-server";
 import { rateLimit as forCooper, redisStore } from "cooper-rate-limit";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
-import { rateLimit as forHono } from "cooper-rate-limit/hono";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
-import express5 from "express";
-import express4 from "express4";
 import Fastify from "fastify";
-import { Hono } from "hono";
-import {
-  codesIn,
-  freshName,
-  gate,
-  inTurn,
-  LONG,
-  limiterOn,
-  quickly,
-  sleep,
-  stderrOf,
-  together,
-} from "./support/kit.mjs";
+import { frameworks, startSite } from "./support/frameworks.mjs";
+import { codesIn, freshName, gate, inTurn, LONG, limiterOn, quickly, together } from "./support/kit.mjs";
 import { script } from "./support/programs.mjs";
 import { startRedis, until } from "./support/servers.mjs";
 
@@ -33,88 +18,9 @@ const redis = await startRedis();
 const store = redisStore({ url: redis.url, timeout: "10s" });
 after(() => store.close().then(redis.stop));
 
-const ofNode = { rateLimit: forNode, header: (req, name) => req.headers[name] };
-const ofExpress = (express) => ({
-  ...ofNode,
-  ownTrust: true,
-  serve(limiters, handle, trusting) {
-    const app = express().set("trust proxy", trusting ? 1 : false);
-    app.use(...limiters, async (req, res) => res.status(await handle(req.url)).end());
-    return createServer(app.use((error, _req, res, _next) => res.status(500).end(error.code)));
-  },
-});
-
-/** `serve` mounts the limiters before a handler that answers with the status that `handle` gives. */
-const frameworks = {
-  "node:http": {
-    ...ofNode,
-    serve: (limiters, handle) =>
-      createServer((req, res) => {
-        const step = (place) => async (error) => {
-          if (error) res.writeHead(500).end(error.code);
-          else if (place < limiters.length) limiters[place](req, res, step(place + 1));
-          else res.writeHead(await handle(req.url)).end();
-        };
-        step(0)();
-      }),
-  },
-  "Express 4": ofExpress(express4),
-  "Express 5": ofExpress(express5),
-  Fastify: {
-    ...ofNode,
-    rateLimit: forFastify,
-    ownTrust: true,
-    async serve(limiters, handle, trusting) {
-      const app = Fastify({ trustProxy: trusting ? "127.0.0.1" : false });
-      for (const limiter of limiters) app.addHook("onRequest", limiter);
-      app.get("/*", async (req, reply) => reply.code(await handle(req.url)).send());
-      app.setErrorHandler((error, _, reply) => reply.code(500).send(error.code));
-      return (await app.ready()).server;
-    },
-  },
-  Hono: {
-    rateLimit: forHono,
-    header: (c, name) => c.req.header(name),
-    serve(limiters, handle) {
-      const app = new Hono().use(...limiters).onError((error, c) => c.text(error.code ?? "", 500));
-      app.get("*", async (c) => new Response(null, { status: await handle(c.req.path) }));
-      return createAdaptorServer({ fetch: app.fetch });
-    },
-  },
-};
-
-for (const [title, { rateLimit, header, serve, ownTrust }] of Object.entries(frameworks)) {
-  /** The path is /status, /status/delay, or /status/held, which is answered once `held` is opened. */
-  async function site(t, list, trusting) {
-    const [handled, held] = [[], gate()];
-    const limiters = [list]
-      .flat()
-      .map((options) =>
-        rateLimit({ store, ...(options.limits ? {} : { window: LONG, max: 2 }), ...options }),
-      );
-    async function handle(path) {
-      const [, status, delay = 0] = path.split("/");
-      handled.push(path);
-      await (delay === "held" ? held.wait() : sleep(Number(delay)));
-      return Number(status);
-    }
-    const server = await serve(limiters, handle, trusting);
-    await once(server.listen(0, "127.0.0.1"), "listening");
-    t.after(() => server.close().closeAllConnections());
-    const url = `http://127.0.0.1:${server.address().port}`;
-    async function get(path = "/200", headers = {}) {
-      const response = await fetch(url + path, { headers, redirect: "manual" });
-      return {
-        status: response.status,
-        headers: Object.fromEntries(response.headers),
-        body: await response.text(),
-      };
-    }
-    const statuses = (...paths) => inTurn(paths.length, async (n) => (await get(`/${paths[n]}`)).status);
-    const withHeader = (name, ...values) =>
-      inTurn(values.length, async (n) => (await get("/200", { [name]: values[n] })).status);
-    return { url, server, get, statuses, withHeader, handled, held, stderr: stderrOf(t) };
-  }
+for (const [title, framework] of Object.entries(frameworks)) {
+  const { header, ownTrust } = framework;
+  const site = (t, list, trusting) => startSite(t, framework, store, list, trusting);
 
   describe(title, () => {
     test("a refusal is the page's response, and the handler does not run", async (t) => {

@@ -126,7 +126,7 @@ test("publint and arethetypeswrong find nothing", async () => {
 test("a strict TypeScript user compiles under nodenext and bundler", async () => {
   const cwd = scratchFolder();
   cpSync(app, cwd, { recursive: true });
-  for (const name of ["@types", "express", "fastify", "hono"])
+  for (const name of ["@types", "express", "fastify", "hono", "koa"])
     symlinkSync(join(root, "node_modules", name), join(cwd, "node_modules", name));
   const user = readFileSync(new URL("support/typed-user.ts", import.meta.url));
   writeFiles(cwd, { "user.mts": user, "user.cts": user });

@@ -10,7 +10,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// Charges every tier its cost, or none.
-    Acquire(PerTier<Claim>),
+    Acquire(PerTier<Claim>, OnRefusal),
     /// Tells whether such an acquire would be admitted, and changes nothing.
     Peek(PerTier<Claim>),
     /// Corrects what an acquire took.
@@ -19,6 +19,13 @@ pub enum Command {
     Block { span: Millis, claims: PerTier<Claim> },
     /// Forgets the client. `number` counts the store's resets, this one included.
     Reset { number: u64 },
+}
+
+/// Whether a refusal starts the policy's lockout. It does not for a waiter, or while charges may yet be refunded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnRefusal {
+    Lock,
+    Nothing,
 }
 
 /// Each command's reply, with the state that it left.
@@ -74,6 +81,8 @@ pub struct Limiter {
     pub on_store_error: OnStoreError,
     /// For the command line: a lock shows in the wait alone, and does not hide what is counted.
     pub sees_past_locks: bool,
+    /// For the `RateLimit` header: its decisions also tell when each tier next gains budget.
+    pub tells_refills: bool,
 }
 
 /// A command about one client of one limiter.
@@ -89,6 +98,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// How long a refusal of it locks the client out for, if at all.
+    pub fn lockout(&self) -> Option<Millis> {
+        self.policy().lockout.filter(|_| matches!(self.command, Command::Acquire(_, OnRefusal::Lock)))
+    }
+
     pub fn policy(&self) -> &Policy {
         &self.limiter.scope.policy
     }
@@ -99,7 +113,7 @@ impl Command {
     #[inline]
     pub fn claims(&self) -> &[Claim] {
         match self {
-            Self::Acquire(claims) | Self::Peek(claims) | Self::Block { claims, .. } => claims,
+            Self::Acquire(claims, _) | Self::Peek(claims) | Self::Block { claims, .. } => claims,
             Self::Settle(_) | Self::Reset { .. } => &[],
         }
     }

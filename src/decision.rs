@@ -21,6 +21,8 @@ pub struct Figures {
     pub remaining: u64,
     pub reset: Millis,
     pub wait: Millis,
+    /// Until one more unit is left. 0 unless the limiter `tells_refills`.
+    pub refill: Millis,
 }
 
 impl Reading {
@@ -93,6 +95,15 @@ impl Reading {
         self.exact_wait(usage, terms).unwrap_or_else(|| usage.reset(terms.window, self.at))
     }
 
+    pub fn refill(&self, usage: &Usage, terms: Terms) -> Millis {
+        let remaining = terms.capacity.saturating_sub(usage.used(terms.window, self.at));
+        if remaining == terms.capacity {
+            Millis::ZERO
+        } else {
+            self.wait(usage, Terms { cost: remaining + 1, ..terms })
+        }
+    }
+
     /// One tier's figures after a check.
     #[inline]
     pub fn figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
@@ -115,6 +126,7 @@ impl Reading {
             remaining: terms.capacity.saturating_sub(usage.used(terms.window, self.at)),
             reset: usage.reset(terms.window, self.at),
             wait: if allowed { Millis::ZERO } else { self.wait(usage, terms) },
+            refill: Millis::ZERO,
         }
     }
 }

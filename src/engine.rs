@@ -53,6 +53,8 @@ pub struct Engine<A> {
     /// `None` for a store in this process, which cannot fail and is as quick as a cache.
     backup: Option<Backup>,
     resets: Table<Reset>,
+    /// The number of the reset that cleared every client.
+    cleared: u64,
     pending: usize,
     out: Output<A>,
     events: Vec<Event>,
@@ -88,6 +90,7 @@ impl<A: Answers> Engine<A> {
             store,
             backup: local.map(|local| Backup { refusals: Refusals::new(), local }),
             resets: Table::new(MAX_RESETS),
+            cleared: 0,
             pending: 0,
             out: Output { answers, counts: Counts::default() },
             events: Vec::new(),
@@ -145,20 +148,31 @@ impl<A: Answers> Engine<A> {
         }
     }
 
+    /// Forgets all that this process holds, as the reset with this number.
+    pub fn clear(&mut self, number: u64) {
+        self.cleared = number;
+        self.store.forget();
+        if let Some(backup) = &mut self.backup {
+            backup.local.forget();
+            backup.refusals.forget();
+        }
+    }
+
     /// Notes a reset. True for a settlement whose charge a reset has wiped: it would free someone else's.
     #[inline]
     fn is_voided(&mut self, request: &Request, now: Millis) -> bool {
         match request.command {
             Command::Settle(ref settlement) => {
                 let is_later = |reset: &mut Reset| reset.number > settlement.receipt.resets;
-                self.resets.update(request.id, now, is_later).unwrap_or(false)
+                self.cleared > settlement.receipt.resets
+                    || self.resets.update(request.id, now, is_later).unwrap_or(false)
             }
             Command::Reset { number } => {
                 self.resets.remove(request.id);
                 self.resets.insert(request.id, Reset { number, expires: now + RESETS_KEPT_FOR }, now);
                 false
             }
-            Command::Acquire(_) | Command::Peek(_) | Command::Block { .. } => false,
+            Command::Acquire(..) | Command::Peek(_) | Command::Block { .. } => false,
         }
     }
 
@@ -180,7 +194,7 @@ impl Backup {
     #[inline]
     fn answer_early(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) -> bool {
         match &request.command {
-            Command::Acquire(_) => {
+            Command::Acquire(..) => {
                 return self
                     .refusals
                     .recent(request, now, |known| out.decide(request, false, known, Source::Cache));
@@ -200,7 +214,7 @@ impl Backup {
     fn stand_in(&mut self, request: &Request, failure: Failure, now: Micros, out: &mut Output<impl Answers>) {
         self.refusals.failed(request);
         match request.command {
-            Command::Acquire(_) | Command::Peek(_) => return self.check(request, failure, now, out),
+            Command::Acquire(..) | Command::Peek(_) => return self.check(request, failure, now, out),
             Command::Settle(_) => {}
             Command::Block { span, .. } => {
                 self.refusals.block(request, span, now);
@@ -254,7 +268,7 @@ impl<A: Answers> Output<A> {
 
     #[inline]
     fn decide(&mut self, request: &Request, allowed: bool, reading: &Reading, source: Source) {
-        if let Command::Acquire(_) = request.command {
+        if let Command::Acquire(..) = request.command {
             self.counts.checks += 1;
             self.counts.refusals += u64::from(!allowed);
             self.counts.cache_hits += u64::from(source == Source::Cache);
@@ -264,6 +278,9 @@ impl<A: Answers> Output<A> {
         let tiers = reading.tiers(request.policy(), request.command.claims());
         let figures = tiers.map(|(usage, terms)| match request.limiter.sees_past_locks {
             true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
+            false if request.limiter.tells_refills => {
+                Figures { refill: reading.refill(usage, terms), ..reading.figures(usage, terms, allowed) }
+            }
             false => reading.figures(usage, terms, allowed),
         });
         self.answers.decided(request, allowed, source, reading.at, figures);

@@ -52,7 +52,7 @@ impl Refusal {
     fn refuses_exactly(&self, request: &Request) -> bool {
         let (reading, policy) = (&self.reading, request.policy());
         // Redis must see the refusal that starts a lockout.
-        if policy.lockout.is_some() && reading.locked_until == Millis::ZERO {
+        if request.lockout().is_some() && reading.locked_until == Millis::ZERO {
             return false;
         }
         let longest =
@@ -90,6 +90,10 @@ impl Refusals {
         Self { table: Table::new(CAPACITY), freeing: HashMap::new() }
     }
 
+    pub fn forget(&mut self) {
+        self.table = Table::new(CAPACITY);
+    }
+
     /// Hands `refuse` a reading that refuses this check, if a trusted one does.
     #[inline]
     pub fn recent(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
@@ -108,7 +112,7 @@ impl Refusals {
     /// A request is on its way to Redis. Only a reset lifts anything before its reply has come.
     pub fn sent(&mut self, request: &Request, now: Micros) {
         match request.command {
-            Command::Acquire(_) | Command::Peek(_) => return,
+            Command::Acquire(..) | Command::Peek(_) => return,
             Command::Block { .. } => {}
             Command::Settle(_) => *self.freeing.entry(request.id).or_default() += 1,
             Command::Reset { .. } => {
@@ -153,7 +157,7 @@ impl Refusals {
 
     fn landed(&mut self, request: &Request) {
         match request.command {
-            Command::Acquire(_) | Command::Peek(_) | Command::Block { .. } => return,
+            Command::Acquire(..) | Command::Peek(_) | Command::Block { .. } => return,
             Command::Settle(_) => {}
             Command::Reset { .. } => self.table.remove(request.id),
         }

@@ -9,7 +9,14 @@ use std::sync::Arc;
 pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
     let places = (0..policy.tiers.len()).collect();
     let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
-    Arc::new(Limiter { scope, places, ipv6_subnet: 56, on_store_error, sees_past_locks: false })
+    Arc::new(Limiter {
+        scope,
+        places,
+        ipv6_subnet: 56,
+        on_store_error,
+        sees_past_locks: false,
+        tells_refills: true,
+    })
 }
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` picks others.

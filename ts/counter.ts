@@ -1,6 +1,6 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
 import { decisions } from "./diagnostics.js";
-import { RateLimitError, shown, tooLarge, warnOnce } from "./errors.js";
+import { closed, shown, tooLarge, warnOnce } from "./errors.js";
 import type { Limit } from "./options/limit.js";
 import type { Answer } from "./queue.js";
 import { Receipt } from "./receipt.js";
@@ -45,6 +45,7 @@ export class Counter implements Target {
   readonly index: number;
   readonly tierCount: number;
   readonly listed: boolean;
+  readonly tellsRefills: boolean;
   readonly name: string;
   /** Equal for counters that share a budget, if their store is the same. */
   readonly scope: string;
@@ -55,9 +56,17 @@ export class Counter implements Target {
     name: Name,
     readonly shadow = false,
   ) {
-    const { policy, ipv6Subnet, onStoreError, seesPastLocks } = limit;
+    const { policy, ipv6Subnet, onStoreError, seesPastLocks, tellsRefills = false } = limit;
+    this.tellsRefills = tellsRefills;
     this.store = limit.store;
-    this.index = this.store.queue.addLimiter(this, { name, policy, ipv6Subnet, onStoreError, seesPastLocks });
+    this.index = this.store.queue.addLimiter(this, {
+      name,
+      policy,
+      ipv6Subnet,
+      onStoreError,
+      seesPastLocks,
+      tellsRefills,
+    });
     this.tierCount = policy.tiers.length;
     this.listed = limit.listed;
     this.name = displayName(name);
@@ -70,13 +79,18 @@ export class Counter implements Target {
     return new Counter(limit, { text, derived: false }, shadow);
   }
 
-  consume(form: Form, key: string, cost: number, max: readonly number[]): Promise<Decision> {
-    const decided = this.#check(Acquire, form, key, cost, max);
+  consume(form: Form, key: string, cost: number, max: readonly number[], locks = true): Promise<Decision> {
+    const decided = this.#check(Acquire, form, key, cost, max, locks);
     return decisions.hasSubscribers ? this.#published(decided, cost) : decided;
   }
 
+  /** Starts the lockout that an earlier refusal held back, if that check would still be refused. */
+  async lockIfSpent(form: Form, key: string, cost: number, max: readonly number[]): Promise<void> {
+    await Counter.refund(await this.#check(Acquire, form, key, cost, max, true));
+  }
+
   peek(form: Form, key: string, max: readonly number[]): Promise<Decision> {
-    return this.#check(Peek, form, key, 1, max);
+    return this.#check(Peek, form, key, 1, max, false);
   }
 
   block(form: Form, key: string, span: number, max: readonly number[]): Promise<boolean> {
@@ -104,14 +118,14 @@ export class Counter implements Target {
     key: string,
     cost: number,
     max: readonly number[],
+    locks: boolean,
   ): Promise<Decision> {
     const { resets } = this.store.queue;
-    return this.#send({ command, target: this, form, key, cost, max, resets, ends: 0, local: false });
+    return this.#send({ command, target: this, form, key, cost, max, locks, resets, ends: 0, local: false });
   }
 
   #send<Result extends Answer>(request: Request): Promise<Result> {
-    if (this.store.closed)
-      return Promise.reject(new RateLimitError("ERR_RATE_LIMIT_CLOSED", "The store is closed."));
+    if (this.store.closed) return Promise.reject(closed());
     if (request.key.length > LONGEST_KEY) return Promise.reject(tooLarge("The rate limit key", LONGEST_KEY));
     return this.store.queue.push(request) as Promise<Result>;
   }

@@ -1,6 +1,6 @@
 // What is told to whoever watches: on diagnostics channels, and for outages on stderr too.
 import { channel } from "node:diagnostics_channel";
-import { report, warnOnce } from "./errors.js";
+import { reasonOf, report, warnOnce } from "./errors.js";
 import type { OutageMessage } from "./types.js";
 
 export const decisions = channel("cooper-rate-limit:decision");
@@ -34,6 +34,12 @@ export function describeFault({ server, cause, detail }: Fault): string {
   const what = detail.startsWith("the password function") ? "cannot be logged in to" : CAUSES[cause];
   const remedy = cause === "certificate" && CERTIFICATE_REMEDIES.find(([words]) => words.test(detail));
   return `Redis at ${server} ${what} (${detail.trim()})${remedy ? `. ${remedy[1]}` : ""}`;
+}
+
+/** The fault that a native call has thrown as JSON. Any other error is thrown on. */
+export function faultIn(error: unknown): Fault {
+  if (!reasonOf(error).startsWith("{")) throw error;
+  return JSON.parse(reasonOf(error));
 }
 
 export function announce(event: StoreEvent): void {

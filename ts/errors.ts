@@ -1,4 +1,4 @@
-import { inspect } from "node:util";
+import { inspect, types } from "node:util";
 
 /** docs/reference.md explains each. */
 export type ErrorCode =
@@ -8,12 +8,16 @@ export type ErrorCode =
   | "ERR_RATE_LIMIT_BAD_RESULT"
   | "ERR_RATE_LIMIT_TOO_LARGE"
   | "ERR_RATE_LIMIT_CLOSED"
+  | "ERR_RATE_LIMIT_NOT_CLEARED"
   | "ERR_RATE_LIMIT_NO_BINARY";
 
 export type WarningCode =
   | "WARN_RATE_LIMIT_MEMORY_STORE"
   | "WARN_RATE_LIMIT_NO_ADDRESS"
   | "WARN_RATE_LIMIT_UNTRUSTED_PROXY"
+  | "WARN_RATE_LIMIT_TRUSTS_ALL"
+  | "WARN_RATE_LIMIT_IGNORED_HEADER"
+  | "WARN_RATE_LIMIT_BAD_ADDRESS"
   | "WARN_RATE_LIMIT_EMPTY_KEY"
   | "WARN_RATE_LIMIT_WRAPPED"
   | "WARN_RATE_LIMIT_WEBSOCKET"
@@ -40,6 +44,10 @@ export class RateLimitError extends Error {
   ) {
     super(message, options);
   }
+}
+
+export function closed(): RateLimitError {
+  return new RateLimitError("ERR_RATE_LIMIT_CLOSED", "The store is closed.");
 }
 
 export function tooLarge(what: string, limit: number): RateLimitError {
@@ -73,7 +81,7 @@ export function kindOf(value: unknown): string {
 }
 
 export function reasonOf(error: unknown): string {
-  return error instanceof Error ? error.message : shown(error);
+  return error instanceof Error || types.isNativeError(error) ? error.message : shown(error);
 }
 
 /** Writes to stderr. Under Cooper, stdout is the channel to the server. */

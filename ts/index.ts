@@ -2,6 +2,7 @@ import { cooperMiddleware } from "./adapters/cooper.js";
 import { publicLimiter } from "./limiter.js";
 import { openMemoryStore, openRedisStore } from "./store.js";
 import type {
+  CooperHandler,
   CooperMiddleware,
   CooperOutcome,
   CooperRequest,
@@ -18,7 +19,7 @@ export type * from "./types.js";
 
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
 export function rateLimit(
-  config: RateLimitConfig | TieredOptions<CooperRequest, CooperOutcome>,
+  config: RateLimitConfig | TieredOptions<CooperRequest, CooperOutcome, CooperHandler>,
 ): CooperMiddleware {
   return cooperMiddleware(config);
 }

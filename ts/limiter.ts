@@ -1,6 +1,8 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
 import { Counter } from "./counter.js";
 import { kindOf, RateLimitError } from "./errors.js";
+import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
+import { native } from "./native.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -11,6 +13,7 @@ import {
   SPANS,
 } from "./options/limit.js";
 import { duration, fields, Given, isWhole, whole } from "./options/read.js";
+import { Sampler } from "./sampler.js";
 import type { ConsumeOptions, Limiter } from "./types.js";
 import { Form } from "./wire.js";
 
@@ -26,12 +29,27 @@ export function keyText(key: unknown): string | undefined {
   return Number.isFinite(key) || typeof key === "bigint" ? String(key) : undefined;
 }
 
+const addresses = new Sampler();
+
 function readKey(key: unknown): [Form, string] {
   const text = keyText(key);
   if (text !== undefined) return [Form.text, text];
   const ip = (key as { ip?: unknown } | null | undefined)?.ip;
-  if (typeof ip === "string") return [Form.address, ip];
+  if (typeof ip === "string") {
+    if (addresses.isDue()) warnIfNoAddress(ip);
+    return [Form.address, ip];
+  }
   return argument("key", key).refuse("it is not a key", 'Give a string, a number, or { ip: "203.0.113.7" }');
+}
+
+/** What is no address is counted as one client, which must not be blocked or freed by mistake. */
+function readExactKey(key: unknown): [Form, string] {
+  const ip = (key as { ip?: unknown } | null | undefined)?.ip;
+  if (typeof ip !== "string" || ip === NO_ADDRESS || native.cleanAddress(ip) !== null) return readKey(key);
+  return argument("key.ip", ip).refuse(
+    "it is not one address",
+    'Give one such as "203.0.113.7". A range has no counter',
+  );
 }
 
 export function publicLimiter(value: unknown): Limiter {
@@ -79,7 +97,7 @@ export function publicLimiter(value: unknown): Limiter {
         ? counter.consume(Form.text, key, 1, ownMax)
         : consume(key, given),
     peek: async (key, given) => counter.peek(...readKey(key), maxOf(callOptions(given, ["max"]).max)),
-    reset: async (key) => counter.reset(...readKey(key)),
+    reset: async (key) => counter.reset(...readExactKey(key)),
     async refund(decision) {
       if (typeof decision?.allowed === "boolean") return Counter.refund(decision);
       const message = `refund was given ${kindOf(decision)}. Give it the very object that consume resolved to.`;
@@ -90,7 +108,7 @@ export function publicLimiter(value: unknown): Limiter {
         const message = 'block needs a limiter with lockout set, such as lockout: "15m".';
         throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
       }
-      return counter.block(...readKey(key), duration(argument("duration", span), ...SPANS), ownMax);
+      return counter.block(...readExactKey(key), duration(argument("duration", span), ...SPANS), ownMax);
     },
   };
 }

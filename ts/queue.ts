@@ -1,8 +1,9 @@
 // Hands requests to Rust in batches, and settles their promises from its answers.
 import { setImmediate as realSetImmediate } from "node:timers";
-import { announce, type StoreEvent } from "./diagnostics.js";
+import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
+import { RateLimitError } from "./errors.js";
 import { type Channel, native } from "./native.js";
-import type { RedisSettings } from "./options/store.js";
+import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { PasswordSource } from "./password.js";
 import type { Decision, StoreStats } from "./types.js";
 import { BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
@@ -21,6 +22,9 @@ const capture = (settle: Settle): void => {
   captured = settle;
 };
 
+const notCleared = (reason: string): Error =>
+  new RateLimitError("ERR_RATE_LIMIT_NOT_CLEARED", `The store was not cleared. ${reason}.`);
+
 const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) =>
   channel.removeLimiter(index),
 );
@@ -28,6 +32,9 @@ const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) 
 export class Queue {
   /** How many resets have been asked for. It orders them against the checks that may be refunded. */
   resets = 0;
+  /** A test's, in place of the real one. */
+  readonly clock: (() => number) | undefined;
+  readonly #redis: RedisSettings | undefined;
   readonly #channel: Channel;
   readonly #passwords: PasswordSource | undefined;
   readonly #cross: () => void;
@@ -43,7 +50,9 @@ export class Queue {
   #leavesAtEndOfTurn = false;
 
   /** With `redis`, `maxKeys` bounds what is counted here during an outage. */
-  constructor(maxKeys: number, redis?: RedisSettings) {
+  constructor({ maxKeys, clock }: MemorySettings, redis?: RedisSettings) {
+    this.clock = clock;
+    this.#redis = redis;
     const passwords =
       redis?.password &&
       new PasswordSource(redis.password, (text, failed) => this.#channel.givePassword(text, failed));
@@ -97,6 +106,20 @@ export class Queue {
     await Promise.all(pending);
   }
 
+  /** Forgets every counter, after all that was asked before. */
+  async clear(): Promise<void> {
+    if (this.#redis?.sharded) throw notCleared("That needs SCAN, which a sharding proxy does not have");
+    if (this.#batched > 0) this.#exchange();
+    try {
+      if (this.#redis)
+        await this.settled().then(() => this.#redis && this.#channel.clearRedis(this.#redis.json));
+    } catch (error) {
+      throw notCleared(describeFault(faultIn(error)));
+    } finally {
+      this.#channel.clear(++this.resets);
+    }
+  }
+
   close(): void {
     this.#passwords?.stop();
     this.#channel.close();
@@ -130,13 +153,14 @@ export class Queue {
   /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
   #exchange(): void {
     try {
+      const time = this.clock?.() ?? -1;
       for (let place = 0; place < this.#batched; place++) {
         const ticket = this.#batch[place] as number;
         wire.write(ticket, this.#waiting[ticket] as Request);
       }
       this.#batched = this.#keyUnits = 0;
       do {
-        wire.swap(this.#cross);
+        wire.swap(this.#cross, time);
         while (wire.hasAnswer) this.#settle(wire.next());
       } while (wire.overflowed);
       if (wire.hasEvents) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);

@@ -27,3 +27,17 @@ export class Receipt extends Adopt {
     return charge;
   }
 }
+
+/** For each tier of a decision, the milliseconds until it gains budget. The `RateLimit` header gives them. */
+export class Refills extends Adopt {
+  readonly #spans: readonly number[];
+
+  constructor(decision: Decision, spans: readonly number[]) {
+    super(decision);
+    this.#spans = spans;
+  }
+
+  static of(decision: object): readonly number[] | undefined {
+    return #spans in decision ? decision.#spans : undefined;
+  }
+}

@@ -1,9 +1,9 @@
 // Stores as users hold them. Several handles may share one queue, and with it one connection.
-import { warnOnce } from "./errors.js";
+import { closed, warnOnce } from "./errors.js";
 import {
   DEFAULT_MAX_KEYS,
   type RedisSettings,
-  readMaxKeys,
+  readMemoryOptions,
   readRedisOptions,
   urlFromEnvironment,
 } from "./options/store.js";
@@ -35,13 +35,17 @@ function open(queue: Queue, release: () => boolean): Store {
     last = { ...queue.stats(), connection: "closed" };
     if (release()) queue.close();
   }
-  const store: Store = { close: () => (closing ??= close()), stats: () => last ?? queue.stats() };
+  const store: Store = {
+    close: () => (closing ??= close()),
+    stats: () => last ?? queue.stats(),
+    clear: () => (handle.closed ? Promise.reject(closed()) : queue.clear()),
+  };
   handles.set(store, handle);
   return store;
 }
 
 export function openMemoryStore(options: unknown): Store {
-  return open(new Queue(readMaxKeys(options)), () => true);
+  return open(new Queue(readMemoryOptions(options)), () => true);
 }
 
 export function openRedisStore(options: unknown): Store {
@@ -49,7 +53,11 @@ export function openRedisStore(options: unknown): Store {
   const isEqual = (other: RedisSettings): boolean =>
     other.json === settings.json && other.password === settings.password;
   const shared = [...connections].find((connection) => isEqual(connection.settings));
-  const connection = shared ?? { settings, queue: new Queue(DEFAULT_MAX_KEYS, settings), holders: 0 };
+  const connection = shared ?? {
+    settings,
+    queue: new Queue({ maxKeys: DEFAULT_MAX_KEYS }, settings),
+    holders: 0,
+  };
   connections.add(connection);
   connection.holders++;
   return open(connection.queue, () => --connection.holders === 0 && connections.delete(connection));

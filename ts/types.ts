@@ -47,7 +47,7 @@ export type FromRequest<Req, Result> = (req: Req, ip: string) => Result | Promis
 
 export type HeaderStyle = "draft-10" | "legacy";
 
-export interface RequestOptions<Req, Outcome> extends LimitOptions {
+export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOptions {
   /**
    * Whose budget a request spends. Default, and for `undefined`, `null` or `""`: the client's address.
    * An IPv6 `ip` is here the first address of the client's network, so it can be part of a key.
@@ -56,10 +56,19 @@ export interface RequestOptions<Req, Outcome> extends LimitOptions {
   key?: FromRequest<Req, string | number | bigint | null | undefined | string[]> | undefined;
   /** How many proxies stand in front, or their addresses and ranges. */
   trustProxy?: Whole | false | readonly string[] | undefined;
+  /**
+   * A header with the client's address, such as `"x-real-ip"`, `"cf-connecting-ip"` or `"forwarded"`.
+   * It is safe only if your own proxy overwrites it, since a client can send any header.
+   */
+  ipHeader?: string | undefined;
+  /** The refusal's body: text, an object for JSON, or a function that gives either. Under Cooper, text only. */
+  message?: string | object | ((req: Req, decision: Decision) => string | object) | undefined;
+  /** Answers a refusal in the host's own way, with the headers already set. */
+  handler?: Handler | undefined;
   /** Default 1. */
   cost?: Whole | FromRequest<Req, Whole> | undefined;
-  /** True lets the request through uncounted. */
-  skip?: FromRequest<Req, unknown> | undefined;
+  /** Addresses and ranges that are not counted, or a function that is true for such a request. */
+  skip?: FromRequest<Req, unknown> | readonly string[] | string | undefined;
   /** Which requests keep their charge. A function returns true for those. Default `"all"`. */
   count?: "all" | "failures" | "successes" | ((req: Req, outcome: Outcome) => unknown) | undefined;
   /** Count and report, but refuse nothing. */
@@ -71,15 +80,15 @@ export interface RequestOptions<Req, Outcome> extends LimitOptions {
 }
 
 /** A middleware's options with one window. */
-export interface RateLimitOptions<Req, Outcome>
-  extends RequestOptions<Req, Outcome>,
+export interface RateLimitOptions<Req, Outcome, Handler = never>
+  extends RequestOptions<Req, Outcome, Handler>,
     TierOptions<Whole | FromRequest<Req, Whole>> {
   limits?: undefined;
 }
 
 /** A middleware's options with `limits`. */
-export interface TieredOptions<Req, Outcome>
-  extends RequestOptions<Req, Outcome>,
+export interface TieredOptions<Req, Outcome, Handler = never>
+  extends RequestOptions<Req, Outcome, Handler>,
     TierList<Whole | FromRequest<Req, Whole>> {}
 
 export interface CooperRequest {
@@ -110,7 +119,10 @@ export interface HttpOutcome<Res> {
   response: Res;
 }
 
-export type RateLimitConfig = RateLimitOptions<CooperRequest, CooperOutcome>;
+/** What it returns is the route's result. It may throw a `CooperError`. */
+export type CooperHandler = (req: CooperRequest, decision: Decision) => unknown;
+
+export type RateLimitConfig = RateLimitOptions<CooperRequest, CooperOutcome, CooperHandler>;
 
 export type CooperMiddleware = <Req extends object, Result>(
   req: Req,
@@ -155,7 +167,10 @@ export interface Limiter {
   peek(key: Key, options?: PeekOptions): Promise<Decision>;
   /** Returns what that decision took, once. True if anything was returned. */
   refund(decision: Decision): Promise<boolean>;
-  /** Makes the budget whole and lifts any lockout. False if Redis could not be told. */
+  /**
+   * Makes the budget whole and lifts any lockout. False if Redis could not be told.
+   * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
+   */
   reset(key: Key): Promise<boolean>;
   /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
   block(key: Key, duration: Duration): Promise<boolean>;
@@ -190,6 +205,8 @@ export interface Store {
   /** Settles what is pending, then lets go of the connection or the memory. */
   close(): Promise<void>;
   stats(): StoreStats;
+  /** Forgets every counter under the store's prefix, and all that this process remembers of them. */
+  clear(): Promise<void>;
 }
 
 /** PEM text, not a path. */
@@ -230,6 +247,8 @@ export interface RedisStoreOptions {
 export interface MemoryStoreOptions {
   /** Default 1,000,000. */
   maxKeys?: Whole | undefined;
+  /** Gives epoch milliseconds, so that a test can move time. */
+  clock?: (() => number) | undefined;
 }
 
 /** What the diagnostics channel `cooper-rate-limit:decision` publishes. It never names the client. */

@@ -1,7 +1,7 @@
 // Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
 import type { CommandCode, KeyForm } from "../native/binding.js";
 import { native } from "./native.js";
-import { Receipt } from "./receipt.js";
+import { Receipt, Refills } from "./receipt.js";
 import type { Decision, Tier } from "./types.js";
 
 export const { Acquire, Peek, Settle, Block, Reset } = native.CommandCode;
@@ -28,6 +28,7 @@ export interface Target {
   readonly index: number;
   readonly tierCount: number;
   readonly listed: boolean;
+  readonly tellsRefills: boolean;
 }
 
 /** One number for all tiers, or one for each. */
@@ -48,6 +49,8 @@ export interface Check extends About {
   readonly command: CommandCode.Acquire | CommandCode.Peek;
   readonly cost: PerTier;
   readonly max: readonly number[];
+  /** Whether a refusal may start a lockout. */
+  readonly locks: boolean;
   /** How many resets the store had been asked for before it. */
   readonly resets: number;
   /** When the charge would leave each tier by itself, on the store's clock. */
@@ -64,10 +67,10 @@ export type Request =
 
 /** It holds nothing between two exchanges, so all the stores of a thread share one. */
 class Wire {
-  readonly requests = new Float64Array(1 + BATCH * LONGEST_REQUEST);
+  readonly requests = new Float64Array(2 + BATCH * LONGEST_REQUEST);
   readonly text = new Uint16Array(LONGEST_KEY);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
-  #numbers = 1;
+  #numbers = 2;
   #units = 0;
   /** The next number of `answers` to read, and the last. */
   #position = 0;
@@ -93,6 +96,7 @@ class Wire {
         requests[at++] = ofTier(request.cost, tier);
       }
     } else {
+      if (request.command === Acquire) requests[at++] = request.locks ? 1 : 0;
       if (request.command === Block) requests[at++] = request.span;
       for (let tier = 0; tier < target.tierCount; tier++) {
         requests[at++] = request.command === Block ? 1 : ofTier(request.cost, tier);
@@ -105,10 +109,12 @@ class Wire {
     this.#units = start + key.length;
   }
 
-  /** Hands over what was written, and takes answers. */
-  swap(exchange: () => void): void {
+  /** Hands over what was written, and takes answers. `time` is -1 unless a test's clock gives it. */
+  swap(exchange: () => void, time: number): void {
     this.requests[0] = this.#numbers - 1;
-    this.#numbers = this.#position = 1;
+    this.requests[1] = time;
+    this.#numbers = 2;
+    this.#position = 1;
     this.#units = this.answers[0] = 0;
     exchange();
     this.#last = (this.answers[0] as number) & (MORE_ANSWERS - 1);
@@ -147,12 +153,19 @@ class Wire {
       source: SOURCES[status >> 1] as Decision["source"],
     };
     if (request.target.listed) decision.tiers = this.#tiers(request.target.tierCount);
+    if (request.target.tellsRefills) new Refills(decision, this.#take(request.target.tierCount));
     if (decision.allowed && request.command === Acquire) {
       request.ends = decision.tiers ? endsOf(decision.tiers, at) : at + decision.resetMs;
       request.local = decision.source === "outage";
       new Receipt(decision, request);
     }
     return decision;
+  }
+
+  #take(count: number): number[] {
+    const numbers: number[] = [];
+    while (numbers.length < count) numbers.push(this.next());
+    return numbers;
   }
 
   #tiers(count: number): Tier[] {

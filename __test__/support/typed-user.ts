@@ -14,11 +14,14 @@ import {
   redisStore,
 } from "cooper-rate-limit";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
+import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
+import { rateLimit as forKoa } from "cooper-rate-limit/koa";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
-import express, { type Request } from "express";
+import express, { type Request, type Response } from "express";
 import Fastify from "fastify";
 import { Hono } from "hono";
+import Koa from "koa";
 
 // biome-ignore lint/suspicious/noExplicitAny: it is the type that Cooper gives a middleware.
 type CooperMiddleware = (req: any, next: (req: any) => Promise<any>) => Promise<any>;
@@ -68,6 +71,26 @@ forNode({ window: "1m", max: 5, key: (req) => req.headers["x-api-key"] ?? "anony
 const overHttp2 = forNode<Http2ServerRequest, Http2ServerResponse>({ limits: [{ window: "1s", max: 5 }] });
 createHttp2Server((req, res) => overHttp2(req, res, () => res.end()));
 
+const basic = { window: "1m", max: 5 };
+express()
+  .use(forNode<Request, Response>({ ...basic, handler: (_req, res, _next, { limit }) => res.json(limit) }))
+  .use(forNode({ ...basic, message: (req, { limit }) => `${req.url} ${limit}`, skip: ["10.0.0.0/8"] }))
+  .get("/", (req, res) => void res.json(req.rateLimit?.remaining));
+Fastify()
+  .addHook("onRequest", forFastify({ ...basic, handler: (_, reply) => reply.code(503).send() }))
+  .get("/", (request) => request.rateLimit?.remaining);
+new Hono()
+  .use(forHono({ ...basic, handler: (c) => c.text("", 503) }))
+  .get("/", (c) => c.json(c.get("rateLimit")?.limit ?? 0));
+new Koa()
+  .use(forKoa({ ...basic, handler: (ctx) => ctx.throw(503) }))
+  .use((ctx) => ctx.state.rateLimit?.remaining.toFixed());
+export const POST = forFetch({ ...basic, name: "a" })((request, { params }: { params: string }) =>
+  globalThis.Response.json([request.rateLimit?.remaining, params]),
+);
+
+// @ts-expect-error A fetch host needs a name.
+forFetch(basic);
 // @ts-expect-error A window has a unit.
 rateLimit({ window: 60, max: 5 });
 // @ts-expect-error It takes limits or a window.

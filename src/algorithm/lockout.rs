@@ -25,9 +25,17 @@ pub struct Lock {
 }
 
 impl Lock {
-    pub fn after_check(&mut self, admitted: bool, policy: &Policy, claims: &[Claim], now: Millis) {
-        match policy.lockout {
-            Some(_) if admitted => *self = Self::default(),
+    /// `span` is how long a refusal locks for, if at all.
+    pub fn after_check(
+        &mut self,
+        admitted: bool,
+        span: Option<Millis>,
+        policy: &Policy,
+        claims: &[Claim],
+        now: Millis,
+    ) {
+        match span {
+            _ if admitted => *self = Self::default(),
             Some(span) if self.kept_until <= now => {
                 *self = Self { until: now + span, kept_until: now + kept_for(policy, claims), blocked: false }
             }

@@ -9,7 +9,7 @@ local call, floor, format = redis.call, math.floor, string.format
 
 return function(now, window, _, capacity)
   local cutoff, stamp, ttl = now - window, format('%d', now), format('%d', 2 * window)
-  local length, expired, pushed
+  local length, expired, pushed, oldest
 
   local function time_at(key, index)
     return call('LINDEX', key, index) + 0
@@ -20,13 +20,15 @@ return function(now, window, _, capacity)
     length, expired, pushed = 0, 0, false
     length = units == 1 and call('RPUSH', key, stamp) - 1 or call('LLEN', key)
     pushed = units == 1
-    if length == 0 or time_at(key, '0') > cutoff then return length end
+    oldest = length == 0 and now or time_at(key, '0')
+    if oldest > cutoff then return length end
     -- Few entries expire between two checks, so the search widens from the front before it halves.
-    expired = 1
+    expired, oldest = 1, now
     local live = length
     while expired < live do
       local middle = math.min(2 * expired - 1, floor((expired + live) / 2))
-      if time_at(key, middle) > cutoff then live = middle else expired = middle + 1 end
+      local time = time_at(key, middle)
+      if time > cutoff then live, oldest = middle, time else expired = middle + 1 end
     end
     return length - expired
   end
@@ -52,7 +54,7 @@ return function(now, window, _, capacity)
     end
     local place = refused_cost and count + refused_cost - capacity or 0
     if place > 0 and place <= count then blocker = time_at(key, place - 1 - count) end
-    return count, newest, blocker
+    return count, oldest, newest, blocker
   end
 
   local function refund(key, units, ends)

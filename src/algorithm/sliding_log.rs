@@ -11,6 +11,7 @@ pub const LARGEST_LOG: u64 = 10_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     pub count: u32,
+    pub oldest: Millis,
     pub newest: Millis,
     /// The time of the last entry that must leave for the refused cost to fit, and its place from 1.
     pub blocker: Millis,
@@ -29,6 +30,7 @@ impl Log {
         let blocker = place.checked_sub(1).and_then(|index| self.0.get(index));
         Summary {
             count: self.0.len() as u32,
+            oldest: self.0.front().copied().unwrap_or(now),
             newest: self.0.back().copied().unwrap_or_default(),
             blocker: blocker.copied().unwrap_or_default(),
             blocker_place: blocker.map_or(0, |_| place as u32),
@@ -53,7 +55,12 @@ impl Meter for Summary {
     }
 
     fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis> {
-        (excess == u64::from(self.blocker_place)).then(|| (self.blocker + window).saturating_sub(now))
+        let last_to_leave = match excess {
+            _ if excess == u64::from(self.blocker_place) => self.blocker,
+            1 => self.oldest,
+            _ => return None,
+        };
+        Some((last_to_leave + window).saturating_sub(now))
     }
 
     fn reset(&self, window: Millis, now: Millis) -> Millis {

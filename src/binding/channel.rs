@@ -1,8 +1,9 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
+use super::scanner::Clearing;
 use super::wire::{self, HAS_EVENTS, MORE_ANSWERS};
 use super::{bare, from_json};
-use crate::clock;
+use crate::clock::{self, Millis};
 use crate::command::{Limiter, OnStoreError};
 use crate::engine::Engine;
 use crate::key::{Name, Scope};
@@ -11,7 +12,7 @@ use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
 use crate::store::redis::settings::Settings;
-use napi::bindgen_prelude::{Float64Array, Function, Uint16Array};
+use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint16Array};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use napi_derive::napi;
@@ -33,6 +34,7 @@ struct LimiterOptions {
     on_store_error: OnStoreError,
     #[serde(default)]
     sees_past_locks: bool,
+    tells_refills: bool,
 }
 
 #[napi]
@@ -117,6 +119,19 @@ impl Channel {
         self.with(|state| state.passwords.as_ref().is_some_and(|passwords| passwords.give(given)))
     }
 
+    /// Forgets all that this process holds. `number` counts it among the store's resets.
+    #[napi(catch_unwind)]
+    pub fn clear(&self, number: f64) {
+        self.with(|state| state.engine.clear(number as u64));
+    }
+
+    /// Deletes the store's counters in Redis, on a connection of its own. A fault is thrown as JSON.
+    #[napi(catch_unwind, ts_return_type = "Promise<void>")]
+    pub fn clear_redis(&self, options: String) -> Result<AsyncTask<Clearing>> {
+        let settings = Settings::new(from_json(&options)?, self.with(|state| state.passwords.clone()))?;
+        Ok(AsyncTask::new(Clearing(Some(settings))))
+    }
+
     /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
@@ -131,7 +146,7 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn add_limiter(&self, options: String) -> Result<u32> {
-        let LimiterOptions { name, mut policy, ipv6_subnet, on_store_error, sees_past_locks } =
+        let LimiterOptions { name, mut policy, ipv6_subnet, on_store_error, sees_past_locks, tells_refills } =
             from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
@@ -141,6 +156,7 @@ impl Channel {
             ipv6_subnet,
             on_store_error,
             sees_past_locks,
+            tells_refills,
         };
         Ok(self.with(|state| state.limiters.insert(Arc::new(limiter))) as u32)
     }
@@ -169,12 +185,9 @@ impl State {
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the batch is malformed");
         let numbers = self.requests.first().and_then(|count| self.requests.get(1..=*count as usize));
-        let mut reader = wire::Reader {
-            numbers: numbers.ok_or_else(malformed)?,
-            text: &self.text,
-            epoch: self.engine.answers().epoch,
-        };
-        let now = clock::now();
+        let (&time, numbers) = numbers.and_then(<[f64]>::split_first).ok_or_else(malformed)?;
+        let mut reader = wire::Reader { numbers, text: &self.text, epoch: self.engine.answers().epoch };
+        let now = if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
         while !reader.numbers.is_empty() {
             let (request, subject) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
             self.engine.submit(request, subject, now);

@@ -6,8 +6,9 @@ use crate::store::redis::fault::Fault;
 use crate::store::redis::scan;
 use crate::store::redis::settings::Settings;
 use napi::bindgen_prelude::Utf16String;
-use napi::{Error, Result};
+use napi::{Env, Error, Result, Task};
 use napi_derive::napi;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 fn thrown(fault: Fault) -> Error {
     Error::from_reason(serde_json::to_string(&fault).unwrap_or_default())
@@ -39,6 +40,24 @@ impl Scanner {
     #[napi(catch_unwind)]
     pub fn info(&mut self) -> Result<String> {
         Ok(serde_json::to_string(&self.0.info())?)
+    }
+}
+
+/// Runs on the runtime's pool of threads.
+pub struct Clearing(pub Option<Settings>);
+
+impl Task for Clearing {
+    type Output = ();
+    type JsValue = ();
+
+    fn compute(&mut self) -> Result<()> {
+        let clear = |settings| scan::Scanner::connect(settings)?.delete_all();
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.0.take().map_or(Ok(()), clear)));
+        outcome.map_err(|_| Error::from_reason("an internal error"))?.map_err(thrown)
+    }
+
+    fn resolve(&mut self, _: Env, (): ()) -> Result<()> {
+        Ok(())
     }
 }
 

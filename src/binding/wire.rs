@@ -1,22 +1,24 @@
 //! Requests and answers as numbers, in arrays that both sides share. ts/wire.ts is the other end.
 //!
-//! The first number of either array says how many follow. Keys lie end to end in an array of UTF-16 units.
+//! Either array starts with how many numbers follow. In the requests, the first of those is the time by a test's
+//! clock, or -1. Keys lie end to end in an array of UTF-16 units.
 //!
 //! A request is its ticket, limiter, command, the form of its key and its length, and then:
 //!
 //! | Command       | Once          | For each tier     |
 //! |---------------|---------------|-------------------|
-//! | acquire, peek |               | cost, max         |
+//! | acquire       | locks         | cost, max         |
+//! | peek          |               | cost, max         |
 //! | block         | span          | cost, max         |
 //! | settle        | local, resets | units, ends, cost |
 //! | reset         | its number    |                   |
 //!
 //! An answer is its ticket and a yes or no. A decision adds twice its source to that, and goes on with the time, the
-//! tightest figures and, where there are several tiers, each tier's.
+//! tightest figures and, where there are several tiers, each tier's. Each tier's refill may follow.
 
 use crate::address::Address;
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Limiter, Receipt, Request, Settlement};
+use crate::command::{Charge, Command, Limiter, OnRefusal, Receipt, Request, Settlement};
 use crate::decision::{Figures, NEVER};
 use crate::engine::{Answers, Source};
 use crate::key::{Client, Subject, append_wtf8};
@@ -93,7 +95,10 @@ impl Reader<'_> {
         };
         let claim = |[cost, max]: [u64; 2]| Claim { cost, max };
         let command = match COMMANDS.get(code as usize)? {
-            CommandCode::Acquire => Command::Acquire(self.tiers(&limiter, claim)?),
+            CommandCode::Acquire => {
+                let on_refusal = if self.take()? == [1] { OnRefusal::Lock } else { OnRefusal::Nothing };
+                Command::Acquire(self.tiers(&limiter, claim)?, on_refusal)
+            }
             CommandCode::Peek => Command::Peek(self.tiers(&limiter, claim)?),
             CommandCode::Block => {
                 Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(&limiter, claim)? }
@@ -166,15 +171,21 @@ impl Answers for Writer {
             &request.limiter.places,
         );
         if places.len() == 1 {
-            let [limit, remaining, reset, wait] = numbers(tiers.next().unwrap_or_default());
+            let figures = tiers.next().unwrap_or_default();
+            let [limit, remaining, reset, wait] = numbers(figures);
             self.numbers.extend_from_slice(&[head[0], head[1], head[2], limit, remaining, reset, wait]);
+            self.numbers.extend(request.limiter.tells_refills.then_some(figures.refill.0 as f64));
         } else {
             self.numbers.extend(head);
             let start = self.numbers.len();
-            self.numbers.resize(start + 4 * (1 + places.len()), 0.0);
-            let (slots, _) = self.numbers[start..].as_chunks_mut::<4>();
+            let (figures, refills) =
+                (4 * (1 + places.len()), usize::from(request.limiter.tells_refills) * places.len());
+            self.numbers.resize(start + figures + refills, 0.0);
+            let (figures, refills) = self.numbers[start..].split_at_mut(figures);
+            let (slots, _) = figures.as_chunks_mut::<4>();
             let placed = tiers.zip(places).map(|(tier, place)| {
                 slots[1 + place] = numbers(tier);
+                refills.get_mut(*place).into_iter().for_each(|refill| *refill = tier.refill.0 as f64);
                 tier
             });
             slots[0] = numbers(placed.reduce(Figures::tighter).unwrap_or_default());

@@ -169,7 +169,7 @@ impl Oracle {
         }
         if answer.yes
             && request.policy().tiers[0].algorithm.mark().is_empty()
-            && matches!(request.command, Command::Acquire(_))
+            && matches!(request.command, Command::Acquire(..))
         {
             let spent = self
                 .spent

@@ -3,7 +3,7 @@
 use super::servers::{Health, RANGES, SERVERS};
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnStoreError, Settlement};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Settlement};
 use crate::policy::{Claim, Policy};
 use crate::store::memory::Memory;
 use crate::store::redis::settings::Topology;
@@ -75,7 +75,7 @@ impl Run {
             }
             1 if policy.lockout.is_some() => Command::Block { span: Millis(rng.u64(100..5000)), claims },
             2..8 => Command::Peek(claims),
-            _ => Command::Acquire(claims),
+            _ => Command::Acquire(claims, OnRefusal::Lock),
         };
         self.ask(process, &limiter, &client, command);
     }
@@ -84,7 +84,7 @@ impl Run {
         for answer in std::mem::take(&mut self.world.processes[process].answers) {
             let request = &answer.request;
             if answer.yes
-                && matches!(request.command, Command::Acquire(_))
+                && matches!(request.command, Command::Acquire(..))
                 && !request.client.is_empty()
                 && self.world.rng.u8(..8) == 0
             {

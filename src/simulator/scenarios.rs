@@ -3,7 +3,7 @@
 use super::servers::Health;
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnStoreError};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError};
 use crate::engine::Source;
 use crate::policy::{Claim, Policy};
 use crate::store::redis::settings::Topology;
@@ -27,7 +27,7 @@ fn limiter_of(policy: &str) -> Arc<Limiter> {
 
 fn check(world: &mut World, limiter: &Arc<Limiter>, client: impl ToString, cost: u64) -> usize {
     let claims = limiter.scope.policy.tiers.iter().map(|_| Claim { cost, max: 10_000 }).collect();
-    world.ask(0, limiter, &client.to_string(), Command::Acquire(claims))
+    world.ask(0, limiter, &client.to_string(), Command::Acquire(claims, OnRefusal::Lock))
 }
 
 fn source(world: &World, ticket: usize) -> Source {

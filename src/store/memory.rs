@@ -96,6 +96,10 @@ impl Store for Memory {
         self.take_events(events);
     }
 
+    fn forget(&mut self) {
+        *self = Self { submitted: std::mem::take(&mut self.submitted), ..Self::new(self.table.capacity()) };
+    }
+
     fn traffic(&self) -> Traffic {
         Traffic { connection: "memory", local_keys: self.table.len(), ..Traffic::default() }
     }
@@ -161,9 +165,11 @@ impl Record {
     fn run(&mut self, request: &Request, now: Millis) -> Reply<&Reading> {
         let policy = request.policy();
         self.reading.advance(policy, now);
+        // A test's clock may have been set back.
+        let now = self.reading.at;
         let reply = match &request.command {
-            Command::Acquire(claims) => {
-                Reply::Acquire { admitted: self.acquire(policy, claims, now), reading: () }
+            Command::Acquire(claims, _) => {
+                Reply::Acquire { admitted: self.acquire(request, claims, now), reading: () }
             }
             Command::Peek(claims) => Reply::Peek { fits: self.admits(policy, claims), reading: () },
             Command::Settle(settlement) => Reply::Settle { returned: self.settle(policy, settlement, now) },
@@ -191,7 +197,8 @@ impl Record {
     }
 
     #[inline]
-    fn acquire(&mut self, policy: &Policy, claims: &[Claim], now: Millis) -> bool {
+    fn acquire(&mut self, request: &Request, claims: &[Claim], now: Millis) -> bool {
+        let policy = request.policy();
         let admitted = self.admits(policy, claims);
         if admitted {
             self.reading.charge(policy, claims);
@@ -201,7 +208,7 @@ impl Record {
                 }
             }
         }
-        self.lock.after_check(admitted, policy, claims, now);
+        self.lock.after_check(admitted, request.lockout(), policy, claims, now);
         self.reading.locked_until = self.lock.until;
         self.rank(policy, claims, admitted);
         admitted

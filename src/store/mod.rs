@@ -26,6 +26,9 @@ pub trait Store {
     /// Every request finishes exactly once.
     fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished));
 
+    /// Drops the counters that it holds in this process.
+    fn forget(&mut self) {}
+
     fn traffic(&self) -> Traffic;
 }
 

@@ -64,8 +64,8 @@ async function find(): Promise<Sdk> {
   if (CooperError === undefined) {
     warnOnce(
       "WARN_RATE_LIMIT_NO_HOST",
-      "Cooper's SDK was not found, so a refusal is not Cooper's own error. For Express, Fastify or Hono, " +
-        "import rateLimit from cooper-rate-limit/node, /fastify or /hono.",
+      "Cooper's SDK was not found, so a refusal is not Cooper's own error. For another framework, " +
+        "import rateLimit from cooper-rate-limit/node, /fastify, /hono, /koa or /fetch.",
     );
   }
   // Under tsx an app without "type": "module" requires a second copy of the SDK, perhaps only later.

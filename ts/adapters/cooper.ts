@@ -1,8 +1,10 @@
 import type { Counter } from "../counter.js";
-import { isTooLarge, RateLimitError, warnOnce } from "../errors.js";
-import { clientAddress } from "../http/address.js";
+import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../errors.js";
+import { HIDDEN_SOCKET } from "../http/address.js";
 import { type Charge, Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
+import { andThen } from "../maybe.js";
+import { Given } from "../options/read.js";
 import type { CooperMiddleware, CooperRequest, Decision } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { type Sdk, sdk } from "./cooper-sdk.js";
@@ -19,26 +21,42 @@ const NO_HEADER = "127.0.0.1";
 const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimit")?.writable;
 
 const cooper: Host<CooperRequest> = {
-  address: (req, trust = 1) =>
-    clientAddress(trust, null, typeof req.ip === "string" ? req.ip : req.headers?.["x-forwarded-for"]),
-  audit(req, _, trust) {
-    if (trust !== 0 && (req.ip !== NO_HEADER || req.headers?.["x-forwarded-for"] !== undefined)) return;
-    warnOnce(
-      "WARN_RATE_LIMIT_NO_ADDRESS",
-      "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted " +
-        "one share one budget. Put a proxy in front that sets it, or give rateLimit a key.",
-    );
+  defaultTrust: 1,
+  peer: () => null,
+  placeholder: (req) => (req.ip === NO_HEADER ? NO_HEADER : undefined),
+  header(req, name) {
+    const value = req.headers?.[name];
+    if (name !== "x-forwarded-for" || typeof req.ip !== "string") return value;
+    return req.ip === NO_HEADER && value === undefined ? undefined : req.ip;
   },
+  noAddress:
+    "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted one share " +
+    "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key.",
   view: (req, ip) => ({ ...req, ip }),
 };
 
-function refusalError({ CooperError }: Sdk, seconds: number): Error {
+function textOf(message: unknown): string {
+  if (typeof message === "string") return message;
+  throw new TypeError(`it returned ${kindOf(message)}, and under Cooper a message is text`);
+}
+
+function checkOptions({ message, ipHeader, trust }: CooperGate["options"]): void {
+  if (typeof message === "object")
+    new Given("message", message).refuse("under Cooper a message is text", "Write a string, or use handler");
+  if (ipHeader !== undefined && typeof trust === "object")
+    new Given("trustProxy", []).refuse(
+      HIDDEN_SOCKET,
+      "Leave it out, and close Cooper's port to all but your proxy",
+    );
+}
+
+function refusalError({ CooperError }: Sdk, seconds: number, text: string | undefined): Error {
   // A stack trace would cost more than the check, and says nothing about a refusal. With no number here, V8
   // does not even start one.
   const limits: { stackTraceLimit: unknown } = Error;
   const { stackTraceLimit } = limits;
   if (TRACES_ADJUSTABLE) limits.stackTraceLimit = undefined;
-  const error = new CooperError(REFUSAL_CODE, refusalMessage(seconds));
+  const error = new CooperError(REFUSAL_CODE, refusalMessage(seconds, text));
   if (TRACES_ADJUSTABLE) limits.stackTraceLimit = stackTraceLimit;
   error.retryAfter = seconds;
   return error;
@@ -68,18 +86,13 @@ function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Ch
   );
 }
 
-async function runAndSettle(
-  gate: CooperGate,
-  decision: Decision,
-  req: Request,
-  next: Next,
-): Promise<unknown> {
+async function runToEnd(gate: CooperGate, decision: Decision, req: Request, next: Next): Promise<unknown> {
   try {
     const result = await next(req);
-    void gate.settle(req, decision, { failed: false, result });
+    gate.end(req, decision, { failed: false, result });
     return result;
   } catch (error) {
-    void gate.settle(req, decision, { failed: true, error });
+    gate.end(req, decision, { failed: true, error });
     throw error;
   }
 }
@@ -122,15 +135,32 @@ class Passage {
       this.resolve(Promise.resolve(req).then(next));
       return;
     }
-    counter.consume(charge.form, charge.key, charge.cost, charge.max).then((decision) => {
+    const act = (decision: Decision): void => {
       try {
-        if (gate.refuses(req, decision))
-          this.reject(refusalError(host, retryAfter(decision, gate.options.limit)));
+        if (gate.refuses(req, decision)) this.#refuse(host, decision);
         else this.resolve(this.#admit(counter, charge, decision));
       } catch (error) {
         this.reject(error);
       }
-    }, fail);
+    };
+    const decided = gate.decide(counter, charge);
+    if (decided instanceof Promise) decided.then(act, fail);
+    else act(decided);
+  }
+
+  /** What `handler` returns is the route's result. If that is nothing, the request is refused as usual. */
+  #refuse(host: Sdk, decision: Decision): void {
+    const { gate, req } = this;
+    const { handler, limit } = gate.options;
+    const refuse = (): unknown =>
+      andThen(gate.message(req, decision, textOf), (text) =>
+        this.reject(refusalError(host, retryAfter(decision, limit), text)),
+      );
+    if (handler === undefined) return void refuse();
+    (async () => handler(gate.view(req), decision))().then(
+      (result) => (result === undefined ? refuse() : this.resolve(result)),
+      this.reject,
+    );
   }
 
   #admit(counter: Counter, charge: Charge, decision: Decision): unknown {
@@ -140,18 +170,20 @@ class Passage {
     req._rateLimit = {
       limit: decision.limit,
       remaining: decision.remaining,
-      reset: epochSeconds(decision.resetMs),
+      reset: epochSeconds(decision.resetMs, gate.options.limit),
     };
-    return gate.mayRefund(decision) ? runAndSettle(gate, decision, req, next) : next(req);
+    return gate.awaitsEnd(decision) ? runToEnd(gate, decision, req, next) : next(req);
   }
 }
 
 export function cooperMiddleware(config: unknown): CooperMiddleware {
   const gate: CooperGate = new Gate(config, cooper);
+  checkOptions(gate.options);
 
   function middleware(req: Request, next: Next): Promise<unknown> {
     if (typeof next !== "function") {
-      const message = "This rateLimit is Cooper's. Import it from cooper-rate-limit/node or /fastify.";
+      const message =
+        "This rateLimit is Cooper's. Import it from cooper-rate-limit/node or from your framework's entry.";
       throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
     }
     return new Promise((resolve, reject) => {

@@ -1,44 +1,60 @@
 import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface } from "fastify";
-import { forwardedFor, whenDelivered } from "../http/incoming.js";
-import { type Framework, Mount } from "../http/mount.js";
-import type { HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import { believesAnyChain, header, send, watch } from "../http/incoming.js";
+import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+
+declare module "fastify" {
+  interface FastifyRequest {
+    /** The decision of the last limiter that the request passed. */
+    rateLimit?: Decision;
+  }
+}
 
 /** Of an HTTP, HTTPS or HTTP/2 server. */
 type AnyRequest = FastifyRequest<RouteGenericInterface, RawServerBase>;
 type AnyReply = FastifyReply<RouteGenericInterface, RawServerBase>;
+type Handler<Req> = (request: Req, reply: FastifyReply, decision: Decision) => unknown;
 
 export type RateLimitConfig<Req extends AnyRequest = FastifyRequest> = RateLimitOptions<
   Req,
-  HttpOutcome<FastifyReply>
+  HttpOutcome<FastifyReply>,
+  Handler<Req>
 >;
 
 const fastify: Framework<AnyRequest, AnyReply> = {
   peer: (req) => req.socket?.remoteAddress,
   hungUp: (req) => req.socket?.destroyed,
   ip: (req) => req.ip,
-  forwardedFor,
+  trustsAll: (req) => believesAnyChain(req, (raw) => ({ ...raw, raw })),
+  header,
   get: (reply, name) => reply.getHeader(name),
   set: (reply, name, value) => reply.header(name, value),
 };
 
+async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Verdict): Promise<void> {
+  if (!refusal || reply.raw.headersSent) return refusal && send(reply.raw, refusal);
+  reply.code(refusal.status);
+  // As bytes, so that Fastify adds no charset to the page's Content-Type.
+  if (!handle) return void reply.headers(refusal.headers).send(Buffer.from(refusal.body));
+  const payload = await handle(req, reply.header("Retry-After", refusal.headers["Retry-After"]));
+  if (payload !== undefined && !reply.sent) reply.send(payload);
+}
+
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
 export function rateLimit<Req extends AnyRequest = FastifyRequest>(
-  config: RateLimitConfig<Req> | TieredOptions<Req, HttpOutcome<FastifyReply>>,
+  config: RateLimitConfig<Req> | TieredOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>,
 ): (req: NoInfer<Req>, reply: AnyReply, done: (error?: Error) => void) => void {
   const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
+  function act(req: Req, reply: AnyReply, done: (error?: Error) => void, verdict: Verdict): void {
+    mount.writeHeaders(reply, verdict);
+    if (verdict.refusal) return void refuse(req, reply, verdict).catch(done);
+    if (verdict.decision) req.rateLimit = verdict.decision;
+    watch(reply.raw, reply as FastifyReply, mount.ending(req, verdict));
+    done();
+  }
   return (req, reply, done) => {
-    mount
-      .judge(req)
-      .then((verdict) => {
-        mount.writeHeaders(reply, verdict);
-        const { refusal } = verdict;
-        // As bytes, so that Fastify adds no charset to the page's Content-Type.
-        if (refusal)
-          return void reply.code(refusal.status).headers(refusal.headers).send(Buffer.from(refusal.body));
-        const settle = mount.settler(req, verdict);
-        if (settle) whenDelivered(reply.raw, () => settle(reply.statusCode, reply as FastifyReply));
-        done();
-      })
-      .catch((error) => done(error));
+    const verdict = mount.judge(req);
+    if (verdict instanceof Promise) verdict.then((verdict) => act(req, reply, done, verdict)).catch(done);
+    else act(req, reply, done, verdict);
   };
 }

@@ -1,32 +1,27 @@
 import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
-import type { HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import { hasHungUp, isResponse, peerOf, watch } from "../http/web.js";
+import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
-export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<Context<E>, HttpOutcome<Response>>;
+type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
 
-/** What @hono/node-server, Bun and Deno each pass as `c.env`. */
-interface Bindings {
-  incoming?: { socket?: { remoteAddress?: string; destroyed?: boolean } };
-  requestIP?(request: Request): { address: string } | null;
-  remoteAddr?: { hostname?: string };
-  server?: Bindings;
+declare module "hono" {
+  interface ContextVariableMap {
+    /** The decision of the last limiter that the request passed. */
+    rateLimit: Decision | undefined;
+  }
 }
 
-function bindings(c: Context): Bindings {
-  const env: Bindings = c.env ?? {};
-  return env.server ?? env;
-}
+export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<
+  Context<E>,
+  HttpOutcome<Response>,
+  Handler<E>
+>;
 
 const hono: Framework<Context, Context> = {
-  peer(c) {
-    const env = bindings(c);
-    return (
-      env.incoming?.socket?.remoteAddress ?? env.requestIP?.(c.req.raw)?.address ?? env.remoteAddr?.hostname
-    );
-  },
-  hungUp: (c) => c.req.raw.signal.aborted || bindings(c).incoming?.socket?.destroyed,
-  ip: () => undefined,
-  forwardedFor: (c) => c.req.header("x-forwarded-for"),
+  peer: (c) => peerOf(c.req.raw, c.env),
+  hungUp: (c) => hasHungUp(c.req.raw, c.env),
+  header: (c, name) => c.req.header(name),
   get: (c, name) => c.res.headers.get(name),
   set: (c, name, value) => c.header(name, value),
   // Headers are written after `next`, since a handler that returns its own Response drops earlier ones.
@@ -35,21 +30,25 @@ const hono: Framework<Context, Context> = {
 
 /** A Hono middleware. Its functions get the context as the request. */
 export function rateLimit<E extends Env = Env>(
-  config: RateLimitConfig<E> | TieredOptions<Context<E>, HttpOutcome<Response>>,
+  config: RateLimitConfig<E> | TieredOptions<Context<E>, HttpOutcome<Response>, Handler<E>>,
 ): MiddlewareHandler<E> {
   const mount = new Mount<Context, Context, Response>(config, hono);
-  return async (c, next) => {
-    const verdict = await mount.judge(c);
-    const { refusal } = verdict;
+  return async (c: Context, next) => {
+    const judged = mount.judge(c);
+    const verdict = judged instanceof Promise ? await judged : judged;
+    const { refusal, handle, decision } = verdict;
     if (refusal) {
-      c.res = c.body(refusal.body, refusal.status as 429, refusal.headers);
-    } else {
-      const settle = mount.settler(c, verdict);
-      // @hono/node-server makes the signal only when it is first read, and it must exist to be aborted.
-      if (settle) hono.hungUp(c);
-      await next();
-      if (settle && !hono.hungUp(c)) settle(c.res.status, c.res);
+      mount.writeHeaders(c, verdict);
+      c.status(refusal.status as 429);
+      c.header("Retry-After", refusal.headers["Retry-After"]);
+      const own = await handle?.(c);
+      c.res = isResponse(own) ? own : c.body(refusal.body, refusal.status as 429, refusal.headers);
+      return;
     }
+    if (decision) c.set("rateLimit", decision);
+    const ending = mount.ending(c, verdict);
+    const watched = await (ending ? watch(c.req.raw, c.env, ending, () => next().then(() => c.res)) : next());
+    if (ending && watched && watched !== c.res) c.res = watched;
     mount.writeHeaders(c, verdict);
   };
 }

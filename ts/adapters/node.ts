@@ -1,33 +1,51 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { reasonOf, warnOnce } from "../errors.js";
-import { type AnyRequest, type AnyResponse, forwardedFor, whenDelivered } from "../http/incoming.js";
-import { type Framework, Mount } from "../http/mount.js";
-import { internalError, type Refusal } from "../http/response.js";
-import type { HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import {
+  type AnyRequest,
+  type AnyResponse,
+  believesAnyChain,
+  header,
+  send,
+  watch,
+} from "../http/incoming.js";
+import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { internalError } from "../http/response.js";
+import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+
+declare module "http" {
+  interface IncomingMessage {
+    /** The decision of the last limiter that the request passed. */
+    rateLimit?: Decision;
+  }
+}
+
+declare module "http2" {
+  interface Http2ServerRequest {
+    rateLimit?: Decision;
+  }
+}
+
+type Next = (error?: unknown) => void;
+type Handler<Req, Res> = (req: Req, res: Res, next: Next, decision: Decision) => unknown;
 
 export type RateLimitConfig<
   Req extends AnyRequest = IncomingMessage,
   Res extends AnyResponse = ServerResponse,
-> = RateLimitOptions<Req, HttpOutcome<Res>>;
+> = RateLimitOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>;
+
+const DONE = Promise.resolve();
 
 const node: Framework<AnyRequest & { ip?: string | undefined }, AnyResponse> = {
   peer: (req) => req.socket?.remoteAddress,
   hungUp: (req) => req.socket?.destroyed,
   ip: (req) => req.ip,
-  forwardedFor,
+  trustsAll: (req) => believesAnyChain(req, (message) => message),
+  header,
   get: (res, name) => res.getHeader(name),
   set: (res, name, value) => res.setHeader(name, value),
 };
 
-function send(res: AnyResponse, { status, headers, body }: Refusal): void {
-  // Another middleware, a timeout for one, may have answered while the check was out.
-  if (res.headersSent) return;
-  res.statusCode = status;
-  for (const [name, value] of Object.entries(headers)) res.setHeader(name, value);
-  (res as ServerResponse).end(body);
-}
-
-function fail(res: AnyResponse, next: (error?: unknown) => void, error: unknown): void {
+function fail(res: AnyResponse, next: Next, error: unknown): void {
   // A `next` with no parameter cannot see the error, and would run the handler.
   if (next.length > 0) {
     next(error);
@@ -37,20 +55,43 @@ function fail(res: AnyResponse, next: (error?: unknown) => void, error: unknown)
   send(res, internalError());
 }
 
+async function refuse(
+  req: AnyRequest,
+  res: AnyResponse,
+  next: Next,
+  { refusal, handle }: Verdict,
+): Promise<void> {
+  if (!refusal || !handle || res.headersSent) return refusal && send(res, refusal);
+  const { statusCode } = res;
+  res.statusCode = refusal.status;
+  res.setHeader("Retry-After", String(refusal.headers["Retry-After"]));
+  // A handler that calls `next()` lets the request through on purpose.
+  const onward: Next = (error) => {
+    if (error && error !== "route" && error !== "router") return fail(res, next, error);
+    res.statusCode = statusCode;
+    next(error);
+  };
+  await handle(req, res, onward).catch((error) => fail(res, next, error));
+}
+
 /** A `(req, res, next)` middleware for node:http, Connect and Express. */
 export function rateLimit<Req extends AnyRequest = IncomingMessage, Res extends AnyResponse = ServerResponse>(
-  config: RateLimitConfig<Req, Res> | TieredOptions<Req, HttpOutcome<Res>>,
-): (req: Req, res: Res, next: (error?: unknown) => void) => Promise<void> {
+  config: RateLimitConfig<Req, Res> | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
+): (req: Req, res: Res, next: Next) => Promise<void> {
   const mount = new Mount<Req, Res>(config, node);
-  return (req, res, next) =>
-    mount.judge(req).then(
-      (verdict) => {
-        if (!res.headersSent) mount.writeHeaders(res, verdict);
-        if (verdict.refusal) return send(res, verdict.refusal);
-        const settle = mount.settler(req, verdict);
-        if (settle) whenDelivered(res, () => settle(res.statusCode, res));
-        next();
-      },
+  function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {
+    if (!res.headersSent) mount.writeHeaders(res, verdict);
+    if (verdict.refusal) return refuse(req, res, next, verdict);
+    if (verdict.decision) req.rateLimit = verdict.decision;
+    watch(res, res, mount.ending(req, verdict));
+    next();
+  }
+  return (req, res, next) => {
+    const verdict = mount.judge(req);
+    if (!(verdict instanceof Promise)) return act(req, res, next, verdict) ?? DONE;
+    return verdict.then(
+      (verdict) => act(req, res, next, verdict),
       (error) => fail(res, next, error),
     );
+  };
 }

@@ -17,4 +17,5 @@ export {
   unsupported as memoryStore,
   unsupported as rateLimit,
   unsupported as redisStore,
+  unsupported as throttlerStorage,
 };

@@ -1,7 +1,7 @@
 // The counters under one prefix. Rust scans for their keys, and they are then read and reset as an app does.
 import { Counter, displayName, type Name } from "../counter.js";
-import { describeFault, type Fault } from "../diagnostics.js";
-import { printable, reasonOf, shown } from "../errors.js";
+import { describeFault, faultIn } from "../diagnostics.js";
+import { printable, shown } from "../errors.js";
 import { native, type Scanner } from "../native.js";
 import { describePolicy, largestMax, type Policy } from "../options/limit.js";
 import { readRedisOptions } from "../options/store.js";
@@ -34,7 +34,7 @@ export function scanning<T>(call: () => T): T {
   try {
     return call();
   } catch (error) {
-    const fault: Fault = JSON.parse(reasonOf(error));
+    const fault = faultIn(error);
     throw new Unreachable(`${withFlagNames(describeFault(fault))}.`, { cause: fault });
   }
 }

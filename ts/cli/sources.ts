@@ -100,7 +100,7 @@ export function builtInImports(sources: Source[]): Finding[] {
 
 export function wrongEntries(sources: Source[]): Finding[] {
   return sources.flatMap((source) => {
-    const index = source.code.search(/["']cooper-rate-limit\/(node|fastify|hono)["']/);
+    const index = source.code.search(/["']cooper-rate-limit\/(node|fastify|hono|koa|fetch|nest)["']/);
     if (index < 0 || !source.name.startsWith("services/")) return [];
     return {
       check: "wrong-entry",

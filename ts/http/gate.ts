@@ -1,18 +1,25 @@
-// From a request to a verdict, for every framework. Adapters only translate.
+// From a request to a decision and back to its end, for every framework. Adapters only translate.
 import { Counter } from "../counter.js";
-import { kindOf, RateLimitError, reasonOf, warnOnce } from "../errors.js";
+import { kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { keyText } from "../limiter.js";
+import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
-import { type Amount, type RequestSettings, readRequestOptions, type Trust } from "../options/request.js";
+import { type Amount, type RequestSettings, readRequestOptions } from "../options/request.js";
+import { Sampler } from "../sampler.js";
 import type { Decision } from "../types.js";
 import { Form } from "../wire.js";
+import { type AddressRules, clientAddress, type Origin } from "./address.js";
+import { audit, NO_ADDRESS } from "./audit.js";
+import { guarded } from "./hooks.js";
+import { ProvisionalCharges } from "./provisional.js";
 
 /** What a framework knows of its own requests. */
-export interface Host<Req> {
-  /** The client's address as text, which may be no address at all. */
-  address(req: Req, trust: Trust | undefined): string;
-  /** Called when a request is counted by its address, to warn of a set-up that hides the real one. */
-  audit(req: Req, address: string, trust: Trust | undefined): void;
+export interface Host<Req> extends Origin<Req> {
+  /** What `trustProxy` is when it is not given. */
+  defaultTrust?: number;
+  /** The warning for a request with no address. */
+  noAddress?: string;
+  hungUp?(req: Req): boolean | undefined;
   /** The request as the user's functions get it. */
   view?(req: Req, ip: string): Req;
 }
@@ -25,42 +32,30 @@ export interface Charge {
   max: readonly number[];
 }
 
-const NO_ADDRESS = "unknown";
+/** A closed socket has no address. Counting it as "unknown" would give a client that hangs up a second budget. */
+export class HungUp extends Error {}
 
-function hookFailed(name: string, error: unknown): void {
-  warnOnce(
-    "WARN_RATE_LIMIT_HOOK_FAILED",
-    `The ${name} function failed, and was ignored: ${reasonOf(error)}`,
-    name,
-  );
-}
-
-/** Runs a hook that must harm neither the request nor the process. If it fails, the result is `fallback`. */
-async function guarded(name: string, fallback: boolean, hook: () => unknown): Promise<unknown> {
-  try {
-    return await hook();
-  } catch (error) {
-    hookFailed(name, error);
-    return fallback;
-  }
-}
-
-function isThenable(value: unknown): value is PromiseLike<unknown> {
-  return typeof (value as PromiseLike<unknown> | undefined)?.then === "function";
-}
+const NO_ADDRESS_REMEDY =
+  "This host shows no address for some requests, and all those share one budget. Give rateLimit a key. Or, behind a " +
+  "proxy, set trustProxy, or ipHeader if the proxy overwrites that header.";
 
 export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly options: RequestSettings<Req, Outcome>;
   readonly #host: Host<Req>;
+  readonly #rules: AddressRules;
+  readonly #audits = new Sampler();
+  readonly #provisional: ProvisionalCharges | undefined;
   /** Set when no function has a say in the amounts. */
   readonly #fixed: Pick<Charge, "cost" | "max"> | undefined;
 
   constructor(options: unknown, host: Host<Req>) {
     this.options = readRequestOptions(options);
     this.#host = host;
-    const { cost, max, skip } = this.options;
+    const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit } = this.options;
+    this.#rules = { trust, ipHeader };
     const constant = typeof cost === "number" && max.every((each) => typeof each === "number");
     this.#fixed = constant && skip === undefined ? { cost, max } : undefined;
+    this.#provisional = counts && limit.policy.lockout ? new ProvisionalCharges(limit.ipv6Subnet) : undefined;
   }
 
   /** A counter under the user's name, or else under `derived`. */
@@ -72,43 +67,66 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   }
 
   /** `undefined` for a request that is skipped. It throws or rejects if the request must fail. */
-  charge(req: Req): Charge | undefined | Promise<Charge | undefined> {
-    const address = this.#host.address(req, this.options.trust);
+  charge(req: Req): Maybe<Charge | undefined> {
+    const address = clientAddress(this.#host, req, this.#rules);
+    if (address === "" && this.#host.hungUp?.(req)) throw new HungUp("The connection is closed.");
+    if (this.options.skipped?.contains(address)) {
+      // If this is a proxy's address, nobody is limited.
+      this.#audit(req, address);
+      return undefined;
+    }
     return this.#fixed ? this.#keyed(req, address, this.#fixed) : this.#priced(req, address);
+  }
+
+  decide(counter: Counter, charge: Charge): Maybe<Decision> {
+    return (
+      this.#provisional?.consume(counter, charge) ??
+      counter.consume(charge.form, charge.key, charge.cost, charge.max)
+    );
   }
 
   /** Tells `onLimit` of a refusal, and says whether to act on it. */
   refuses(req: Req, decision: Decision): boolean {
     if (decision.allowed) return false;
     const { onLimit, shadow } = this.options;
-    if (onLimit) void guarded("onLimit", false, () => onLimit(this.#view(req), decision));
+    if (onLimit) void guarded("onLimit", undefined, () => onLimit(this.view(req), decision));
     return !shadow;
   }
 
-  /** Whether the adapter must call `settle` when the request has ended. */
-  mayRefund(decision: Decision): boolean {
+  /** What `message` makes of a refusal. `undefined` for the usual body, which a function that fails gets too. */
+  message<Body>(req: Req, decision: Decision, read: (message: unknown) => Body): Maybe<Body | undefined> {
+    const { message } = this.options;
+    if (typeof message !== "function") return message === undefined ? undefined : read(message);
+    return guarded<Body | undefined>("message", undefined, async () =>
+      read(await message(this.view(req), decision)),
+    );
+  }
+
+  /** Whether the adapter must call `end` when the request has ended. */
+  awaitsEnd(decision: Decision): boolean {
     return this.options.counts !== undefined && decision.allowed;
   }
 
-  /** Refunds a request that does not count. It never rejects. */
-  settle(req: Req, decision: Decision, outcome: Outcome): Promise<unknown> {
+  /** Refunds a request that does not count. With no `outcome`, the client left before there was one. */
+  end(req: Req, decision: Decision, outcome: Outcome | undefined): void {
     // Unless the user's function is async, the refund is queued at once, ahead of the client's next check.
     const refundUnless = (counts: unknown): unknown => counts || Counter.refund(decision);
-    return guarded("count", true, () => {
-      const counts = this.options.counts?.(this.#view(req), outcome);
+    const ended = guarded<unknown>("count", true, () => {
+      const counts = outcome === undefined || this.options.counts?.(this.view(req), outcome);
       return isThenable(counts) ? counts.then(refundUnless) : refundUnless(counts);
     });
+    if (this.#provisional) void ended.then(() => this.#provisional?.end(decision));
   }
 
-  #view(req: Req): Req {
-    return this.#host.view?.(req, exactAddress(this.#host.address(req, this.options.trust))) ?? req;
+  view(req: Req): Req {
+    return this.#host.view?.(req, exactAddress(clientAddress(this.#host, req, this.#rules))) ?? req;
   }
 
   async #priced(req: Req, address: string): Promise<Charge | undefined> {
     const { skip, cost, max } = this.options;
     const ip = exactAddress(address);
     const view = this.#host.view?.(req, ip) ?? req;
-    if (skip && (await guarded("skip", false, () => skip(view, ip)))) return undefined;
+    if (skip && (await guarded<unknown>("skip", false, () => skip(view, ip)))) return undefined;
     const amounts: number[] = [];
     for (const amount of [cost, ...max] satisfies Amount<Req>[]) {
       amounts.push(typeof amount === "number" ? amount : amount.read(await amount.from(view, ip)));
@@ -132,6 +150,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       if (result === ip || (result === address && ip !== NO_ADDRESS))
         return this.#byAddress(req, address, amounts);
       const text = keyText(result);
+      // A key that is built from the address is only as good as that.
+      if (text?.includes(ip)) this.#audit(req, address);
       if (text !== undefined) return { form: Form.text, key: text, cost: amounts.cost, max: amounts.max };
       const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;
       throw new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `${message} Return a string or a number.`);
@@ -140,8 +160,13 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     return isThenable(result) ? Promise.resolve(result).then(finish) : finish(result);
   }
 
+  #audit(req: Req, address: string): void {
+    if (this.#audits.isDue())
+      audit(this.#host, req, address, this.#rules, this.#host.noAddress ?? NO_ADDRESS_REMEDY);
+  }
+
   #byAddress(req: Req, address: string, amounts: Pick<Charge, "cost" | "max">): Charge {
-    this.#host.audit(req, address, this.options.trust);
+    this.#audit(req, address);
     return { form: Form.address, key: address, cost: amounts.cost, max: amounts.max };
   }
 }

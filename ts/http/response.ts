@@ -1,13 +1,15 @@
 // What a client is told: the refusal of Cooper's page, and the RateLimit headers.
+import { kindOf } from "../errors.js";
 import type { Limit } from "../options/limit.js";
+import { Refills } from "../receipt.js";
 import type { Decision, HeaderStyle, Tier } from "../types.js";
 
 export const REFUSAL_CODE = "RATE_LIMITED";
 
 const seconds = (ms: number): number => Math.ceil(ms / 1000);
 
-export function epochSeconds(resetMs: number): number {
-  return seconds(Date.now() + resetMs);
+export function epochSeconds(resetMs: number, limit: Limit): number {
+  return seconds((limit.store.queue.clock?.() ?? Date.now()) + resetMs);
 }
 
 /** Whole seconds, at least 1. When nothing can ever fit, the window of the tier that says so. */
@@ -22,8 +24,8 @@ export function retryAfter(decision: Decision, limit: Limit): number {
   return Math.max(1, seconds(wait));
 }
 
-export function refusalMessage(retryAfter: number): string {
-  return `Rate limit exceeded. Try again in ${retryAfter}s.`;
+export function refusalMessage(retryAfter: number, text = "Rate limit exceeded."): string {
+  return `${text} Try again in ${retryAfter}s.`;
 }
 
 export interface Refusal {
@@ -32,18 +34,35 @@ export interface Refusal {
   body: string;
 }
 
-function jsonError(status: number, error: object, headers: Record<string, string> = {}): Refusal {
+/** A refusal's body, with the headers that say what it is. */
+export type Content = Omit<Refusal, "status">;
+
+function jsonError(status: number, error: object): Refusal {
   return {
     status,
-    headers: { ...headers, "Content-Type": "application/json" },
+    headers: { "Content-Type": "application/json" },
     body: JSON.stringify({ error }),
   };
 }
 
-export function refusal(decision: Decision, limit: Limit): Refusal {
+/** A message may quote a client, so a browser must not take text for HTML. */
+export function contentOf(message: unknown): Content {
+  if (typeof message === "string")
+    return {
+      headers: { "Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff" },
+      body: message,
+    };
+  const body = typeof message === "object" && message !== null ? JSON.stringify(message) : undefined;
+  if (body === undefined)
+    throw new TypeError(`it returned ${kindOf(message)}, and not a string or an object`);
+  return { headers: { "Content-Type": "application/json" }, body };
+}
+
+export function refusal(decision: Decision, limit: Limit, content: Content | undefined): Refusal {
   const wait = retryAfter(decision, limit);
-  const error = { code: REFUSAL_CODE, message: refusalMessage(wait), retryAfter: wait };
-  return jsonError(429, error, { "Retry-After": String(wait) });
+  const { headers, body } =
+    content ?? jsonError(429, { code: REFUSAL_CODE, message: refusalMessage(wait), retryAfter: wait });
+  return { status: 429, headers: { "Retry-After": String(wait), ...headers }, body };
 }
 
 /** For a request that the client made too large to count. */
@@ -75,7 +94,11 @@ export class RateLimitHeaders {
   /** The last policy header, which changes only with `max`. */
   #policy: { max: readonly number[]; text: string } = { max: [], text: "" };
 
-  constructor(styles: readonly HeaderStyle[], name: string, limit: Limit) {
+  constructor(
+    styles: readonly HeaderStyle[],
+    name: string,
+    private readonly limit: Limit,
+  ) {
     this.#draft = styles.includes("draft-10");
     this.#legacy = styles.includes("legacy");
     this.#tiers = limit.policy.tiers.map((tier, place) => ({
@@ -102,7 +125,7 @@ export class RateLimitHeaders {
     if (this.#legacy && !(decision.allowed && this.#hasTighter(access, res, decision))) {
       access.set(res, "X-RateLimit-Limit", String(decision.limit));
       access.set(res, "X-RateLimit-Remaining", String(decision.remaining));
-      access.set(res, "X-RateLimit-Reset", String(epochSeconds(decision.resetMs)));
+      access.set(res, "X-RateLimit-Reset", String(epochSeconds(decision.resetMs, this.limit)));
     }
   }
 
@@ -126,8 +149,8 @@ export class RateLimitHeaders {
       const { name, window } = this.#tiers[place] as { name: string; window: number };
       const tier: Tier = decision.tiers?.[place] ?? decision;
       // A tier that refused gives its wait, so that `t` and Retry-After never disagree.
-      const until =
-        tier.retryAfterMs === Number.POSITIVE_INFINITY ? window : seconds(tier.retryAfterMs || tier.resetMs);
+      const gainsIn = tier.retryAfterMs || (Refills.of(decision)?.[place] ?? tier.resetMs);
+      const until = gainsIn === Number.POSITIVE_INFINITY ? window : seconds(gainsIn);
       text += `${place > 0 ? ", " : ""}${name};r=${tier.remaining};t=${until}`;
     }
     return text;

@@ -55,6 +55,8 @@ export interface Limit {
   store: Handle;
   /** For the command line: a lock shows in the wait alone, and does not hide what is counted. */
   seesPastLocks?: boolean;
+  /** For the `RateLimit` header: its decisions also tell when each tier next gains budget. */
+  tellsRefills?: boolean;
 }
 
 export function largestMax(tier: TierPolicy): number {

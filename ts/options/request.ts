@@ -13,6 +13,9 @@ const REQUEST_OPTIONS = [
   "shadow",
   "onLimit",
   "headers",
+  "message",
+  "handler",
+  "ipHeader",
 ] as const;
 
 const HINTS = {
@@ -23,16 +26,14 @@ const HINTS = {
   requestWasSuccessful: "count, with a function that is true for the requests that count",
   standardHeaders: 'headers: "draft-10"',
   legacyHeaders: 'headers: "legacy"',
-  ...Object.fromEntries(
-    ["handler", "message", "statusCode"].map((name) => [
-      name,
-      "onLimit to log, or createLimiter to answer in your own way",
-    ]),
-  ),
+  statusCode: "handler, which may answer with any status",
+  errorResponseBuilder: "message",
+  allowList: "skip",
+  whitelist: "skip",
 };
 
 /** The names that Express takes. */
-const NAMED_RANGES = new Map([
+export const NAMED_RANGES = new Map([
   ["loopback", ["127.0.0.0/8", "::1"]],
   ["linklocal", ["169.254.0.0/16", "fe80::/10"]],
   ["uniquelocal", ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"]],
@@ -45,6 +46,8 @@ export type Trust = number | Ranges;
 /** A number, or a function of the request with the reader for what it returns. */
 export type Amount<Req> = number | { from: FromRequest<Req, unknown>; read(result: unknown): number };
 
+type Message<Req> = string | object | ((req: Req, decision: Decision) => unknown);
+
 export interface RequestSettings<Req, Outcome> {
   limit: Limit;
   name: string | undefined;
@@ -52,7 +55,12 @@ export interface RequestSettings<Req, Outcome> {
   cost: Amount<Req>;
   key: FromRequest<Req, unknown> | undefined;
   trust: Trust | undefined;
+  /** In lower case. */
+  ipHeader: string | undefined;
   skip: FromRequest<Req, unknown> | undefined;
+  skipped: Ranges | undefined;
+  message: Message<Req> | undefined;
+  handler: ((...args: unknown[]) => unknown) | undefined;
   /** Whether a request keeps its charge. `undefined` when all do. */
   counts: ((req: Req, outcome: Outcome) => unknown) | undefined;
   shadow: boolean;
@@ -72,16 +80,41 @@ function readTrust(given: Given): Trust {
   const { value } = given;
   const example = 'the number of proxies in front, such as 1, or their ranges, such as ["10.0.0.0/8"]';
   const word = typeof value === "string" ? value.trim().toLowerCase() : value;
-  const trustsAll = (): never => given.refuse("then any client could choose its address", `Write ${example}`);
-  if (word === true || word === "true") trustsAll();
+  const trustsAll = "then any client could choose its address";
+  if (word === true || word === "true") given.refuse(trustsAll, `Write ${example}`);
   if (word === false || word === "false") return 0;
   if (typeof value === "number" || (typeof word === "string" && /^-?\d*$/.test(word))) {
     return whole(given, 1, 0, MOST_HOPS);
   }
+  return readRanges(given, example, trustsAll);
+}
+
+/** `ifAll` says why a range that holds every address is refused. */
+function readRanges(given: Given, example: string, ifAll: string): Ranges {
   const names = list(given, example).map((item) => text(item, example).trim().toLowerCase());
-  if (names.some((name) => name.endsWith("/0"))) trustsAll();
+  if (names.some((name) => name.endsWith("/0"))) given.refuse(ifAll, `Write ${example}`);
   const ranges = names.flatMap((name) => NAMED_RANGES.get(name) ?? name);
   return given.parsed(() => new native.Ranges(ranges), `Write ${example}`);
+}
+
+function readIpHeader(given: Given): string {
+  const example = 'the name of a header that your proxy overwrites, such as "x-real-ip"';
+  const name = text(given, example).trim().toLowerCase().replace(/:$/, "");
+  return /^[\w.-]+$/.test(name) ? name : given.refuse("it is not one header's name", `Write ${example}`);
+}
+
+function readSkipped(given: Given): Ranges {
+  const example = 'a function of the request, or addresses and ranges such as ["10.0.0.0/8"]';
+  return readRanges(given, example, "then nobody would be limited");
+}
+
+function readMessage<Req>(given: Given): Message<Req> {
+  const { value } = given;
+  const example = "Write a string, an object for JSON, or a function that returns either";
+  if (typeof value === "object") given.parsed(() => JSON.stringify(value), example);
+  return ["string", "object", "function"].includes(typeof value)
+    ? (value as Message<Req>)
+    : given.refuse("it is no body", example);
 }
 
 function readCount<Req, Outcome extends { failed: boolean }>(
@@ -112,12 +145,17 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   });
   const hook = <F>(given: Given, example: string): F | undefined =>
     given.or(undefined, () => callback<F>(given, `${given.name}: ${example}`));
+  const skipsByFunction = typeof options.skip.value === "function";
   const read = {
     name: options.name.or(undefined, readName),
     cost: options.cost.or(1, (given) => amount<Req>(given, (cost) => whole(cost, 1))),
     key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
     trust: options.trustProxy.or(undefined, readTrust),
-    skip: hook<FromRequest<Req, unknown>>(options.skip, '(req) => req.method === "OPTIONS"'),
+    ipHeader: options.ipHeader.or(undefined, readIpHeader),
+    skip: skipsByFunction ? (options.skip.value as FromRequest<Req, unknown>) : undefined,
+    skipped: skipsByFunction ? undefined : options.skip.or(undefined, readSkipped),
+    message: options.message.or(undefined, readMessage<Req>),
+    handler: hook<(...args: unknown[]) => unknown>(options.handler, "a function that answers the refusal"),
     counts: options.count.or(undefined, readCount<Req, Outcome>),
     shadow: options.shadow.or(false, flag),
     onLimit: hook<(req: Req, decision: Decision) => unknown>(
@@ -133,11 +171,15 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     read.limit.policy.tiers.map((tier) => tier.burst),
     source(read.cost),
     read.key,
-    read.skip,
+    options.skip.value ?? undefined,
     read.counts && options.count.value,
     read.onLimit,
     read.shadow,
     read.limit.ipv6Subnet,
+    // Only when set, since an unnamed limiter's counters are found by these.
+    ...[read.ipHeader].filter(Boolean),
   ];
+  const varies = read.limit.policy.tiers.some((tier) => tier.algorithm !== "fixed-window");
+  read.limit.tellsRefills = varies && read.headers.includes("draft-10");
   return { ...read, traits: JSON.stringify(traits.map(String)) };
 }

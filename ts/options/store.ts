@@ -1,7 +1,9 @@
 // A store's options, checked once.
+
+import { types } from "node:util";
 import { native } from "../native.js";
 import type { PasswordFunction } from "../password.js";
-import { duration, fields, flag, Given, label, list, text, whole } from "./read.js";
+import { callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
 import { readTls, runtimeRoots } from "./tls.js";
 
 export const DEFAULT_MAX_KEYS = 1_000_000;
@@ -102,10 +104,34 @@ export function readRedisOptions(value: unknown): RedisSettings {
   return { json, password, sharded: settings.sharded };
 }
 
-export function readMaxKeys(value: unknown): number {
-  const { maxKeys } = fields(new Given("", value ?? {}), {
-    names: ["maxKeys"],
+export interface MemorySettings {
+  maxKeys: number;
+  clock?: (() => number) | undefined;
+}
+
+/** Far enough for any test, and within the six bytes that the memory store keeps a time in. */
+const LATEST_TIME = 2 ** 46;
+
+function readClock(given: Given): () => number {
+  const clock = callback<() => unknown>(given, "clock: () => Date.now()");
+  return () => {
+    const result = clock();
+    const time = typeof result === "number" || types.isDate(result) ? Math.floor(Number(result)) : Number.NaN;
+    if (time >= 0 && time <= LATEST_TIME) return time;
+    return new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT").refuse(
+      "it is not a time",
+      "Return epoch milliseconds",
+    );
+  };
+}
+
+export function readMemoryOptions(value: unknown): MemorySettings {
+  const { maxKeys, clock } = fields(new Given("", value ?? {}), {
+    names: ["maxKeys", "clock"],
     example: "{ maxKeys: 100000 }",
   });
-  return maxKeys.or(DEFAULT_MAX_KEYS, (given) => whole(given, DEFAULT_MAX_KEYS, 1, 100_000_000));
+  return {
+    maxKeys: maxKeys.or(DEFAULT_MAX_KEYS, (given) => whole(given, DEFAULT_MAX_KEYS, 1, 100_000_000)),
+    clock: clock.or(undefined, readClock),
+  };
 }

@@ -18,9 +18,9 @@ local out, written, faults = { now }, 1, nil
 local entry = 0
 
 while position <= #plan do
-  local command, entries, tier_count, lockout, kept_for, span
-  command, entries, tier_count, lockout, kept_for, span, position = decode('<dddddd', plan, position)
-  local last_entry, key_count = entry + entries, lockout > 0 and tier_count + 1 or tier_count
+  local command, entries, tier_count, key_count, kept_for, span
+  command, entries, tier_count, key_count, kept_for, span, position = decode('<dddddd', plan, position)
+  local last_entry = entry + entries
   local tiers, stale, opened = {}, false, 0
   for t = 1, tier_count do
     local kind, window, cost, max, capacity, ends
@@ -36,7 +36,7 @@ while position <= #plan do
     stale = stale or kind == FIXED_WINDOW and floor(named / window) ~= floor(now / window)
   end
   local read_lock, lock_after_checks, block
-  if lockout > 0 then read_lock, lock_after_checks, block = require('lockout')(now, lockout, kept_for) end
+  if key_count > tier_count then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
 
   local function check()
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
@@ -59,15 +59,16 @@ while position <= #plan do
       if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
       for t = 1, tier_count do
         local tier = tiers[t]
-        local a, b, c = tier[2](keys[base + t], granted * tier[5], granted < asked and tier[4])
+        local a, b, c, d = tier[2](keys[base + t], granted * tier[5], granted < asked and tier[4])
         n = n + 1
         out[n] = a
         if b then out[n + 1], n = b, n + 1 end
         if c then out[n + 1], n = c, n + 1 end
+        if d then out[n + 1], n = d, n + 1 end
       end
       if ends then
         n = n + 1
-        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, granted < asked) or ends
+        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, granted < asked and span or 0) or ends
       end
       base = base + key_count
       entry, first_key, written = e, base, n

@@ -50,7 +50,7 @@ pub struct Decoder {
 }
 
 fn is_plain(job: &&Job) -> bool {
-    matches!(&job.request.command, Command::Acquire(claims) if claims[0].cost > 0)
+    matches!(&job.request.command, Command::Acquire(claims, _) if claims[0].cost > 0)
         && job.request.policy().is_plain()
 }
 
@@ -138,14 +138,14 @@ impl Encoder {
             return self.put([entries, claims[0].cost, policy.tiers[0].window.0, claims[0].max]);
         }
         let (code, span, surplus) = match &request.command {
-            Command::Acquire(_) => (0, Millis::ZERO, PerTier::new()),
+            Command::Acquire(..) => (0, request.lockout().unwrap_or_default(), PerTier::new()),
             Command::Peek(_) => (1, Millis::ZERO, PerTier::new()),
             Command::Block { span, .. } => (2, *span, PerTier::new()),
             Command::Settle(settlement) => (3, Millis::ZERO, settlement.surplus().collect()),
             Command::Reset { .. } => (4, Millis::ZERO, PerTier::new()),
         };
-        let (lockout, kept_for) = (policy.lockout.unwrap_or_default(), lockout::kept_for(policy, claims));
-        self.put([code, entries, policy.tiers.len() as u64, lockout.0, kept_for.0, span.0]);
+        let kept_for = lockout::kept_for(policy, claims);
+        self.put([code, entries, policy.tiers.len() as u64, policy.key_count() as u64, kept_for.0, span.0]);
         for (place, tier) in policy.tiers.iter().enumerate() {
             let Charge { units, ends } = surplus.get(place).copied().unwrap_or_default();
             let terms = tier.terms(claims.get(place).copied().unwrap_or(Claim { cost: units, max: 0 }));
@@ -237,7 +237,7 @@ impl Decoder {
             };
             let mut number = || numbers.next().map(|number| number as u64);
             let reply = match command {
-                Command::Acquire(claims) => {
+                Command::Acquire(claims, _) => {
                     let after = reading(limiter, claims, now, number)?;
                     let each = std::iter::repeat_n(after, jobs).enumerate();
                     response.verdicts.extend(
@@ -279,10 +279,17 @@ fn reading(
                 Usage::Bucket(token_bucket::Bucket { spent: number()?, credit: number()?, rate: number()? })
             }
             Algorithm::SlidingLog => {
-                let (count, newest, blocker) = (number()?, Millis(number()?), Millis(number()?));
+                let (count, oldest, newest, blocker) =
+                    (number()?, Millis(number()?), Millis(number()?), Millis(number()?));
                 let excess = (count + terms.cost).saturating_sub(terms.capacity);
                 let blocker_place = if blocker > Millis::ZERO { excess as u32 } else { 0 };
-                Usage::Log(sliding_log::Summary { count: count as u32, newest, blocker, blocker_place })
+                Usage::Log(sliding_log::Summary {
+                    count: count as u32,
+                    oldest,
+                    newest,
+                    blocker,
+                    blocker_place,
+                })
             }
         });
     }

@@ -148,10 +148,17 @@ impl Connection {
     }
 
     pub async fn query<T: FromRedisValue>(&mut self, command: Cmd) -> Result<T, Fault> {
-        self.send(vec![command]);
-        match poll_fn(|cx| self.poll_replies(cx)).await?.remove(0) {
-            Value::ServerError(error) => Err(Fault::of_error(&self.endpoint, &error)),
-            value => redis::from_redis_value(value).map_err(|_| Fault::strange_reply(&self.endpoint)),
+        let reply = self.query_all(vec![command]).await?.remove(0);
+        redis::from_redis_value(reply).map_err(|_| Fault::strange_reply(&self.endpoint))
+    }
+
+    /// Any error among the replies is a fault.
+    pub async fn query_all(&mut self, commands: Vec<Cmd>) -> Result<Vec<Value>, Fault> {
+        self.send(commands);
+        let replies = poll_fn(|cx| self.poll_replies(cx)).await?;
+        match replies.iter().find(|reply| matches!(reply, Value::ServerError(_))) {
+            Some(Value::ServerError(error)) => Err(Fault::of_error(&self.endpoint, error)),
+            _ => Ok(replies),
         }
     }
 }

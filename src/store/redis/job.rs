@@ -128,7 +128,7 @@ impl Job {
     /// Whether one entry of a call can stand for both.
     #[inline]
     pub fn merges_with(&self, other: &Self) -> bool {
-        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims) if claims.iter().all(|claim| claim.cost <= DEAREST_MERGED));
+        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims, _) if claims.iter().all(|claim| claim.cost <= DEAREST_MERGED));
         self.request.id == other.request.id
             && self.asking == other.asking
             && is_cheap()

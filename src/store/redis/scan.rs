@@ -1,4 +1,4 @@
-//! Walks a store's keys for the command line. It blocks, and has connections of its own.
+//! Walks a store's keys for the command line and for `clear()`. It blocks, and has connections of its own.
 
 use super::codec::Encoder;
 use super::connection::Connection;
@@ -77,16 +77,41 @@ impl Scanner {
 
     /// The owners of some more keys, perhaps none, perhaps seen before. `None` when every server is done.
     pub fn next_page(&mut self) -> Result<Option<Vec<Owner>>, Fault> {
-        let Some((server, cursor)) = self.servers.iter_mut().find(|(_, cursor)| cursor.is_some()) else {
-            return Ok(None);
-        };
+        let Some(server) = self.unfinished() else { return Ok(None) };
+        Ok(Some(self.scan(server)?.into_iter().map(|(_, owner)| owner).collect()))
+    }
+
+    pub fn delete_all(&mut self) -> Result<(), Fault> {
+        while let Some(index) = self.unfinished() {
+            // One command for each key, since a cluster takes no command across slots.
+            let deletes: Vec<_> =
+                self.scan(index)?.iter().map(|(key, _)| redis::cmd("DEL").arg(key).take()).collect();
+            let server = &mut self.servers[index].0;
+            if !deletes.is_empty() {
+                self.runtime.block_on(in_time(
+                    &self.settings,
+                    &server.endpoint.clone(),
+                    server.query_all(deletes),
+                ))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn unfinished(&self) -> Option<usize> {
+        self.servers.iter().position(|(_, cursor)| cursor.is_some())
+    }
+
+    /// One server's next keys that are in this package's format.
+    fn scan(&mut self, index: usize) -> Result<Vec<(Vec<u8>, Owner)>, Fault> {
+        let (server, cursor) = &mut self.servers[index];
         let prefix = &self.settings.prefix;
         let pattern: String = prefix.chars().flat_map(|c| ['\\', c]).chain([':', '*']).collect();
         let mut scan = redis::cmd("SCAN");
         scan.arg(*cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(PAGE);
         let (next, keys): (u64, Vec<Vec<u8>>) = self.runtime.block_on(ask(&self.settings, server, scan))?;
         *cursor = (next != 0).then_some(next);
-        Ok(Some(keys.iter().filter_map(|key| Owner::of_key(key, prefix)).collect()))
+        Ok(keys.into_iter().filter_map(|key| Owner::of_key(&key, prefix).map(|owner| (key, owner))).collect())
     }
 
     /// Runs the script on every primary. It returns the furthest one's round trip, and how long connecting took.

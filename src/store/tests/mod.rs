@@ -10,7 +10,9 @@ use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
 use crate::algorithm::{Algorithm, LONGEST_WAIT, Meter, lockout};
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Limiter, OnStoreError, Receipt, Reply, Request, Settlement};
+use crate::command::{
+    Charge, Command, Limiter, OnRefusal, OnStoreError, Receipt, Reply, Request, Settlement,
+};
 use crate::decision::{Figures, Reading};
 use crate::policy::{Claim, PerTier, Policy};
 use crate::testing::limiter;
@@ -97,7 +99,10 @@ impl<'a> Pair<'a> {
         }
         let tiers = reading
             .tiers(policy, claims)
-            .map(|(usage, terms)| reading.figures(usage, terms, allowed))
+            .map(|(usage, terms)| Figures {
+                refill: reading.refill(usage, terms),
+                ..reading.figures(usage, terms, allowed)
+            })
             .collect();
         Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
     }
@@ -112,7 +117,7 @@ impl<'a> Pair<'a> {
     }
 
     fn acquire(&mut self, costs: &[u64]) -> Seen {
-        self.run(Command::Acquire(self.claims(costs)), 1).remove(0).unwrap()
+        self.run(Command::Acquire(self.claims(costs), OnRefusal::Lock), 1).remove(0).unwrap()
     }
 
     fn peek(&mut self) -> Seen {
@@ -179,7 +184,7 @@ fn the_scripts_have_the_numbers_that_rust_has() {
 fn the_script_refuses_a_command_or_an_algorithm_that_it_does_not_know() {
     let lua = Lua::start();
     for (command, algorithm, error) in [(99, 2, "unknown command"), (0, 99, "unknown algorithm")] {
-        let plan = [0, 0, command, 1, 1, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0]
+        let plan = [0, 0, command, 1, 1, 1, 0, 0, algorithm, 1000, 1, 5, 5, 0]
             .map(|number| f64::from(number).to_le_bytes());
         let reply = lua.call(&GENERAL.source, &[b"rl:key".into()], &[plan.concat()], Millis(EPOCH));
         assert!(reply.unwrap_err().to_string().contains(error));

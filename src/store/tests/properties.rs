@@ -1,6 +1,6 @@
 //! Random sequences. `Pair` compares Rust with Lua at every step, and these add what must hold in both.
 
-use super::{Command, EPOCH, Lua, Pair, Seen};
+use super::{Command, EPOCH, Lua, OnRefusal, Pair, Seen};
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;
 use crate::decision::{Figures, NEVER};
@@ -73,14 +73,18 @@ fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
                 // Each tier has a cost of its own.
                 let cost = |tier: &Figures| (tier.limit * share / 1000 + units).min(999_999_999_999_999);
                 let costs: Vec<_> = before.tiers.iter().map(cost).collect();
-                let all: Vec<_> =
-                    pair.run(Command::Acquire(pair.claims(&costs)), times).into_iter().flatten().collect();
+                let on_refusal = if share % 5 == 1 { OnRefusal::Nothing } else { OnRefusal::Lock };
+                let all: Vec<_> = pair
+                    .run(Command::Acquire(pair.claims(&costs), on_refusal), times)
+                    .into_iter()
+                    .flatten()
+                    .collect();
                 if !all[0].allowed && policy.lockout.is_none() {
                     assert_eq!(pair.peek(), before, "a refusal spent something");
                 }
                 let hopeless = before.tiers.iter().any(|tier| cost(tier) > tier.limit || tier.limit == 0);
                 assert!(all.iter().all(|seen| (seen.overall().wait == NEVER) == hopeless));
-                last = all.last().cloned();
+                last = all.last().cloned().filter(|_| on_refusal == OnRefusal::Lock);
                 admitted.extend(all.into_iter().filter(|seen| seen.allowed));
             }
             Step::Retry => {

@@ -1,0 +1,74 @@
+import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { hasHungUp, isResponse, peerOf, type ServerInfo, watch } from "../http/web.js";
+import { Given } from "../options/read.js";
+import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+
+declare global {
+  interface Request {
+    /** The decision of the last limiter that the request passed. */
+    rateLimit?: Decision;
+  }
+}
+
+type Handler<Req> = (request: Req, decision: Decision) => Response | PromiseLike<Response>;
+
+export type RateLimitConfig<Req extends Request = Request> = RateLimitOptions<
+  Req,
+  HttpOutcome<Response>,
+  Handler<Req>
+> & { name: string };
+
+/** What the host passed beside each request. */
+const infos = new WeakMap<Request, ServerInfo>();
+
+const web: Framework<Request, Response> = {
+  peer: (request) => peerOf(request, infos.get(request)),
+  hungUp: (request) => hasHungUp(request, infos.get(request)),
+  header: (request, name) => request.headers.get(name) ?? undefined,
+  get: (response, name) => response.headers.get(name),
+  set: (response, name, value) => response.headers.set(name, value),
+  outermostLast: true,
+};
+
+/**
+ * Wraps a `(request, ...rest) => Response`: a route handler of Next's, or what `Bun.serve` or `Deno.serve` takes.
+ * Bun takes no response for a request that has become a WebSocket.
+ */
+export function rateLimit<Req extends Request = Request>(
+  config: RateLimitConfig<Req> | (TieredOptions<Req, HttpOutcome<Response>, Handler<Req>> & { name: string }),
+): <Own extends Req, Rest extends unknown[], Answer extends Response | undefined>(
+  handler: (request: Own, ...rest: Rest) => Answer | PromiseLike<Answer>,
+) => (request: Own, ...rest: Rest) => Promise<Answer | Response> {
+  const mount = new Mount<Request, Response>(config, web);
+  const name = new Given("name", config.name ?? undefined);
+  if (name.absent) name.refuse("", 'Routes load in any order here, so write one, such as name: "login"');
+
+  /** On a copy, since a response's headers may be immutable, or shared between requests. */
+  function withHeaders(response: Response, verdict: Verdict): Response {
+    if (!verdict.decision || response.status < 200) return response;
+    const copy = new Response(response.body, response);
+    const wait = verdict.refusal?.headers["Retry-After"];
+    if (wait && !copy.headers.has("Retry-After")) copy.headers.set("Retry-After", wait);
+    mount.writeHeaders(copy, verdict);
+    return copy;
+  }
+
+  return (handler) =>
+    async (request, ...rest) => {
+      const info: ServerInfo = Object(rest[0]);
+      infos.set(request, info);
+      const judged = mount.judge(request);
+      const verdict = judged instanceof Promise ? await judged : judged;
+      const { refusal, handle, decision } = verdict;
+      if (refusal) {
+        const own = await handle?.(request);
+        return withHeaders(isResponse(own) ? own : new Response(refusal.body, refusal), verdict);
+      }
+      if (decision) request.rateLimit = decision;
+      const ending = mount.ending(request, verdict);
+      const answer = await (ending
+        ? watch(request, info, ending, () => handler(request, ...rest))
+        : handler(request, ...rest));
+      return isResponse(answer) ? withHeaders(answer, verdict) : answer;
+    };
+}

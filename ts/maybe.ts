@@ -1,0 +1,12 @@
+// Results that may be ready at once. Waiting for those would cost a request a turn.
+
+export type Maybe<T> = T | Promise<T>;
+
+/** What a user's function returns may be another library's promise, or another realm's. */
+export function isThenable(value: unknown): value is PromiseLike<unknown> {
+  return typeof (value as PromiseLike<unknown> | undefined)?.then === "function";
+}
+
+export function andThen<T, Next>(value: Maybe<T>, next: (value: T) => Maybe<Next>): Maybe<Next> {
+  return value instanceof Promise ? value.then(next) : next(value);
+}
