@@ -25,6 +25,7 @@ function app() {
   const home = join(cwd, "node_modules/cooper-rate-limit");
   for (const name of ["package.json", "dist", "native/binding.js", `native/${basename(loaded)}`])
     cpSync(join(root, name), join(home, name), { recursive: true });
+  cpSync(join(root, "node_modules/forwarded-parse"), join(home, "../forwarded-parse"), { recursive: true });
   const run = async (runtime, file = "user.mjs") => (await exec([...runtime, file], { cwd })).stdout;
   return { cwd, home, binary: join(home, "native", basename(loaded)), run };
 }

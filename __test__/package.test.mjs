@@ -62,10 +62,10 @@ const withoutRust = {
 };
 const app = await installed(tarball, { env: withoutRust });
 
-test("the tarball installs with httpxy alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
+test("the tarball installs with its two dependencies alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
   assert.deepEqual(
     readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
-    ["cooper-rate-limit", "httpxy"],
+    ["cooper-rate-limit", "forwarded-parse", "httpxy"],
   );
   for (const runtime of Object.values(runtimes)) {
     for (const user of Object.keys(USERS))
@@ -126,6 +126,7 @@ test("publint and arethetypeswrong find nothing", async () => {
 test("a strict TypeScript user compiles under nodenext and bundler", async () => {
   const cwd = scratchFolder();
   cpSync(app, cwd, { recursive: true });
+  // @types/koa compiles only beside content-disposition 1, which is why that is among the development packages.
   for (const name of ["@types", "express", "fastify", "hono", "koa"])
     symlinkSync(join(root, "node_modules", name), join(cwd, "node_modules", name));
   const user = readFileSync(new URL("support/typed-user.ts", import.meta.url));

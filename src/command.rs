@@ -1,5 +1,7 @@
 //! What can be asked of a store, and what it replies.
 
+use crate::algorithm::Algorithm;
+use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::Reading;
 use crate::key::{Client, Id, Scope};
@@ -16,9 +18,17 @@ pub enum Command {
     /// Corrects what an acquire took.
     Settle(Box<Settlement>),
     /// Locks the client out. The claims say how long its tiers take to clear.
-    Block { span: Millis, claims: PerTier<Claim> },
+    Block {
+        span: Millis,
+        claims: PerTier<Claim>,
+    },
     /// Forgets the client. `number` counts the store's resets, this one included.
-    Reset { number: u64 },
+    Reset {
+        number: u64,
+    },
+    /// Gives the request's hold a new `ttl`. Like a release, it may run twice.
+    Renew,
+    Release,
 }
 
 /// Whether a refusal starts the policy's lockout. It does not for a waiter, or while charges may yet be refunded.
@@ -31,11 +41,24 @@ pub enum OnRefusal {
 /// Each command's reply, with the state that it left.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply<R = Reading> {
-    Acquire { admitted: bool, reading: R },
-    Peek { fits: bool, reading: R },
-    Settle { returned: bool },
-    Block { reading: R },
+    Acquire {
+        admitted: bool,
+        reading: R,
+    },
+    Peek {
+        fits: bool,
+        reading: R,
+    },
+    Settle {
+        returned: bool,
+        charged: bool,
+    },
+    Block {
+        reading: R,
+    },
     Reset,
+    /// To a renewal or a release.
+    Held,
 }
 
 /// What an admission took from one tier.
@@ -60,7 +83,7 @@ pub struct Receipt {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settlement {
     pub receipt: Receipt,
-    pub costs: PerTier<u64>,
+    pub claims: PerTier<Claim>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -95,12 +118,55 @@ pub struct Request {
     /// Empty unless the store keeps its counters under keys.
     pub client: Client,
     pub command: Command,
+    /// Names the hold that it takes, renews or releases, in every process.
+    pub hold: u64,
+    /// One for each tier, if any part of the client is named.
+    pub parts: Option<Box<[Option<Part>]>>,
+}
+
+/// One part of a client, for a tier with `per`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub id: Id,
+    /// As it stands in a key.
+    pub text: Client,
 }
 
 impl Request {
+    pub fn new(ticket: u64, limiter: Arc<Limiter>, id: Id, command: Command) -> Self {
+        Self { ticket, limiter, id, client: Client::new(), command, hold: 0, parts: None }
+    }
+
+    pub fn part(&self, place: usize) -> Option<&Part> {
+        self.parts.as_ref()?.get(place)?.as_ref()
+    }
+
+    pub fn part_ids(&self) -> impl Iterator<Item = Id> {
+        self.parts.iter().flatten().flatten().map(|part| part.id)
+    }
+
+    #[inline]
+    pub fn write_key(&self, key: &mut Vec<u8>, prefix: &str, place: usize, time: Millis) {
+        let part = self.part(place).map_or(&[][..], |part| &part.text);
+        self.limiter.scope.write_key(key, prefix, &self.client, part, place, time);
+    }
+
+    /// Whether a reset clears this tier. It clears the parts that it names, or else the whole key and its lock. It ends
+    /// no hold, since that work is still going on.
+    pub fn resets(&self, place: usize) -> bool {
+        let tier = &self.policy().tiers[place];
+        if self.parts.is_some() {
+            self.part(place).is_some() && !tier.is_concurrent()
+        } else {
+            tier.is_whole_rate()
+        }
+    }
+
     /// How long a refusal of it locks the client out for, if at all.
     pub fn lockout(&self) -> Option<Millis> {
-        self.policy().lockout.filter(|_| matches!(self.command, Command::Acquire(_, OnRefusal::Lock)))
+        self.policy().lockout.filter(|span| {
+            *span > Millis::ZERO && matches!(self.command, Command::Acquire(_, OnRefusal::Lock))
+        })
     }
 
     pub fn policy(&self) -> &Policy {
@@ -114,16 +180,31 @@ impl Command {
     pub fn claims(&self) -> &[Claim] {
         match self {
             Self::Acquire(claims, _) | Self::Peek(claims) | Self::Block { claims, .. } => claims,
-            Self::Settle(_) | Self::Reset { .. } => &[],
+            Self::Settle(_) | Self::Reset { .. } | Self::Renew | Self::Release => &[],
         }
     }
 }
 
 impl Settlement {
-    /// What goes back to each tier.
-    pub fn surplus(&self) -> impl Iterator<Item = Charge> {
-        let charges = self.receipt.charges.iter().zip(&self.costs);
-        charges.map(|(charge, cost)| Charge { units: charge.units.saturating_sub(*cost), ..*charge })
+    /// What goes back to one tier.
+    pub fn surplus(&self, place: usize) -> Charge {
+        let charge = self.receipt.charges[place];
+        Charge { units: charge.units.saturating_sub(self.claims[place].cost), ..charge }
+    }
+
+    /// What one tier is charged now, even past its `max`. More than the largest log holds would change no decision.
+    pub fn debt(&self, policy: &Policy, place: usize) -> u64 {
+        let debt = self.claims[place].cost.saturating_sub(self.receipt.charges[place].units);
+        if policy.tiers[place].algorithm == Algorithm::SlidingLog { debt.min(LARGEST_LOG) } else { debt }
+    }
+
+    /// Gives nothing back. True if it still charges something.
+    pub fn keep_only_debts(&mut self) -> bool {
+        let tiers = self.claims.iter_mut().zip(&self.receipt.charges);
+        tiers.fold(false, |any, (claim, charge)| {
+            claim.cost = claim.cost.max(charge.units);
+            any || claim.cost > charge.units
+        })
     }
 }
 
@@ -133,7 +214,8 @@ impl<R> Reply<R> {
         match *self {
             Self::Acquire { admitted, ref reading } => Reply::Acquire { admitted, reading: change(reading) },
             Self::Peek { fits, ref reading } => Reply::Peek { fits, reading: change(reading) },
-            Self::Settle { returned } => Reply::Settle { returned },
+            Self::Settle { returned, charged } => Reply::Settle { returned, charged },
+            Self::Held => Reply::Held,
             Self::Block { ref reading } => Reply::Block { reading: change(reading) },
             Self::Reset => Reply::Reset,
         }

@@ -80,6 +80,13 @@ impl Reading {
         }
     }
 
+    /// Whether a tier that can start a lockout has no room.
+    pub fn is_over_rate(&self, policy: &Policy, claims: &[Claim]) -> bool {
+        self.tiers(policy, claims)
+            .zip(&policy.tiers)
+            .any(|((usage, terms), tier)| tier.is_whole_rate() && !usage.fits(terms, self.at))
+    }
+
     /// Until the cost fits one tier, leaving the lock aside. `None` if this reading cannot tell: a log's
     /// summary knows the wait of one cost only.
     pub fn exact_wait(&self, usage: &Usage, terms: Terms) -> Option<Millis> {

@@ -5,7 +5,8 @@
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnStoreError, Reply, Request};
 use crate::decision::{Figures, Reading};
-use crate::key::Subject;
+use crate::key::{Id, Subject};
+use crate::policy::PerTier;
 use crate::refusals::Refusals;
 use crate::stats::{Counts, Stats};
 use crate::store::{Event, Failure, Finished, LocalStore, Store};
@@ -113,34 +114,33 @@ impl<A: Answers> Engine<A> {
     /// Answers the request now, or holds it for the next `exchange`.
     #[inline]
     pub fn submit(&mut self, mut request: Request, subject: Subject, now: Micros) {
-        if self.is_voided(&request, now.millis()) {
+        if self.is_voided(&mut request, now.millis()) {
             return self.out.answers.changed(&request, false);
         }
-        if let Some(backup) = &mut self.backup {
-            if backup.answer_early(&request, now, &mut self.out) {
-                return;
-            }
-            if self.pending >= MAX_PENDING {
-                return backup.stand_in(&request, Failure::Overload, now, &mut self.out);
-            }
-            request.client = self.store.client(request.id, subject);
+        let Some(backup) = &mut self.backup else {
+            return self.store.submit(request, now, &mut |finished| self.out.finish(finished, now));
+        };
+        if backup.answer_early(&request, now, &mut self.out) {
+            return;
         }
+        if self.pending >= MAX_PENDING {
+            return backup.stand_in(&request, Failure::Overload, now, &mut self.out);
+        }
+        request.client = self.store.client(request.id, subject);
         self.pending += 1;
-        self.store.submit(request);
+        self.store.submit(request, now, &mut |finished| {
+            self.pending -= 1;
+            backup.finish(finished, now, &mut self.out);
+        });
     }
 
     /// Hands the store what is held for it, and answers what it has finished.
     pub fn exchange(&mut self, now: Micros) {
-        self.store.exchange(now, &mut self.events, &mut |Finished { request, outcome, at }| {
+        self.store.exchange(now, &mut self.events, &mut |finished| {
             self.pending -= 1;
-            match (outcome, &mut self.backup) {
-                (Ok(reply), None) => self.out.reply(request, reply, Source::Store),
-                (Ok(reply), Some(backup)) => {
-                    backup.refusals.learn(request, &reply, at);
-                    self.out.reply(request, reply, Source::Store);
-                }
-                (Err(failure), Some(backup)) => backup.stand_in(request, failure, now, &mut self.out),
-                (Err(_), None) => self.out.uncounted(request, Source::Outage, now.millis()),
+            match &mut self.backup {
+                Some(backup) => backup.finish(finished, now, &mut self.out),
+                None => self.out.finish(finished, now),
             }
         });
         if let Some(backup) = &mut self.backup {
@@ -158,21 +158,34 @@ impl<A: Answers> Engine<A> {
         }
     }
 
-    /// Notes a reset. True for a settlement whose charge a reset has wiped: it would free someone else's.
+    /// Notes a reset. A settlement gives back nothing that a reset has wiped, since that would free someone else's
+    /// charge. True if it then has nothing left to do.
     #[inline]
-    fn is_voided(&mut self, request: &Request, now: Millis) -> bool {
-        match request.command {
-            Command::Settle(ref settlement) => {
-                let is_later = |reset: &mut Reset| reset.number > settlement.receipt.resets;
-                self.cleared > settlement.receipt.resets
-                    || self.resets.update(request.id, now, is_later).unwrap_or(false)
+    fn is_voided(&mut self, request: &mut Request, now: Millis) -> bool {
+        let ids = |request: &Request, with_client: bool| -> PerTier<Id> {
+            request.part_ids().chain(with_client.then_some(request.id)).collect()
+        };
+        match &request.command {
+            Command::Settle(settlement) => {
+                let earlier = settlement.receipt.resets;
+                let is_reset =
+                    |id| self.resets.update(id, now, |reset| reset.number > earlier).unwrap_or(false);
+                let is_wiped = self.cleared > earlier || ids(request, true).into_iter().any(is_reset);
+                let Command::Settle(settlement) = &mut request.command else { return false };
+                is_wiped && !settlement.keep_only_debts()
             }
-            Command::Reset { number } => {
-                self.resets.remove(request.id);
-                self.resets.insert(request.id, Reset { number, expires: now + RESETS_KEPT_FOR }, now);
+            &Command::Reset { number } => {
+                for id in ids(request, request.parts.is_none()) {
+                    self.resets.remove(id);
+                    self.resets.insert(id, Reset { number, expires: now + RESETS_KEPT_FOR }, now);
+                }
                 false
             }
-            Command::Acquire(..) | Command::Peek(_) | Command::Block { .. } => false,
+            Command::Acquire(..)
+            | Command::Peek(_)
+            | Command::Block { .. }
+            | Command::Renew
+            | Command::Release => false,
         }
     }
 
@@ -190,6 +203,29 @@ impl<A: Answers> Engine<A> {
 }
 
 impl Backup {
+    #[inline]
+    fn finish(
+        &mut self,
+        Finished { request, outcome, at }: Finished,
+        now: Micros,
+        out: &mut Output<impl Answers>,
+    ) {
+        let reply = match outcome {
+            Ok(reply) => reply,
+            Err(failure) => return self.stand_in(request, failure, now, out),
+        };
+        // This process's holds are kept here too, so that they still count in an outage.
+        if request.hold != 0 && matches!(reply, Reply::Acquire { admitted: true, .. }) {
+            self.local.run(
+                &Request { command: Command::Renew, ..request.clone() },
+                now.millis(),
+                &mut |_| (),
+            );
+        }
+        self.refusals.learn(request, &reply, at);
+        out.reply(request, reply, Source::Store);
+    }
+
     /// True if the request needs no trip to the store.
     #[inline]
     fn answer_early(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) -> bool {
@@ -203,7 +239,9 @@ impl Backup {
                 self.count_locally(request, now, out);
                 return true;
             }
-            Command::Reset { .. } => self.local.run(request, now.millis(), &mut |_| ()),
+            Command::Reset { .. } | Command::Renew | Command::Release => {
+                self.local.run(request, now.millis(), &mut |_| ())
+            }
             Command::Peek(_) | Command::Settle(_) | Command::Block { .. } => {}
         }
         self.refusals.sent(request, now);
@@ -215,7 +253,18 @@ impl Backup {
         self.refusals.failed(request);
         match request.command {
             Command::Acquire(..) | Command::Peek(_) => return self.check(request, failure, now, out),
-            Command::Settle(_) => {}
+            Command::Renew | Command::Release => {}
+            // A refund is lost. A debt at least delays the checks that are counted here.
+            Command::Settle(ref settlement) => {
+                let mut debts = settlement.clone();
+                if debts.keep_only_debts() {
+                    self.local.run(
+                        &Request { command: Command::Settle(debts), ..request.clone() },
+                        now.millis(),
+                        &mut |_| (),
+                    );
+                }
+            }
             Command::Block { span, .. } => {
                 self.refusals.block(request, span, now);
                 self.local.run(request, now.millis(), &mut |_| ());
@@ -249,13 +298,21 @@ impl Backup {
 
 impl<A: Answers> Output<A> {
     #[inline]
+    fn finish(&mut self, Finished { request, outcome, .. }: Finished, now: Micros) {
+        match outcome {
+            Ok(reply) => self.reply(request, reply, Source::Store),
+            Err(_) => self.uncounted(request, Source::Outage, now.millis()),
+        }
+    }
+
+    #[inline]
     fn reply(&mut self, request: &Request, reply: Reply<&Reading>, source: Source) {
         match reply {
             Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading } => {
                 self.decide(request, allowed, reading, source);
             }
-            Reply::Settle { returned } => self.answers.changed(request, returned),
-            Reply::Block { .. } | Reply::Reset => self.answers.changed(request, true),
+            Reply::Settle { returned, charged } => self.answers.changed(request, returned || charged),
+            Reply::Block { .. } | Reply::Reset | Reply::Held => self.answers.changed(request, true),
         }
     }
 

@@ -75,10 +75,21 @@ pub struct Scope {
     pub policy: Policy,
     /// Equal for equal scopes.
     pub id: u64,
-    /// For each key of a check: the text after the client, and the window if a bucket follows it.
-    tails: Vec<(String, Option<Millis>)>,
+    /// For each key of a check.
+    tails: Vec<Tail>,
+    /// Its keys have a hash tag, which keeps them in one slot of a cluster.
+    pub is_tagged: bool,
     /// One for each kind of subject, so that no text can pass for an address.
     hashers: [SipHasher13; 3],
+}
+
+/// What follows the client in a key.
+#[derive(Debug)]
+struct Tail {
+    text: String,
+    has_part: bool,
+    /// Set if a bucket ends the key.
+    window: Option<Millis>,
 }
 
 impl Scope {
@@ -86,14 +97,18 @@ impl Scope {
         let mark = if name.derived { DERIVED_MARK } else { "" };
         let text =
             format!("{mark}{}~{}", percent_encode(name.text.as_bytes(), ESCAPED_IN_NAMES), policy.label());
-        let tails = policy.parts().enumerate().map(|(place, part)| {
-            let tail = if policy.key_count() > 1 { format!("}}:{text}~{part}") } else { format!(":{text}") };
-            let fixed = policy.tiers.get(place).filter(|tier| tier.algorithm == Algorithm::FixedWindow);
-            (tail, fixed.map(|tier| tier.window))
+        let is_tagged = policy.key_count() > 1 || policy.tiers[0].per.is_some();
+        let tails = policy.key_names().enumerate().map(|(place, name)| {
+            let tier = policy.tiers.get(place);
+            Tail {
+                text: if is_tagged { format!("}}:{text}~{name}") } else { format!(":{text}") },
+                has_part: tier.is_some_and(|tier| tier.per.is_some()),
+                window: tier.filter(|tier| tier.algorithm == Algorithm::FixedWindow).map(|tier| tier.window),
+            }
         });
         let secret = |salt: u8| SECRET.hash_one((salt, &text));
         let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
-        Self { tails: tails.collect(), id: secret(0), hashers, policy }
+        Self { tails: tails.collect(), is_tagged, id: secret(0), hashers, policy }
     }
 
     pub fn identify(&self, subject: Subject) -> Id {
@@ -111,14 +126,32 @@ impl Scope {
         }
     }
 
-    /// Replaces `key` with the key of one of the policy's parts, as it is named at `time`.
-    pub fn write_key(&self, key: &mut Vec<u8>, prefix: &str, client: &[u8], part: usize, time: Millis) {
-        let (tail, window) = &self.tails[part];
+    /// Stands for one part of a client in the tier at `place`.
+    pub fn identify_part(&self, client: Id, place: usize, part: &[u8]) -> Id {
+        SECRET.hash_one((self.id, client, place, part))
+    }
+
+    /// Replaces `key` with the policy's key at `place`, as it is named at `time`. `part` is for a tier with `per`.
+    #[inline]
+    pub fn write_key(
+        &self,
+        key: &mut Vec<u8>,
+        prefix: &str,
+        client: &[u8],
+        part: &[u8],
+        place: usize,
+        time: Millis,
+    ) {
+        let Tail { text: tail, has_part, window } = &self.tails[place];
         key.clear();
         key.extend_from_slice(prefix.as_bytes());
-        key.extend_from_slice(if self.tails.len() > 1 { b":{" } else { b":" });
+        key.extend_from_slice(if self.is_tagged { b":{" } else { b":" });
         key.extend_from_slice(client);
         key.extend_from_slice(tail.as_bytes());
+        if *has_part {
+            key.push(b'~');
+            key.extend_from_slice(part);
+        }
         if let Some(window) = window {
             key.push(b':');
             key.extend_from_slice(itoa::Buffer::new().format(time.bucket(*window)).as_bytes());
@@ -132,6 +165,8 @@ pub struct Owner {
     pub client: String,
     pub name: Name,
     pub policy: Policy,
+    /// For a tier with `per`: its place, and the part as it stands in the key.
+    pub part: Option<(usize, String)>,
 }
 
 impl Owner {
@@ -150,16 +185,15 @@ impl Owner {
         };
         let scope = Scope::new(&name, policy);
         let mut written = Vec::new();
-        let writes_it = scope.tails.iter().enumerate().any(|(part, (_, window))| {
-            let time = Millis(bucket.saturating_mul(window.unwrap_or_default().0));
-            scope.write_key(&mut written, prefix, client.as_bytes(), part, time);
+        let part = tail.splitn(3, '~').nth(2).unwrap_or_default();
+        let place = scope.tails.iter().enumerate().position(|(place, tail)| {
+            let time = Millis(bucket.saturating_mul(tail.window.unwrap_or_default().0));
+            scope.write_key(&mut written, prefix, client.as_bytes(), part.as_bytes(), place, time);
             written == key
-        });
-        (writes_it && is_client(client)).then(|| Self {
-            client: client.to_owned(),
-            name,
-            policy: scope.policy,
-        })
+        })?;
+        let part = scope.tails[place].has_part.then(|| (place, part.to_owned()));
+        let is_ours = is_client(client) && part.as_ref().is_none_or(|(_, part)| is_client(part));
+        is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part })
     }
 }
 
@@ -195,7 +229,16 @@ mod tests {
     use crate::testing::seeded;
     use proptest::prelude::*;
 
-    const POLICIES: [&str; 6] = ["1m", "1m.sw", "1500ms.sl", "1d.tb", "1m+lock15m", "1s+1h.tb"];
+    const POLICIES: [&str; 8] = [
+        "1m/tokens+1m@user+manual",
+        "1s+concurrent@user",
+        "1m",
+        "1m.sw",
+        "1500ms.sl",
+        "1d.tb",
+        "1m+lock15m",
+        "1s+1h.tb",
+    ];
 
     fn keys(name: &Name, policy: &str, units: &[u16], hash_keys: bool) -> Vec<Vec<u8>> {
         let scope = Scope::new(name, Policy::from_label(policy).unwrap());
@@ -204,7 +247,7 @@ mod tests {
         let client = Subject::Text(&text).client(hash_keys);
         let key = |part| {
             let mut key = Vec::new();
-            scope.write_key(&mut key, "cooper:rl", &client, part, Millis(1_792_592_580_000));
+            scope.write_key(&mut key, "cooper:rl", &client, &client, part, Millis(1_792_592_580_000));
             key
         };
         (0..scope.policy.key_count()).map(key).collect()

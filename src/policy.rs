@@ -1,6 +1,6 @@
 //! What a limiter counts by, and the text that stands for it in keys.
 
-use crate::algorithm::{Algorithm, Terms};
+use crate::algorithm::{Algorithm, Terms, holds};
 use crate::clock::Millis;
 use crate::duration;
 use crate::error::Invalid;
@@ -14,6 +14,7 @@ pub type PerTier<T> = SmallVec<[T; 2]>;
 pub const MAX_TIERS: usize = 8;
 
 const LOCKOUT_MARK: &str = "lock";
+const MANUAL_MARK: &str = "manual";
 
 /// What one check asks of one tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,12 +23,17 @@ pub struct Claim {
     pub max: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Tier {
+    /// For `concurrent`, the `ttl`.
     pub window: Millis,
     pub algorithm: Algorithm,
     #[serde(skip_serializing)]
     pub burst: Option<u64>,
+    /// What it counts, if not requests.
+    pub unit: Option<String>,
+    /// It counts each part of a client apart, such as each of its users.
+    pub per: Option<String>,
 }
 
 impl Tier {
@@ -36,15 +42,50 @@ impl Tier {
         Terms { window: self.window, cost, max, capacity }
     }
 
-    /// `1m` for a fixed window, and `1m.sw`, `1m.sl` or `1m.tb` for the others.
-    pub fn label(&self) -> String {
-        duration::label(self.window) + self.algorithm.mark()
+    #[inline]
+    pub fn is_concurrent(&self) -> bool {
+        self.algorithm == Algorithm::Concurrent
     }
 
-    fn from_label(label: &str) -> Option<Self> {
+    /// It counts a rate for the whole key. Only such a tier starts a lockout.
+    #[inline]
+    pub fn is_whole_rate(&self) -> bool {
+        self.per.is_none() && !self.is_concurrent()
+    }
+
+    /// A `ttl` is left out, here and in the label, so that changing it keeps the cap.
+    fn order(&self) -> impl Ord {
+        (if self.is_concurrent() { Millis::MAX } else { self.window }, self.algorithm, &self.unit, &self.per)
+    }
+
+    /// `1m` for a fixed window, `1m.sw`, `1m.sl` or `1m.tb` for the others, or `concurrent`. Then `/tokens` for a unit,
+    /// and `@user` for a part.
+    pub fn label(&self) -> String {
+        let window = if self.is_concurrent() { String::new() } else { duration::label(self.window) };
+        let marked = |mark: char, name: &Option<String>| {
+            name.as_ref().map(|name| format!("{mark}{name}")).unwrap_or_default()
+        };
+        format!("{window}{}{}{}", self.algorithm.mark(), marked('/', &self.unit), marked('@', &self.per))
+    }
+
+    fn from_label(mut label: &str) -> Option<Self> {
+        let [per, unit] = ['@', '/'].map(|mark| {
+            let (rest, name) = label.split_once(mark)?;
+            label = rest;
+            Some(name.to_owned())
+        });
+        if label == Algorithm::Concurrent.mark() {
+            return Some(Self {
+                window: holds::DEFAULT_TTL,
+                algorithm: Algorithm::Concurrent,
+                burst: None,
+                unit,
+                per,
+            });
+        }
         let (window, mark) = label.split_at(label.find('.').unwrap_or(label.len()));
         let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.mark() == mark)?;
-        Some(Self { window: duration::parse(window).ok()?, algorithm, burst: None })
+        Some(Self { window: duration::parse(window).ok()?, algorithm, burst: None, unit, per })
     }
 }
 
@@ -52,6 +93,7 @@ impl Tier {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Policy {
     pub tiers: Vec<Tier>,
+    /// Zero for `"manual"`, with which only `block` locks.
     pub lockout: Option<Millis>,
 }
 
@@ -63,8 +105,12 @@ impl Policy {
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
+        let is_word = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c));
         let sound = (1..=MAX_TIERS).contains(&self.tiers.len())
-            && self.tiers.iter().all(|tier| tier.window > Millis::ZERO);
+            && self
+                .tiers
+                .iter()
+                .all(|tier| tier.window > Millis::ZERO && tier.unit.iter().chain(&tier.per).all(is_word));
         sound.then_some(()).ok_or_else(|| Invalid::new("a policy needs 1 to 8 tiers, each with a window"))
     }
 
@@ -72,8 +118,8 @@ impl Policy {
     /// that each had before.
     pub fn sort(&mut self) -> PerTier<usize> {
         let mut places: PerTier<usize> = (0..self.tiers.len()).collect();
-        places.sort_by_key(|&place| (self.tiers[place].window, self.tiers[place].algorithm));
-        self.tiers = places.iter().map(|&place| self.tiers[place]).collect();
+        places.sort_by_key(|&place| self.tiers[place].order());
+        self.tiers = places.iter().map(|&place| self.tiers[place].clone()).collect();
         places
     }
 
@@ -81,7 +127,10 @@ impl Policy {
     pub fn label(&self) -> String {
         let mut sorted = self.clone();
         sorted.sort();
-        let lockout = self.lockout.map(|span| format!("{LOCKOUT_MARK}{}", duration::label(span)));
+        let lockout = self.lockout.map(|span| match span {
+            Millis::ZERO => MANUAL_MARK.to_owned(),
+            span => format!("{LOCKOUT_MARK}{}", duration::label(span)),
+        });
         sorted.tiers.iter().map(Tier::label).chain(lockout).collect::<Vec<_>>().join("+")
     }
 
@@ -90,6 +139,7 @@ impl Policy {
         for part in label.split('+') {
             match part.strip_prefix(LOCKOUT_MARK) {
                 Some(span) => policy.lockout = Some(duration::parse(span).ok()?),
+                None if part == MANUAL_MARK => policy.lockout = Some(Millis::ZERO),
                 None => policy.tiers.push(Tier::from_label(part)?),
             }
         }
@@ -98,7 +148,9 @@ impl Policy {
 
     /// One fixed window and no lockout: what `{ window, max }` gives.
     pub fn is_plain(&self) -> bool {
-        self.key_count() == 1 && self.tiers[0].algorithm == Algorithm::FixedWindow
+        self.key_count() == 1
+            && self.tiers[0].algorithm == Algorithm::FixedWindow
+            && self.tiers[0].per.is_none()
     }
 
     /// How many Redis keys one check touches.
@@ -107,7 +159,7 @@ impl Policy {
     }
 
     /// What tells this policy's keys apart when it has several, in the order that the script takes them.
-    pub fn parts(&self) -> impl Iterator<Item = String> {
+    pub fn key_names(&self) -> impl Iterator<Item = String> {
         self.tiers.iter().map(Tier::label).chain(self.lockout.map(|_| LOCKOUT_MARK.to_owned()))
     }
 }

@@ -3,10 +3,12 @@
 //! It keeps the reading that led to the refusal, not the answer. Usage only grows without a refund or a
 //! reset, so whatever that reading refuses a moment later, at any cost or `max`, Redis would refuse too.
 
+use crate::algorithm::Usage;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::command::{Command, OnRefusal, Reply, Request};
 use crate::decision::Reading;
 use crate::key::Id;
+use crate::policy::{Policy, Tier};
 use crate::table::{Entry, Priority, Standing, Table};
 use std::collections::HashMap;
 
@@ -24,6 +26,8 @@ struct Refusal {
     read_at: Millis,
     received: Micros,
     trust: Trust,
+    /// Tells which parts of the client the reading is of.
+    parts: u64,
     standing: Standing,
     expires: Millis,
 }
@@ -47,10 +51,24 @@ impl Entry for Box<Refusal> {
     }
 }
 
+fn parts_of(request: &Request) -> u64 {
+    request.part_ids().fold(0, |all, id| all ^ id)
+}
+
+/// Takes the chosen tiers for unused, which refuses nobody.
+fn forget_tiers(reading: &mut Reading, policy: &Policy, is_chosen: impl Fn(&Tier) -> bool) {
+    for (usage, tier) in reading.usage.iter_mut().zip(&policy.tiers).filter(|(_, tier)| is_chosen(tier)) {
+        *usage = Usage::none(tier.algorithm);
+    }
+}
+
 impl Refusal {
     /// Whether the reading refuses this check with the very wait that Redis would give.
     fn refuses_exactly(&self, request: &Request) -> bool {
         let (reading, policy) = (&self.reading, request.policy());
+        if self.parts != parts_of(request) {
+            return false;
+        }
         // Redis must see the refusal that starts a lockout.
         if request.lockout().is_some() && reading.locked_until == Millis::ZERO {
             return false;
@@ -64,9 +82,14 @@ impl Refusal {
         longest > Some(Millis::ZERO)
     }
 
-    fn refuses(&self, request: &Request) -> bool {
-        let mut tiers = self.reading.tiers(request.policy(), request.command.claims());
-        self.reading.is_locked() || tiers.any(|(usage, terms)| self.reading.wait(usage, terms) > Millis::ZERO)
+    /// As much of the reading as is about this request, if that refuses it.
+    fn refusal_of(&self, request: &Request) -> Option<Reading> {
+        let (mut reading, policy) = (self.reading.clone(), request.policy());
+        forget_tiers(&mut reading, policy, |tier| tier.per.is_some() && self.parts != parts_of(request));
+        let is_over = reading
+            .tiers(policy, request.command.claims())
+            .any(|(usage, terms)| reading.wait(usage, terms) > Millis::ZERO);
+        (is_over || reading.is_locked()).then_some(reading)
     }
 
     fn is_trusted(&mut self, now: Micros) -> bool {
@@ -105,19 +128,19 @@ impl Refusals {
 
     /// The same for a reading of any age: without Redis, a known refusal or lock stands to its end.
     pub fn standing(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        let look = |known: &mut Refusal| known.refuses(request).then(|| refuse(&known.reading));
+        let look = |known: &mut Refusal| known.refusal_of(request).map(|reading| refuse(&reading));
         self.update(request, now, look).flatten().is_some()
     }
 
     /// A request is on its way to Redis. Only a reset lifts anything before its reply has come.
     pub fn sent(&mut self, request: &Request, now: Micros) {
         match request.command {
-            Command::Acquire(..) | Command::Peek(_) => return,
+            Command::Acquire(..) | Command::Peek(_) | Command::Renew | Command::Release => return,
             Command::Block { .. } => {}
             Command::Settle(_) => *self.freeing.entry(request.id).or_default() += 1,
             Command::Reset { .. } => {
                 *self.freeing.entry(request.id).or_default() += 1;
-                self.table.remove(request.id);
+                self.lift(request);
             }
         }
         self.update(request, now, |known| known.trust = Trust::Outdated);
@@ -126,19 +149,24 @@ impl Refusals {
     #[inline]
     pub fn learn(&mut self, request: &Request, reply: &Reply<&Reading>, at: Micros) {
         match *reply {
+            // The next waiter would be refused, and learns its wait here with no call to Redis.
+            Reply::Acquire { admitted: true, reading } if matches!(&request.command, Command::Acquire(claims, OnRefusal::Nothing) if !reading.admits(request.policy(), claims)) =>
+            {
+                self.remember(request, reading.clone(), at);
+            }
             Reply::Acquire { admitted: true, .. } | Reply::Peek { fits: true, .. } => {
                 self.table.remove(request.id)
             }
             Reply::Acquire { reading, .. } | Reply::Peek { reading, .. } | Reply::Block { reading } => {
                 self.remember(request, reading.clone(), at);
             }
-            Reply::Settle { returned: true } => {
+            Reply::Settle { returned: true, .. } => {
                 // The usage is no longer known. A refund lifts no lock.
                 let unused = Reading::unused(request.policy(), Millis::ZERO).usage;
                 self.update(request, at, |known| known.reading.usage = unused);
                 self.landed(request);
             }
-            Reply::Settle { returned: false } | Reply::Reset => self.landed(request),
+            Reply::Settle { returned: false, .. } | Reply::Reset | Reply::Held => self.landed(request),
         }
     }
 
@@ -155,19 +183,35 @@ impl Refusals {
         self.remember(request, reading, now);
     }
 
+    /// For a reset. One of a part lifts no more than that part's refusal.
+    fn lift(&mut self, request: &Request) {
+        if request.parts.is_none() {
+            return self.table.remove(request.id);
+        }
+        self.table.update(request.id, Millis::ZERO, |known| {
+            forget_tiers(&mut known.reading, request.policy(), |tier| tier.per.is_some())
+        });
+    }
+
     fn landed(&mut self, request: &Request) {
         match request.command {
-            Command::Acquire(..) | Command::Peek(_) | Command::Block { .. } => return,
+            Command::Acquire(..)
+            | Command::Peek(_)
+            | Command::Block { .. }
+            | Command::Renew
+            | Command::Release => return,
             Command::Settle(_) => {}
-            Command::Reset { .. } => self.table.remove(request.id),
+            Command::Reset { .. } => self.lift(request),
         }
         if let Some(count) = self.freeing.remove(&request.id).filter(|count| *count > 1) {
             self.freeing.insert(request.id, count - 1);
         }
     }
 
-    fn remember(&mut self, request: &Request, reading: Reading, received: Micros) {
+    fn remember(&mut self, request: &Request, mut reading: Reading, received: Micros) {
         let (policy, now) = (request.policy(), received.millis());
+        // A slot may free at any moment.
+        forget_tiers(&mut reading, policy, Tier::is_concurrent);
         let earlier = self.table.update(request.id, Millis::MAX, |known| known.standing);
         let standing = match request.command {
             _ if !reading.is_locked() => Standing::Spent,
@@ -177,6 +221,7 @@ impl Refusals {
         let refusal = Refusal {
             read_at: reading.at,
             received,
+            parts: parts_of(request),
             trust: if self.freeing.contains_key(&request.id) { Trust::Outdated } else { Trust::Fresh },
             standing,
             expires: now + reading.reset(policy).max(reading.lock()).max(TRUSTED_FOR.millis()) + Millis(1),

@@ -121,11 +121,6 @@ impl<E: Entry> Table<E> {
         Some(result)
     }
 
-    /// Brings an entry into the CPU's cache.
-    pub fn prefetch(&self, id: Id) -> bool {
-        self.shards[self.main_shard(id)].contains(id)
-    }
-
     #[inline]
     pub fn remove(&mut self, id: Id) {
         if self.len() > 0 {

@@ -1,23 +1,39 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
 import { decisions } from "./diagnostics.js";
 import { closed, shown, tooLarge, warnOnce } from "./errors.js";
-import type { Limit } from "./options/limit.js";
+import { Holds, nextHoldId } from "./flow/holds.js";
+import type { Patience } from "./flow/waiting.js";
+import { andThen, type Maybe } from "./maybe.js";
+import type { Limit, TierPolicy } from "./options/limit.js";
 import type { Answer } from "./queue.js";
 import { Receipt } from "./receipt.js";
 import type { Handle } from "./store.js";
-import type { Decision, DecisionMessage } from "./types.js";
+import type { Decision, DecisionMessage, TierMarks } from "./types.js";
 import {
   Acquire,
   Block,
   type Check,
   type Form,
   LONGEST_KEY,
+  NO_MARKS,
+  ofTier,
+  type Parts,
   Peek,
+  type PerTier,
   type Request,
   Reset,
   Settle,
   type Target,
 } from "./wire.js";
+
+/** What one check asks of a limiter. */
+export interface Ask {
+  form: Form;
+  key: string;
+  cost: PerTier;
+  max: readonly number[];
+  parts?: Parts;
+}
 
 export interface Name {
   text: string;
@@ -41,23 +57,32 @@ export function displayName(name: Name): string {
   return name.derived ? `@${name.text}` : name.text;
 }
 
+function marksOf({ unit, per, algorithm }: TierPolicy): TierMarks {
+  const marks = {
+    ...(unit && { unit }),
+    ...(per && { per }),
+    ...(algorithm === "concurrent" && { concurrent: true as const }),
+  };
+  return Object.keys(marks).length > 0 ? marks : NO_MARKS;
+}
+
 export class Counter implements Target {
   readonly index: number;
   readonly tierCount: number;
-  readonly listed: boolean;
+  readonly marks: readonly TierMarks[] | undefined;
   readonly tellsRefills: boolean;
   readonly name: string;
   /** Equal for counters that share a budget, if their store is the same. */
   readonly scope: string;
   readonly store: Handle;
+  readonly #holds: Holds | undefined;
 
   constructor(
-    limit: Limit,
+    readonly limit: Limit,
     name: Name,
     readonly shadow = false,
   ) {
     const { policy, ipv6Subnet, onStoreError, seesPastLocks, tellsRefills = false } = limit;
-    this.tellsRefills = tellsRefills;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
@@ -68,9 +93,12 @@ export class Counter implements Target {
       tellsRefills,
     });
     this.tierCount = policy.tiers.length;
-    this.listed = limit.listed;
+    this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;
+    this.tellsRefills = tellsRefills;
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
+    const ttls = policy.tiers.filter((tier) => tier.algorithm === "concurrent").map((tier) => tier.window);
+    this.#holds = ttls.length > 0 ? new Holds(this.store, this.name, ttls) : undefined;
   }
 
   /** For a name that the user gave. */
@@ -79,60 +107,114 @@ export class Counter implements Target {
     return new Counter(limit, { text, derived: false }, shadow);
   }
 
-  consume(form: Form, key: string, cost: number, max: readonly number[], locks = true): Promise<Decision> {
-    const decided = this.#check(Acquire, form, key, cost, max, locks);
-    return decisions.hasSubscribers ? this.#published(decided, cost) : decided;
+  /** `locks` says whether a refusal may start a lockout. */
+  consume(ask: Ask, locks = true): Maybe<Decision> {
+    const decided = this.check(ask, locks);
+    return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
   }
 
-  /** Starts the lockout that an earlier refusal held back, if that check would still be refused. */
-  async lockIfSpent(form: Form, key: string, cost: number, max: readonly number[]): Promise<void> {
-    await Counter.refund(await this.#check(Acquire, form, key, cost, max, true));
+  wait(ask: Ask, patience: Patience): Maybe<Decision> {
+    const decided = this.store.waiting.wait(this, ask, patience);
+    return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
   }
 
-  peek(form: Form, key: string, max: readonly number[]): Promise<Decision> {
-    return this.#check(Peek, form, key, 1, max, false);
+  /** An acquire that is not published. */
+  check(ask: Ask, locks: boolean): Maybe<Decision> {
+    const check = this.#request(Acquire, ask, locks, this.#holds ? nextHoldId() : 0);
+    const decided = this.#send<Decision>(check);
+    return this.#holds ? this.#tracked(decided, check) : decided;
   }
 
-  block(form: Form, key: string, span: number, max: readonly number[]): Promise<boolean> {
-    return this.#send({ command: Block, target: this, form, key, span, max });
+  peek(ask: Ask): Maybe<Decision> {
+    return this.#send(this.#request(Peek, ask, false, 0));
   }
 
-  reset(form: Form, key: string): Promise<boolean> {
-    return this.#send({ command: Reset, target: this, form, key, number: ++this.store.queue.resets });
+  block(form: Form, key: string, span: number, max: readonly number[]): Maybe<boolean> {
+    return this.#send({ command: Block, target: this, form, key, parts: undefined, hold: 0, span, max });
   }
 
-  /** The charge goes back to the counter that took it, whichever one is asked. */
-  static async refund(decision: Decision): Promise<boolean> {
-    const receipt = Receipt.redeem(decision);
-    if (receipt === undefined || receipt.cost === 0) return false;
-    const { form, key } = receipt;
-    const target = receipt.target as Counter;
-    return (
-      !target.store.closed && target.#send<boolean>({ command: Settle, target, form, key, receipt, cost: 0 })
+  reset(form: Form, key: string, parts?: Parts): Maybe<boolean> {
+    const number = ++this.store.queue.resets;
+    return this.#makingRoom({ command: Reset, target: this, form, key, parts, hold: 0, number });
+  }
+
+  /** Gives back all that an admission took. It never fails. */
+  undo(decision: Decision): void {
+    Promise.all([Counter.refund(decision), Counter.release(decision)]).catch(() => {});
+  }
+
+  /** These three go to the counter that admitted the decision, whichever one is asked. */
+  static refund(decision: Decision): Maybe<boolean> {
+    return Counter.settle(decision, (limit) =>
+      limit.policy.tiers.map((tier) => (tier.algorithm === "concurrent" ? 1 : 0)),
     );
   }
 
-  #check(
+  /** `costs` gives each tier's true cost. If it throws, the decision can still be settled. */
+  static settle(decision: Decision, costs: (limit: Limit, charged: PerTier) => PerTier): Maybe<boolean> {
+    const receipt = Receipt.of(decision);
+    if (receipt === undefined) return false;
+    const { form, key, parts, max } = receipt;
+    const target = receipt.target as Counter;
+    const cost = costs(target.limit, receipt.cost);
+    const differs = max.some((_, tier) => ofTier(cost, tier) !== ofTier(receipt.cost, tier));
+    if (!Receipt.redeem(decision) || !differs || target.store.closed) return false;
+    return target.#makingRoom({ command: Settle, target, form, key, parts, hold: 0, receipt, cost });
+  }
+
+  static release(decision: Decision): Maybe<boolean> {
+    const receipt = Receipt.of(decision);
+    if (receipt === undefined) return false;
+    const target = receipt.target as Counter;
+    return target.#holds?.release(receipt.hold, () => target.store.waiting.wake(target, receipt)) ?? false;
+  }
+
+  #request(
     command: Check["command"],
-    form: Form,
-    key: string,
-    cost: number,
-    max: readonly number[],
+    { form, key, cost, max, parts }: Ask,
     locks: boolean,
-  ): Promise<Decision> {
+    hold: number,
+  ): Check {
     const { resets } = this.store.queue;
-    return this.#send({ command, target: this, form, key, cost, max, locks, resets, ends: 0, local: false });
+    return { command, target: this, form, key, parts, hold, cost, max, locks, resets, ends: 0, local: false };
   }
 
-  #send<Result extends Answer>(request: Request): Promise<Result> {
+  /** Waiters try at once, since their checks leave after this request. */
+  #makingRoom(request: Request): Maybe<boolean> {
+    const done = this.#send<boolean>(request);
+    this.store.waiting.wake(this, request);
+    return done;
+  }
+
+  #send<Result extends Answer>(request: Request): Maybe<Result> {
     if (this.store.closed) return Promise.reject(closed());
-    if (request.key.length > LONGEST_KEY) return Promise.reject(tooLarge("The rate limit key", LONGEST_KEY));
-    return this.store.queue.push(request) as Promise<Result>;
+    const length =
+      request.parts?.reduce((sum, part) => sum + (part?.length ?? 0), request.key.length) ??
+      request.key.length;
+    if (length > LONGEST_KEY) return Promise.reject(tooLarge("The rate limit key", LONGEST_KEY));
+    return this.store.queue.push(request) as Maybe<Result>;
   }
 
-  async #published(decided: Promise<Decision>, cost: number): Promise<Decision> {
-    const decision = await decided;
-    decisions.publish({ limiter: this.name, decision, cost, shadow: this.shadow } satisfies DecisionMessage);
-    return decision;
+  #tracked(decided: Maybe<Decision>, check: Check): Maybe<Decision> {
+    return andThen(decided, (decision) => {
+      this.#holds?.track(check, decision);
+      return decision;
+    });
+  }
+
+  #published(decided: Maybe<Decision>, ask: Ask): Maybe<Decision> {
+    const requests = this.limit.policy.tiers.findIndex(
+      (tier) => !tier.unit && tier.algorithm !== "concurrent",
+    );
+    const cost = requests < 0 ? 1 : ofTier(ask.cost, requests);
+    return andThen(decided, (decision) => {
+      decisions.publish({
+        limiter: this.name,
+        decision,
+        cost,
+        shadow: this.shadow,
+      } satisfies DecisionMessage);
+      return decision;
+    });
   }
 }

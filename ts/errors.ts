@@ -1,4 +1,5 @@
 import { inspect, types } from "node:util";
+import type { Decision } from "./types.js";
 
 /** docs/reference.md explains each. */
 export type ErrorCode =
@@ -7,6 +8,7 @@ export type ErrorCode =
   | "ERR_RATE_LIMIT_INVALID_ARGUMENT"
   | "ERR_RATE_LIMIT_BAD_RESULT"
   | "ERR_RATE_LIMIT_TOO_LARGE"
+  | "ERR_RATE_LIMIT_REFUSED"
   | "ERR_RATE_LIMIT_CLOSED"
   | "ERR_RATE_LIMIT_NOT_CLEARED"
   | "ERR_RATE_LIMIT_NO_BINARY";
@@ -25,6 +27,7 @@ export type WarningCode =
   | "WARN_RATE_LIMIT_TWO_POLICIES"
   | "WARN_RATE_LIMIT_MANY_LIMITERS"
   | "WARN_RATE_LIMIT_HOOK_FAILED"
+  | "WARN_RATE_LIMIT_HOLD_DROPPED"
   | "WARN_RATE_LIMIT_BAD_KEY"
   | "WARN_RATE_LIMIT_STORE_FULL"
   | "WARN_RATE_LIMIT_STORE_DOWN"
@@ -36,6 +39,8 @@ export class RateLimitError extends Error {
   declare option?: string;
   /** Set when the client is at fault. Express and Fastify answer with it. */
   declare statusCode?: number;
+  /** The refusal that `run` rejects with. */
+  declare decision?: Decision;
 
   constructor(
     readonly code: ErrorCode,

@@ -2,6 +2,7 @@ import { cooperMiddleware } from "./adapters/cooper.js";
 import { publicLimiter } from "./limiter.js";
 import { openMemoryStore, openRedisStore } from "./store.js";
 import type {
+  CappedOptions,
   CooperHandler,
   CooperMiddleware,
   CooperOutcome,
@@ -19,7 +20,10 @@ export type * from "./types.js";
 
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
 export function rateLimit(
-  config: RateLimitConfig | TieredOptions<CooperRequest, CooperOutcome, CooperHandler>,
+  config:
+    | RateLimitConfig
+    | TieredOptions<CooperRequest, CooperOutcome, CooperHandler>
+    | CappedOptions<CooperRequest, CooperOutcome, CooperHandler>,
 ): CooperMiddleware {
   return cooperMiddleware(config);
 }

@@ -1,8 +1,9 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
-import { Counter } from "./counter.js";
+import { type Ask, Counter } from "./counter.js";
 import { kindOf, RateLimitError } from "./errors.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
 import { native } from "./native.js";
+import { keyText, readCosts, readParts, takesOneCost } from "./options/amounts.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -10,24 +11,20 @@ import {
   readLimit,
   readMax,
   readName,
+  readPatience,
   SPANS,
 } from "./options/limit.js";
-import { duration, fields, Given, isWhole, whole } from "./options/read.js";
+import { callback, duration, fields, Given, isWhole } from "./options/read.js";
 import { Sampler } from "./sampler.js";
-import type { ConsumeOptions, Limiter } from "./types.js";
+import type { Decision, Limiter, WaitOptions } from "./types.js";
 import { Form } from "./wire.js";
 
 const argument = (name: string, value: unknown): Given =>
   new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
 
-const CONSUME_OPTIONS = ["cost", "max"];
-const NO_OPTIONS: ConsumeOptions = {};
-
-/** A string or a number as a key's text. */
-export function keyText(key: unknown): string | undefined {
-  if (typeof key === "string") return key;
-  return Number.isFinite(key) || typeof key === "bigint" ? String(key) : undefined;
-}
+const CONSUME_OPTIONS = ["cost", "max", "by"];
+const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
+const NO_OPTIONS: WaitOptions = {};
 
 const addresses = new Sampler();
 
@@ -52,6 +49,19 @@ function readExactKey(key: unknown): [Form, string] {
   );
 }
 
+function readDecision(method: string, decision: Decision): Decision {
+  if (typeof decision?.allowed === "boolean") return decision;
+  const message = `${method} was given ${kindOf(decision)}. Give it the very object that consume resolved to.`;
+  throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
+}
+
+function readSignal(given: Given): AbortSignal {
+  const signal = given.value as AbortSignal;
+  return typeof signal.addEventListener === "function"
+    ? signal
+    : given.refuse("it is not an AbortSignal", "Give a controller's signal");
+}
+
 export function publicLimiter(value: unknown): Limiter {
   const example = '{ name: "login", window: "1m", max: 5 }';
   const options = fields(new Given("", value), { names: LIMIT_OPTIONS, example, hints: LIMIT_HINTS });
@@ -59,6 +69,8 @@ export function publicLimiter(value: unknown): Limiter {
   const { limit, max: ownMax } = readLimit(options, readMax);
   const { tiers, lockout } = limit.policy;
   const counter = Counter.named(limit, name);
+  const hasParts = tiers.some((tier) => tier.per);
+  const isSimple = takesOneCost(limit.policy) && !hasParts;
 
   function maxOf(max: unknown): readonly number[] {
     if (max === undefined) return ownMax;
@@ -73,19 +85,36 @@ export function publicLimiter(value: unknown): Limiter {
   }
 
   /** The full reader is slow, so it runs only to word a refusal. */
-  function callOptions(given: unknown, names: readonly string[]): ConsumeOptions {
+  function callOptions(given: unknown, names: readonly string[]): WaitOptions {
     if (given === undefined) return NO_OPTIONS;
     let plain = typeof given === "object" && given !== null;
     for (const name in given as object) plain &&= names.includes(name);
     if (!plain) fields(argument("", given), { names, example: `{ ${names.join(", ")} }` });
-    return given as ConsumeOptions;
+    return given as WaitOptions;
   }
 
-  function consume(key: unknown, given: unknown): ReturnType<Limiter["consume"]> {
+  function askOf(key: unknown, { cost = 1, max, by }: WaitOptions): Ask {
+    const [form, text] = readKey(key);
+    const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
+    const parts =
+      hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
+    return { form, key: text, cost: costs, max: maxOf(max), parts };
+  }
+
+  function consume(key: unknown, given: unknown): Promise<Decision> {
     try {
-      const { cost = 1, max } = callOptions(given, CONSUME_OPTIONS);
-      const [form, text] = readKey(key);
-      return counter.consume(form, text, isWhole(cost) ? cost : whole(argument("cost", cost), 1), maxOf(max));
+      return Promise.resolve(counter.consume(askOf(key, callOptions(given, CONSUME_OPTIONS))));
+    } catch (error) {
+      return Promise.reject(error);
+    }
+  }
+
+  function wait(key: unknown, given: unknown): Promise<Decision> {
+    try {
+      const options = callOptions(given, WAIT_OPTIONS);
+      const timeout = argument("timeout", options.timeout).or(undefined, readPatience);
+      const signal = argument("signal", options.signal).or(undefined, readSignal);
+      return Promise.resolve(counter.wait(askOf(key, options), { timeout, signal }));
     } catch (error) {
       return Promise.reject(error);
     }
@@ -93,19 +122,48 @@ export function publicLimiter(value: unknown): Limiter {
 
   return {
     consume: (key, given) =>
-      typeof key === "string" && given === undefined
-        ? counter.consume(Form.text, key, 1, ownMax)
+      typeof key === "string" && given === undefined && isSimple
+        ? Promise.resolve(counter.consume({ form: Form.text, key, cost: 1, max: ownMax, parts: undefined }))
         : consume(key, given),
-    peek: async (key, given) => counter.peek(...readKey(key), maxOf(callOptions(given, ["max"]).max)),
-    reset: async (key) => counter.reset(...readExactKey(key)),
-    async refund(decision) {
-      if (typeof decision?.allowed === "boolean") return Counter.refund(decision);
-      const message = `refund was given ${kindOf(decision)}. Give it the very object that consume resolved to.`;
-      throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
+    wait,
+    async run(key, work, given) {
+      callback(argument("work", work), "run(key, async () => { ... })");
+      const decision = await wait(key, given);
+      if (!decision.allowed) {
+        throw Object.assign(
+          new RateLimitError("ERR_RATE_LIMIT_REFUSED", "The rate limit left no room in time."),
+          { decision },
+        );
+      }
+      try {
+        return await work(decision);
+      } finally {
+        await Counter.release(decision);
+      }
     },
+    async peek(key, given) {
+      const { max, by } = callOptions(given, ["max", "by"]);
+      const [form, text] = readKey(key);
+      const parts =
+        hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
+      return counter.peek({ form, key: text, cost: 1, max: maxOf(max), parts });
+    },
+    async reset(key, given) {
+      const { by } = callOptions(given, ["by"]);
+      const parts = readParts(argument("by", by), limit.policy, false);
+      // A part that turns out to be undefined must not reset the whole key.
+      if (by !== undefined && parts === undefined) readParts(argument("by", by), limit.policy, true);
+      return counter.reset(...readExactKey(key), parts);
+    },
+    refund: async (decision) => Counter.refund(readDecision("refund", decision)),
+    release: async (decision) => Counter.release(readDecision("release", decision)),
+    settle: async (decision, cost) =>
+      Counter.settle(readDecision("settle", decision), ({ policy }, charged) =>
+        readCosts(argument("cost", cost), policy, charged),
+      ),
     async block(key, span) {
       if (lockout === undefined) {
-        const message = 'block needs a limiter with lockout set, such as lockout: "15m".';
+        const message = 'block needs a limiter with lockout set, such as lockout: "15m" or "manual".';
         throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
       }
       return counter.block(...readExactKey(key), duration(argument("duration", span), ...SPANS), ownMax);

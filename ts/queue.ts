@@ -1,12 +1,16 @@
-// Hands requests to Rust in batches, and settles their promises from its answers.
+// Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
 import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { RateLimitError } from "./errors.js";
+import type { Maybe } from "./maybe.js";
 import { type Channel, native } from "./native.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { PasswordSource } from "./password.js";
 import type { Decision, StoreStats } from "./types.js";
-import { BATCH, LONGEST_KEY, type Request, wire } from "./wire.js";
+import { type Request, wire } from "./wire.js";
+
+/** A batch this full leaves at once, so that Redis works on it while JS makes the next. */
+const BATCH = 64;
 
 /** When nothing is out, a batch leaves in a promise job, which is the one thing that fake timers leave alone. */
 const SOON = Promise.resolve();
@@ -42,10 +46,8 @@ export class Queue {
   readonly #waiting: (Request | undefined)[] = [];
   readonly #settlers: (Settle | undefined)[] = [];
   readonly #freeTickets: number[] = [];
-  /** The tickets of the next batch, and the length of their keys. */
-  readonly #batch = new Uint32Array(BATCH);
+  /** How many requests Rust holds for the next exchange. */
   #batched = 0;
-  #keyUnits = 0;
   #leavesSoon = false;
   #leavesAtEndOfTurn = false;
 
@@ -78,20 +80,35 @@ export class Queue {
     return index;
   }
 
-  push(request: Request): Promise<Answer> {
-    if (this.#keyUnits + request.key.length > LONGEST_KEY) this.#exchange();
-    const ticket = this.#freeTickets.pop() ?? this.#waiting.length;
+  /** It never throws. */
+  push(request: Request): Maybe<Answer> {
+    const ticket = this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
+    try {
+      // The clock is the user's function, which may itself use the wire.
+      const time = this.clock === undefined ? -1 : this.clock();
+      wire.write(ticket, request);
+      wire.swap(this.#cross, time);
+      const isAnswered = wire.takeTicket(ticket);
+      const answer = isAnswered ? wire.read(request) : this.#promise(ticket, request);
+      this.#drain(time);
+      if (!isAnswered) this.#batch();
+      return answer;
+    } catch (error) {
+      return this.#rejectAll(error);
+    }
+  }
+
+  #promise(ticket: number, request: Request): Promise<Answer> {
     const answer = new Promise<Answer>(capture);
+    this.#freeTickets.pop();
     this.#waiting[ticket] = request;
     this.#settlers[ticket] = captured;
-    this.#batch[this.#batched++] = ticket;
-    this.#keyUnits += request.key.length;
-    if (this.#batched === BATCH) {
-      this.#exchange();
-    } else if (this.#batched === 1) {
-      this.#schedule();
-    }
     return answer;
+  }
+
+  #batch(): void {
+    if (++this.#batched === BATCH) this.#exchange();
+    else if (this.#batched === 1) this.#schedule();
   }
 
   /** Resolves when all that is pending now has been answered. */
@@ -109,7 +126,6 @@ export class Queue {
   /** Forgets every counter, after all that was asked before. */
   async clear(): Promise<void> {
     if (this.#redis?.sharded) throw notCleared("That needs SCAN, which a sharding proxy does not have");
-    if (this.#batched > 0) this.#exchange();
     try {
       if (this.#redis)
         await this.settled().then(() => this.#redis && this.#channel.clearRedis(this.#redis.json));
@@ -152,21 +168,25 @@ export class Queue {
 
   /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
   #exchange(): void {
+    this.#batched = 0;
     try {
-      const time = this.clock?.() ?? -1;
-      for (let place = 0; place < this.#batched; place++) {
-        const ticket = this.#batch[place] as number;
-        wire.write(ticket, this.#waiting[ticket] as Request);
-      }
-      this.#batched = this.#keyUnits = 0;
-      do {
-        wire.swap(this.#cross, time);
-        while (wire.hasAnswer) this.#settle(wire.next());
-      } while (wire.overflowed);
-      if (wire.hasEvents) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
+      wire.writeExchange();
+      wire.swap(this.#cross, -1);
+      this.#drain(-1);
     } catch (error) {
       this.#rejectAll(error);
     }
+  }
+
+  /** Takes every answer and event that is ready. */
+  #drain(time: number): void {
+    for (;;) {
+      while (wire.hasAnswer) this.#settle(wire.next());
+      if (!wire.overflowed) break;
+      wire.writeExchange();
+      wire.swap(this.#cross, time);
+    }
+    if (wire.hasEvents) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
   }
 
   #settle(ticket: number): void {
@@ -178,11 +198,12 @@ export class Queue {
   }
 
   /** Nobody knows which requests Rust has taken, so all fail, and the queue starts afresh. */
-  #rejectAll(error: unknown): void {
+  #rejectAll(error: unknown): Promise<never> {
     const failure = Promise.reject(error);
     failure.catch(() => {});
     for (const settle of this.#settlers.splice(0)) settle?.(failure);
-    this.#waiting.length = this.#freeTickets.length = this.#batched = this.#keyUnits = 0;
+    this.#waiting.length = this.#freeTickets.length = this.#batched = 0;
     this.#channel.abandon();
+    return failure;
   }
 }

@@ -12,19 +12,23 @@ class Adopt {
 
 /** A private field costs a fraction of a WeakMap entry, and a copy of the decision does not carry it. */
 export class Receipt extends Adopt {
-  #charge: Check | undefined;
+  readonly #charge: Check;
+  #isSettled = false;
 
   constructor(decision: Decision, charge: Check) {
     super(decision);
     this.#charge = charge;
   }
 
+  static of(decision: object): Check | undefined {
+    return #charge in decision ? decision.#charge : undefined;
+  }
+
   /** The charge, the first time only. */
   static redeem(decision: object): Check | undefined {
-    if (!(#charge in decision)) return undefined;
-    const charge = decision.#charge;
-    decision.#charge = undefined;
-    return charge;
+    if (!(#charge in decision) || decision.#isSettled) return undefined;
+    decision.#isSettled = true;
+    return decision.#charge;
   }
 }
 

@@ -1,5 +1,6 @@
 // Stores as users hold them. Several handles may share one queue, and with it one connection.
 import { closed, warnOnce } from "./errors.js";
+import { Waiting } from "./flow/waiting.js";
 import {
   DEFAULT_MAX_KEYS,
   type RedisSettings,
@@ -12,9 +13,13 @@ import type { Store, StoreStats } from "./types.js";
 
 export interface Handle {
   readonly queue: Queue;
+  readonly waiting: Waiting;
   closed: boolean;
+  /** Called as it closes, while the queue still takes requests. */
+  readonly closers: Set<() => void>;
 }
 
+const waitingOn = new WeakMap<Queue, Waiting>();
 const handles = new WeakMap<object, Handle>();
 /** An entry goes when its last handle is closed. */
 const connections = new Set<{ settings: RedisSettings; queue: Queue; holders: number }>();
@@ -26,11 +31,14 @@ export function handleOf(store: unknown): Handle | undefined {
 
 /** `release` says whether this was the queue's last holder. */
 function open(queue: Queue, release: () => boolean): Store {
-  const handle: Handle = { queue, closed: false };
+  const waiting = waitingOn.get(queue) ?? new Waiting();
+  waitingOn.set(queue, waiting);
+  const handle: Handle = { queue, waiting, closed: false, closers: new Set() };
   let closing: Promise<void> | undefined;
   let last: StoreStats | undefined;
   async function close(): Promise<void> {
     handle.closed = true;
+    for (const closer of handle.closers) closer();
     await queue.settled();
     last = { ...queue.stats(), connection: "closed" };
     if (release()) queue.close();
@@ -38,7 +46,7 @@ function open(queue: Queue, release: () => boolean): Store {
   const store: Store = {
     close: () => (closing ??= close()),
     stats: () => last ?? queue.stats(),
-    clear: () => (handle.closed ? Promise.reject(closed()) : queue.clear()),
+    clear: () => (handle.closed ? Promise.reject(closed()) : queue.clear().then(() => waiting.wakeAll())),
   };
   handles.set(store, handle);
   return store;

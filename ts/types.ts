@@ -15,17 +15,38 @@ export interface TierOptions<Max = Whole> {
   algorithm?: Algorithm | undefined;
   /** How much a token bucket holds. Default `max`. */
   burst?: Whole | undefined;
+  /** What it counts, such as `"tokens"`. Each check's `cost` must then name that. Default `"requests"`. */
+  unit?: string | undefined;
+  /** With `"user"`, it counts each `by.user` apart, inside the limiter's key. */
+  per?: string | undefined;
+  concurrent?: undefined;
 }
+
+export interface ConcurrentOptions<Max = Whole> {
+  /** How many admissions may be unreleased at once. */
+  concurrent: Max;
+  /** When the holds of a process that has died end. Default `"30s"`. */
+  ttl?: Duration | undefined;
+  per?: string | undefined;
+  window?: undefined;
+  max?: undefined;
+}
+
+/** A number is the cost for the tiers with no unit, as `requests` is in the object. */
+export type Cost = Whole | Readonly<Record<string, Whole | undefined>>;
+
+/** For each `per` of the limiter's tiers, the part of the key. */
+export type By<Part = string | number | bigint> = Readonly<Record<string, Part>>;
 
 export interface TierList<Max = Whole> {
   /** Up to 8 tiers, in place of `window`, `max`, `algorithm` and `burst`. All are charged, or none. */
-  limits: readonly TierOptions<Max>[];
+  limits: readonly (TierOptions<Max> | ConcurrentOptions<Max>)[];
   window?: undefined;
   max?: undefined;
 }
 
 export interface LimitOptions {
-  /** How long a key stays refused once it has gone over. */
+  /** How long a key stays refused once it has gone over. With `"manual"`, only `block` locks. */
   lockout?: Duration | undefined;
   /** Limiters with one name and one policy share a budget, whatever their `max`. */
   name?: string | undefined;
@@ -38,7 +59,7 @@ export interface LimitOptions {
 }
 
 export type LimiterOptions = LimitOptions & { name: string } & (
-    | (TierOptions & { limits?: undefined })
+    | ((TierOptions | ConcurrentOptions) & { limits?: undefined })
     | TierList
   );
 
@@ -66,7 +87,16 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
   /** Answers a refusal in the host's own way, with the headers already set. */
   handler?: Handler | undefined;
   /** Default 1. */
-  cost?: Whole | FromRequest<Req, Whole> | undefined;
+  cost?:
+    | Cost
+    | FromRequest<Req, Cost>
+    | Readonly<Record<string, Whole | FromRequest<Req, Whole>>>
+    | undefined;
+  by?: By<FromRequest<Req, string | number | bigint | null | undefined | string[]>> | undefined;
+  /** Delays a request for up to this long, rather than refusing it. */
+  wait?: Duration | undefined;
+  /** Gives the true cost once the handler has ended, or `undefined` to leave the charge. */
+  settle?: ((req: Req, outcome: Outcome) => Cost | undefined | PromiseLike<Cost | undefined>) | undefined;
   /** Addresses and ranges that are not counted, or a function that is true for such a request. */
   skip?: FromRequest<Req, unknown> | readonly string[] | string | undefined;
   /** Which requests keep their charge. A function returns true for those. Default `"all"`. */
@@ -90,6 +120,13 @@ export interface RateLimitOptions<Req, Outcome, Handler = never>
 export interface TieredOptions<Req, Outcome, Handler = never>
   extends RequestOptions<Req, Outcome, Handler>,
     TierList<Whole | FromRequest<Req, Whole>> {}
+
+/** A middleware's options with `concurrent` alone. */
+export interface CappedOptions<Req, Outcome, Handler = never>
+  extends RequestOptions<Req, Outcome, Handler>,
+    ConcurrentOptions<Whole | FromRequest<Req, Whole>> {
+  limits?: undefined;
+}
 
 export interface CooperRequest {
   headers: Record<string, string | undefined>;
@@ -129,7 +166,14 @@ export type CooperMiddleware = <Req extends object, Result>(
   next: (req: Req) => Result | Promise<Result>,
 ) => Promise<Result>;
 
-export interface Tier {
+/** What tells a tier from the others. Each is there only if the tier has it. */
+export interface TierMarks {
+  unit?: string;
+  per?: string;
+  concurrent?: true;
+}
+
+export interface Tier extends TierMarks {
   /** `max`, or a token bucket's `burst`. */
   limit: number;
   remaining: number;
@@ -140,7 +184,7 @@ export interface Tier {
 }
 
 /** With `limits`, the figures are the tightest tier's, with the longest wait of any. */
-export interface Decision extends Tier {
+export interface Decision extends Omit<Tier, keyof TierMarks> {
   allowed: boolean;
   source: "store" | "cache" | "outage" | "overload";
   /** With `limits`: each tier's own figures, in their order. */
@@ -153,16 +197,36 @@ export type Key = string | number | bigint | { ip: string };
 export interface PeekOptions {
   /** In place of the limiter's own. With several tiers, one for each. */
   max?: Whole | readonly Whole[] | undefined;
+  by?: By | undefined;
 }
 
 export interface ConsumeOptions extends PeekOptions {
   /** Default 1. */
-  cost?: Whole | undefined;
+  cost?: Cost | undefined;
+}
+
+export interface WaitOptions extends ConsumeOptions {
+  /** It resolves to a refusal then, or at once if the wait is known to be longer. */
+  timeout?: Duration | undefined;
+  /** An abort rejects with the signal's reason, and leaves nothing charged. */
+  signal?: AbortSignal | undefined;
 }
 
 export interface Limiter {
   /** Charges the key if it has room. It does not reject for being over the limit. */
   consume(key: Key, options?: ConsumeOptions): Promise<Decision>;
+  /** Resolves to an admission as soon as there is room, first come first served within this process. */
+  wait(key: Key, options?: WaitOptions): Promise<Decision>;
+  /** Waits, runs `work`, and releases whatever happens. A refusal rejects with `ERR_RATE_LIMIT_REFUSED`. */
+  run<Result>(
+    key: Key,
+    work: (decision: Decision) => Result | PromiseLike<Result>,
+    options?: WaitOptions,
+  ): Promise<Result>;
+  /** Ends that decision's hold, once. False if it had none, or if Redis could not be told yet. */
+  release(decision: Decision): Promise<boolean>;
+  /** Corrects that decision's charge to the true cost, once. True if anything was returned or charged. */
+  settle(decision: Decision, cost: Cost): Promise<boolean>;
   /** What is left, and whether a cost of 1 would pass. It charges nothing. */
   peek(key: Key, options?: PeekOptions): Promise<Decision>;
   /** Returns what that decision took, once. True if anything was returned. */
@@ -170,8 +234,9 @@ export interface Limiter {
   /**
    * Makes the budget whole and lifts any lockout. False if Redis could not be told.
    * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
+   * With `by` it resets those parts alone, and without it none of them. It ends no hold.
    */
-  reset(key: Key): Promise<boolean>;
+  reset(key: Key, options?: { by?: By | undefined }): Promise<boolean>;
   /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
   block(key: Key, duration: Duration): Promise<boolean>;
 }

@@ -2,9 +2,9 @@
 import type { CommandCode, KeyForm } from "../native/binding.js";
 import { native } from "./native.js";
 import { Receipt, Refills } from "./receipt.js";
-import type { Decision, Tier } from "./types.js";
+import type { Decision, Tier, TierMarks } from "./types.js";
 
-export const { Acquire, Peek, Settle, Block, Reset } = native.CommandCode;
+export const { Acquire, Peek, Settle, Block, Reset, Renew, Release } = native.CommandCode;
 export const Form = {
   text: native.KeyForm.Text,
   address: native.KeyForm.Address,
@@ -14,34 +14,41 @@ export type Form = KeyForm;
 
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
-/** A batch this full leaves at once, so that Redis works on it while JS writes the next. */
-export const BATCH = 64;
 
 const { MORE_ANSWERS, HAS_EVENTS, MAX_TIERS } = native;
 const SOURCES = native.sourceNames() as Decision["source"][];
-const LONGEST_REQUEST = 7 + 3 * MAX_TIERS;
+const LONGEST_REQUEST = 10 + 5 * MAX_TIERS;
 /** Takes several full batches of answers with eight tiers each. */
 const ANSWER_NUMBERS = 8192;
+
+export const NO_MARKS: TierMarks = {};
 
 /** What the wire needs to know of a limiter. */
 export interface Target {
   readonly index: number;
   readonly tierCount: number;
-  readonly listed: boolean;
+  /** Set if its decisions list their tiers: what tells each from the others. */
+  readonly marks: readonly TierMarks[] | undefined;
   readonly tellsRefills: boolean;
 }
 
 /** One number for all tiers, or one for each. */
 export type PerTier = number | readonly number[];
-const ofTier = (value: PerTier, tier: number): number =>
+export const ofTier = (value: PerTier, tier: number): number =>
   typeof value === "number" ? value : (value[tier] as number);
 
 const endsOf = (tiers: Tier[], at: number): number[] => tiers.map((tier) => at + tier.resetMs);
+
+/** For each tier with `per`, the part of the key that it counts. */
+export type Parts = readonly (string | undefined)[] | undefined;
 
 interface About {
   readonly target: Target;
   readonly form: Form;
   readonly key: string;
+  readonly parts: Parts;
+  /** 0 unless the limiter has `concurrent`. */
+  readonly hold: number;
 }
 
 /** Once it is admitted, an acquire is its own receipt. */
@@ -63,61 +70,86 @@ export type Request =
   | Check
   | (About & { command: CommandCode.Settle; receipt: Check; cost: PerTier })
   | (About & { command: CommandCode.Block; span: number; max: readonly number[] })
-  | (About & { command: CommandCode.Reset; number: number });
+  | (About & { command: CommandCode.Reset; number: number })
+  | (About & { command: CommandCode.Renew | CommandCode.Release });
 
-/** It holds nothing between two exchanges, so all the stores of a thread share one. */
+/** Of a command that is no check. */
+function fieldsOf(request: Request): number[] {
+  if (request.command === Reset) return [request.number];
+  if (request.command === Block) return [request.span, ...request.max.flatMap((max) => [1, max])];
+  if (request.command !== Settle) return [];
+  const { cost: units, ends, max, local, resets } = request.receipt;
+  const tiers = max.flatMap((max, tier) => [
+    ofTier(units, tier),
+    ofTier(ends, tier),
+    ofTier(request.cost, tier),
+    max,
+  ]);
+  return [Number(local), resets, ...tiers];
+}
+
+/** It holds nothing between two calls, so all the stores of a thread share one. */
 class Wire {
-  readonly requests = new Float64Array(2 + BATCH * LONGEST_REQUEST);
+  readonly requests = new Float64Array(LONGEST_REQUEST);
   readonly text = new Uint16Array(LONGEST_KEY);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
-  #numbers = 2;
-  #units = 0;
   /** The next number of `answers` to read, and the last. */
   #position = 0;
   #last = 0;
 
   write(ticket: number, request: Request): void {
-    const { requests, text } = this;
-    const { key, target } = request;
-    let at = this.#numbers;
-    requests[at++] = ticket;
-    requests[at++] = target.index;
-    requests[at++] = request.command;
-    requests[at++] = request.form;
-    requests[at++] = key.length;
-    if (request.command === Reset) {
-      requests[at++] = request.number;
-    } else if (request.command === Settle) {
-      requests[at++] = Number(request.receipt.local);
-      requests[at++] = request.receipt.resets;
-      for (let tier = 0; tier < target.tierCount; tier++) {
-        requests[at++] = ofTier(request.receipt.cost, tier);
-        requests[at++] = ofTier(request.receipt.ends, tier);
-        requests[at++] = ofTier(request.cost, tier);
-      }
-    } else {
+    const { requests } = this;
+    const { key, target, parts } = request;
+    requests[1] = ticket;
+    requests[2] = target.index;
+    requests[3] = request.command;
+    requests[4] = request.hold;
+    requests[5] = request.form;
+    requests[6] = key.length;
+    let at = 7;
+    if (request.command === Acquire || request.command === Peek) {
       if (request.command === Acquire) requests[at++] = request.locks ? 1 : 0;
-      if (request.command === Block) requests[at++] = request.span;
       for (let tier = 0; tier < target.tierCount; tier++) {
-        requests[at++] = request.command === Block ? 1 : ofTier(request.cost, tier);
+        requests[at++] = ofTier(request.cost, tier);
         requests[at++] = request.max[tier] as number;
       }
+    } else {
+      for (const number of fieldsOf(request)) requests[at++] = number;
     }
-    const start = this.#units;
-    for (let unit = 0; unit < key.length; unit++) text[start + unit] = key.charCodeAt(unit);
-    this.#numbers = at;
-    this.#units = start + key.length;
+    requests[at++] = parts === undefined ? 0 : 1;
+    let units = this.#writeText(key, 0);
+    if (parts === undefined) return;
+    for (const part of parts) {
+      requests[at++] = part?.length ?? -1;
+      units = this.#writeText(part ?? "", units);
+    }
+  }
+
+  /** Asks for an exchange with the store, in place of a request. */
+  writeExchange(): void {
+    this.requests[1] = -1;
   }
 
   /** Hands over what was written, and takes answers. `time` is -1 unless a test's clock gives it. */
-  swap(exchange: () => void, time: number): void {
-    this.requests[0] = this.#numbers - 1;
-    this.requests[1] = time;
-    this.#numbers = 2;
+  swap(cross: () => void, time: number): void {
+    this.requests[0] = time;
     this.#position = 1;
-    this.#units = this.answers[0] = 0;
-    exchange();
+    this.#last = 0;
+    cross();
     this.#last = (this.answers[0] as number) & (MORE_ANSWERS - 1);
+  }
+
+  /** If the next answer is this ticket's, it moves past the ticket. */
+  takeTicket(ticket: number): boolean {
+    if (!this.hasAnswer || this.answers[this.#position] !== ticket) return false;
+    this.#position++;
+    return true;
+  }
+
+  #writeText(text: string, start: number): number {
+    const units = this.text;
+    for (let unit = 0; unit < text.length; unit++) units[start + unit] = text.charCodeAt(unit);
+    return start + text.length;
   }
 
   get hasAnswer(): boolean {
@@ -152,7 +184,7 @@ class Wire {
       retryAfterMs: this.next(),
       source: SOURCES[status >> 1] as Decision["source"],
     };
-    if (request.target.listed) decision.tiers = this.#tiers(request.target.tierCount);
+    if (request.target.marks) decision.tiers = this.#tiers(request.target.marks);
     if (request.target.tellsRefills) new Refills(decision, this.#take(request.target.tierCount));
     if (decision.allowed && request.command === Acquire) {
       request.ends = decision.tiers ? endsOf(decision.tiers, at) : at + decision.resetMs;
@@ -168,17 +200,18 @@ class Wire {
     return numbers;
   }
 
-  #tiers(count: number): Tier[] {
+  #tiers(marks: readonly TierMarks[]): Tier[] {
     // A lone tier's figures are the decision's own.
-    if (count === 1) this.#position -= 4;
+    if (marks.length === 1) this.#position -= 4;
     const tiers: Tier[] = [];
-    while (tiers.length < count) {
-      tiers.push({
+    for (const own of marks) {
+      const tier = {
         limit: this.next(),
         remaining: this.next(),
         resetMs: this.next(),
         retryAfterMs: this.next(),
-      });
+      };
+      tiers.push(own === NO_MARKS ? tier : Object.assign(tier, own));
     }
     return tiers;
   }

@@ -12,7 +12,12 @@ use crate::policy::{Claim, Policy};
 pub fn kept_for(policy: &Policy, claims: &[Claim]) -> Millis {
     let Some(lockout) = policy.lockout else { return Millis::ZERO };
     let windows = |terms: Terms| terms.capacity.div_ceil(terms.max.max(1)).max(2);
-    let spans = policy.terms(claims).map(|terms| Millis(terms.window.0.saturating_mul(windows(terms))));
+    let rates = policy
+        .terms(claims)
+        .zip(&policy.tiers)
+        .filter(|(_, tier)| tier.is_whole_rate())
+        .map(|(terms, _)| terms);
+    let spans = rates.map(|terms| Millis(terms.window.0.saturating_mul(windows(terms))));
     spans.fold(lockout, Millis::max).min(LONGEST_WAIT)
 }
 

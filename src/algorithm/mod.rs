@@ -4,6 +4,7 @@
 //! then report a [`Usage`], and the figures of a decision are worked out from that here, once.
 
 pub mod fixed_window;
+pub mod holds;
 pub mod lockout;
 pub mod sliding_log;
 pub mod sliding_window;
@@ -15,6 +16,9 @@ use serde::{Deserialize, Serialize};
 /// The longest wait that is told apart, about 32,000 years. Lua's doubles are exact well past it.
 pub const LONGEST_WAIT: Millis = Millis(1_000_000_000_000_000);
 
+/// A debt takes a tier to this many units at most: twice the largest `max`, and still exact in Lua's doubles.
+pub const DEEPEST_DEBT: u64 = 2_000_000_000_000_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Algorithm {
@@ -22,18 +26,21 @@ pub enum Algorithm {
     SlidingWindow = 2,
     SlidingLog = 3,
     TokenBucket = 4,
+    Concurrent = 5,
 }
 
 impl Algorithm {
+    /// Those that count a rate.
     pub const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket];
 
-    /// Follows the window in a key.
+    /// Follows the window in a key, or stands in its place.
     pub fn mark(self) -> &'static str {
         match self {
             Self::FixedWindow => "",
             Self::SlidingWindow => ".sw",
             Self::SlidingLog => ".sl",
             Self::TokenBucket => ".tb",
+            Self::Concurrent => "concurrent",
         }
     }
 }
@@ -62,6 +69,7 @@ pub enum Usage {
     Sliding(sliding_window::Counters),
     Log(sliding_log::Summary),
     Bucket(token_bucket::Bucket),
+    Holds(holds::Held),
 }
 
 /// What every algorithm answers. `now` is always the time that `self` is as of.
@@ -85,6 +93,7 @@ macro_rules! each {
             Usage::Sliding($meter) => $body,
             Usage::Log($meter) => $body,
             Usage::Bucket($meter) => $body,
+            Usage::Holds($meter) => $body,
         }
     };
 }
@@ -96,6 +105,7 @@ impl Usage {
             Algorithm::SlidingWindow => Self::Sliding(Default::default()),
             Algorithm::SlidingLog => Self::Log(Default::default()),
             Algorithm::TokenBucket => Self::Bucket(Default::default()),
+            Algorithm::Concurrent => Self::Holds(Default::default()),
         }
     }
 

@@ -5,6 +5,7 @@
 --
 -- `unpack` fails at 8,000 values, so a large cost is pushed in pieces.
 local PIECE = 1000
+local LONGEST_LOG = 20000
 local call, floor, format = redis.call, math.floor, string.format
 
 return function(now, window, _, capacity)
@@ -46,6 +47,7 @@ return function(now, window, _, capacity)
     if units > 0 then
       -- Pushing comes first: while its slot migrates, a list that was emptied cannot be written again.
       if not pushed then push(key, units) end
+      if count > LONGEST_LOG then expired = expired + count - LONGEST_LOG end
       if expired > 0 then call('LTRIM', key, expired, '-1') end
       if expired > 0 or length == 0 then call('PEXPIRE', key, ttl) end
     else

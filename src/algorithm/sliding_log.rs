@@ -7,6 +7,9 @@ use std::collections::VecDeque;
 /// The largest `max`. A log holds an entry for each unit, and one check may have to write them all.
 pub const LARGEST_LOG: u64 = 10_000;
 
+/// In debt, a log keeps its newest entries up to this many. Older ones could change no decision.
+pub const LONGEST_LOG: usize = 2 * LARGEST_LOG as usize;
+
 /// As much of a log as one decision needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
@@ -39,6 +42,7 @@ impl Log {
 
     pub fn charge(&mut self, units: u64, now: Millis) {
         self.0.extend(std::iter::repeat_n(now, units as usize));
+        self.0.drain(..self.0.len().saturating_sub(LONGEST_LOG));
     }
 
     /// `ends` is when the refunded entries would have left by themselves.

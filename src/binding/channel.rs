@@ -48,6 +48,7 @@ struct State {
     answers: Float64Array,
     notifier: Option<Arc<Notifier>>,
     passwords: Option<Arc<Passwords>>,
+    hash_keys: bool,
     holds_process: bool,
     key: Vec<u8>,
 }
@@ -72,6 +73,7 @@ impl Channel {
         let passwords = ask_password.map(|ask: Notifier| {
             Arc::new(Passwords::new(move || _ = ask.call((), ThreadsafeFunctionCallMode::NonBlocking)))
         });
+        let mut hash_keys = false;
         let engine = match redis {
             None => Engine::new(memory, None, wire::Writer::default()),
             Some(options) => {
@@ -79,7 +81,9 @@ impl Channel {
                     Arc::new(notify.build_threadsafe_function().weak::<true>().build()?);
                 notifier = Some(notify.clone());
                 let notify = move || _ = notify.call((), ThreadsafeFunctionCallMode::NonBlocking);
-                let redis = Redis::start(Settings::new(from_json(&options)?, passwords.clone())?, notify)?;
+                let settings = Settings::new(from_json(&options)?, passwords.clone())?;
+                hash_keys = settings.hash_keys;
+                let redis = Redis::start(settings, notify)?;
                 Engine::new(Box::new(redis), Some(memory), wire::Writer::default())
             }
         };
@@ -92,6 +96,7 @@ impl Channel {
             answers,
             notifier,
             passwords,
+            hash_keys,
             holds_process: false,
             key,
         };
@@ -180,19 +185,27 @@ impl Channel {
 }
 
 impl State {
-    /// The first number of each array says how many follow it.
+    /// Takes one request, or else exchanges with the store. wire.rs gives the layout.
     #[inline]
     fn exchange(&mut self, env: Env) -> Result<()> {
-        let malformed = || Error::from_reason("the batch is malformed");
-        let numbers = self.requests.first().and_then(|count| self.requests.get(1..=*count as usize));
-        let (&time, numbers) = numbers.and_then(<[f64]>::split_first).ok_or_else(malformed)?;
-        let mut reader = wire::Reader { numbers, text: &self.text, epoch: self.engine.answers().epoch };
+        let malformed = || Error::from_reason("the request is malformed");
+        let (&time, numbers) = self.requests.split_first().ok_or_else(malformed)?;
         let now = if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
-        while !reader.numbers.is_empty() {
+        let is_request = numbers.first().is_some_and(|ticket| *ticket >= 0.0);
+        if is_request {
+            let mut reader = wire::Reader {
+                numbers,
+                text: &self.text,
+                epoch: self.engine.answers().epoch,
+                hash_keys: self.hash_keys,
+            };
             let (request, subject) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
             self.engine.submit(request, subject, now);
         }
-        self.engine.exchange(now);
+        // Requests for Redis wait for an exchange, so that they leave together.
+        if !is_request || self.notifier.is_none() {
+            self.engine.exchange(now);
+        }
         self.hold_process(env, self.engine.pending() > 0)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
         let (count, answers) = unsafe { self.answers.as_mut() }.split_first_mut().ok_or_else(malformed)?;

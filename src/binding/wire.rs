@@ -1,27 +1,30 @@
 //! Requests and answers as numbers, in arrays that both sides share. ts/wire.ts is the other end.
 //!
-//! Either array starts with how many numbers follow. In the requests, the first of those is the time by a test's
-//! clock, or -1. Keys lie end to end in an array of UTF-16 units.
+//! The requests' array starts with the time by a test's clock, or -1, and then a ticket. With the ticket -1 it asks for
+//! an exchange. Otherwise one request follows: its limiter, command, hold, the form of its key and its length, and then:
 //!
-//! A request is its ticket, limiter, command, the form of its key and its length, and then:
+//! | Command        | Once          | For each tier          |
+//! |----------------|---------------|------------------------|
+//! | acquire        | locks         | cost, max              |
+//! | peek           |               | cost, max              |
+//! | block          | span          | cost, max              |
+//! | settle         | local, resets | units, ends, cost, max |
+//! | reset          | its number    |                        |
+//! | renew, release |               |                        |
 //!
-//! | Command       | Once          | For each tier     |
-//! |---------------|---------------|-------------------|
-//! | acquire       | locks         | cost, max         |
-//! | peek          |               | cost, max         |
-//! | block         | span          | cost, max         |
-//! | settle        | local, resets | units, ends, cost |
-//! | reset         | its number    |                   |
+//! Last comes whether it names parts, and if so the length of each tier's, or -1. The key and the parts lie end to end
+//! in an array of UTF-16 units.
 //!
-//! An answer is its ticket and a yes or no. A decision adds twice its source to that, and goes on with the time, the
-//! tightest figures and, where there are several tiers, each tier's. Each tier's refill may follow.
+//! The answers' array starts with how many numbers follow. An answer is its ticket and a yes or no. A decision adds
+//! twice its source to that, and goes on with the time, the tightest figures and, where there are several tiers, each
+//! tier's. Each tier's refill may follow.
 
 use crate::address::Address;
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Limiter, OnRefusal, Receipt, Request, Settlement};
+use crate::command::{Charge, Command, Limiter, OnRefusal, Part, Receipt, Request, Settlement};
 use crate::decision::{Figures, NEVER};
 use crate::engine::{Answers, Source};
-use crate::key::{Client, Subject, append_wtf8};
+use crate::key::{Id, Subject, append_wtf8};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
 use slab::Slab;
@@ -35,6 +38,8 @@ pub enum CommandCode {
     Settle,
     Block,
     Reset,
+    Renew,
+    Release,
 }
 
 /// How a key is read.
@@ -47,8 +52,15 @@ pub enum KeyForm {
     Stored,
 }
 
-const COMMANDS: [CommandCode; 5] =
-    [CommandCode::Acquire, CommandCode::Peek, CommandCode::Settle, CommandCode::Block, CommandCode::Reset];
+const COMMANDS: [CommandCode; 7] = [
+    CommandCode::Acquire,
+    CommandCode::Peek,
+    CommandCode::Settle,
+    CommandCode::Block,
+    CommandCode::Reset,
+    CommandCode::Renew,
+    CommandCode::Release,
+];
 const FORMS: [KeyForm; 3] = [KeyForm::Text, KeyForm::Address, KeyForm::Stored];
 
 /// Flags beside the count of numbers that came back.
@@ -68,6 +80,7 @@ pub struct Reader<'a> {
     pub text: &'a [u16],
     /// Goes into the upper half of each ticket.
     pub epoch: u32,
+    pub hash_keys: bool,
 }
 
 #[inline]
@@ -84,7 +97,7 @@ impl Reader<'_> {
         limiters: &Slab<Arc<Limiter>>,
         key: &'k mut Vec<u8>,
     ) -> Option<(Request, Subject<'k>)> {
-        let [ticket, limiter, code, form, length] = self.take()?;
+        let [ticket, limiter, code, hold, form, length] = self.take()?;
         let limiter = limiters.get(limiter as usize)?.clone();
         key.clear();
         append_wtf8(key, self.text.split_off(..length as usize)?);
@@ -104,19 +117,41 @@ impl Reader<'_> {
                 Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(&limiter, claim)? }
             }
             CommandCode::Reset => Command::Reset { number: self.take::<1>()?[0] },
+            CommandCode::Renew => Command::Renew,
+            CommandCode::Release => Command::Release,
             CommandCode::Settle => {
                 let [local, resets] = self.take()?;
-                let tiers =
-                    self.tiers(&limiter, |[units, ends, cost]| (Charge { units, ends: Millis(ends) }, cost))?;
-                let (charges, costs) = tiers.into_iter().unzip();
+                let tiers = self.tiers(&limiter, |[units, ends, cost, max]| {
+                    (Charge { units, ends: Millis(ends) }, Claim { cost, max })
+                })?;
+                let (charges, claims) = tiers.into_iter().unzip();
                 Command::Settle(Box::new(Settlement {
                     receipt: Receipt { charges, local: local == 1, resets },
-                    costs,
+                    claims,
                 }))
             }
         };
         let (ticket, id) = (u64::from(self.epoch) << 32 | ticket, limiter.scope.identify(subject));
-        Some((Request { ticket, limiter, id, client: Client::new(), command }, subject))
+        let parts = if self.take()? == [0] { None } else { Some(self.parts(&limiter, id, subject)?) };
+        Some((Request { hold, parts, ..Request::new(ticket, limiter, id, command) }, subject))
+    }
+
+    /// They are text, unless the key is one that a scan found.
+    fn parts(&mut self, limiter: &Limiter, client: Id, subject: Subject) -> Option<Box<[Option<Part>]>> {
+        let mut given = Vec::new();
+        for &length in self.numbers.split_off(..limiter.places.len())? {
+            let mut text = Vec::new();
+            append_wtf8(&mut text, self.text.split_off(..length as usize)?);
+            let part =
+                if let Subject::Stored(_) = subject { Subject::Stored(&text) } else { Subject::Text(&text) };
+            given.push((length >= 0.0).then(|| part.client(self.hash_keys)));
+        }
+        let part = |(place, &from): (usize, &usize)| {
+            given[from]
+                .take()
+                .map(|text| Part { id: limiter.scope.identify_part(client, place, &text), text })
+        };
+        Some(limiter.places.iter().enumerate().map(part).collect())
     }
 
     #[inline]

@@ -32,7 +32,7 @@ impl Store for Simulated {
         subject.client(false)
     }
 
-    fn submit(&mut self, request: Request) {
+    fn submit(&mut self, request: Request, _: Micros, _: &mut dyn FnMut(Finished)) {
         self.0.borrow_mut().submit(request);
     }
 

@@ -1,18 +1,19 @@
-import type { Counter } from "../counter.js";
+import type { Ask, Counter } from "../counter.js";
 import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { HIDDEN_SOCKET } from "../http/address.js";
-import { type Charge, Gate, type Host } from "../http/gate.js";
+import type { Admission } from "../http/admission.js";
+import { Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
 import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
-import type { CooperMiddleware, CooperRequest, Decision } from "../types.js";
+import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { type Sdk, sdk } from "./cooper-sdk.js";
 
 /** A client chooses every string-named field of `req`, so what a request has paid is kept under a symbol. */
 const PAID = Symbol("cooper-rate-limit");
 
-type Request = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Charge }[] };
+type Request = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Ask }[] };
 type Next = (req: Request) => unknown;
 
 /** What Cooper makes `req.ip` when there is no X-Forwarded-For. Otherwise it is that whole header. */
@@ -74,7 +75,7 @@ function passesAsMessage(req: Request, place: Place, gate: CooperGate): boolean 
 }
 
 /** Whether a copy of this limiter, as a hot reload leaves, has charged this request already. */
-function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Charge): boolean {
+function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Ask): boolean {
   return !!req[PAID]?.some(
     (paid) =>
       paid.counter.scope === counter.scope &&
@@ -82,18 +83,24 @@ function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Ch
       paid.gate.options.traits === gate.options.traits &&
       paid.charge.form === charge.form &&
       paid.charge.key === charge.key &&
-      paid.charge.cost === charge.cost,
+      String(paid.charge.cost) === String(charge.cost),
   );
 }
 
-async function runToEnd(gate: CooperGate, decision: Decision, req: Request, next: Next): Promise<unknown> {
+async function runToEnd(
+  admission: Admission<CooperRequest, CooperOutcome>,
+  req: Request,
+  next: Next,
+): Promise<unknown> {
   try {
     const result = await next(req);
-    gate.end(req, decision, { failed: false, result });
+    admission.answered({ failed: false, result }, true);
     return result;
   } catch (error) {
-    gate.end(req, decision, { failed: true, error });
+    admission.answered({ failed: true, error }, true);
     throw error;
+  } finally {
+    admission.handlerEnded();
   }
 }
 
@@ -128,7 +135,7 @@ class Passage {
     }
   }
 
-  #check(host: Sdk, counter: Counter, charge: Charge | undefined, fail: (error: unknown) => void): void {
+  #check(host: Sdk, counter: Counter, charge: Ask | undefined, fail: (error: unknown) => void): void {
     const { gate, req, next } = this;
     if (charge === undefined || paidToCopy(req, gate, counter, charge)) {
       // In a job of its own, or the stack would grow with every copy.
@@ -143,7 +150,7 @@ class Passage {
         this.reject(error);
       }
     };
-    const decided = gate.decide(counter, charge);
+    const decided = gate.decide(req, counter, charge);
     if (decided instanceof Promise) decided.then(act, fail);
     else act(decided);
   }
@@ -163,7 +170,7 @@ class Passage {
     );
   }
 
-  #admit(counter: Counter, charge: Charge, decision: Decision): unknown {
+  #admit(counter: Counter, charge: Ask, decision: Decision): unknown {
     const { gate, req, next } = this;
     req[PAID] ??= [];
     req[PAID].push({ gate, counter, charge });
@@ -172,7 +179,8 @@ class Passage {
       remaining: decision.remaining,
       reset: epochSeconds(decision.resetMs, gate.options.limit),
     };
-    return gate.awaitsEnd(decision) ? runToEnd(gate, decision, req, next) : next(req);
+    const admission = gate.admission(req, decision);
+    return admission ? runToEnd(admission, req, next) : next(req);
   }
 }
 

@@ -1,7 +1,7 @@
 import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface } from "fastify";
-import { believesAnyChain, header, send, watch } from "../http/incoming.js";
+import { believesAnyChain, header, onHangUp, send, watch } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
-import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "fastify" {
   interface FastifyRequest {
@@ -27,6 +27,7 @@ const fastify: Framework<AnyRequest, AnyReply> = {
   ip: (req) => req.ip,
   trustsAll: (req) => believesAnyChain(req, (raw) => ({ ...raw, raw })),
   header,
+  onHangUp: (req, leave) => onHangUp(req.raw, leave),
   get: (reply, name) => reply.getHeader(name),
   set: (reply, name, value) => reply.header(name, value),
 };
@@ -42,7 +43,10 @@ async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Ver
 
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
 export function rateLimit<Req extends AnyRequest = FastifyRequest>(
-  config: RateLimitConfig<Req> | TieredOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>,
+  config:
+    | RateLimitConfig<Req>
+    | TieredOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>
+    | CappedOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>,
 ): (req: NoInfer<Req>, reply: AnyReply, done: (error?: Error) => void) => void {
   const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
   function act(req: Req, reply: AnyReply, done: (error?: Error) => void, verdict: Verdict): void {

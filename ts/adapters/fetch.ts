@@ -1,7 +1,7 @@
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
-import { hasHungUp, isResponse, peerOf, type ServerInfo, watch } from "../http/web.js";
+import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo, watch } from "../http/web.js";
 import { Given } from "../options/read.js";
-import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare global {
   interface Request {
@@ -24,6 +24,7 @@ const infos = new WeakMap<Request, ServerInfo>();
 const web: Framework<Request, Response> = {
   peer: (request) => peerOf(request, infos.get(request)),
   hungUp: (request) => hasHungUp(request, infos.get(request)),
+  onHangUp,
   header: (request, name) => request.headers.get(name) ?? undefined,
   get: (response, name) => response.headers.get(name),
   set: (response, name, value) => response.headers.set(name, value),
@@ -35,7 +36,12 @@ const web: Framework<Request, Response> = {
  * Bun takes no response for a request that has become a WebSocket.
  */
 export function rateLimit<Req extends Request = Request>(
-  config: RateLimitConfig<Req> | (TieredOptions<Req, HttpOutcome<Response>, Handler<Req>> & { name: string }),
+  config:
+    | RateLimitConfig<Req>
+    | ((
+        | TieredOptions<Req, HttpOutcome<Response>, Handler<Req>>
+        | CappedOptions<Req, HttpOutcome<Response>, Handler<Req>>
+      ) & { name: string }),
 ): <Own extends Req, Rest extends unknown[], Answer extends Response | undefined>(
   handler: (request: Own, ...rest: Rest) => Answer | PromiseLike<Answer>,
 ) => (request: Own, ...rest: Rest) => Promise<Answer | Response> {

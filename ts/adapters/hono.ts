@@ -1,7 +1,7 @@
 import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
-import { hasHungUp, isResponse, peerOf, watch } from "../http/web.js";
-import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import { hasHungUp, isResponse, onHangUp, peerOf, watch } from "../http/web.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
 
@@ -21,6 +21,7 @@ export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<
 const hono: Framework<Context, Context> = {
   peer: (c) => peerOf(c.req.raw, c.env),
   hungUp: (c) => hasHungUp(c.req.raw, c.env),
+  onHangUp: (c, leave) => onHangUp(c.req.raw, leave),
   header: (c, name) => c.req.header(name),
   get: (c, name) => c.res.headers.get(name),
   set: (c, name, value) => c.header(name, value),
@@ -30,7 +31,10 @@ const hono: Framework<Context, Context> = {
 
 /** A Hono middleware. Its functions get the context as the request. */
 export function rateLimit<E extends Env = Env>(
-  config: RateLimitConfig<E> | TieredOptions<Context<E>, HttpOutcome<Response>, Handler<E>>,
+  config:
+    | RateLimitConfig<E>
+    | TieredOptions<Context<E>, HttpOutcome<Response>, Handler<E>>
+    | CappedOptions<Context<E>, HttpOutcome<Response>, Handler<E>>,
 ): MiddlewareHandler<E> {
   const mount = new Mount<Context, Context, Response>(config, hono);
   return async (c: Context, next) => {

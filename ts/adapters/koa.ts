@@ -1,7 +1,7 @@
 import type { Middleware, ParameterizedContext } from "koa";
-import { header, watch } from "../http/incoming.js";
+import { header, isGone, onHangUp, watch } from "../http/incoming.js";
 import { type Framework, Mount } from "../http/mount.js";
-import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "koa" {
   interface DefaultState {
@@ -25,6 +25,7 @@ const koa: Framework<Context, Context> = {
   hungUp: (ctx) => ctx.req.socket?.destroyed,
   ip: (ctx) => ctx.ip,
   trustsAll: ({ app }) => app.proxy && !app.maxIpsCount && /^x-forwarded-for$/i.test(app.proxyIpHeader),
+  onHangUp: (ctx, leave) => onHangUp(ctx.req, leave),
   header: (ctx, name) => header(ctx.req, name),
   get: (ctx, name) => ctx.res.getHeader(name),
   set: (ctx, name, value) => ctx.set(name, value),
@@ -32,7 +33,10 @@ const koa: Framework<Context, Context> = {
 
 /** A Koa middleware. Its functions get the context as the request. */
 export function rateLimit<Ctx extends Context = Context>(
-  config: RateLimitConfig<Ctx> | TieredOptions<Ctx, Outcome<Ctx>, Handler<Ctx>>,
+  config:
+    | RateLimitConfig<Ctx>
+    | TieredOptions<Ctx, Outcome<Ctx>, Handler<Ctx>>
+    | CappedOptions<Ctx, Outcome<Ctx>, Handler<Ctx>>,
 ): Middleware {
   const mount = new Mount<Context, Context, Context["response"]>(config, koa);
   return async (ctx, next) => {
@@ -42,8 +46,10 @@ export function rateLimit<Ctx extends Context = Context>(
     mount.writeHeaders(ctx, verdict);
     if (!refusal) {
       if (decision) ctx.state.rateLimit = decision;
-      watch(ctx.res, ctx.response, mount.ending(ctx, verdict));
-      return next();
+      const ending = mount.ending(ctx, verdict);
+      watch(ctx.res, ctx.response, ending);
+      // Koa does not end the response of a client that has left.
+      return ending ? next().finally(() => isGone(ctx.res) && ending.handlerEnded()) : next();
     }
     if (ctx.headerSent) return void ctx.res.end();
     ctx.status = refusal.status;

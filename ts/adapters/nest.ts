@@ -116,7 +116,11 @@ export function throttlerStorage(options?: ThrottlerStorageOptions): ThrottlerSt
       }
       const max = readMax(argument("The throttler's limit", Math.floor(limit)), tier);
       const counter = counterFor(throttlerName, ttl, blockDuration);
-      return toRecord(await counter.consume(Form.text, String(key), 1, [max]), max, ttl);
+      return toRecord(
+        await counter.consume({ form: Form.text, key: String(key), cost: 1, max: [max] }),
+        max,
+        ttl,
+      );
     },
   };
 }

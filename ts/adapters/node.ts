@@ -5,12 +5,13 @@ import {
   type AnyResponse,
   believesAnyChain,
   header,
+  onHangUp,
   send,
   watch,
 } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { internalError } from "../http/response.js";
-import type { Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "http" {
   interface IncomingMessage {
@@ -41,6 +42,7 @@ const node: Framework<AnyRequest & { ip?: string | undefined }, AnyResponse> = {
   ip: (req) => req.ip,
   trustsAll: (req) => believesAnyChain(req, (message) => message),
   header,
+  onHangUp,
   get: (res, name) => res.getHeader(name),
   set: (res, name, value) => res.setHeader(name, value),
 };
@@ -76,7 +78,10 @@ async function refuse(
 
 /** A `(req, res, next)` middleware for node:http, Connect and Express. */
 export function rateLimit<Req extends AnyRequest = IncomingMessage, Res extends AnyResponse = ServerResponse>(
-  config: RateLimitConfig<Req, Res> | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
+  config:
+    | RateLimitConfig<Req, Res>
+    | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>
+    | CappedOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
 ): (req: Req, res: Res, next: Next) => Promise<void> {
   const mount = new Mount<Req, Res>(config, node);
   function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {

@@ -3,11 +3,11 @@ import { Counter, displayName, type Name } from "../counter.js";
 import { describeFault, faultIn } from "../diagnostics.js";
 import { printable, shown } from "../errors.js";
 import { native, type Scanner } from "../native.js";
-import { describePolicy, largestMax, type Policy } from "../options/limit.js";
+import { describePolicy, largestMax, type Policy, type TierPolicy } from "../options/limit.js";
 import { readRedisOptions } from "../options/store.js";
 import { type Handle, handleOf, openRedisStore } from "../store.js";
-import type { Algorithm, RedisStoreOptions } from "../types.js";
-import { Form } from "../wire.js";
+import type { RedisStoreOptions } from "../types.js";
+import { Form, type Parts } from "../wire.js";
 import { UsageError } from "./report.js";
 import { withFlagNames } from "./target.js";
 
@@ -18,6 +18,8 @@ export interface Owner {
   client: string;
   name: Name;
   policy: Policy;
+  /** For a tier with `per`: its place, and the part as it stands in the key. */
+  part: [number, string] | null;
 }
 
 export interface Usage {
@@ -26,8 +28,11 @@ export interface Usage {
   client: string;
   /** 0 unless it is locked out. */
   lockedMs: number;
-  tiers: { windowMs: number; algorithm: Algorithm; used: number; resetMs: number }[];
+  tiers: { windowMs: number; algorithm: TierPolicy["algorithm"]; used: number; resetMs: number }[];
 }
+
+const partsOf = ({ policy, part }: Owner): Parts =>
+  part ? policy.tiers.map((_, place) => (place === part[0] ? part[1] : undefined)) : undefined;
 
 /** Runs a call to the scanner, which throws its fault as JSON. */
 export function scanning<T>(call: () => T): T {
@@ -82,23 +87,36 @@ export class Counters {
   async usage(owner: Owner): Promise<Usage> {
     const { counter, label } = this.#counter(owner);
     const { tiers: policies } = owner.policy;
-    const decision = await counter.peek(Form.stored, owner.client, policies.map(largestMax));
+    const decision = await counter.peek({
+      form: Form.stored,
+      key: owner.client,
+      cost: 1,
+      max: policies.map(largestMax),
+      parts: partsOf(owner),
+    });
     if (decision.source !== "store") throw new Unreachable("A counter could not be read.");
     const tiers = policies.map(({ window, algorithm }, place) => {
       const { limit, remaining, resetMs } = decision.tiers?.[place] ?? decision;
-      return { windowMs: window, algorithm, used: limit - remaining, resetMs };
+      // A part has a row of its own.
+      const isOwn = owner.part === null || owner.part[0] === place;
+      return {
+        windowMs: window,
+        algorithm,
+        used: isOwn ? limit - remaining : 0,
+        resetMs: isOwn ? resetMs : 0,
+      };
     });
     return {
       limiter: counter.name,
       policy: label,
-      client: owner.client,
-      lockedMs: decision.retryAfterMs,
+      client: owner.part ? `${owner.client} ${policies[owner.part[0]]?.per}:${owner.part[1]}` : owner.client,
+      lockedMs: owner.part ? 0 : decision.retryAfterMs,
       tiers,
     };
   }
 
   async reset(owner: Owner): Promise<void> {
-    const done = await this.#counter(owner).counter.reset(Form.stored, owner.client);
+    const done = await this.#counter(owner).counter.reset(Form.stored, owner.client, partsOf(owner));
     if (!done) throw new Unreachable("A counter could not be reset.");
   }
 

@@ -1,14 +1,15 @@
 // From a request to a decision and back to its end, for every framework. Adapters only translate.
-import { Counter } from "../counter.js";
+import { type Ask, Counter } from "../counter.js";
 import { kindOf, RateLimitError, warnOnce } from "../errors.js";
-import { keyText } from "../limiter.js";
 import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
-import { type Amount, type RequestSettings, readRequestOptions } from "../options/request.js";
+import { keyText } from "../options/amounts.js";
+import { type Amount, isDerived, type RequestSettings, readRequestOptions } from "../options/request.js";
 import { Sampler } from "../sampler.js";
 import type { Decision } from "../types.js";
 import { Form } from "../wire.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
+import { Admission } from "./admission.js";
 import { audit, NO_ADDRESS } from "./audit.js";
 import { guarded } from "./hooks.js";
 import { ProvisionalCharges } from "./provisional.js";
@@ -20,17 +21,13 @@ export interface Host<Req> extends Origin<Req> {
   /** The warning for a request with no address. */
   noAddress?: string;
   hungUp?(req: Req): boolean | undefined;
+  /** Calls `leave` when the client hangs up, until the function that it returns is called. */
+  onHangUp?(req: Req, leave: () => void): () => void;
   /** The request as the user's functions get it. */
   view?(req: Req, ip: string): Req;
 }
 
-/** What one request asks of a limiter. */
-export interface Charge {
-  form: Form;
-  key: string;
-  cost: number;
-  max: readonly number[];
-}
+type Amounts = Omit<Ask, "form" | "key">;
 
 /** A closed socket has no address. Counting it as "unknown" would give a client that hangs up a second budget. */
 export class HungUp extends Error {}
@@ -43,18 +40,21 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly options: RequestSettings<Req, Outcome>;
   readonly #host: Host<Req>;
   readonly #rules: AddressRules;
+  readonly #followsUp: boolean;
   readonly #audits = new Sampler();
   readonly #provisional: ProvisionalCharges | undefined;
   /** Set when no function has a say in the amounts. */
-  readonly #fixed: Pick<Charge, "cost" | "max"> | undefined;
+  readonly #fixed: Amounts | undefined;
 
   constructor(options: unknown, host: Host<Req>) {
     this.options = readRequestOptions(options);
     this.#host = host;
-    const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit } = this.options;
+    const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit, by, settle } = this.options;
     this.#rules = { trust, ipHeader };
-    const constant = typeof cost === "number" && max.every((each) => typeof each === "number");
-    this.#fixed = constant && skip === undefined ? { cost, max } : undefined;
+    const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
+    this.#followsUp =
+      Boolean(counts ?? settle) || limit.policy.tiers.some((tier) => tier.algorithm === "concurrent");
+    this.#fixed = constant && skip === undefined ? { cost, max, parts: undefined } : undefined;
     this.#provisional = counts && limit.policy.lockout ? new ProvisionalCharges(limit.ipv6Subnet) : undefined;
   }
 
@@ -67,7 +67,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   }
 
   /** `undefined` for a request that is skipped. It throws or rejects if the request must fail. */
-  charge(req: Req): Maybe<Charge | undefined> {
+  charge(req: Req): Maybe<Ask | undefined> {
     const address = clientAddress(this.#host, req, this.#rules);
     if (address === "" && this.#host.hungUp?.(req)) throw new HungUp("The connection is closed.");
     if (this.options.skipped?.contains(address)) {
@@ -78,11 +78,23 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     return this.#fixed ? this.#keyed(req, address, this.#fixed) : this.#priced(req, address);
   }
 
-  decide(counter: Counter, charge: Charge): Maybe<Decision> {
-    return (
-      this.#provisional?.consume(counter, charge) ??
-      counter.consume(charge.form, charge.key, charge.cost, charge.max)
-    );
+  decide(req: Req, counter: Counter, ask: Ask): Maybe<Decision> {
+    const { wait, shadow } = this.options;
+    if (wait !== undefined && !shadow) return this.#wait(req, counter, ask, wait);
+    return this.#provisional?.consume(counter, ask) ?? counter.consume(ask);
+  }
+
+  /** A client that hangs up leaves the line. */
+  async #wait(req: Req, counter: Counter, ask: Ask, timeout: number): Promise<Decision> {
+    const controller = new AbortController();
+    const leave = (): void => controller.abort(new HungUp("The connection is closed."));
+    const stop = this.#host.onHangUp?.(req, leave);
+    if (this.#host.hungUp?.(req)) leave();
+    try {
+      return await counter.wait(ask, { timeout, signal: controller.signal });
+    } finally {
+      stop?.();
+    }
   }
 
   /** Tells `onLimit` of a refusal, and says whether to act on it. */
@@ -102,43 +114,43 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     );
   }
 
-  /** Whether the adapter must call `end` when the request has ended. */
-  awaitsEnd(decision: Decision): boolean {
-    return this.options.counts !== undefined && decision.allowed;
-  }
-
-  /** Refunds a request that does not count. With no `outcome`, the client left before there was one. */
-  end(req: Req, decision: Decision, outcome: Outcome | undefined): void {
-    // Unless the user's function is async, the refund is queued at once, ahead of the client's next check.
-    const refundUnless = (counts: unknown): unknown => counts || Counter.refund(decision);
-    const ended = guarded<unknown>("count", true, () => {
-      const counts = outcome === undefined || this.options.counts?.(this.view(req), outcome);
-      return isThenable(counts) ? counts.then(refundUnless) : refundUnless(counts);
-    });
-    if (this.#provisional) void ended.then(() => this.#provisional?.end(decision));
+  /** `undefined` if nothing depends on how the request ends. */
+  admission(req: Req, decision: Decision): Admission<Req, Outcome> | undefined {
+    if (!this.#followsUp || !decision.allowed) return undefined;
+    return new Admission(
+      this.options,
+      () => this.view(req),
+      decision,
+      () => this.#provisional?.end(decision),
+    );
   }
 
   view(req: Req): Req {
     return this.#host.view?.(req, exactAddress(clientAddress(this.#host, req, this.#rules))) ?? req;
   }
 
-  async #priced(req: Req, address: string): Promise<Charge | undefined> {
-    const { skip, cost, max } = this.options;
+  async #priced(req: Req, address: string): Promise<Ask | undefined> {
+    const { skip, cost, max, by } = this.options;
     const ip = exactAddress(address);
     const view = this.#host.view?.(req, ip) ?? req;
     if (skip && (await guarded<unknown>("skip", false, () => skip(view, ip)))) return undefined;
-    const amounts: number[] = [];
-    for (const amount of [cost, ...max] satisfies Amount<Req>[]) {
-      amounts.push(typeof amount === "number" ? amount : amount.read(await amount.from(view, ip)));
-    }
-    return this.#keyed(req, address, { cost: amounts.shift() as number, max: amounts });
+    const value = async <T>(amount: Amount<Req, T>): Promise<T> =>
+      isDerived(amount) ? amount.read(await amount.from(view, ip)) : amount;
+    const amounts = {
+      cost: await value(cost),
+      max: [] as number[],
+      parts: by && ([] as (string | undefined)[]),
+    };
+    for (const amount of max) amounts.max.push(await value(amount));
+    for (const part of by ?? []) amounts.parts?.push(await value<string | undefined>(part));
+    return this.#keyed(req, address, amounts);
   }
 
-  #keyed(req: Req, address: string, amounts: Pick<Charge, "cost" | "max">): Charge | Promise<Charge> {
+  #keyed(req: Req, address: string, amounts: Amounts): Ask | Promise<Ask> {
     const { key, limit } = this.options;
     if (key === undefined) return this.#byAddress(req, address, amounts);
     const ip = native.countedAddress(address, limit.ipv6Subnet) ?? NO_ADDRESS;
-    const finish = (result: unknown): Charge => {
+    const finish = (result: unknown): Ask => {
       if (result === undefined || result === null || result === "") {
         warnOnce(
           "WARN_RATE_LIMIT_EMPTY_KEY",
@@ -152,7 +164,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       const text = keyText(result);
       // A key that is built from the address is only as good as that.
       if (text?.includes(ip)) this.#audit(req, address);
-      if (text !== undefined) return { form: Form.text, key: text, cost: amounts.cost, max: amounts.max };
+      if (text !== undefined)
+        return { form: Form.text, key: text, cost: amounts.cost, max: amounts.max, parts: amounts.parts };
       const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;
       throw new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `${message} Return a string or a number.`);
     };
@@ -165,9 +178,9 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       audit(this.#host, req, address, this.#rules, this.#host.noAddress ?? NO_ADDRESS_REMEDY);
   }
 
-  #byAddress(req: Req, address: string, amounts: Pick<Charge, "cost" | "max">): Charge {
+  #byAddress(req: Req, address: string, amounts: Amounts): Ask {
     this.#audit(req, address);
-    return { form: Form.address, key: address, cost: amounts.cost, max: amounts.max };
+    return { form: Form.address, key: address, cost: amounts.cost, max: amounts.max, parts: amounts.parts };
   }
 }
 

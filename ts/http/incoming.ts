@@ -1,7 +1,8 @@
 // What the adapters that run on node:http read from its objects.
+import type { EventEmitter } from "node:events";
 import type { IncomingHttpHeaders, IncomingMessage, ServerResponse } from "node:http";
 import type { Http2ServerRequest, Http2ServerResponse } from "node:http2";
-import type { Ending } from "./mount.js";
+import { type Ending, tellStatus } from "./mount.js";
 import type { Refusal } from "./response.js";
 
 export type AnyRequest = IncomingMessage | Http2ServerRequest;
@@ -46,6 +47,12 @@ export function isGone(res: AnyResponse): boolean {
   return "stream" in res ? res.stream.destroyed : res.req.socket?.destroyed === true;
 }
 
+export function onHangUp(req: AnyRequest, leave: () => void): () => void {
+  const source: EventEmitter = "stream" in req ? req.stream : req.socket;
+  source.on("close", leave);
+  return () => source.off("close", leave);
+}
+
 /** Tells `ending` how the response ends. Its status counts if its head left before the client did. */
 export function watch<Response>(
   res: AnyResponse,
@@ -55,7 +62,15 @@ export function watch<Response>(
   if (ending === undefined) return;
   const ended = (): void => {
     (res as ServerResponse).off("finish", ended).off("close", ended);
-    ending.answered(res.headersSent ? res.statusCode : undefined, response);
+    tellStatus(ending, res.headersSent ? res.statusCode : undefined, response);
+    if (res.writableEnded || !ending.outlivesResponse) return void ending.handlerEnded();
+    ending.clientLeft();
+    // With the client gone no event says that the handler has ended, so its call to `end` has to.
+    const { end } = res;
+    res.end = function (this: AnyResponse, ...args: unknown[]) {
+      ending.handlerEnded();
+      return Reflect.apply(end, this, args);
+    };
   };
   if (isGone(res)) ended();
   else (res as ServerResponse).prependListener("finish", ended).on("close", ended);

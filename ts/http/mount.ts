@@ -1,9 +1,10 @@
 // What all hosts but Cooper have in common: a response with a status and headers, and a fixed order of loading.
-import type { Counter } from "../counter.js";
+import type { Ask, Counter } from "../counter.js";
 import { isTooLarge, reasonOf } from "../errors.js";
 import { andThen, type Maybe } from "../maybe.js";
 import type { Decision, HttpOutcome } from "../types.js";
-import { type Charge, Gate, type Host, HungUp } from "./gate.js";
+import type { Admission } from "./admission.js";
+import { Gate, type Host, HungUp } from "./gate.js";
 import {
   badRequest,
   contentOf,
@@ -28,9 +29,21 @@ export interface Verdict {
 }
 
 /** What an adapter tells of an admitted request. */
-export interface Ending<Response> {
-  /** Once. With no `status`, the client left before the head of the response. */
-  answered(status: number | undefined, response: Response): void;
+export type Ending<Response> = Pick<
+  Admission<unknown, HttpOutcome<Response>>,
+  "outlivesResponse" | "answered" | "handlerEnded" | "clientLeft"
+>;
+
+/** What nginx logs for a client that left before the head of the response. */
+const CLIENT_LEFT = 499;
+
+export function tellStatus<Response>(
+  ending: Ending<Response>,
+  status: number | undefined,
+  response: Response,
+): void {
+  const known = status ?? CLIENT_LEFT;
+  ending.answered({ failed: known >= 400, status: known, response }, status !== undefined);
 }
 
 const UNCOUNTED: Verdict = { refusal: undefined, decision: undefined, max: [] };
@@ -86,21 +99,12 @@ export class Mount<Req, Res, Response = Res> {
 
   /** `undefined` if nothing depends on how the request ends. */
   ending(req: Req, { decision }: Verdict): Ending<Response> | undefined {
-    const gate = this.#gate;
-    if (!decision || !gate.awaitsEnd(decision)) return undefined;
-    return {
-      answered: (status, response) =>
-        gate.end(
-          req,
-          decision,
-          status === undefined ? undefined : { failed: status >= 400, status, response },
-        ),
-    };
+    return decision && this.#gate.admission(req, decision);
   }
 
-  #decide(req: Req, charge: Charge | undefined): Maybe<Verdict> {
+  #decide(req: Req, charge: Ask | undefined): Maybe<Verdict> {
     if (charge === undefined) return UNCOUNTED;
-    const decided = this.#gate.decide(this.#counter, charge);
+    const decided = this.#gate.decide(req, this.#counter, charge);
     if (!(decided instanceof Promise)) return this.#verdict(req, decided, charge.max);
     return decided.then((decision) => this.#verdict(req, decision, charge.max), refuseOrFail);
   }

@@ -1,10 +1,9 @@
 // With `count`, a charge is provisional until its request has ended. A refusal that such charges cause must not lock
 // the client out yet, since they may all be refunded. The lock starts once they are known to be kept.
-import type { Counter } from "../counter.js";
+import type { Ask, Counter } from "../counter.js";
 import { native } from "../native.js";
 import type { Decision } from "../types.js";
 import { Form } from "../wire.js";
-import type { Charge } from "./gate.js";
 
 /** One client's requests in this process. */
 interface Client {
@@ -13,7 +12,7 @@ interface Client {
   open: number;
   /** Being handled. */
   admitted: number;
-  /** Starts the lock that a refusal has held back. */
+  /** Starts the lock that a refusal has held back, by asking again. */
   owed: (() => Promise<void>) | undefined;
 }
 
@@ -24,20 +23,20 @@ export class ProvisionalCharges {
 
   constructor(private readonly ipv6Subnet: number) {}
 
-  async consume(counter: Counter, charge: Charge): Promise<Decision> {
-    const { form, key, cost, max } = charge;
+  async consume(counter: Counter, ask: Ask): Promise<Decision> {
+    const { form, key } = ask;
     const name = `${counter.index} ${form} ${form === Form.address ? native.countedAddress(key, this.ipv6Subnet) : key}`;
     const client = this.#clients.get(name) ?? { name, open: 0, admitted: 0, owed: undefined };
     this.#clients.set(name, client);
     const isAlone = client.open++ === 0;
     try {
-      const decision = await counter.consume(form, key, cost, max, isAlone);
+      const decision = await counter.consume(ask, isAlone);
       if (decision.allowed) {
         client.open++;
         client.admitted++;
         this.#owners.set(decision, client);
       } else if (!isAlone) {
-        client.owed = () => counter.lockIfSpent(form, key, cost, max);
+        client.owed = async () => counter.undo(await counter.check(ask, true));
       }
       return decision;
     } finally {

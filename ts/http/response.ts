@@ -90,7 +90,7 @@ function quoted(name: string): string {
 export class RateLimitHeaders {
   readonly #draft: boolean;
   readonly #legacy: boolean;
-  readonly #tiers: { name: string; window: number }[];
+  readonly #tiers: { name: string; window: number; terms: string }[];
   /** The last policy header, which changes only with `max`. */
   #policy: { max: readonly number[]; text: string } = { max: [], text: "" };
 
@@ -103,7 +103,8 @@ export class RateLimitHeaders {
     this.#legacy = styles.includes("legacy");
     this.#tiers = limit.policy.tiers.map((tier, place) => ({
       name: quoted(limit.listed ? `${name}-${limit.tierLabels[place]}` : name),
-      window: seconds(tier.window),
+      window: tier.algorithm === "concurrent" ? 1 : seconds(tier.window),
+      terms: tier.algorithm === "concurrent" ? 'qu="concurrent-requests"' : `w=${seconds(tier.window)}`,
     }));
   }
 
@@ -137,7 +138,7 @@ export class RateLimitHeaders {
 
   #policyText(max: readonly number[]): string {
     if (max !== this.#policy.max) {
-      const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]};w=${tier.window}`);
+      const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]};${tier.terms}`);
       this.#policy = { max, text: items.join(", ") };
     }
     return this.#policy.text;

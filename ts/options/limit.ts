@@ -2,16 +2,19 @@
 import { native } from "../native.js";
 import { defaultStore, type Handle, handleOf } from "../store.js";
 import type { Algorithm } from "../types.js";
-import { choice, duration, fields, type Given, LARGEST_WHOLE, label, list, whole } from "./read.js";
+import { choice, duration, fields, type Given, LARGEST_WHOLE, label, list, text, whole } from "./read.js";
 
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"] as const;
-const TIER_OPTIONS = ["window", "max", "algorithm", "burst"] as const;
+const TIER_OPTIONS = ["window", "max", "algorithm", "burst", "unit", "per", "concurrent", "ttl"] as const;
 export const LIMIT_OPTIONS = [
   ...TIER_OPTIONS,
   ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError"] as const),
 ];
 
 const { LARGEST_LOG, MAX_TIERS } = native;
+export const DEFAULT_TTL_MS = 30_000;
+/** The memory store looks at each of a key's holds in every check. */
+const MOST_CONCURRENT = 10_000;
 export const SPANS = ["100ms", "366d"] as const;
 
 /** The names that express-rate-limit, rate-limiter-flexible and @fastify/rate-limit use. */
@@ -33,13 +36,17 @@ export const LIMIT_HINTS: Readonly<Record<string, string>> = {
 };
 
 export interface TierPolicy {
+  /** For `concurrent`, the `ttl`. */
   window: number;
-  algorithm: Algorithm;
+  algorithm: Algorithm | "concurrent";
   burst?: number | undefined;
+  unit?: string | null | undefined;
+  per?: string | null | undefined;
 }
 
 export interface Policy {
   tiers: TierPolicy[];
+  /** 0 for "manual". */
   lockout?: number | null | undefined;
 }
 
@@ -60,11 +67,17 @@ export interface Limit {
 }
 
 export function largestMax(tier: TierPolicy): number {
+  if (tier.algorithm === "concurrent") return MOST_CONCURRENT;
   return tier.algorithm === "sliding-log" ? LARGEST_LOG : LARGEST_WHOLE;
 }
 
 export function readMax(given: Given, tier: TierPolicy): number {
   return whole(given, 100, 0, largestMax(tier));
+}
+
+/** How long to wait at most. A timer takes no more than 24 days. */
+export function readPatience(given: Given): number {
+  return duration(given, "0ms", "24d");
 }
 
 export function readName(given: Given): string {
@@ -79,13 +92,46 @@ export function describePolicy(policy: Policy): Pick<Limit, "policy" | "label" |
 type TierFields = Record<(typeof TIER_OPTIONS)[number], Given>;
 type LimitFields = Record<(typeof LIMIT_OPTIONS)[number], Given>;
 
+/** A unit's or a part's name, which stands in keys and headers. */
+function readWord(given: Given): string {
+  const example = `a word such as "${given.name.endsWith("unit") ? "tokens" : "user"}"`;
+  const word = text(given, example).trim();
+  return /^[a-z][\w-]{0,31}$/i.test(word)
+    ? word
+    : given.refuse("it is not one word of up to 32 letters and digits", `Write ${example}`);
+}
+
+function readConcurrent(options: TierFields): TierPolicy {
+  for (const name of ["window", "max", "algorithm", "burst", "unit"] as const) {
+    if (!options[name].absent)
+      options[name].refuse("concurrent is set too", "Give a rate and a cap as two tiers of limits");
+  }
+  const window = options.ttl.or(DEFAULT_TTL_MS, (given) => duration(given, "100ms", "1d"));
+  return { window, algorithm: "concurrent", per: options.per.or(undefined, readWord) };
+}
+
+function readLockout(given: Given): number {
+  return typeof given.value === "string" && /^\s*manual\s*$/i.test(given.value)
+    ? 0
+    : duration(given, ...SPANS);
+}
+
 function readTier(options: TierFields): TierPolicy {
+  if (!options.concurrent.absent) return readConcurrent(options);
+  if (!options.ttl.absent) options.ttl.refuse("only concurrent has one", 'For a rate, write window: "1m"');
+  const unit = options.unit.or(undefined, readWord);
   const window = duration(options.window, ...SPANS);
   const algorithm = options.algorithm.or("fixed-window" as const, (given) => choice(given, ALGORITHMS));
   if (!options.burst.absent && algorithm !== "token-bucket") {
     options.burst.refuse("only a token bucket has one", 'Add algorithm: "token-bucket", or leave it out');
   }
-  return { window, algorithm, burst: options.burst.or(undefined, (given) => whole(given, 10, 1)) };
+  return {
+    window,
+    algorithm,
+    burst: options.burst.or(undefined, (given) => whole(given, 10, 1)),
+    unit: unit === "requests" ? undefined : unit,
+    per: options.per.or(undefined, readWord),
+  };
 }
 
 function tierFields(options: LimitFields): TierFields[] {
@@ -106,12 +152,15 @@ export function readLimit<Max>(
 ): { limit: Limit; max: Max[] } {
   const tiers = tierFields(options).map((given) => {
     const policy = readTier(given);
-    return { policy, max: max(given.max, policy) };
+    return { policy, max: max(policy.algorithm === "concurrent" ? given.concurrent : given.max, policy) };
   });
-  const lockout = options.lockout.or(undefined, (given) => duration(given, ...SPANS));
+  const lockout = options.lockout.or(undefined, readLockout);
   const described = describePolicy({ tiers: tiers.map((tier) => tier.policy), lockout });
   if (new Set(described.tierLabels).size < tiers.length) {
-    options.limits.refuse("two tiers have one window and one algorithm", "Keep the one with the lower max");
+    options.limits.refuse(
+      "two tiers have one window and one algorithm, and count the same thing",
+      "Keep the one with the lower max",
+    );
   }
   const store = (given: Given): Handle =>
     handleOf(given.value) ??

@@ -1,7 +1,18 @@
 // The options that every middleware has, checked once.
 import { native, type Ranges } from "../native.js";
 import type { Decision, FromRequest, HeaderStyle } from "../types.js";
-import { LIMIT_HINTS, LIMIT_OPTIONS, type Limit, readLimit, readMax, readName } from "./limit.js";
+import type { PerTier } from "../wire.js";
+import { partsGiven, readCosts, readPart, takesOneCost } from "./amounts.js";
+import {
+  LIMIT_HINTS,
+  LIMIT_OPTIONS,
+  type Limit,
+  type Policy,
+  readLimit,
+  readMax,
+  readName,
+  readPatience,
+} from "./limit.js";
 import { callback, choice, fields, flag, Given, list, text, whole } from "./read.js";
 
 const REQUEST_OPTIONS = [
@@ -16,6 +27,9 @@ const REQUEST_OPTIONS = [
   "message",
   "handler",
   "ipHeader",
+  "by",
+  "wait",
+  "settle",
 ] as const;
 
 const HINTS = {
@@ -43,8 +57,15 @@ export const MOST_HOPS = 32;
 /** A count of proxies, or their ranges. */
 export type Trust = number | Ranges;
 
-/** A number, or a function of the request with the reader for what it returns. */
-export type Amount<Req> = number | { from: FromRequest<Req, unknown>; read(result: unknown): number };
+/** A value, or a function of the request with the reader for what it returns. */
+export type Amount<Req, T = number> = T | Derived<Req, T>;
+export interface Derived<Req, T> {
+  from: FromRequest<Req, unknown>;
+  read(result: unknown): T;
+}
+
+export const isDerived = <Req, T>(amount: Amount<Req, T>): amount is Derived<Req, T> =>
+  typeof amount === "object" && amount !== null && "from" in amount;
 
 type Message<Req> = string | object | ((req: Req, decision: Decision) => unknown);
 
@@ -52,7 +73,12 @@ export interface RequestSettings<Req, Outcome> {
   limit: Limit;
   name: string | undefined;
   max: Amount<Req>[];
-  cost: Amount<Req>;
+  cost: Amount<Req, PerTier>;
+  /** For each tier with `per`. */
+  by: (Amount<Req, string> | undefined)[] | undefined;
+  /** How long a request may be delayed. */
+  wait: number | undefined;
+  settle: ((req: Req, outcome: Outcome) => unknown) | undefined;
   key: FromRequest<Req, unknown> | undefined;
   trust: Trust | undefined;
   /** In lower case. */
@@ -70,7 +96,7 @@ export interface RequestSettings<Req, Outcome> {
   traits: string;
 }
 
-function amount<Req>(given: Given, read: (given: Given) => number): Amount<Req> {
+function amount<Req, T = number>(given: Given, read: (given: Given) => T): Amount<Req, T> {
   if (typeof given.value !== "function") return read(given);
   const from = given.value as FromRequest<Req, unknown>;
   return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
@@ -95,6 +121,28 @@ function readRanges(given: Given, example: string, ifAll: string): Ranges {
   if (names.some((name) => name.endsWith("/0"))) given.refuse(ifAll, `Write ${example}`);
   const ranges = names.flatMap((name) => NAMED_RANGES.get(name) ?? name);
   return given.parsed(() => new native.Ranges(ranges), `Write ${example}`);
+}
+
+/** An object by unit may hold functions too. */
+function readCost<Req>(given: Given, policy: Policy): Amount<Req, PerTier> {
+  const read = (cost: Given): PerTier =>
+    takesOneCost(policy) && typeof cost.value !== "object" ? whole(cost, 1) : readCosts(cost, policy);
+  const units = typeof given.value === "object" ? Object.entries(given.value ?? {}) : [];
+  if (!units.some(([, cost]) => typeof cost === "function"))
+    return amount(given.part("", given.value ?? 1), read);
+  read(
+    given.part(
+      "",
+      Object.fromEntries(units.map(([unit, cost]) => [unit, typeof cost === "function" ? 1 : cost])),
+    ),
+  );
+  const from: FromRequest<Req, unknown> = async (req, ip) =>
+    Object.fromEntries(
+      await Promise.all(
+        units.map(async ([unit, cost]) => [unit, typeof cost === "function" ? await cost(req, ip) : cost]),
+      ),
+    );
+  return amount(given.part("", from), read);
 }
 
 function readIpHeader(given: Given): string {
@@ -148,7 +196,8 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   const skipsByFunction = typeof options.skip.value === "function";
   const read = {
     name: options.name.or(undefined, readName),
-    cost: options.cost.or(1, (given) => amount<Req>(given, (cost) => whole(cost, 1))),
+    wait: options.wait.or(undefined, readPatience),
+    settle: hook<(req: Req, outcome: Outcome) => unknown>(options.settle, "(req, outcome) => ({ tokens })"),
     key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
     trust: options.trustProxy.or(undefined, readTrust),
     ipHeader: options.ipHeader.or(undefined, readIpHeader),
@@ -165,11 +214,17 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     headers: options.headers.or(["draft-10" as const], readHeaders),
     ...readLimit(options, (given, tier) => amount<Req>(given, (max) => readMax(max, tier))),
   };
-  const source = (item: Amount<Req>): unknown => (typeof item === "number" ? item : item.from);
+  const { policy } = read.limit;
+  const cost = readCost<Req>(options.cost, policy);
+  const parts = partsGiven(options.by, policy, true).map(
+    (part) => part && amount<Req, string>(part, readPart),
+  );
+  const by = parts.some(Boolean) ? parts : undefined;
+  const source = <T>(item: Amount<Req, T>): unknown => (isDerived(item) ? item.from : item);
   const traits = [
     read.max.map(source),
     read.limit.policy.tiers.map((tier) => tier.burst),
-    source(read.cost),
+    source(cost),
     read.key,
     options.skip.value ?? undefined,
     read.counts && options.count.value,
@@ -177,9 +232,9 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     read.shadow,
     read.limit.ipv6Subnet,
     // Only when set, since an unnamed limiter's counters are found by these.
-    ...[read.ipHeader].filter(Boolean),
+    ...[read.ipHeader, by?.map(source), read.wait, read.settle].filter(Boolean),
   ];
   const varies = read.limit.policy.tiers.some((tier) => tier.algorithm !== "fixed-window");
   read.limit.tellsRefills = varies && read.headers.includes("draft-10");
-  return { ...read, traits: JSON.stringify(traits.map(String)) };
+  return { ...read, cost, by, traits: JSON.stringify(traits.map(String)) };
 }

@@ -2,11 +2,11 @@
 --
 -- An algorithm gives three functions for a tier. open(key, units) returns what was used before, and
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.
--- refund(key, units, ends) returns a charge.
+-- give_back(key, units, ends) returns a charge or ends a hold. Holds have a fourth, renew(key).
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
-local ACQUIRE, PEEK, BLOCK, SETTLE, RESET = 0, 1, 2, 3, 4
-local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET = 1, 2, 3, 4
+local ACQUIRE, PEEK, BLOCK, SETTLE, RESET, RESET_PARTS, RENEW, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
+local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT = 1, 2, 3, 4, 5
 local STALE, FAILED, REFUSED = -1, -2, -3
 
 -- Time is Redis's, read once, so processes with wrong clocks agree.
@@ -18,22 +18,28 @@ local out, written, faults = { now }, 1, nil
 local entry = 0
 
 while position <= #plan do
-  local command, entries, tier_count, key_count, kept_for, span
-  command, entries, tier_count, key_count, kept_for, span, position = decode('<dddddd', plan, position)
+  local command, entries, tier_count, key_count, kept_for, span, hold
+  command, entries, tier_count, key_count, kept_for, span, hold, position = decode('<ddddddd', plan, position)
   local last_entry = entry + entries
   local tiers, stale, opened = {}, false, 0
   for t = 1, tier_count do
-    local kind, window, cost, max, capacity, ends
-    kind, window, cost, max, capacity, ends, position = decode('<dddddd', plan, position)
+    local kind, window, cost, max, capacity, chosen, surplus, ends
+    kind, window, cost, max, capacity, chosen, surplus, ends, position = decode('<dddddddd', plan, position)
     local algorithm = kind == FIXED_WINDOW and require('fixed_window')
       or kind == SLIDING_WINDOW and require('sliding_window')
       or kind == SLIDING_LOG and require('sliding_log')
       or kind == TOKEN_BUCKET and require('token_bucket')
+      or kind == CONCURRENT and require('holds')
       or error('unknown algorithm')
-    local open, close, refund = algorithm(now, window, max, capacity)
-    -- A list, since reading one is quicker than reading named fields. `max: 0` refuses even a free check.
-    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, command == ACQUIRE and cost or 0, refund, ends }
-    stale = stale or kind == FIXED_WINDOW and floor(named / window) ~= floor(now / window)
+    local open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
+    -- A list, since that is quicker to read than named fields: open, close, the capacity, the cost, what is charged,
+    -- and whether the tier is chosen. `max: 0` refuses even a free check.
+    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, command == ACQUIRE and cost or 0, chosen > 0 }
+    if command > BLOCK then
+      local tier = tiers[t]
+      tier.give_back, tier.renew, tier.surplus, tier.ends = give_back, renew, surplus, ends
+    end
+    stale = stale or kind == FIXED_WINDOW and command < RENEW and floor(named / window) ~= floor(now / window)
   end
   local read_lock, lock_after_checks, block
   if key_count > tier_count then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
@@ -43,7 +49,7 @@ while position <= #plan do
     local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
     for e = entry + 1, last_entry do
       local asked = repeats and byte(repeats, e) or 1
-      local granted, ends = asked, nil
+      local granted, ends, within_rate = asked, nil, asked
       if read_lock then
         ends = read_lock(keys[base + key_count])
         if command == BLOCK then ends = block(keys[base + key_count], ends, span) end
@@ -53,7 +59,11 @@ while position <= #plan do
         local tier = tiers[t]
         opened = t
         local room = tier[3] - tier[1](keys[base + t], granted * tier[5])
-        if room < granted * tier[4] then granted = room < 0 and 0 or floor(room / tier[4]) end
+        if room < asked * tier[4] then
+          local fit = room < 0 and 0 or floor(room / tier[4])
+          if fit < granted then granted = fit end
+          if fit < within_rate and tier[6] then within_rate = fit end
+        end
       end
       opened = 0
       if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
@@ -68,7 +78,8 @@ while position <= #plan do
       end
       if ends then
         n = n + 1
-        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, granted < asked and span or 0) or ends
+        local lock_for = granted < asked and within_rate == granted and span or 0
+        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, lock_for) or ends
       end
       base = base + key_count
       entry, first_key, written = e, base, n
@@ -80,19 +91,25 @@ while position <= #plan do
     entry, first_key = entry + 1, first_key + key_count
   end
 
+  local function change(name)
+    local apply = require('changes')[name]
+    return function()
+      local returned, charged = false, false
+      for t, tier in ipairs(tiers) do
+        local gave, took = apply(tier, keys[first_key + t])
+        returned, charged = returned or gave, charged or took
+      end
+      if command == RESET and read_lock then redis.call('DEL', keys[first_key + key_count]) end
+      finish_entry((returned and 1 or 0) + (charged and 2 or 0))
+    end
+  end
+
   local run = stale and function() finish_entry(STALE) end
     or (command == ACQUIRE or command == PEEK or command == BLOCK) and check
-    or command == SETTLE and function()
-      local returned = 0
-      for t, tier in ipairs(tiers) do
-        if tier[4] > 0 and tier[6](keys[first_key + t], tier[4], tier[7]) then returned = 1 end
-      end
-      finish_entry(returned)
-    end
-    or command == RESET and function()
-      redis.call('DEL', unpack(keys, first_key + 1, first_key + key_count))
-      finish_entry(1)
-    end
+    or command == SETTLE and change('settle')
+    or (command == RESET or command == RESET_PARTS) and change('reset')
+    or command == RENEW and change('renew')
+    or command == RELEASE and change('release')
     or error('unknown command')
 
   -- A script does not roll back, so a failed entry returns what it took, and the batch goes on without it.

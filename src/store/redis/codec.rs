@@ -14,10 +14,10 @@ use super::job::{Batch, Job, Jobs, Response, Verdict};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::{
-    Algorithm, Meter, Usage, fixed_window, lockout, sliding_log, sliding_window, token_bucket,
+    Algorithm, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Limiter, Reply, Request};
+use crate::command::{Command, Limiter, Reply, Request};
 use crate::decision::Reading;
 use crate::policy::{Claim, PerTier};
 use redis::{Cmd, RedisWrite, ServerError, Value};
@@ -120,8 +120,8 @@ impl Encoder {
             place += run.len();
             self.plan_run(request, run.len() as u64, plain);
             for job in run {
-                for part in 0..limiter.scope.policy.key_count() {
-                    limiter.scope.write_key(&mut self.key, prefix, &job.request.client, part, time);
+                for place in 0..limiter.scope.policy.key_count() {
+                    job.request.write_key(&mut self.key, prefix, place, time);
                     call.write_arg(&self.key);
                 }
             }
@@ -137,19 +137,50 @@ impl Encoder {
         if plain {
             return self.put([entries, claims[0].cost, policy.tiers[0].window.0, claims[0].max]);
         }
-        let (code, span, surplus) = match &request.command {
-            Command::Acquire(..) => (0, request.lockout().unwrap_or_default(), PerTier::new()),
-            Command::Peek(_) => (1, Millis::ZERO, PerTier::new()),
-            Command::Block { span, .. } => (2, *span, PerTier::new()),
-            Command::Settle(settlement) => (3, Millis::ZERO, settlement.surplus().collect()),
-            Command::Reset { .. } => (4, Millis::ZERO, PerTier::new()),
+        let (code, span) = match &request.command {
+            Command::Acquire(..) => (0, request.lockout().unwrap_or_default()),
+            Command::Peek(_) => (1, Millis::ZERO),
+            Command::Block { span, .. } => (2, *span),
+            Command::Settle(_) => (3, Millis::ZERO),
+            Command::Reset { .. } if request.parts.is_none() => (4, Millis::ZERO),
+            Command::Reset { .. } => (5, Millis::ZERO),
+            Command::Renew => (6, Millis::ZERO),
+            Command::Release => (7, Millis::ZERO),
         };
         let kept_for = lockout::kept_for(policy, claims);
-        self.put([code, entries, policy.tiers.len() as u64, policy.key_count() as u64, kept_for.0, span.0]);
+        self.put([
+            code,
+            entries,
+            policy.tiers.len() as u64,
+            policy.key_count() as u64,
+            kept_for.0,
+            span.0,
+            request.hold,
+        ]);
         for (place, tier) in policy.tiers.iter().enumerate() {
-            let Charge { units, ends } = surplus.get(place).copied().unwrap_or_default();
-            let terms = tier.terms(claims.get(place).copied().unwrap_or(Claim { cost: units, max: 0 }));
-            self.put([tier.algorithm as u64, tier.window.0, terms.cost, terms.max, terms.capacity, ends.0]);
+            // A tier is chosen if a refusal by it can lock, or if a reset clears it.
+            let (claim, surplus, is_chosen) = match &request.command {
+                Command::Settle(settlement) => (
+                    Claim { cost: settlement.debt(policy, place), ..settlement.claims[place] },
+                    settlement.surplus(place),
+                    false,
+                ),
+                Command::Reset { .. } => (Claim::default(), Default::default(), request.resets(place)),
+                _ => {
+                    (claims.get(place).copied().unwrap_or_default(), Default::default(), tier.is_whole_rate())
+                }
+            };
+            let terms = tier.terms(claim);
+            self.put([
+                tier.algorithm as u64,
+                tier.window.0,
+                terms.cost,
+                terms.max,
+                terms.capacity,
+                is_chosen.into(),
+                surplus.units,
+                surplus.ends.0,
+            ]);
         }
     }
 
@@ -251,7 +282,10 @@ impl Decoder {
                 Command::Block { claims, .. } => {
                     Reply::Block { reading: reading(limiter, claims, now, number)? }
                 }
-                Command::Settle(_) => Reply::Settle { returned: number()? > 0 },
+                Command::Settle(_) => {
+                    number().map(|bits| Reply::Settle { returned: bits & 1 > 0, charged: bits & 2 > 0 })?
+                }
+                Command::Renew | Command::Release => number().map(|_| Reply::Held)?,
                 Command::Reset { .. } => number().map(|_| Reply::Reset)?,
             };
             response.verdicts.push(Verdict::Done(reply));
@@ -278,6 +312,7 @@ fn reading(
             Algorithm::TokenBucket => {
                 Usage::Bucket(token_bucket::Bucket { spent: number()?, credit: number()?, rate: number()? })
             }
+            Algorithm::Concurrent => Usage::Holds(holds::Held { count: number()? }),
             Algorithm::SlidingLog => {
                 let (count, oldest, newest, blocker) =
                     (number()?, Millis(number()?), Millis(number()?), Millis(number()?));

@@ -112,7 +112,13 @@ fn weight(request: &Request) -> u64 {
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
         Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
-        Algorithm::SlidingLog => 2 + claims.get(place).map_or(0, |claim| claim.cost.min(LARGEST_LOG) / 4),
+        Algorithm::Concurrent => 5,
+        Algorithm::SlidingLog => match &request.command {
+            Command::Settle(settlement) => {
+                2 + (settlement.debt(policy, place) + settlement.surplus(place).units) / 4
+            }
+            _ => 2 + claims.get(place).map_or(0, |claim| claim.cost.min(LARGEST_LOG) / 4),
+        },
     });
     tiers.sum::<u64>() + u64::from(policy.lockout.is_some())
 }
@@ -123,6 +129,7 @@ impl Job {
     pub fn is_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.request.limiter, &other.request.limiter)
             && self.request.command == other.request.command
+            && self.request.hold == other.request.hold
     }
 
     /// Whether one entry of a call can stand for both.
@@ -134,6 +141,7 @@ impl Job {
             && is_cheap()
             && self.is_like(other)
             && self.request.client == other.request.client
+            && self.request.parts == other.request.parts
     }
 }
 

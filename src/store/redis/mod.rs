@@ -107,7 +107,7 @@ impl Store for Redis {
         }
     }
 
-    fn submit(&mut self, request: Request) {
+    fn submit(&mut self, request: Request, _: Micros, _: &mut dyn FnMut(Finished)) {
         self.submitted.push(request);
     }
 

@@ -2,12 +2,14 @@
 
 use std::sync::LazyLock;
 
-const MODULES: [(&str, &str); 7] = [
+const MODULES: [(&str, &str); 9] = [
+    ("changes", include_str!("changes.lua")),
     ("foreign", include_str!("../../algorithm/foreign.lua")),
     ("fixed_window", include_str!("../../algorithm/fixed_window.lua")),
     ("sliding_window", include_str!("../../algorithm/sliding_window.lua")),
     ("sliding_log", include_str!("../../algorithm/sliding_log.lua")),
     ("token_bucket", include_str!("../../algorithm/token_bucket.lua")),
+    ("holds", include_str!("../../algorithm/holds.lua")),
     ("lockout", include_str!("../../algorithm/lockout.lua")),
     ("muldiv", include_str!("../../algorithm/muldiv.lua")),
 ];

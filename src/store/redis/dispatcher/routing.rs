@@ -4,7 +4,6 @@ use super::Dispatcher;
 use super::breaker::Breaker;
 use super::node::Node;
 use crate::clock::Micros;
-use crate::command::Request;
 use crate::store::Failure;
 use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
 use crate::store::redis::fault::{Cause, Fault};
@@ -91,8 +90,7 @@ impl Dispatcher {
         (job.node, job.asking) = (None, false);
         let mut slot = 0;
         if self.cluster {
-            let Request { limiter, client, .. } = &job.request;
-            limiter.scope.write_key(&mut self.key, &self.settings.prefix, client, 0, job.bucket_time);
+            job.request.write_key(&mut self.key, &self.settings.prefix, 0, job.bucket_time);
             slot = discovery::slot(&self.key);
         }
         let node = self.routing.slots[slot].map(usize::from);

@@ -1,0 +1,203 @@
+//! One client's whole state under one policy, and what each command does to it. batch.lua is its twin in Redis.
+
+use crate::algorithm::holds::Holds;
+use crate::algorithm::lockout::Lock;
+use crate::algorithm::sliding_log::Log;
+use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage};
+use crate::clock::Millis;
+use crate::command::{Charge, Command, Reply, Request, Settlement};
+use crate::decision::Reading;
+use crate::policy::{Claim, Policy, Tier};
+use crate::table::{Priority, Standing};
+
+pub struct Record {
+    pub reading: Reading,
+    lock: Lock,
+    /// One for each tier, if any tier has a list.
+    lists: Vec<List>,
+    pub priority: Priority,
+    pub expires: Millis,
+}
+
+/// What a tier keeps that its usage only sums up.
+enum List {
+    None,
+    Log(Log),
+    Holds(Holds),
+}
+
+impl List {
+    fn of(tier: &Tier) -> Self {
+        match tier.algorithm {
+            Algorithm::SlidingLog => Self::Log(Log::default()),
+            Algorithm::Concurrent => Self::Holds(Holds::default()),
+            Algorithm::FixedWindow | Algorithm::SlidingWindow | Algorithm::TokenBucket => Self::None,
+        }
+    }
+}
+
+impl Record {
+    pub fn unused(policy: &Policy, now: Millis) -> Self {
+        let any_list = policy.tiers.iter().any(|tier| !matches!(List::of(tier), List::None));
+        let lists = policy.tiers.iter().filter(|_| any_list).map(List::of).collect();
+        Self {
+            reading: Reading::unused(policy, now),
+            lock: Lock::default(),
+            lists,
+            priority: Priority::LOWEST,
+            expires: Millis::ZERO,
+        }
+    }
+
+    #[inline]
+    pub fn run(&mut self, request: &Request, now: Millis) -> Reply<&Reading> {
+        let policy = request.policy();
+        self.reading.advance(policy, now);
+        // A test's clock may have been set back.
+        let now = self.reading.at;
+        let reply = match &request.command {
+            Command::Acquire(claims, _) => {
+                Reply::Acquire { admitted: self.acquire(request, claims, now), reading: () }
+            }
+            Command::Peek(claims) => Reply::Peek { fits: self.admits(policy, claims), reading: () },
+            Command::Settle(settlement) => self.settle(policy, settlement, now),
+            Command::Block { span, claims } => {
+                self.lock.block(*span, policy, claims, now);
+                self.admits(policy, claims);
+                self.rank(policy, claims, false);
+                Reply::Block { reading: () }
+            }
+            Command::Reset { .. } => self.reset(request),
+            Command::Renew | Command::Release => self.renew_or_release(request, now),
+        };
+        self.set_expiry(policy);
+        reply.map(|()| &self.reading)
+    }
+
+    pub fn swap_tier(&mut self, other: &mut Self, place: usize, policy: &Policy) {
+        std::mem::swap(&mut self.reading.usage[place], &mut other.reading.usage[place]);
+        if let (Some(own), Some(others)) = (self.lists.get_mut(place), other.lists.get_mut(place)) {
+            std::mem::swap(own, others);
+        }
+        self.set_expiry(policy);
+        other.set_expiry(policy);
+    }
+
+    #[inline]
+    fn set_expiry(&mut self, policy: &Policy) {
+        let holds = self
+            .lists
+            .iter()
+            .map(|list| if let List::Holds(holds) = list { holds.last_ends() } else { Millis::ZERO });
+        self.expires =
+            holds.fold(self.lock.kept_until.max(self.reading.at + self.reading.reset(policy)), Millis::max);
+    }
+
+    /// Brings the reading up to date for these claims, and says whether it has room for them.
+    #[inline]
+    fn admits(&mut self, policy: &Policy, claims: &[Claim]) -> bool {
+        self.sum_up_lists(policy, claims);
+        self.reading.locked_until = self.lock.until;
+        self.reading.admits(policy, claims)
+    }
+
+    #[inline]
+    fn acquire(&mut self, request: &Request, claims: &[Claim], now: Millis) -> bool {
+        let policy = request.policy();
+        let admitted = self.admits(policy, claims);
+        if admitted {
+            self.reading.charge(policy, claims);
+            for (list, terms) in self.lists.iter_mut().zip(policy.terms(claims)) {
+                match list {
+                    List::Log(log) => log.charge(terms.cost, now),
+                    List::Holds(holds) => holds.keep(request.hold, now + terms.window),
+                    List::None => {}
+                }
+            }
+        }
+        let lockout = request.lockout().filter(|_| !admitted && self.reading.is_over_rate(policy, claims));
+        self.lock.after_check(admitted, lockout, policy, claims, now);
+        self.reading.locked_until = self.lock.until;
+        self.rank(policy, claims, admitted);
+        admitted
+    }
+
+    fn settle(&mut self, policy: &Policy, settlement: &Settlement, now: Millis) -> Reply<()> {
+        let (mut returned, mut charged) = (false, false);
+        for (place, terms) in policy.terms(&settlement.claims).enumerate() {
+            let (Charge { units, ends }, window, usage) =
+                (settlement.surplus(place), terms.window, &mut self.reading.usage[place]);
+            let debt =
+                settlement.debt(policy, place).min(DEEPEST_DEBT.saturating_sub(usage.used(window, now)));
+            charged |= debt > 0;
+            match (usage, self.lists.get_mut(place)) {
+                (_, Some(List::Log(log))) if debt > 0 => log.charge(debt, now),
+                (usage, _) if debt > 0 => usage.charge(Terms { cost: debt, ..terms }, now),
+                _ if units == 0 => {}
+                (_, Some(List::Log(log))) => returned |= ends > now && log.refund(units, ends, window),
+                (Usage::Fixed(counter), _) => returned |= counter.refund(units, ends, window, now),
+                (Usage::Sliding(counters), _) => returned |= counters.refund(units, ends, window, now),
+                (Usage::Bucket(bucket), _) => returned |= bucket.refund(units, ends, window, now),
+                (Usage::Log(_) | Usage::Holds(_), _) => {}
+            }
+        }
+        self.sum_up_lists(policy, &[]);
+        Reply::Settle { returned, charged }
+    }
+
+    fn reset(&mut self, request: &Request) -> Reply<()> {
+        for (place, tier) in
+            request.policy().tiers.iter().enumerate().filter(|(place, _)| request.resets(*place))
+        {
+            self.reading.usage[place] = Usage::none(tier.algorithm);
+            self.lists.get_mut(place).into_iter().for_each(|list| *list = List::of(tier));
+        }
+        if request.parts.is_none() {
+            (self.lock, self.priority) = (Lock::default(), Priority::LOWEST);
+        }
+        Reply::Reset
+    }
+
+    fn renew_or_release(&mut self, request: &Request, now: Millis) -> Reply<()> {
+        for (list, tier) in self.lists.iter_mut().zip(&request.policy().tiers) {
+            match list {
+                List::Holds(holds) if request.command == Command::Renew => {
+                    holds.keep(request.hold, now + tier.window)
+                }
+                List::Holds(holds) => holds.release(request.hold),
+                List::None | List::Log(_) => {}
+            }
+        }
+        self.sum_up_lists(request.policy(), &[]);
+        Reply::Held
+    }
+
+    #[inline]
+    fn sum_up_lists(&mut self, policy: &Policy, claims: &[Claim]) {
+        for (place, (list, tier)) in self.lists.iter_mut().zip(&policy.tiers).enumerate() {
+            let terms = tier.terms(claims.get(place).copied().unwrap_or_default());
+            self.reading.usage[place] = match list {
+                List::Log(log) => Usage::Log(log.summary(terms, self.reading.at)),
+                List::Holds(holds) => Usage::Holds(holds.held(self.reading.at)),
+                List::None => continue,
+            };
+        }
+    }
+
+    /// Sets what a full store would lose by forgetting this client.
+    #[inline]
+    fn rank(&mut self, policy: &Policy, claims: &[Claim], admitted: bool) {
+        let share = |(usage, terms): (&Usage, Terms)| {
+            (usage.used(terms.window, self.reading.at).min(terms.capacity) * 255 / terms.capacity.max(1))
+                as u8
+        };
+        let used = self.reading.tiers(policy, claims).map(share).max().unwrap_or(0);
+        let standing = match (admitted, used) {
+            (false, _) if self.lock.blocked && self.reading.is_locked() => Standing::Blocked,
+            (false, _) => Standing::Refused,
+            (true, u8::MAX) => Standing::Spent,
+            (true, _) => Standing::Under,
+        };
+        self.priority = Priority { standing, used };
+    }
+}

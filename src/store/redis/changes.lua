@@ -1,0 +1,28 @@
+-- What the commands that decide nothing do to one of batch.lua's tiers.
+local DEEPEST_DEBT = 2000000000000000
+
+-- Says whether it returned anything, and whether it charged anything.
+local function settle(tier, key)
+  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends), false end
+  local open, close, _, debt = unpack(tier)
+  if debt > 0 then debt = math.min(debt, DEEPEST_DEBT - open(key, 0)) end
+  if debt <= 0 then return false, false end
+  open(key, debt)
+  close(key, debt)
+  return false, true
+end
+
+local function reset(tier, key)
+  local is_chosen = tier[6]
+  if is_chosen then redis.call('DEL', key) end
+end
+
+local function renew(tier, key)
+  if tier.renew then tier.renew(key) end
+end
+
+local function release(tier, key)
+  if tier.renew then tier.give_back(key) end
+end
+
+return { settle = settle, reset = reset, renew = renew, release = release }

@@ -1,0 +1,76 @@
+// What follows an admitted request: a refund, a correction, and the release of its hold. Each happens once.
+import { clearTimeout, setTimeout } from "node:timers";
+import { Counter } from "../counter.js";
+import { isThenable } from "../maybe.js";
+import { readCosts } from "../options/amounts.js";
+import { DEFAULT_TTL_MS } from "../options/limit.js";
+import { Given } from "../options/read.js";
+import type { RequestSettings } from "../options/request.js";
+import type { Decision } from "../types.js";
+import { guarded } from "./hooks.js";
+
+/** Unless the user's function is async, what follows it is queued at once, ahead of the client's next check. */
+function after(result: unknown, next: (result: unknown) => unknown): unknown {
+  return isThenable(result) ? result.then(next) : next(result);
+}
+
+export class Admission<Req, Outcome> {
+  /** Something waits for the handler to end, which may be long after the client has left. */
+  readonly outlivesResponse: boolean;
+  readonly #ttl: number;
+  #answer: { outcome: Outcome; reachedClient: boolean } | undefined;
+  #hasEnded = false;
+  #timer: NodeJS.Timeout | undefined;
+
+  /** `onKept` is called once its charge is final. */
+  constructor(
+    private readonly options: RequestSettings<Req, Outcome>,
+    private readonly view: () => Req,
+    private readonly decision: Decision,
+    private readonly onKept: () => void,
+  ) {
+    const ttls = options.limit.policy.tiers
+      .filter((tier) => tier.algorithm === "concurrent")
+      .map((tier) => tier.window);
+    this.outlivesResponse = ttls.length > 0 || options.settle !== undefined;
+    this.#ttl = ttls.length > 0 ? Math.max(...ttls) : DEFAULT_TTL_MS;
+  }
+
+  /** A request whose client left before it had a status keeps its charge, whatever `count` says. */
+  answered(outcome: Outcome, reachedClient: boolean): void {
+    if (this.#answer) return;
+    this.#answer = { outcome, reachedClient };
+    if (this.#hasEnded || this.options.settle === undefined) this.#correct(outcome, reachedClient);
+  }
+
+  handlerEnded(): void {
+    if (this.#hasEnded) return;
+    this.#hasEnded = true;
+    clearTimeout(this.#timer);
+    if (this.#answer && this.options.settle) this.#correct(this.#answer.outcome, this.#answer.reachedClient);
+    void Counter.release(this.decision);
+  }
+
+  /** The work goes on, so this frees nothing. A handler that never ends is given up after `ttl`. */
+  clientLeft(): void {
+    if (this.outlivesResponse && !this.#hasEnded)
+      this.#timer ??= setTimeout(() => this.handlerEnded(), this.#ttl).unref();
+  }
+
+  #correct(outcome: Outcome, reachedClient: boolean): void {
+    const { counts, settle } = this.options;
+    const { decision } = this;
+    const settleAt = (cost: unknown): unknown =>
+      cost === undefined ||
+      Counter.settle(decision, ({ policy }, charged) =>
+        readCosts(new Given("settle", cost, "ERR_RATE_LIMIT_BAD_RESULT"), policy, charged),
+      );
+    const keep = (): unknown =>
+      settle && guarded("settle", undefined, () => after(settle(this.view(), outcome), settleAt));
+    const counted = (): unknown =>
+      after(!reachedClient || counts === undefined || counts(this.view(), outcome), (kept) =>
+        kept ? keep() : Counter.refund(decision),
+      );
+    void guarded("count", undefined, counted).then(this.onKept);
+  }
+}

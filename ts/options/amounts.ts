@@ -1,0 +1,72 @@
+// What a check says of each tier: its cost, by unit, and the part of the key that it counts.
+import { shown } from "../errors.js";
+import { ofTier, type Parts, type PerTier } from "../wire.js";
+import type { Policy } from "./limit.js";
+import { type Given, whole } from "./read.js";
+
+const REQUESTS = "requests";
+
+/** A string or a number as a key's text. */
+export function keyText(key: unknown): string | undefined {
+  if (typeof key === "string") return key;
+  return Number.isFinite(key) || typeof key === "bigint" ? String(key) : undefined;
+}
+
+const isRecord = (value: unknown): value is Record<string, unknown> =>
+  typeof value === "object" && value !== null && !Array.isArray(value);
+const ownField = (record: Record<string, unknown>, name: string): unknown =>
+  Object.hasOwn(record, name) ? record[name] : undefined;
+
+/** Whether one number is every tier's cost. */
+export function takesOneCost({ tiers }: Policy): boolean {
+  return tiers.every((tier) => !tier.unit && tier.algorithm !== "concurrent");
+}
+
+/** With `charged`, for a settlement, a unit that is left out stays as it was. A hold always costs one slot. */
+export function readCosts(given: Given, { tiers }: Policy, charged?: PerTier): PerTier {
+  const byUnit = isRecord(given.value) ? given.value : undefined;
+  const units = [...new Set([REQUESTS, ...tiers.flatMap((tier) => tier.unit ?? [])])];
+  const stranger = Object.keys(byUnit ?? {}).find((unit) => !units.includes(unit));
+  if (stranger !== undefined)
+    given.refuse(`no tier has the unit ${shown(stranger)}`, `The units are ${units.join(", ")}`);
+  const requests = byUnit ? given.part(`.${REQUESTS}`, ownField(byUnit, REQUESTS)) : given;
+  const ofRequests = byUnit && requests.absent ? undefined : whole(requests, 1);
+  return tiers.map(({ unit, algorithm }, place) => {
+    if (algorithm === "concurrent") return 1;
+    if (!unit) return ofRequests ?? ofTier(charged ?? 1, place);
+    const own = given.part(`.${unit}`, byUnit && ownField(byUnit, unit));
+    if (!own.absent) return whole(own, 1);
+    if (charged !== undefined) return ofTier(charged, place);
+    return given.refuse(`it leaves out the unit ${shown(unit)}`, `Write cost: { ${unit}: 100 }`);
+  });
+}
+
+/** The fields of `by`, after refusing any that no tier has. With `every`, each tier's must be there. */
+export function partsGiven(given: Given, { tiers }: Policy, every: boolean): (Given | undefined)[] {
+  const names = [...new Set(tiers.flatMap((tier) => tier.per ?? []))];
+  const example = names.length > 0 ? `Write by: { ${names.join(", ")} }` : 'Give a tier per: "user" first';
+  const by = given.absent
+    ? {}
+    : isRecord(given.value)
+      ? given.value
+      : given.refuse("it is not an object", example);
+  const stranger = Object.keys(by).find((name) => !names.includes(name));
+  if (stranger !== undefined) given.refuse(`no tier has per: ${shown(stranger)}`, example);
+  return tiers.map(({ per }) => {
+    const own = per ? given.part(`.${per}`, ownField(by, per) ?? undefined) : undefined;
+    if (own?.absent && every) own.refuse("it names no part", example);
+    return own?.absent ? undefined : own;
+  });
+}
+
+export function readPart(given: Given): string {
+  return (
+    keyText(given.value) ||
+    given.refuse("it names no part of the key", "Give a string that is not empty, or a number")
+  );
+}
+
+export function readParts(given: Given, policy: Policy, every: boolean): Parts {
+  const parts = partsGiven(given, policy, every).map((part) => part && readPart(part));
+  return parts.some(Boolean) ? parts : undefined;
+}
