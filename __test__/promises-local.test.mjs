@@ -78,8 +78,7 @@ for (const [where, store] of [
       // On Redis this one is in flight when the call fails. It must settle, either way.
       const earlier = limiter.consume("earlier").catch(() => {});
       await null;
-      failNext = true;
-      const failed = await Promise.allSettled([1, 2, 3].map(() => limiter.consume("failed")));
+      const failed = await Promise.allSettled([1, 2, 3].map(() => ((failNext = true), limiter.consume("failed"))));
       await earlier;
       const later = await Promise.all([1, 2, 3, 4].map(() => limiter.consume("later")));
       await store.close();

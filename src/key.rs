@@ -230,7 +230,7 @@ mod tests {
     use proptest::prelude::*;
 
     const POLICIES: [&str; 8] = [
-        "1m/tokens+1m@user+manual",
+        "1m@user+1m/tokens+manual",
         "1s+concurrent@user",
         "1m",
         "1m.sw",

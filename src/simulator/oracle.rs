@@ -70,10 +70,13 @@ pub struct Oracle {
     oldest: usize,
     /// By client and window of a fixed first tier: the units that were admitted, less those that were given back.
     spent: HashMap<(Id, u64), i64>,
-    /// By process and client: a cost that Redis refused, and until when.
-    refusals: HashMap<(usize, Id), (u64, Micros)>,
+    /// By process and client: a cost that Redis refused, until when, and for which parts.
+    refusals: HashMap<(usize, Id), (u64, Micros, Vec<Id>)>,
     /// By process and client: the last reset's ticket, which outdates the refusals before it.
     resets: HashMap<(usize, Id), u64>,
+    /// By client and hold: until when its process has been told that it stands.
+    holds: HashMap<Id, HashMap<u64, Micros>>,
+    wiped_at: Micros,
     /// Invariant 6: checks from then on must reach Redis.
     pub counts_from: Option<Micros>,
 }
@@ -81,6 +84,9 @@ pub struct Oracle {
 impl Oracle {
     pub fn asked(&mut self, process: usize, request: &Request, now: Micros, due: Micros) {
         self.records.push(Record { process, asked_at: now, due, ..Record::default() });
+        if request.command == Command::Release {
+            self.holds.entry(request.id).or_default().remove(&request.hold);
+        }
         if let Command::Reset { .. } = request.command {
             self.refusals.remove(&(process, request.id));
             self.resets.insert((process, request.id), request.ticket);
@@ -103,11 +109,20 @@ impl Oracle {
         self.records[ticket as usize].may_have_run = matches!(verdict, Verdict::Done(_) | Verdict::Failed);
     }
 
-    pub fn ran(&mut self, request: &Request, reply: &Reply, time: Millis) {
+    pub fn ran(&mut self, request: &Request, reply: &Reply, time: Millis, now: Micros) {
+        if request.hold != 0 && matches!(reply, Reply::Acquire { admitted: true, .. }) {
+            let standing =
+                self.holds.entry(request.id).or_default().values().filter(|until| **until > now).count();
+            assert!(
+                (standing as u64) < request.command.claims()[0].max,
+                "invariant 7: {} takes a slot too many",
+                request.ticket
+            );
+        }
         let spent =
             self.spent.entry((request.id, time.bucket(request.policy().tiers[0].window))).or_default();
         match (&request.command, reply) {
-            (Command::Settle(settlement), Reply::Settle { returned: true }) => {
+            (Command::Settle(settlement), Reply::Settle { returned: true, .. }) => {
                 *spent -= settlement.receipt.charges[0].units as i64
             }
             (Command::Reset { .. }, _) => *spent -= 1_000_000,
@@ -120,7 +135,8 @@ impl Oracle {
     }
 
     /// The servers have lost their counters. Answers that are on their way may still add to the old ones.
-    pub fn wiped(&mut self) {
+    pub fn wiped(&mut self, now: Micros) {
+        (self.holds, self.wiped_at) = (HashMap::new(), now);
         self.spent.values_mut().for_each(|spent| *spent -= 1_000_000);
     }
 
@@ -132,6 +148,13 @@ impl Oracle {
             "invariant 1: {ticket} is answered twice"
         );
         assert!(now <= record.due, "invariant 1: {ticket} is answered late: {record:?}");
+        let is_kept =
+            answer.yes && (answer.source == Some(Source::Store) || request.command == Command::Renew);
+        if request.hold != 0 && is_kept && record.asked_at > self.wiped_at {
+            let ttl = request.policy().tiers[0].window - Millis(1);
+            self.holds.entry(request.id).or_default().insert(request.hold, record.asked_at + ttl.micros());
+        }
+        let parts: Vec<_> = request.part_ids().collect();
         let known = (record.process, request.id);
         let Some(source) = answer.source else {
             // What worked in Redis has outdated what was known.
@@ -147,8 +170,10 @@ impl Oracle {
         );
         let claim = request.command.claims()[0];
         if source != Source::Store {
-            let stands =
-                self.refusals.get(&known).is_some_and(|&(cost, until)| claim.cost >= cost && now < until);
+            let stands = self
+                .refusals
+                .get(&known)
+                .is_some_and(|(cost, until, of)| claim.cost >= *cost && now < *until && *of == parts);
             return assert!(
                 !(stands && answer.yes),
                 "invariant 4: {ticket} lifts a refusal of {:?} under {}",
@@ -163,9 +188,15 @@ impl Oracle {
         );
         let wait = answer.tiers.iter().map(|tier| tier.wait).max().unwrap_or_default();
         self.refusals.remove(&known);
-        if !answer.yes && wait != Millis::MAX && self.resets.get(&known).is_none_or(|reset| *reset < ticket) {
-            self.refusals
-                .insert(known, (claim.cost, record.asked_at + wait.saturating_sub(Millis(1)).micros()));
+        if !answer.yes
+            && !request.policy().tiers[0].is_concurrent()
+            && wait != Millis::MAX
+            && self.resets.get(&known).is_none_or(|reset| *reset < ticket)
+        {
+            self.refusals.insert(
+                known,
+                (claim.cost, record.asked_at + wait.saturating_sub(Millis(1)).micros(), parts),
+            );
         }
         if answer.yes
             && request.policy().tiers[0].algorithm.mark().is_empty()

@@ -3,7 +3,8 @@
 use super::servers::{Health, RANGES, SERVERS};
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Settlement};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Part, Request, Settlement};
+use crate::key::Subject;
 use crate::policy::{Claim, Policy};
 use crate::store::memory::Memory;
 use crate::store::redis::settings::Topology;
@@ -11,6 +12,7 @@ use crate::testing::limiter;
 use std::sync::Arc;
 
 const PROCESSES: usize = 2;
+const TTL: Millis = Millis(1500);
 const FAULTS_FOR: Micros = Micros(8_000_000);
 /// docs/failures.md promises that counting resumes within this, and the round trips that it takes to connect.
 const RECOVERY: Micros = Micros(2_000_000);
@@ -35,6 +37,8 @@ struct Run {
     resets: [u64; PROCESSES],
     /// For each ticket, how many resets its process had asked for.
     resets_before: Vec<u64>,
+    /// Each process's renewals and releases, with when they are due.
+    later: [Vec<(Micros, Request)>; PROCESSES],
 }
 
 impl Run {
@@ -52,22 +56,35 @@ impl Run {
             ("1s+1m.sw+lock3s", OnStoreError::Local),
             ("5s.sl", OnStoreError::Allow),
             ("3s.tb", OnStoreError::Deny),
+            ("concurrent", OnStoreError::Local),
+            ("4s+4s@user", OnStoreError::Allow),
         ];
-        let limiters =
-            limiters.map(|(policy, on_error)| limiter(Policy::from_label(policy).unwrap(), on_error)).into();
-        Self { world, limiters, resets: [0; PROCESSES], resets_before: Vec::new() }
+        let limiters = limiters.map(|(label, on_error)| {
+            let mut policy = Policy::from_label(label).unwrap();
+            policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
+            limiter(policy, on_error)
+        });
+        let limiters = limiters.into();
+        Self { world, limiters, resets: [0; PROCESSES], resets_before: Vec::new(), later: Default::default() }
     }
 
-    fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) {
+    fn ask(&mut self, process: usize, client: &str, request: Request) {
         self.resets_before.push(self.resets[process]);
-        self.world.ask(process, limiter, client, command);
+        self.world.ask_as(process, client, request);
     }
 
     fn draw_command(&mut self, process: usize, clients: u64) {
         let rng = &mut self.world.rng;
         let (limiter, client) = (rng.choice(&self.limiters).unwrap().clone(), rng.u64(..clients).to_string());
-        let (policy, cost) = (&limiter.scope.policy, rng.u64(..4));
-        let claims = policy.tiers.iter().map(|_| Claim { cost, max: 8 }).collect();
+        let (policy, cost) = (
+            &limiter.scope.policy,
+            if limiter.scope.policy.tiers[0].is_concurrent() { 1 } else { rng.u64(..4) },
+        );
+        let claims = policy
+            .tiers
+            .iter()
+            .map(|tier| Claim { cost, max: if tier.is_whole_rate() { 8 } else { 3 } })
+            .collect();
         let command = match rng.u8(..100) {
             0 if rng.bool() => {
                 self.resets[process] += 1;
@@ -77,26 +94,48 @@ impl Run {
             2..8 => Command::Peek(claims),
             _ => Command::Acquire(claims, OnRefusal::Lock),
         };
-        self.ask(process, &limiter, &client, command);
+        let (id, user) =
+            (limiter.scope.identify(Subject::Text(client.as_bytes())), [b'=', rng.u8(b'a'..b'd')]);
+        let mut request = Request::new(0, limiter.clone(), id, command);
+        if policy.tiers[0].is_concurrent() && matches!(request.command, Command::Acquire(..)) {
+            request.hold = rng.u64(1..);
+        }
+        if policy.tiers.last().unwrap().per.is_some() && !request.command.claims().is_empty() {
+            request.parts = Some(
+                [None, Some(Part { id: limiter.scope.identify_part(id, 1, &user), text: user[..].into() })]
+                    .into(),
+            );
+        }
+        self.ask(process, &client, request);
     }
 
-    fn refund_some(&mut self, process: usize) {
+    /// Settles some admissions, and renews each hold or releases it, as JS would.
+    fn follow_up(&mut self, process: usize) {
+        let now = self.world.now;
         for answer in std::mem::take(&mut self.world.processes[process].answers) {
-            let request = &answer.request;
-            if answer.yes
-                && matches!(request.command, Command::Acquire(..))
-                && !request.client.is_empty()
-                && self.world.rng.u8(..8) == 0
-            {
-                let receipt = answer.receipt(self.resets_before[request.ticket as usize]);
-                let settlement = Settlement { costs: receipt.charges.iter().map(|_| 0).collect(), receipt };
-                self.ask(
-                    process,
-                    &request.limiter,
-                    str::from_utf8(&request.client[1..]).unwrap(),
-                    Command::Settle(Box::new(settlement)),
-                );
-            }
+            let (request, rng) = (&answer.request, &mut self.world.rng);
+            let is_admission = answer.yes && matches!(request.command, Command::Acquire(..));
+            let (delay, command) = match request.command {
+                _ if request.client.is_empty() => continue,
+                Command::Release if !answer.yes => (250_000, Command::Release),
+                Command::Acquire(..) | Command::Renew
+                    if request.hold != 0 && (is_admission || request.command == Command::Renew) =>
+                {
+                    (rng.u64(..500_000), if rng.bool() { Command::Renew } else { Command::Release })
+                }
+                _ if is_admission && rng.u8(..8) == 0 => {
+                    let receipt = answer.receipt(self.resets_before[request.ticket as usize]);
+                    let cost = rng.choice([0, 0, 12]).unwrap();
+                    let claims =
+                        request.command.claims().iter().map(|claim| Claim { cost, ..*claim }).collect();
+                    (0, Command::Settle(Box::new(Settlement { claims, receipt })))
+                }
+                _ => continue,
+            };
+            self.later[process].push((now + Micros(delay), Request { command, ..answer.request }));
+        }
+        for (_, request) in self.later[process].extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
+            self.ask(process, str::from_utf8(&request.client.clone()[1..]).unwrap(), request);
         }
     }
 
@@ -140,7 +179,7 @@ impl Run {
                     _ => (2, 12),
                 };
                 (0..count).for_each(|_| self.draw_command(process, clients));
-                self.refund_some(process);
+                self.follow_up(process);
             }
             let pause = if with_faults && self.world.rng.u16(..600) == 0 { 1_500_000 } else { 16_000 };
             let pause = Micros(self.world.rng.u64(..pause));
@@ -166,7 +205,7 @@ fn inject(world: &mut World, server: usize, fault: Fault) {
         }
         Fault::Restart => {
             (state.has_script, world.servers.counters) = (false, Memory::new(100_000));
-            world.oracle.wiped();
+            world.oracle.wiped(world.now);
             world.cut(server, false);
         }
         Fault::FailOver { to } => {

@@ -127,9 +127,9 @@ impl Servers {
     }
 
     fn redirect(&self, server: usize, call: &Call) -> Option<Verdict> {
-        let (Request { limiter, client, .. }, mut key) = (&call.request, Vec::new());
+        let (limiter, mut key) = (&call.request.limiter, Vec::new());
         (self.topology == Topology::Cluster)
-            .then(|| limiter.scope.write_key(&mut key, "rl", client, 0, call.bucket_time))?;
+            .then(|| call.request.write_key(&mut key, "rl", 0, call.bucket_time))?;
         let slot = discovery::slot(&key);
         match self.ranges[slot * RANGES / SLOTS] {
             (_, Some(importer)) if importer == server && call.asking => None,

@@ -147,10 +147,13 @@ impl World {
 
     /// It leaves with the next `run_for`. Returns its ticket.
     pub fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) -> usize {
+        let id = limiter.scope.identify(Subject::Text(client.as_bytes()));
+        self.ask_as(process, client, Request::new(0, limiter.clone(), id, command))
+    }
+
+    pub fn ask_as(&mut self, process: usize, client: &str, request: Request) -> usize {
         let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
-        let id = limiter.scope.identify(subject);
-        let request =
-            Request { ticket: ticket as u64, limiter: limiter.clone(), id, client: Client::new(), command };
+        let request = Request { ticket: ticket as u64, ..request };
         self.oracle.asked(process, &request, self.now, self.now + self.settings.timing.timeout);
         let process = &mut self.processes[process];
         process.dispatcher.borrow_mut().advance(self.now);
@@ -275,7 +278,7 @@ impl World {
         for call in calls {
             let verdict = self.servers.run(server, call, time);
             match &verdict {
-                Verdict::Done(reply) => self.oracle.ran(&call.request, reply, time),
+                Verdict::Done(reply) => self.oracle.ran(&call.request, reply, time, self.now),
                 Verdict::Failed => {
                     (response.server_fault, _) =
                         (Some(self.fault(Cause::Refused, server)), self.excuse(server))

@@ -18,6 +18,7 @@ function redis.call(command, key, ...)
   local arguments = { ... }
   if command == 'TIME' then return { tostring(math.floor(fake_now / 1000)), tostring(fake_now % 1000 * 1000) } end
   if command == 'PEXPIRE' then return expire(key, arguments[1]) end
+  if command == 'PTTL' then return real.call('EXISTS', key) == 0 and -2 or real.call('HGET', 'expiries', key) - fake_now end
   if command == 'DEL' then real.call('HDEL', 'expiries', key, ...) end
   if command ~= 'SET' then return real.call(command, key, ...) end
   assert(arguments[2] == 'PX', 'a key was set without a TTL')

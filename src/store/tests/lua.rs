@@ -78,6 +78,12 @@ impl Lua {
         script.key(keys).arg(arguments).arg(now.0).invoke(&mut *self.connection.borrow_mut())
     }
 
+    pub fn list_lengths(&self) -> Vec<usize> {
+        let mut connection = self.connection.borrow_mut();
+        let keys: Vec<String> = connection.keys("rl:*.sl").unwrap();
+        keys.iter().map(|key| connection.llen(key).unwrap()).collect()
+    }
+
     /// Each key, with when it expires. It panics for one that never would.
     pub fn expiries(&self) -> Vec<(String, u64)> {
         let mut connection = self.connection.borrow_mut();

@@ -1,6 +1,7 @@
 //! One suite for both stores, on a clock that the tests move. Every step runs in Rust and in Lua, and the
 //! two must agree in every figure.
 
+mod flow;
 mod lua;
 mod properties;
 mod timelines;
@@ -8,13 +9,13 @@ mod timelines;
 use super::memory::Memory;
 use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
-use crate::algorithm::{Algorithm, LONGEST_WAIT, Meter, lockout};
+use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, lockout, sliding_log};
 use crate::clock::Millis;
 use crate::command::{
-    Charge, Command, Limiter, OnRefusal, OnStoreError, Receipt, Reply, Request, Settlement,
+    Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Receipt, Reply, Request, Settlement,
 };
 use crate::decision::{Figures, Reading};
-use crate::policy::{Claim, PerTier, Policy};
+use crate::policy::{Claim, PerTier, Policy, Tier};
 use crate::testing::limiter;
 use lua::Lua;
 use std::sync::Arc;
@@ -43,6 +44,9 @@ struct Pair<'a> {
     limiter: Arc<Limiter>,
     max: Vec<u64>,
     now: u64,
+    /// Whom the tiers with `per` count, and the hold that the next command is about.
+    user: Option<u8>,
+    hold: u64,
     /// For each key, the lock's last: the latest time that any reply has needed it until.
     needed_until: Vec<Millis>,
 }
@@ -52,17 +56,32 @@ impl<'a> Pair<'a> {
         lua.clear();
         let (needed_until, limiter) =
             (vec![Millis::ZERO; max.len() + 1], limiter(policy, OnStoreError::Local));
-        Self { memory: Memory::new(10), lua, limiter, max: max.to_vec(), now: EPOCH, needed_until }
+        Self {
+            memory: Memory::new(10),
+            lua,
+            limiter,
+            max: max.to_vec(),
+            now: EPOCH,
+            user: None,
+            hold: 0,
+            needed_until,
+        }
     }
 
     /// Memory runs the command `times` over. Lua runs them as one merged entry.
     fn run(&mut self, command: Command, times: usize) -> Vec<Result<Seen, bool>> {
+        let scope = &self.limiter.scope;
+        let part = |(place, tier): (usize, &Tier)| {
+            let text = [b'=', b'a' + self.user.filter(|_| tier.per.is_some())?];
+            Some(Part { id: scope.identify_part(1, place, &text), text: text[..].into() })
+        };
+        let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
+        let parts = parts.iter().any(Option::is_some).then_some(parts);
         let request = Request {
-            ticket: 0,
-            limiter: self.limiter.clone(),
-            id: 1,
             client: b"unknown"[..].into(),
-            command,
+            hold: self.hold,
+            parts,
+            ..Request::new(0, self.limiter.clone(), 1, command)
         };
         let (now, mut in_rust) = (Millis(self.now), Vec::new());
         for _ in 0..times {
@@ -81,8 +100,8 @@ impl<'a> Pair<'a> {
                 (*allowed, reading)
             }
             Reply::Block { reading } => (false, reading),
-            Reply::Settle { returned } => return Err(*returned),
-            Reply::Reset => return Err(true),
+            Reply::Settle { returned, charged } => return Err(*returned || *charged),
+            Reply::Reset | Reply::Held => return Err(true),
         };
         let (policy, claims) = (request.policy(), request.command.claims());
         let resets =
@@ -130,14 +149,18 @@ impl<'a> Pair<'a> {
     }
 
     fn refund(&mut self, seen: &Seen) -> bool {
+        self.settle(seen, &[0])
+    }
+
+    fn settle(&mut self, seen: &Seen, costs: &[u64]) -> bool {
         let charge = |(tier, &units): (&Figures, &u64)| Charge { units, ends: Millis(seen.at) + tier.reset };
         let receipt = Receipt {
             charges: seen.tiers.iter().zip(&seen.costs).map(charge).collect(),
             local: false,
             resets: 0,
         };
-        let costs = seen.costs.iter().map(|_| 0).collect();
-        self.run(Command::Settle(Box::new(Settlement { receipt, costs })), 1).remove(0).unwrap_err()
+        let claims = self.claims(costs);
+        self.run(Command::Settle(Box::new(Settlement { receipt, claims })), 1).remove(0).unwrap_err()
     }
 
     fn reset(&mut self) {
@@ -149,7 +172,7 @@ impl<'a> Pair<'a> {
         let (scope, mut key) = (&self.limiter.scope, Vec::new());
         for (name, expiry) in self.lua.expiries().into_iter().filter(|(_, expiry)| *expiry > self.now) {
             let is_its_key = |part: &usize| {
-                scope.write_key(&mut key, "rl", b"unknown", *part, Millis(self.now));
+                scope.write_key(&mut key, "rl", b"unknown", b"", *part, Millis(self.now));
                 key == name.as_bytes()
             };
             let part = (0..scope.policy.key_count()).find(is_its_key).expect(&name);
@@ -170,7 +193,12 @@ impl<'a> Pair<'a> {
 #[test]
 fn the_scripts_have_the_numbers_that_rust_has() {
     let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| algorithm as u8);
-    assert!(GENERAL.source.contains(&format!("TOKEN_BUCKET = {fixed}, {sliding}, {log}, {bucket}\n")));
+    assert!(GENERAL.source.contains(&format!(
+        "CONCURRENT = {fixed}, {sliding}, {log}, {bucket}, {}\n",
+        Algorithm::Concurrent as u8
+    )));
+    assert!(GENERAL.source.contains(&format!("DEEPEST_DEBT = {DEEPEST_DEBT}\n")));
+    assert!(GENERAL.source.contains(&format!("LONGEST_LOG = {}\n", sliding_log::LONGEST_LOG)));
     assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));
     let marks = super::redis::codec::MARKS.map(|mark| mark.to_string()).join(", ");
     assert!(
@@ -184,7 +212,7 @@ fn the_scripts_have_the_numbers_that_rust_has() {
 fn the_script_refuses_a_command_or_an_algorithm_that_it_does_not_know() {
     let lua = Lua::start();
     for (command, algorithm, error) in [(99, 2, "unknown command"), (0, 99, "unknown algorithm")] {
-        let plan = [0, 0, command, 1, 1, 1, 0, 0, algorithm, 1000, 1, 5, 5, 0]
+        let plan = [0, 0, command, 1, 1, 1, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0, 0, 0]
             .map(|number| f64::from(number).to_le_bytes());
         let reply = lua.call(&GENERAL.source, &[b"rl:key".into()], &[plan.concat()], Millis(EPOCH));
         assert!(reply.unwrap_err().to_string().contains(error));

@@ -24,6 +24,8 @@ enum Step {
     Retry,
     Peek,
     Refund(Index),
+    /// At this many thousandths of each budget, which may leave a debt.
+    Settle(Index, u64),
     Reset,
     Block(u64),
     ChangeMax(Index, u64),
@@ -36,7 +38,7 @@ fn tier(algorithms: &'static [Algorithm]) -> impl Strategy<Value = (Tier, u64)> 
         |(algorithm, window, max, burst)| {
             let burst = burst.filter(|_| algorithm == Algorithm::TokenBucket);
             (
-                Tier { window: Millis(window), algorithm, burst },
+                Tier { window: Millis(window), algorithm, burst, unit: None, per: None },
                 if algorithm == Algorithm::SlidingLog { max % 1500 + 1 } else { max },
             )
         },
@@ -52,6 +54,7 @@ fn steps(administered: bool) -> impl Strategy<Value = Vec<Step>> {
         3 => Just(Step::Retry),
         1 => Just(Step::Peek),
         3 * rare => any::<Index>().prop_map(Step::Refund),
+        2 * rare => (any::<Index>(), 0..3000u64).prop_map(|(which, share)| Step::Settle(which, share)),
         rare => prop_oneof![Just(Step::Reset), (100..10_000u64).prop_map(Step::Block)],
         rare => (any::<Index>(), 0..2000u64).prop_map(|(tier, share)| Step::ChangeMax(tier, share)),
     ];
@@ -101,13 +104,25 @@ fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
                 let seen = admitted.remove(which.index(admitted.len()));
                 pair.refund(&seen);
             }
+            // A debt can outlast a lock, and an early retry then starts another.
+            Step::Settle(which, share)
+                if !admitted.is_empty() && policy.lockout.is_none() && !pair.max.contains(&0) =>
+            {
+                let seen = admitted.remove(which.index(admitted.len()));
+                let costs: Vec<_> = seen
+                    .tiers
+                    .iter()
+                    .map(|tier| (tier.limit * share / 1000).min(999_999_999_999_999))
+                    .collect();
+                pair.settle(&seen, &costs);
+            }
             Step::Reset => pair.reset(),
             Step::Block(span) if policy.lockout.is_some() => pair.block(*span),
             Step::ChangeMax(tier, share) if policy.lockout.is_none() => {
                 let tier = tier.index(first_max.len());
                 pair.max[tier] = (first_max[tier] * share / 1000).min(999_999_999_999_999);
             }
-            Step::Refund(_) | Step::Block(_) | Step::ChangeMax(..) => {}
+            Step::Refund(_) | Step::Settle(..) | Step::Block(_) | Step::ChangeMax(..) => {}
         }
         pair.peek();
         pair.assert_keys_expire();
@@ -160,8 +175,10 @@ fn a_sliding_log_never_admits_more_than_max_in_any_span() {
     let result = TestRunner::new(seeded(100)).run(
         &(tier(&[Algorithm::SlidingLog]), steps(false)),
         |((tier, max), steps)| {
-            let admitted =
-                play(&mut Pair::new(&lua, Policy { tiers: vec![tier], lockout: None }, &[max]), &steps);
+            let admitted = play(
+                &mut Pair::new(&lua, Policy { tiers: vec![tier.clone()], lockout: None }, &[max]),
+                &steps,
+            );
             for start in admitted.iter().map(|seen| seen.at) {
                 let within = admitted.iter().filter(|seen| (start..start + tier.window.0).contains(&seen.at));
                 prop_assert!(within.map(|seen| seen.costs[0]).sum::<u64>() <= max, "from {}", start - EPOCH);
