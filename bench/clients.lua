@@ -1,14 +1,15 @@
--- For wrk: 10,000 clients take turns.
-local requests, turn = {}, 0
+-- For wrk: as many clients as its argument says take turns.
+local requests, turn, clients = {}, 0, 0
 
-function init()
-  for n = 0, 9999 do
+function init(args)
+  clients = tonumber(args[1])
+  for n = 0, clients - 1 do
     requests[n] = wrk.format(nil, nil, { ["X-Forwarded-For"] = string.format("10.0.%d.%d", n / 256, n % 256) })
   end
 end
 
 function request()
-  turn = (turn + 7919) % 10000
+  turn = (turn + 7919) % clients
   return requests[turn]
 end
 

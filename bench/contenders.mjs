@@ -27,6 +27,12 @@ async function nodeRedis({ urls }) {
   return client;
 }
 
+async function bunRedis({ urls }) {
+  const client = new globalThis.Bun.RedisClient(urls[0]);
+  await client.connect();
+  return client;
+}
+
 function storeFor({ urls, keys }) {
   if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
   return redisStore(urls.length > 1 ? { cluster: urls } : urls[0]);
@@ -120,6 +126,7 @@ export const contenders = {
     const { check, allowed } = await contenders.ours(load);
     return { check: (ip) => check({ ip }), allowed };
   },
+  "ours, leased": ours((max) => ({ window: WINDOW, max, lease: true })),
   "ours, sliding-window": single("sliding-window"),
   "ours, sliding-log": single("sliding-log"),
   // A token that came back would look like an uncounted check. At this window the first takes 52 minutes.
@@ -140,10 +147,15 @@ export const contenders = {
       ? new RedisStore({ sendCommandCluster: ({ key, command }) => client.sendCommand(key, false, command) })
       : new RedisStore({ sendCommand: (...command) => client.sendCommand(command) });
   }),
+  "express-rate-limit, Bun's client": express(async (load) => {
+    const [{ RedisStore }, client] = [await import("rate-limit-redis"), await bunRedis(load)];
+    return new RedisStore({ sendCommand: (command, ...args) => client.send(command, args) });
+  }),
   hitlimit: hitlimit(async () => (await import("@joint-ops/hitlimit")).memoryStore()),
   "hitlimit, ioredis": hitlimit(async ({ urls }) =>
     (await import("@joint-ops/hitlimit/stores/redis")).redisStore({ url: urls[0] }),
   ),
   "INCR and EXPIRE, ioredis": incr(ioredis),
   "INCR and EXPIRE, ioredis pipelined": incr(pipelining),
+  "INCR and EXPIRE, Bun's client": incr(bunRedis),
 };

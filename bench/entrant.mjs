@@ -1,24 +1,23 @@
 // One contender, warmed up, with a process and servers of its own. After each round it checks that Redis has
 // counted every check.
 import assert from "node:assert/strict";
-import { execFile, fork } from "node:child_process";
-import { on } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
-import { fileURLToPath } from "node:url";
-import { promisify } from "node:util";
 import { start as startProgram } from "../__test__/support/programs.mjs";
-import { owned, serverVersion, startCluster, startRedis, until } from "../__test__/support/servers.mjs";
+import { serverVersion, startCluster, until } from "../__test__/support/servers.mjs";
+import { here, program, start } from "./children.mjs";
+import { startRedisAt } from "./distance.mjs";
 import { CEILING, DIRECT, NO_LIMITER } from "./loads.mjs";
 
-/** V8 takes a second or two to compile a server's hot code. */
-const WARM_UP_SECONDS = 3;
+/** Unused shares go back within a second of going quiet. The rest is for a busy machine. */
+const SHARES_BACK_MS = 3000;
+/** V8 takes longer to compile a server's hot code than a loop's. */
+const SERVER_WARM_UP = 2;
 
-const here = (name) => fileURLToPath(new URL(name, import.meta.url));
 const sum = async (servers, read) => (await Promise.all(servers.map(read))).reduce((a, b) => a + b, 0);
 
 const starters = {
   memory: async () => [],
-  redis: async () => [await startRedis()],
+  redis: async ({ distanceMs }) => [await startRedisAt(distanceMs)],
   cluster: async () => (await startCluster()).primaries,
 };
 
@@ -36,50 +35,49 @@ async function scriptMs({ admin }) {
   return micros && micros / 1000;
 }
 
-async function program(name, args, advice) {
-  try {
-    return (await promisify(execFile)(name, args.map(String))).stdout;
-  } catch (cause) {
-    throw new Error(`Could not run ${name}. ${advice}`, { cause });
-  }
+/** Commands that clients sent. A contender sends either scripts or bare commands, and Redis counts a script's own too. */
+function redisCalls(servers) {
+  return sum(
+    servers,
+    async ({ calls }) => (await calls("eval", "evalsha")) || calls("incr", "incrby", "expire"),
+  );
 }
 
-function start(script, settings) {
-  const child = owned(
-    fork(here(script), [JSON.stringify(settings)], { execArgv: ["--expose-gc"], silent: true }),
+/** A share is charged before it is used, so Redis is ahead until the unused ones are back. */
+function assertCounted(name, load, counted, admitted) {
+  const mayBeAhead = load.leases || load.refuses;
+  assert(
+    mayBeAhead ? counted >= admitted : counted === admitted,
+    `${name} miscounted: ${counted} for ${admitted}`,
   );
-  let stderr = "";
-  child.stderr.on("data", (text) => (stderr += text));
-  const messages = on(child, "message", { close: ["close"] });
-  async function next() {
-    const { value } = await messages.next();
-    assert(value, `${settings.name} ended early:\n${stderr}`);
-    assert(!stderr.includes("STORE_DOWN"), stderr);
-    return value[0];
-  }
-  return { next, ask: (message = "go") => child.send(message) && next(), stop: () => child.kill() };
+}
+
+function sharesBack(name, [server], admitted) {
+  const what = `Redis to count exactly the ${admitted} that ${name} admitted`;
+  return until(async () => (await server.total()) === admitted, what, SHARES_BACK_MS);
 }
 
 async function inProcess(name, load, servers) {
-  const worker = start("worker.mjs", { name, load, warmUpSeconds: WARM_UP_SECONDS });
+  const worker = start("worker.mjs", { name, load }, load.runtime);
   const { bytesPerKey } = await worker.next();
   async function round(seconds) {
-    const before = await redisCpu(servers);
+    const [before, callsBefore] = [await redisCpu(servers), await redisCalls(servers)];
     const result = await worker.ask({ seconds });
     const cpu = (await redisCpu(servers)) - before;
+    const calls = load.distanceMs && ((await redisCalls(servers)) - callsBefore) / result.checks;
     const { asked, admitted, counted: peeked } = await worker.ask();
     assert.equal(admitted, load.refuses ? load.keys * load.max : asked, `${name} admitted wrongly`);
     if (servers.length === 0) return { ...result, bytesPerKey };
     const counted = peeked ?? (await sum(servers, (server) => server.total()));
-    assert(load.refuses ? counted >= admitted : counted === asked, `${name} miscounted: ${counted}`);
-    return { ...result, redisCpu: cpu / result.checks, scriptMs: await scriptMs(servers[0]) };
+    assertCounted(name, load, counted, admitted);
+    return { ...result, calls, redisCpu: cpu / result.checks, scriptMs: await scriptMs(servers[0]) };
   }
-  return { round, stop: worker.stop };
+  return { round, admitted: async () => (await worker.ask()).admitted, stop: worker.stop };
 }
 
-async function wrk(url, seconds) {
-  const args = ["-t1", "-c64", `-d${Math.ceil(seconds)}s`, "-s", here("clients.lua"), url];
-  const output = await program("wrk", args, "Install it, or leave out http and front.");
+async function wrk(url, { keys }, seconds) {
+  const args = ["-t1", "-c64", `-d${Math.ceil(seconds)}s`, "-s", here("clients.lua"), url, keys];
+  const output = await program("wrk", args, "Install it, or leave out http, leased-http and front.");
   assert(!output.includes("Non-2xx"), `Some requests failed:\n${output}`);
   // The last requests are still being served.
   await sleep(50);
@@ -89,17 +87,17 @@ async function wrk(url, seconds) {
 async function overHttp(name, load, servers) {
   const server = start("http-server.mjs", { name, load });
   const url = `http://127.0.0.1:${await server.next()}`;
-  await wrk(url, WARM_UP_SECONDS);
+  await wrk(url, load, load.warmUpSeconds * SERVER_WARM_UP);
   async function round(seconds) {
     const [earlier, before] = [await server.ask(), await redisCpu(servers)];
-    const figures = await wrk(url, seconds);
+    const figures = await wrk(url, load, seconds);
     const [{ served, cpu }, after] = [await server.ask(), await redisCpu(servers)];
-    assert.equal(await servers[0].total(), name === NO_LIMITER ? 0 : served, `${name} miscounted`);
+    assertCounted(name, load, await servers[0].total(), name === NO_LIMITER ? 0 : served);
     const checks = served - earlier.served;
     const appCpu = (cpu.user + cpu.system - earlier.cpu.user - earlier.cpu.system) / checks;
     return { ...figures, appCpu, redisCpu: (after - before) / checks };
   }
-  return { round, stop: server.stop };
+  return { round, admitted: async () => (await server.ask()).served, stop: server.stop };
 }
 
 /** A server with no limiter, reached directly or through `cooper-rate-limit front`. */
@@ -112,12 +110,12 @@ async function viaFront(name, load) {
     front = startProgram([process.execPath, here("../dist/cli/main.js"), "front", ...flags], { timeout: 0 });
     [, url] = await until(() => /Listening on (\S+),/.exec(front.stderr), "the front");
   }
-  await wrk(url, WARM_UP_SECONDS);
+  await wrk(url, load, load.warmUpSeconds * SERVER_WARM_UP);
   function stop() {
     front?.child.kill();
     server.stop();
   }
-  return { round: (seconds) => wrk(url, seconds), stop };
+  return { round: (seconds) => wrk(url, load, seconds), stop };
 }
 
 /** Pipelined INCR from a C client: what this Redis can do at best. */
@@ -135,8 +133,16 @@ function ceiling(_, load, servers) {
 }
 
 export async function enter(name, load) {
-  const servers = await starters[load.on]();
+  const servers = await starters[load.on](load);
   const kind = name === CEILING ? ceiling : load.front ? viaFront : load.http ? overHttp : inProcess;
-  const { round, stop } = await kind(name, { ...load, urls: servers.map((server) => server.url) }, servers);
-  return { round, leave: () => Promise.all([stop(), ...servers.map((server) => server.stop())]) };
+  const { round, admitted, stop } = await kind(
+    name,
+    { ...load, urls: servers.map((server) => server.url) },
+    servers,
+  );
+  async function leave() {
+    if (load.leases) await sharesBack(name, servers, await admitted());
+    await Promise.all([stop(), ...servers.map((server) => server.stop())]);
+  }
+  return { round, leave, roundTripMs: servers[0]?.roundTripMs };
 }

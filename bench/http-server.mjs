@@ -20,12 +20,13 @@ async function listener() {
     const { check } = await contenders[name](load);
     return (req, res) => check(req.headers["x-forwarded-for"]).then(() => handle(res));
   }
-  const headers = name === "ours" ? undefined : false;
+  const headers = name.endsWith("headers off") ? false : undefined;
   const limit = rateLimit({
     window: "20d",
     max: load.max,
     trustProxy: 1,
     headers,
+    ...(load.leases && { lease: true }),
     store: redisStore(load.urls[0]),
   });
   return (req, res) => limit(req, res, () => handle(res));

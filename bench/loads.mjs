@@ -19,18 +19,58 @@ const PEEKED = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket
   (name) => ({ name, peeks: true }),
 );
 const BLOCK = "rate-limiter-flexible, in-memory block";
+const LEASED = { name: "ours, leased", leases: true };
+/** The fastest on loopback, at one in flight or at many. */
+const BEST_PEERS = [
+  "express-rate-limit, node-redis",
+  "INCR and EXPIRE, ioredis",
+  "INCR and EXPIRE, ioredis pipelined",
+];
 
 const base = { on: "redis", inFlight: 256, keys: 10_000, max: 1_000_000_000 };
 const flood = { ...base, keys: 10, max: 10, refuses: true };
+/** Warming up visits every key, which at one in flight takes a millisecond for each. */
+const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...BEST_PEERS] };
+const lone = { ...base, on: "memory", inFlight: 1, run: MEMORY };
 
 /** An entry of `run` is a contender's name, or that with a label and changes to the load. */
 export const loads = {
+  leased: {
+    ...far,
+    title: "1 ms away, 100 keys, 16 in flight",
+    keys: 100,
+    inFlight: 16,
+    run: [LEASED, ...far.run],
+  },
+  "leased-http": {
+    ...far,
+    title: "node:http, 1 ms away, 100 clients",
+    keys: 100,
+    http: true,
+    against: NO_LIMITER,
+    run: [LEASED, { ...LEASED, name: "ours, leased, headers off" }, "ours", NO_LIMITER],
+  },
+  "far-1": { ...far, title: "1 ms away, 1 in flight", inFlight: 1 },
+  "far-16": { ...far, title: "1 ms away, 16 in flight", inFlight: 16 },
+  "far-256": { ...far, title: "1 ms away, 256 in flight" },
   // 10,000 is the largest max that a sliding log takes.
   redis: {
     ...base,
     title: "Redis, 256 in flight, 10,000 keys",
     max: 10_000,
     run: [...REDIS, "ours, by address", ...PEEKED, CEILING],
+  },
+  bun: {
+    ...base,
+    title: "Bun, Redis, 256 in flight",
+    runtime: "bun",
+    run: [
+      "ours",
+      "INCR and EXPIRE, Bun's client",
+      "express-rate-limit, Bun's client",
+      "express-rate-limit, node-redis",
+      "INCR and EXPIRE, ioredis pipelined",
+    ],
   },
   one: { ...base, title: "Redis, 1 in flight", inFlight: 1, run: REDIS },
   hot: { ...base, title: "Redis, one hot key", keys: 1, run: REDIS },
@@ -61,6 +101,13 @@ export const loads = {
     run: ["ours", DIRECT],
   },
   memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
+  "memory-one": { ...lone, title: "Memory, 1 in flight", against: "rate-limiter-flexible" },
+  "bun-memory-one": {
+    ...lone,
+    title: "Bun, memory, 1 in flight",
+    against: "rate-limiter-flexible",
+    runtime: "bun",
+  },
   million: {
     ...base,
     title: "Memory, 1,000,000 keys",
@@ -79,5 +126,29 @@ export const loads = {
       { label: "ours, 2,560 in flight", name: "ours", inFlight: 2560 },
       { label: "ours, both", name: "ours", keys: 100_000, inFlight: 2560 },
     ],
+  },
+  // Four processes on one key, each with this many callers.
+  waiting: {
+    shared: true,
+    title: "Waiting, 50 a second",
+    callers: 25,
+    rate: 50,
+    run: ["ours, fixed window", "bottleneck, reservoir", "ours, token bucket of 1", "bottleneck, minTime"],
+  },
+  holds: {
+    shared: true,
+    title: "Holds, 8 at once for 20 ms each",
+    callers: 25,
+    concurrent: 8,
+    workMs: 20,
+    run: ["ours, concurrent", "bottleneck, maxConcurrent", "redis-semaphore"],
+  },
+  "leased-spent": {
+    shared: true,
+    title: "Using up 50,000, 1 ms away",
+    callers: 16,
+    distanceMs: 1,
+    max: 50_000,
+    run: ["ours, leased", "ours, unleased"],
   },
 };

@@ -6,20 +6,21 @@ const FIGURES = {
   p99: "p99 ms",
   appCpu: "App µs",
   redisCpu: "Redis µs",
+  calls: "Calls/check",
   scriptMs: "Script ms",
   bytesPerKey: "Bytes/key",
 };
 
 function quantile(values, share) {
   const [sorted, place] = [values.toSorted((a, b) => a - b), (values.length - 1) * share];
-  return values[0] && (sorted[Math.floor(place)] + sorted[Math.ceil(place)]) / 2;
+  return values[0] === undefined ? undefined : (sorted[Math.floor(place)] + sorted[Math.ceil(place)]) / 2;
 }
 
-const digits = (value) =>
+export const digits = (value) =>
   value === undefined
     ? ""
-    : Number(value.toPrecision(3)).toLocaleString("en-US", { maximumFractionDigits: 4 });
-const table = (rows) =>
+    : Number(value.toPrecision(3)).toLocaleString("en-US", { maximumFractionDigits: 6 });
+export const table = (rows) =>
   rows
     .toSpliced(
       1,
@@ -30,6 +31,8 @@ const table = (rows) =>
     .join("\n");
 const isOurs = (row) => row.name.startsWith("ours");
 
+export const distanceNote = (ms) => (ms ? `The measured round trip is ${ms.toFixed(2)} ms.` : "");
+
 export function summarise(load, entrants) {
   const rows = entrants.map(({ label, rounds }) => {
     const all = (figure) => rounds.map((round) => round[figure]);
@@ -38,6 +41,12 @@ export function summarise(load, entrants) {
     const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
     return { ...row, name: label, spread: middleHalf / 2 / row.rate };
   });
+  const roundTrips = entrants.map((entrant) => entrant.roundTripMs);
+  return { ...ranked(load, rows), roundTripMs: quantile(roundTrips, 0.5) };
+}
+
+/** The fastest first, with the row that ours is compared with. */
+export function ranked(load, rows) {
   rows.sort((a, b) => b.rate - a.rate);
   const isRival = (row) => (load.against ? row.name === load.against : !isOurs(row) && row.name !== CEILING);
   return { ...load, rows, best: rows.find(isRival) };

@@ -1,18 +1,21 @@
-// npm run bench -- [load ...] [--rounds 15] [--seconds 0.5] [--only <pattern>] [--write]
-import { readFileSync, writeFileSync } from "node:fs";
+// npm run bench -- [load ...] [--rounds 7] [--seconds 0.3] [--warm-up 1] [--only <pattern>] [--write]
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
+import { tool } from "../__test__/support/programs.mjs";
 import { serverVersion } from "../__test__/support/servers.mjs";
-import { run } from "../scripts/run.mjs";
+import { program } from "./children.mjs";
 import { enter } from "./entrant.mjs";
 import { loads } from "./loads.mjs";
-import { chart, detailTable, ratioTable, summarise } from "./report.mjs";
+import { writePage } from "./page.mjs";
+import { detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
+import { measureShared } from "./shared.mjs";
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: "string", default: "15" },
-    seconds: { type: "string", default: "0.5" },
+    rounds: { type: "string", default: "7" },
+    seconds: { type: "string", default: "0.3" },
+    "warm-up": { type: "string", default: "1" },
     only: { type: "string", default: "" },
     write: { type: "boolean", default: false },
   },
@@ -21,13 +24,16 @@ const chosen = positionals.length > 0 ? positionals : Object.keys(loads);
 const unknown = chosen.find((id) => !Object.hasOwn(loads, id));
 if (unknown)
   throw new Error(`There is no load "${unknown}". The loads are ${Object.keys(loads).join(", ")}.`);
+if (values.write && values.only)
+  throw new Error("--write needs every contender of a load. Leave out --only.");
+const warmUpSeconds = Number(values["warm-up"]);
 
 async function measure(load) {
   const entrants = [];
   for (const entry of load.run) {
     const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
     if (label.match(values.only))
-      entrants.push({ label, rounds: [], ...(await enter(name, { ...load, ...changes })) });
+      entrants.push({ label, rounds: [], ...(await enter(name, { ...load, ...changes, warmUpSeconds })) });
   }
   for (let turn = 0; turn < Number(values.rounds); turn++) {
     // Rounds are short and interleaved, so that a machine's slow spells fall on all alike.
@@ -38,25 +44,21 @@ async function measure(load) {
   return summarise(load, entrants);
 }
 
-const results = [];
-for (const id of chosen) {
-  results.push(await measure(loads[id]));
-  console.log(`${detailTable(results.at(-1))}\n`);
+const [results, blocks] = [[], new Map()];
+for (const load of chosen.map((id) => loads[id])) {
+  if (load.shared) blocks.set(load, await measureShared(load, values.only));
+  else {
+    const result = await measure(load);
+    const seconds = load.http || load.front ? Math.ceil(values.seconds) : values.seconds;
+    const note = `Medians of ${values.rounds} rounds of ${seconds} s. ${distanceNote(result.roundTripMs)}`;
+    results.push(result);
+    blocks.set(load, `${detailTable(result)}\n\n${note.trim()}`);
+  }
+  console.log(`${blocks.get(load)}\n`);
 }
+const bun = (await program(tool("bun"), ["--version"], "Run npm install.")).trim();
 const setting =
   `${cpus()[0].model.trim()}, ${cpus().length} cores, ${process.platform} ${process.arch}, Node ${process.versions.node}, ` +
-  `${serverVersion().replace(" server v=", " ")} on loopback. Medians of ${values.rounds} rounds of ${values.seconds} s.`;
-const ratios = `${setting}\n\n${ratioTable(results)}`;
-console.log(ratios);
-
-if (values.write) {
-  const page = new URL("../docs/performance.md", import.meta.url);
-  const sections = { ratios, details: results.map(detailTable).join("\n\n") };
-  const fill = (_, name) => `<!-- ${name} -->\n${sections[name]}\n<!-- end -->`;
-  writeFileSync(
-    page,
-    readFileSync(page, "utf8").replace(/<!-- (ratios|details) -->[\s\S]*?<!-- end -->/g, fill),
-  );
-  writeFileSync(new URL("performance.svg", page), chart(results));
-  run("biome", ["format", "--write", "docs/performance.md"]);
-}
+  `Bun ${bun}, ${serverVersion().replace(" server v=", " ")}. Redis is on loopback unless a load gives a distance.`;
+console.log(results.length > 0 ? `${setting}\n\n${ratioTable(results)}` : setting);
+if (values.write) writePage(blocks, setting);

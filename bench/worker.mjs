@@ -1,10 +1,13 @@
 // One contender under one load. It runs a round when the parent asks, which reads Redis in between.
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { contenders } from "./contenders.mjs";
 
 /** One check in this many is timed, so that the clock costs every contender little. */
 const SAMPLE = 61;
+/** Leased checks are answered within the call, so a loop of them would let no timer run and no reply in. */
+const LONGEST_TURN_MS = 0.5;
 
-const { name, load, warmUpSeconds } = JSON.parse(process.argv[2]);
+const { name, load } = JSON.parse(process.argv[2]);
 // Parsing gives flat strings, as a request's headers are.
 const address = (_, n) => `10.${(n >> 16) & 255}.${(n >> 8) & 255}.${n & 255}`;
 const keys = JSON.parse(JSON.stringify(Array.from({ length: load.keys }, address)));
@@ -26,8 +29,16 @@ let [checks, admitted] = [0, 0];
 async function drive(ms, least = 0) {
   const [start, first, latencies] = [performance.now(), checks, []];
   let going = true;
+  let turnBegan = start;
+  /** Every client waits for it, since one that went on would keep the event loop from turning. */
+  let pause;
+  function resume() {
+    pause = undefined;
+    turnBegan = performance.now();
+  }
   async function client() {
     while (going) {
+      if (pause) await pause;
       const n = checks++;
       const began = n % SAMPLE === 0 ? performance.now() : 0;
       try {
@@ -39,6 +50,7 @@ async function drive(ms, least = 0) {
       if (began === 0) continue;
       const now = performance.now();
       latencies.push(now - began);
+      if (load.leases && now - turnBegan > LONGEST_TURN_MS) pause ??= nextTurn().then(resume);
       if (now - start >= ms && checks - first >= least) going = false;
     }
   }
@@ -64,6 +76,6 @@ async function audit() {
 }
 
 const empty = load.weigh && (await footprint());
-await drive(warmUpSeconds * 1000, keys.length);
+await drive(load.warmUpSeconds * 1000, keys.length);
 process.send({ bytesPerKey: load.weigh ? ((await footprint()) - empty) / keys.length : undefined });
 process.on("message", async ({ seconds }) => process.send(await (seconds ? measure(seconds) : audit())));
