@@ -88,6 +88,43 @@ test("the recipe for several processes gives them one budget", async (t) => {
   assert.deepEqual([await worker(), await worker()], ["200 200", "200 429"]);
 });
 
+test("the gateway recipe limits each user, and settles tokens at their true count", async () => {
+  const reply = "(req, res, next) => ((res.locals.tokens = req.body.used), next())";
+  const body = `${serving(`recipe.gateway, ${reply}`)}
+    const as = (org, id, used) => ({ user: { org, id }, prompt: "Hello", used });
+    await post(...Array(19).fill(as("a", 1, 10)));
+    return [await post(as("a", 1), as("a", 1), as("a", 2)), await post(as("b", 1, 900_000), as("b", 2), as("c", 2))];`;
+  assert.deepEqual(await withRecipe("An LLM gateway", body), ["200 429 200", "200 429 200"]);
+});
+
+test("the client recipe pauses for a Retry-After, and fails at once if that is past its timeout", async () => {
+  const body = `
+    const { createServer } = await import("node:http");
+    const [pauses, times] = [["1", undefined, "600"], []];
+    const api = createServer((_, res) => {
+      const pause = pauses[times.push(performance.now()) - 1];
+      res.writeHead(pause ? 429 : 200, pause ? { "retry-after": pause } : {}).end();
+    }).listen(0, "127.0.0.1");
+    await new Promise((resolve) => api.on("listening", resolve));
+    const call = () => recipe.callCrm("acme", "http://127.0.0.1:" + api.address().port).then(({ status }) => status, () => "no room");
+    return [await call(), times[1] - times[0] >= 990, await call(), await call(), times.length];`;
+  assert.deepEqual(await withRecipe("A client for another API", body), [200, true, "no room", "no room", 3]);
+});
+
+test("the exports recipe refuses a user's third export until one has ended", async () => {
+  const hold = "(req, _, next) => (req.body.slow ? started(next) : next())";
+  const body = `let started;
+    ${serving(`recipe.capExports, ${hold}`)}
+    const [ann, bob] = [{ user: { id: "ann" } }, { user: { id: "bob" } }];
+    const begin = () => new Promise((resolve) => {
+      const ended = post({ ...ann, slow: true });
+      started = (next) => resolve(() => (next(), ended));
+    });
+    const [end] = [await begin(), await begin()];
+    return [await post(ann, bob), await end(), await post(ann)];`;
+  assert.deepEqual(await withRecipe("A cap on exports", body), ["429 200", "200", "200"]);
+});
+
 const TRAFFIC = `
   const { createServer } = await import("node:net");
   const rude = createServer((socket) => socket.destroy()).listen(0, "127.0.0.1");

@@ -98,6 +98,29 @@ test("the Fastify example answers as @fastify/rate-limit does", () =>
     'await app.register(import("@fastify/rate-limit"), { timeWindow: 900_000, max: 2 });',
   ));
 
+test("the Bottleneck example runs jobs in order, two at once, as Bottleneck does", async () => {
+  // The first two jobs end only after a third would have begun, were there no cap.
+  const jobs = `
+    const [order, { setTimeout: sleep }] = [[], await import("node:timers/promises")];
+    let [running, most, paired] = [0, 0];
+    const pair = new Promise((resolve) => (paired = resolve)).then(() => sleep(50));
+    const results = await Promise.all([0, 1, 2, 3].map((n) => schedule(async () => {
+      most = Math.max(most, ++running);
+      if (order.push(n) === 2) paired();
+      await pair;
+      running--;
+      return n * 2;
+    })));
+    console.log(JSON.stringify({ order, most, results }));`;
+  const theirs = `import Bottleneck from "bottleneck";
+    const limiter = new Bottleneck({ maxConcurrent: 2, minTime: 20 }), schedule = (work) => limiter.schedule(work);`;
+  for (const limiter of [example("Bottleneck"), theirs]) {
+    const files = { "app.mjs": limiter + jobs };
+    const { result } = await script('await import("./app.mjs");', { files, packages: ["bottleneck"] });
+    assert.deepEqual(result, { order: [0, 1, 2, 3], most: 2, results: [0, 2, 4, 6] });
+  }
+});
+
 test("the Nest example fits Nest's types, and counts in Redis", async (t) => {
   const redis = await startRedis();
   t.after(() => redis.stop());
