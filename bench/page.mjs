@@ -36,6 +36,10 @@ export function writePage(fresh, setting) {
   const blockOf = (load) => fresh.get(load) ?? old.find((block) => cells(block)[0] === load.title)?.trim();
   const known = Object.values(loads).filter(blockOf);
   const [shared, timed] = [known.filter((load) => load.shared), known.filter((load) => !load.shared)];
+  if (!page.includes(setting) && known.some((load) => !fresh.has(load)))
+    console.error(
+      "The page's other figures are from another machine or other versions. Run those loads too.",
+    );
   fill("shared", shared.map(blockOf));
   if (timed.some((load) => fresh.has(load))) {
     const results = timed.map((load) => ranked(load, rowsOf(blockOf(load))));
