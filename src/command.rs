@@ -106,6 +106,8 @@ pub struct Limiter {
     pub sees_past_locks: bool,
     /// For the `RateLimit` header: its decisions also tell when each tier next gains budget.
     pub tells_refills: bool,
+    /// Its busy keys are decided from shares of their budgets.
+    pub leases: bool,
 }
 
 /// A command about one client of one limiter.

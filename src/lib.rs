@@ -18,7 +18,6 @@ mod error;
 mod fair_queue;
 mod key;
 mod policy;
-mod refusals;
 #[cfg(test)]
 mod simulator;
 mod stats;

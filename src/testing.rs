@@ -16,7 +16,13 @@ pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
         on_store_error,
         sees_past_locks: false,
         tells_refills: true,
+        leases: false,
     })
+}
+
+pub fn leasing(label: &str) -> Arc<Limiter> {
+    let plain = Arc::into_inner(limiter(Policy::from_label(label).unwrap(), OnStoreError::Deny)).unwrap();
+    Arc::new(Limiter { leases: true, ..plain })
 }
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` picks others.

@@ -82,7 +82,7 @@ export class Counter implements Target {
     name: Name,
     readonly shadow = false,
   ) {
-    const { policy, ipv6Subnet, onStoreError, seesPastLocks, tellsRefills = false } = limit;
+    const { policy, ipv6Subnet, onStoreError, seesPastLocks, tellsRefills = false, leases = false } = limit;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
@@ -91,6 +91,7 @@ export class Counter implements Target {
       onStoreError,
       seesPastLocks,
       tellsRefills,
+      leases,
     });
     this.tierCount = policy.tiers.length;
     this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;

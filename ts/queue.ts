@@ -1,5 +1,5 @@
 // Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
-import { setImmediate as realSetImmediate } from "node:timers";
+import { clearTimeout, setImmediate as realSetImmediate, setTimeout } from "node:timers";
 import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { RateLimitError } from "./errors.js";
 import type { Maybe } from "./maybe.js";
@@ -8,6 +8,8 @@ import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { PasswordSource } from "./password.js";
 import type { Decision, StoreStats } from "./types.js";
 import { type Request, wire } from "./wire.js";
+
+const { MORE_ANSWERS, HAS_EVENTS, HAS_LEASES, HAS_PENDING, SWEEP_EVERY_MS } = native;
 
 /** A batch this full leaves at once, so that Redis works on it while JS makes the next. */
 const BATCH = 64;
@@ -48,6 +50,9 @@ export class Queue {
   readonly #freeTickets: number[] = [];
   /** How many requests Rust holds for the next exchange. */
   #batched = 0;
+  #sweep: NodeJS.Timeout | undefined;
+  /** Told when Rust waits for nothing. */
+  readonly #onIdle: (() => void)[] = [];
   #leavesSoon = false;
   #leavesAtEndOfTurn = false;
 
@@ -123,6 +128,14 @@ export class Queue {
     await Promise.all(pending);
   }
 
+  /** Gives back what is left of every share. With `untilIdle`, nothing else may be asking, and it waits for all. */
+  async endLeases(untilIdle: boolean): Promise<void> {
+    this.#channel.endLeases();
+    const idle = untilIdle && new Promise<void>((resolve) => this.#onIdle.push(resolve));
+    this.#exchange();
+    await idle;
+  }
+
   /** Forgets every counter, after all that was asked before. */
   async clear(): Promise<void> {
     if (this.#redis?.sharded) throw notCleared("That needs SCAN, which a sharding proxy does not have");
@@ -137,6 +150,7 @@ export class Queue {
   }
 
   close(): void {
+    clearTimeout(this.#sweep);
     this.#passwords?.stop();
     this.#channel.close();
   }
@@ -166,12 +180,19 @@ export class Queue {
     if (this.#batched > 0) this.#exchange();
   };
 
+  readonly #sweepLeases = (): void => {
+    this.#sweep = undefined;
+    this.#exchange();
+  };
+
   /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
   #exchange(): void {
     this.#batched = 0;
     try {
       wire.writeExchange();
       wire.swap(this.#cross, -1);
+      if (this.#onIdle.length > 0 && (wire.flags & HAS_PENDING) === 0)
+        for (const resolve of this.#onIdle.splice(0)) resolve();
       this.#drain(-1);
     } catch (error) {
       this.#rejectAll(error);
@@ -182,11 +203,12 @@ export class Queue {
   #drain(time: number): void {
     for (;;) {
       while (wire.hasAnswer) this.#settle(wire.next());
-      if (!wire.overflowed) break;
+      if ((wire.flags & MORE_ANSWERS) === 0) break;
       wire.writeExchange();
       wire.swap(this.#cross, time);
     }
-    if (wire.hasEvents) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
+    if (wire.flags & HAS_LEASES) this.#sweep ??= setTimeout(this.#sweepLeases, SWEEP_EVERY_MS).unref();
+    if (wire.flags & HAS_EVENTS) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
   }
 
   #settle(ticket: number): void {
@@ -204,6 +226,7 @@ export class Queue {
     for (const settle of this.#settlers.splice(0)) settle?.(failure);
     this.#waiting.length = this.#freeTickets.length = this.#batched = 0;
     this.#channel.abandon();
+    for (const resolve of this.#onIdle.splice(0)) resolve();
     return failure;
   }
 }

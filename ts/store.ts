@@ -40,8 +40,10 @@ function open(queue: Queue, release: () => boolean): Store {
     handle.closed = true;
     for (const closer of handle.closers) closer();
     await queue.settled();
+    const isLast = release();
+    await queue.endLeases(isLast);
     last = { ...queue.stats(), connection: "closed" };
-    if (release()) queue.close();
+    if (isLast) queue.close();
   }
   const store: Store = {
     close: () => (closing ??= close()),

@@ -50,6 +50,8 @@ export interface LimitOptions {
   lockout?: Duration | undefined;
   /** Limiters with one name and one policy share a budget, whatever their `max`. */
   name?: string | undefined;
+  /** Decides a busy key from a share of its budget, with no round trip. For fixed windows. Default false. */
+  lease?: boolean | string | undefined;
   /** The prefix length that makes one IPv6 client. Default 56. */
   ipv6Subnet?: Whole | undefined;
   /** Default: Redis at `COOPER_VALKEY_URL`, else at `COOPER_CACHE_URL`, else memory. */
@@ -186,7 +188,7 @@ export interface Tier extends TierMarks {
 /** With `limits`, the figures are the tightest tier's, with the longest wait of any. */
 export interface Decision extends Omit<Tier, keyof TierMarks> {
   allowed: boolean;
-  source: "store" | "cache" | "outage" | "overload";
+  source: "store" | "cache" | "outage" | "overload" | "lease";
   /** With `limits`: each tier's own figures, in their order. */
   tiers?: Tier[];
 }

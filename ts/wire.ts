@@ -15,7 +15,7 @@ export type Form = KeyForm;
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
 
-const { MORE_ANSWERS, HAS_EVENTS, MAX_TIERS } = native;
+const { MORE_ANSWERS, MAX_TIERS } = native;
 const SOURCES = native.sourceNames() as Decision["source"][];
 const LONGEST_REQUEST = 10 + 5 * MAX_TIERS;
 /** Takes several full batches of answers with eight tiers each. */
@@ -96,6 +96,8 @@ class Wire {
   /** The next number of `answers` to read, and the last. */
   #position = 0;
   #last = 0;
+  /** What Rust said beside its last answers. */
+  flags = 0;
 
   write(ticket: number, request: Request): void {
     const { requests } = this;
@@ -136,7 +138,8 @@ class Wire {
     this.#position = 1;
     this.#last = 0;
     cross();
-    this.#last = (this.answers[0] as number) & (MORE_ANSWERS - 1);
+    this.flags = (this.answers[0] as number) | 0;
+    this.#last = this.flags & (MORE_ANSWERS - 1);
   }
 
   /** If the next answer is this ticket's, it moves past the ticket. */
@@ -154,15 +157,6 @@ class Wire {
 
   get hasAnswer(): boolean {
     return this.#position <= this.#last;
-  }
-
-  /** Whether more answers were ready than the last swap could take. */
-  get overflowed(): boolean {
-    return ((this.answers[0] as number) & MORE_ANSWERS) !== 0;
-  }
-
-  get hasEvents(): boolean {
-    return ((this.answers[0] as number) & HAS_EVENTS) !== 0;
   }
 
   /** As a small integer where it is one, which V8 stores without allocating. */

@@ -1,7 +1,7 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
 use super::scanner::Clearing;
-use super::wire::{self, HAS_EVENTS, MORE_ANSWERS};
+use super::wire::{self, HAS_EVENTS, HAS_LEASES, HAS_PENDING, MORE_ANSWERS};
 use super::{bare, from_json};
 use crate::clock::{self, Millis};
 use crate::command::{Limiter, OnStoreError};
@@ -35,6 +35,7 @@ struct LimiterOptions {
     #[serde(default)]
     sees_past_locks: bool,
     tells_refills: bool,
+    leases: bool,
 }
 
 #[napi]
@@ -137,6 +138,12 @@ impl Channel {
         Ok(AsyncTask::new(Clearing(Some(settings))))
     }
 
+    /// The next exchange gives back what is left of every share.
+    #[napi(catch_unwind)]
+    pub fn end_leases(&self) {
+        self.with(|state| state.engine.end_leases());
+    }
+
     /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
@@ -151,8 +158,15 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn add_limiter(&self, options: String) -> Result<u32> {
-        let LimiterOptions { name, mut policy, ipv6_subnet, on_store_error, sees_past_locks, tells_refills } =
-            from_json(&options)?;
+        let LimiterOptions {
+            name,
+            mut policy,
+            ipv6_subnet,
+            on_store_error,
+            sees_past_locks,
+            tells_refills,
+            leases,
+        } = from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
         let limiter = Limiter {
@@ -162,6 +176,7 @@ impl Channel {
             on_store_error,
             sees_past_locks,
             tells_refills,
+            leases,
         };
         Ok(self.with(|state| state.limiters.insert(Arc::new(limiter))) as u32)
     }
@@ -191,8 +206,7 @@ impl State {
         let malformed = || Error::from_reason("the request is malformed");
         let (&time, numbers) = self.requests.split_first().ok_or_else(malformed)?;
         let now = if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
-        let is_request = numbers.first().is_some_and(|ticket| *ticket >= 0.0);
-        if is_request {
+        if numbers.first().is_some_and(|ticket| *ticket >= 0.0) {
             let mut reader = wire::Reader {
                 numbers,
                 text: &self.text,
@@ -201,17 +215,23 @@ impl State {
             };
             let (request, subject) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
             self.engine.submit(request, subject, now);
-        }
-        // Requests for Redis wait for an exchange, so that they leave together.
-        if !is_request || self.notifier.is_none() {
+        } else {
             self.engine.exchange(now);
         }
         self.hold_process(env, self.engine.pending() > 0)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
         let (count, answers) = unsafe { self.answers.as_mut() }.split_first_mut().ok_or_else(malformed)?;
         let written = self.engine.answers().take(answers) as u32;
-        let more = if self.engine.answers().is_empty() { 0 } else { MORE_ANSWERS };
-        *count = f64::from(written | more | if self.engine.events().is_empty() { 0 } else { HAS_EVENTS });
+        let flags = [
+            (MORE_ANSWERS, !self.engine.answers().is_empty()),
+            (HAS_EVENTS, !self.engine.events().is_empty()),
+            (HAS_LEASES, self.engine.has_leases()),
+            (HAS_PENDING, self.engine.pending() > 0),
+        ];
+        *count = flags
+            .into_iter()
+            .fold(written, |all, (flag, is_set)| if is_set { all | flag } else { all })
+            .into();
         Ok(())
     }
 

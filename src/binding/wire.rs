@@ -68,6 +68,13 @@ const FORMS: [KeyForm; 3] = [KeyForm::Text, KeyForm::Address, KeyForm::Stored];
 pub const MORE_ANSWERS: u32 = 1 << 20;
 #[napi]
 pub const HAS_EVENTS: u32 = 1 << 21;
+#[napi]
+pub const HAS_LEASES: u32 = 1 << 22;
+#[napi]
+pub const HAS_PENDING: u32 = 1 << 23;
+/// With leases, an exchange is due this often.
+#[napi]
+pub const SWEEP_EVERY_MS: u32 = crate::engine::leases::SWEEP_EVERY.millis().0 as u32;
 
 /// The name of each source, by its number.
 #[napi(catch_unwind)]

@@ -1,8 +1,9 @@
 //! Runs the engine and the dispatcher against modelled servers, on a virtual clock and from a seed.
 //!
-//! `world` is the clock and the network, `servers` the model of Redis, and `oracle` the six invariants. `random`
-//! draws traffic and faults from a seed, and `scenarios` sets up loads by hand.
+//! `world` is the clock and the network, `servers` the model of Redis, and `oracle` the invariants. `random`
+//! draws traffic and faults from a seed, and `scenarios` and `leases` set up loads by hand.
 
+mod leases;
 mod oracle;
 mod random;
 mod scenarios;

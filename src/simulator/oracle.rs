@@ -3,6 +3,7 @@
 use crate::clock::{Micros, Millis};
 use crate::command::{Charge, Command, Receipt, Reply, Request};
 use crate::decision::Figures;
+use crate::engine::leases::is_own;
 use crate::engine::{Answers, Source};
 use crate::key::Id;
 use crate::policy::PerTier;
@@ -77,6 +78,10 @@ pub struct Oracle {
     /// By client and hold: until when its process has been told that it stands.
     holds: HashMap<Id, HashMap<u64, Micros>>,
     wiped_at: Micros,
+    /// By client: from when to when a block must stop every lease.
+    blocks: HashMap<Id, (Micros, Micros)>,
+    /// How many shares were asked for or given back.
+    pub share_calls: usize,
     /// Invariant 6: checks from then on must reach Redis.
     pub counts_from: Option<Micros>,
 }
@@ -101,15 +106,27 @@ impl Oracle {
     }
 
     pub fn sent(&mut self, ticket: u64) {
-        let record = &mut self.records[ticket as usize];
+        let Some(record) = self.records.get_mut(ticket as usize) else { return self.share_calls += 1 };
         assert!(!std::mem::replace(&mut record.may_have_run, true), "invariant 2: {ticket} is sent again");
     }
 
     pub fn replied(&mut self, ticket: u64, verdict: &Verdict) {
-        self.records[ticket as usize].may_have_run = matches!(verdict, Verdict::Done(_) | Verdict::Failed);
+        if let Some(record) = self.records.get_mut(ticket as usize) {
+            record.may_have_run = matches!(verdict, Verdict::Done(_) | Verdict::Failed);
+        }
     }
 
     pub fn ran(&mut self, request: &Request, reply: &Reply, time: Millis, now: Micros) {
+        if is_own(request.ticket) {
+            return;
+        }
+        match request.command {
+            Command::Block { span, .. } => {
+                _ = self.blocks.insert(request.id, (now + Micros(1_000_000), now + span.micros()))
+            }
+            Command::Reset { .. } => _ = self.blocks.remove(&request.id),
+            _ => {}
+        }
         if request.hold != 0 && matches!(reply, Reply::Acquire { admitted: true, .. }) {
             let standing =
                 self.holds.entry(request.id).or_default().values().filter(|until| **until > now).count();
@@ -136,11 +153,11 @@ impl Oracle {
 
     /// The servers have lost their counters. Answers that are on their way may still add to the old ones.
     pub fn wiped(&mut self, now: Micros) {
-        (self.holds, self.wiped_at) = (HashMap::new(), now);
+        (self.holds, self.blocks, self.wiped_at) = (HashMap::new(), HashMap::new(), now);
         self.spent.values_mut().for_each(|spent| *spent -= 1_000_000);
     }
 
-    pub fn answered(&mut self, answer: &Answer, now: Micros) {
+    pub fn answered(&mut self, answer: &Answer, now: Micros, skew: Millis) {
         let (request, ticket) = (&answer.request, answer.request.ticket);
         let record = &mut self.records[ticket as usize];
         assert!(
@@ -163,12 +180,25 @@ impl Oracle {
             }
             return;
         };
-        let is_counted = matches!(source, Source::Store | Source::Cache);
+        let is_counted = matches!(source, Source::Store | Source::Cache | Source::Lease);
         assert!(
             is_counted || self.counts_from.is_none_or(|from| record.asked_at < from),
             "invariant 6: {record:?}"
         );
         let claim = request.command.claims()[0];
+        if source == Source::Lease {
+            let (window, is_blocked) = (
+                request.policy().tiers[0].window,
+                self.blocks.get(&request.id).is_some_and(|(from, to)| (*from..*to).contains(&now)),
+            );
+            assert!(!is_blocked, "invariant 8: {ticket} is admitted a second after a block");
+            assert_eq!(
+                (now.millis() + skew).bucket(window),
+                answer.at.bucket(window),
+                "invariant 8: {ticket} uses a share past its window"
+            );
+            return self.spend(answer);
+        }
         if source != Source::Store {
             let stands = self
                 .refusals
@@ -202,13 +232,15 @@ impl Oracle {
             && request.policy().tiers[0].algorithm.mark().is_empty()
             && matches!(request.command, Command::Acquire(..))
         {
-            let spent = self
-                .spent
-                .entry((request.id, answer.at.bucket(request.policy().tiers[0].window)))
-                .or_default();
-            *spent += claim.cost as i64;
-            assert!(*spent <= claim.max as i64, "invariant 3: {ticket} makes {spent} of {}", claim.max);
+            self.spend(answer);
         }
+    }
+
+    fn spend(&mut self, Answer { request, at, .. }: &Answer) {
+        let (claim, window) = (request.command.claims()[0], request.policy().tiers[0].window);
+        let spent = self.spent.entry((request.id, at.bucket(window))).or_default();
+        *spent += claim.cost as i64;
+        assert!(*spent <= claim.max as i64, "invariant 3: {} makes {spent} of {}", request.ticket, claim.max);
     }
 
     /// True if all are answered.

@@ -8,7 +8,7 @@ use crate::key::Subject;
 use crate::policy::{Claim, Policy};
 use crate::store::memory::Memory;
 use crate::store::redis::settings::Topology;
-use crate::testing::limiter;
+use crate::testing::{leasing, limiter};
 use std::sync::Arc;
 
 const PROCESSES: usize = 2;
@@ -64,7 +64,7 @@ impl Run {
             policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
             limiter(policy, on_error)
         });
-        let limiters = limiters.into();
+        let limiters = limiters.into_iter().chain(["700ms", "3s+1m+manual"].map(leasing)).collect();
         Self { world, limiters, resets: [0; PROCESSES], resets_before: Vec::new(), later: Default::default() }
     }
 
@@ -75,7 +75,8 @@ impl Run {
 
     fn draw_command(&mut self, process: usize, clients: u64) {
         let rng = &mut self.world.rng;
-        let (limiter, client) = (rng.choice(&self.limiters).unwrap().clone(), rng.u64(..clients).to_string());
+        let limiter = rng.choice(&self.limiters).unwrap().clone();
+        let client = if limiter.leases { 0 } else { rng.u64(..clients) }.to_string();
         let (policy, cost) = (
             &limiter.scope.policy,
             if limiter.scope.policy.tiers[0].is_concurrent() { 1 } else { rng.u64(..4) },
@@ -83,7 +84,16 @@ impl Run {
         let claims = policy
             .tiers
             .iter()
-            .map(|tier| Claim { cost, max: if tier.is_whole_rate() { 8 } else { 3 } })
+            .map(|tier| Claim {
+                cost,
+                max: if limiter.leases {
+                    tier.window.0 / 8
+                } else if tier.is_whole_rate() {
+                    8
+                } else {
+                    3
+                },
+            })
             .collect();
         let command = match rng.u8(..100) {
             0 if rng.bool() => {

@@ -5,6 +5,7 @@ use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, nu
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, Request};
 use crate::engine::Engine;
+use crate::engine::leases::SWEEP_EVERY;
 use crate::key::{Client, Id, Subject};
 use crate::stats::Traffic;
 use crate::store::memory::Memory;
@@ -14,7 +15,7 @@ use crate::store::redis::fault::{Cause, Fault};
 use crate::store::redis::job::{Response, Verdict};
 use crate::store::redis::settings::{Endpoint, Settings, Topology};
 use crate::store::{Event, Finished, Store};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -25,7 +26,8 @@ const EXCUSED_FOR: Micros = Micros(2_000_000);
 const EVENTS_PRINTED: usize = 300;
 
 /// The Redis store, with the world as its driver.
-struct Simulated(Rc<RefCell<Dispatcher>>);
+/// The flag says that the dispatcher has been given something since it was last polled.
+struct Simulated(Rc<RefCell<Dispatcher>>, Rc<Cell<bool>>);
 
 impl Store for Simulated {
     fn client(&self, _: Id, subject: Subject) -> Client {
@@ -34,6 +36,11 @@ impl Store for Simulated {
 
     fn submit(&mut self, request: Request, _: Micros, _: &mut dyn FnMut(Finished)) {
         self.0.borrow_mut().submit(request);
+        self.1.set(true);
+    }
+
+    fn has_news(&self) -> bool {
+        false
     }
 
     fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
@@ -50,6 +57,7 @@ impl Store for Simulated {
 pub struct Process {
     engine: Engine<Vec<Answer>>,
     pub dispatcher: Rc<RefCell<Dispatcher>>,
+    submitted: Rc<Cell<bool>>,
     timer: Option<Micros>,
     pub stalled_until: Micros,
     /// In all. A process that is stalled learns of a fault that much later.
@@ -107,14 +115,16 @@ impl World {
         let settings = Arc::new(settings);
         let process = |_| {
             let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), START)));
+            let submitted = Rc::new(Cell::new(false));
             let engine = Engine::new(
-                Box::new(Simulated(dispatcher.clone())),
+                Box::new(Simulated(dispatcher.clone(), submitted.clone())),
                 Some(Box::new(Memory::new(100_000))),
                 Vec::new(),
             );
             Process {
                 engine,
                 dispatcher,
+                submitted,
                 timer: Some(START),
                 stalled_until: START,
                 stalled_for: Micros::ZERO,
@@ -159,6 +169,13 @@ impl World {
         process.dispatcher.borrow_mut().advance(self.now);
         process.engine.submit(request, subject, self.now);
         process.timer = Some(self.now);
+        // What is answered within the call is judged at that time, even if the process stalls next.
+        process
+            .engine
+            .answers()
+            .iter()
+            .for_each(|answer| self.oracle.answered(answer, self.now, self.servers.skew));
+        process.answers.append(process.engine.answers());
         ticket
     }
 
@@ -332,11 +349,19 @@ impl World {
         let process = &mut self.processes[index];
         // Real timers are up to a millisecond late.
         process.timer = deadline.map(|due| due + Micros(self.rng.u64(..1000)));
+        process.submitted.set(false);
         process.engine.exchange(self.now);
+        let sweep = process.engine.has_leases().then(|| self.now + SWEEP_EVERY);
+        process.timer =
+            [process.timer, sweep, process.submitted.get().then_some(self.now)].into_iter().flatten().min();
         let is_bounded =
             queued <= process.engine.pending() + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
         assert!(is_bounded && process.engine.is_bounded(), "invariant 5: {queued} queued for {nodes} nodes");
-        process.engine.answers().iter().for_each(|answer| self.oracle.answered(answer, self.now));
+        process
+            .engine
+            .answers()
+            .iter()
+            .for_each(|answer| self.oracle.answered(answer, self.now, self.servers.skew));
         process.answers.append(process.engine.answers());
         for event in std::mem::take(process.engine.events()) {
             self.note(format!("process {index}: {event:?}"));

@@ -27,6 +27,9 @@ pub trait Store {
     /// Every request finishes exactly once.
     fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished));
 
+    /// Whether `exchange` has something to hand over. It must cost next to nothing.
+    fn has_news(&self) -> bool;
+
     /// Drops the counters that it holds in this process.
     fn forget(&mut self) {}
 

@@ -2,13 +2,24 @@
 import { native } from "../native.js";
 import { defaultStore, type Handle, handleOf } from "../store.js";
 import type { Algorithm } from "../types.js";
-import { choice, duration, fields, type Given, LARGEST_WHOLE, label, list, text, whole } from "./read.js";
+import {
+  choice,
+  duration,
+  fields,
+  flag,
+  type Given,
+  LARGEST_WHOLE,
+  label,
+  list,
+  text,
+  whole,
+} from "./read.js";
 
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"] as const;
 const TIER_OPTIONS = ["window", "max", "algorithm", "burst", "unit", "per", "concurrent", "ttl"] as const;
 export const LIMIT_OPTIONS = [
   ...TIER_OPTIONS,
-  ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError"] as const),
+  ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError", "lease"] as const),
 ];
 
 const { LARGEST_LOG, MAX_TIERS } = native;
@@ -64,6 +75,7 @@ export interface Limit {
   seesPastLocks?: boolean;
   /** For the `RateLimit` header: its decisions also tell when each tier next gains budget. */
   tellsRefills?: boolean;
+  leases?: boolean;
 }
 
 export function largestMax(tier: TierPolicy): number {
@@ -87,6 +99,20 @@ export function readName(given: Given): string {
 export function describePolicy(policy: Policy): Pick<Limit, "policy" | "label" | "tierLabels"> {
   const [label = "", ...tierLabels] = native.policyLabels(JSON.stringify(policy));
   return { policy, label, tierLabels };
+}
+
+function readLease(given: Given, { tiers }: Policy): boolean {
+  if (!flag(given)) return false;
+  for (const { algorithm, unit, per } of tiers) {
+    const remedy = "Leave one of them out";
+    if (algorithm === "concurrent")
+      given.refuse("concurrent is set too, and a slot cannot be leased", remedy);
+    if (algorithm !== "fixed-window")
+      given.refuse(`the algorithm is ${algorithm}, and only a fixed window can be leased`, remedy);
+    if (unit ?? per)
+      given.refuse(`${unit ? "unit" : "per"} is set too, and a share is one cost for the whole key`, remedy);
+  }
+  return true;
 }
 
 type TierFields = Record<(typeof TIER_OPTIONS)[number], Given>;
@@ -167,6 +193,7 @@ export function readLimit<Max>(
     given.refuse("it is not a store of this package", "Write redisStore(url) or memoryStore()");
   const limit: Limit = {
     ...described,
+    leases: options.lease.or(false, (given) => readLease(given, described.policy)),
     listed: !options.limits.absent,
     ipv6Subnet: options.ipv6Subnet.or(56, (given) => whole(withoutSlash(given), 56, 1, 128)),
     onStoreError: options.onStoreError.or("local" as const, (given) =>

@@ -114,6 +114,11 @@ impl Store for Memory {
         self.take_events(events);
     }
 
+    #[inline]
+    fn has_news(&self) -> bool {
+        self.table.evictions() > 0 && !self.reported_full
+    }
+
     fn forget(&mut self) {
         *self = Self::new(self.table.capacity());
     }
@@ -129,7 +134,8 @@ impl LocalStore for Memory {
     }
 
     fn take_events(&mut self, events: &mut Vec<Event>) {
-        if self.table.evictions() > 0 && !std::mem::replace(&mut self.reported_full, true) {
+        if self.has_news() {
+            self.reported_full = true;
             events.push(Event::Full { max_keys: self.table.capacity() });
         }
     }

@@ -32,6 +32,7 @@ use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
@@ -53,6 +54,8 @@ fn runtime() -> io::Result<Handle> {
 /// Dropping it closes every connection.
 pub struct Redis {
     driver: Arc<Mutex<Driver>>,
+    /// Set under the lock, and read without it.
+    has_output: Arc<AtomicBool>,
     hash_keys: bool,
     submitted: Vec<Request>,
     finished: Vec<Outcome>,
@@ -75,21 +78,22 @@ impl Redis {
     pub fn start(settings: Settings, notify: impl Fn() + Send + 'static) -> io::Result<Self> {
         let (runtime, hash_keys) = (runtime()?, settings.hash_keys);
         let driver = Arc::new(Mutex::new(Driver::new(Arc::new(settings), runtime.clone())));
-        let shared = driver.clone();
+        let has_output = Arc::new(AtomicBool::new(false));
+        let (shared, flag) = (driver.clone(), has_output.clone());
         let task = runtime.spawn(tokio::task::unconstrained(poll_fn(move |cx| {
             let mut driver = shared.lock();
-            let had_output = driver.dispatcher.has_output();
             driver.task.register(cx.waker());
             drive(&mut driver, &mut Vec::new(), clock::now());
-            let has_output = driver.dispatcher.has_output();
+            let is_news = driver.dispatcher.has_output() && !flag.swap(true, Relaxed);
             drop(driver);
-            if has_output && !had_output {
+            if is_news {
                 notify();
             }
             Poll::Pending
         })));
         Ok(Self {
             driver,
+            has_output,
             hash_keys,
             submitted: Vec::new(),
             finished: Vec::new(),
@@ -119,8 +123,13 @@ impl Store for Redis {
             drive(&mut driver, &mut self.submitted, now);
         }
         driver.dispatcher.take_output(&mut self.finished, events);
+        self.has_output.store(false, Relaxed);
         drop(driver);
         self.finished.drain(..).for_each(|outcome| finish(outcome.lend()));
+    }
+
+    fn has_news(&self) -> bool {
+        self.has_output.load(Relaxed)
     }
 
     fn traffic(&self) -> Traffic {

@@ -1,0 +1,117 @@
+//! Leases under loads that are set up by hand. The invariants are checked in these too.
+
+use super::world::World;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError};
+use crate::engine::Source;
+use crate::policy::{Claim, PerTier, Policy};
+use crate::store::redis::settings::Topology;
+use crate::testing::{leasing, limiter};
+use std::sync::Arc;
+
+const SECOND: Micros = Micros(1_000_000);
+
+fn world(processes: usize) -> World {
+    let mut world = World::new(0, Topology::Single, processes, Micros(1000), Millis(250));
+    world.servers.skew = Millis(77_777);
+    world.run_for(SECOND / 100);
+    world
+}
+
+fn claims(max: u64) -> PerTier<Claim> {
+    [Claim { cost: 1, max }][..].into()
+}
+
+/// Each of `processes` checks one key 5,000 times a second. It returns how many were admitted, and how many by a lease.
+fn load(world: &mut World, processes: &[(usize, &Arc<Limiter>)], max: u64, span: Micros) -> (u64, u64) {
+    let end = world.now + span;
+    while world.now < end {
+        processes.iter().for_each(|(process, limiter)| {
+            _ = world.ask(*process, limiter, "key", Command::Acquire(claims(max), OnRefusal::Lock))
+        });
+        world.run_for(Micros(200));
+    }
+    world.run_for(SECOND / 100);
+    let admitted: Vec<_> = world
+        .processes
+        .iter_mut()
+        .flat_map(|process| process.answers.drain(..))
+        .filter(|answer| answer.yes)
+        .collect();
+    (
+        admitted.len() as u64,
+        admitted.iter().filter(|answer| answer.source == Some(Source::Lease)).count() as u64,
+    )
+}
+
+fn counted(world: &mut World, process: usize, limiter: &Arc<Limiter>, max: u64) -> u64 {
+    world.ask(process, limiter, "key", Command::Peek(claims(max)));
+    world.run_for(SECOND / 100);
+    max - world.processes[process].answers.pop().unwrap().tiers[0].remaining
+}
+
+#[test]
+fn a_busy_key_makes_few_calls_and_what_is_unused_goes_back_within_a_second() {
+    let (mut world, leased) = (world(1), leasing("1d"));
+    let (admitted, by_lease) = load(&mut world, &[(0, &leased)], 1 << 40, SECOND * 3);
+    assert!(by_lease * 100 > admitted * 99 && world.oracle.share_calls < 30, "{by_lease} of {admitted}");
+    assert!(counted(&mut world, 0, &leased, 1 << 40) > admitted);
+    world.run_for(SECOND - SECOND / 25);
+    assert_eq!(counted(&mut world, 0, &leased, 1 << 40), admitted);
+    world.finish();
+}
+
+#[test]
+fn a_rare_key_and_a_small_budget_take_the_ordinary_path() {
+    let (mut world, leased) = (world(1), leasing("1d"));
+    for _ in 0..50 {
+        world.ask(0, &leased, "rare", Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+        world.run_for(SECOND / 5);
+    }
+    assert_eq!((load(&mut world, &[(0, &leased)], 30, SECOND), world.oracle.share_calls), ((80, 0), 0));
+}
+
+#[test]
+fn leased_and_unleased_processes_use_up_one_budget_and_no_more() {
+    for max in [100, 5000, 30_000] {
+        let (mut world, leased) = (world(4), leasing("1d"));
+        let plain = limiter(Policy::from_label("1d").unwrap(), OnStoreError::Deny);
+        let (admitted, _) =
+            load(&mut world, &[(0, &leased), (1, &leased), (2, &leased), (3, &plain)], max, SECOND * 2);
+        assert!(admitted <= max && admitted * 100 >= max * 99, "{admitted} of {max}");
+    }
+}
+
+#[test]
+fn a_process_that_dies_loses_half_a_second_of_its_rate_or_an_eighth_of_what_was_left() {
+    for (max, most_lost) in [(1 << 40, 2600), (12_000, 12_000 / 8)] {
+        let (mut world, leased) = (world(2), leasing("1d"));
+        let (admitted, _) = load(&mut world, &[(0, &leased)], max, SECOND);
+        world.stall(0, SECOND * 3600);
+        world.run_for(SECOND * 2);
+        let lost = counted(&mut world, 1, &leased, max) - admitted;
+        assert!((1..=most_lost).contains(&lost), "{lost} of {max}");
+    }
+}
+
+#[test]
+fn a_stalled_process_uses_no_share_past_its_window() {
+    let (mut world, leased) = (world(1), leasing("400ms"));
+    for span in (50..900).step_by(70) {
+        assert!(load(&mut world, &[(0, &leased)], 100_000, SECOND / 3).1 > 0);
+        world.stall(0, Millis(span).micros());
+        world.run_for(Millis(span).micros());
+    }
+}
+
+#[test]
+fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
+    let (mut world, leased) = (world(2), leasing("1d+manual"));
+    load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
+    world.ask(1, &leased, "key", Command::Block { span: Millis(60_000), claims: claims(1 << 40) });
+    load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
+    assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND), (0, 0));
+    world.ask(1, &leased, "key", Command::Reset { number: 1 });
+    load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
+    assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND).0, 5000);
+}
