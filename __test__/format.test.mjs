@@ -1,6 +1,7 @@
 // These vectors are the stored format of docs/stored-format.md. What a release stored, every later one reads.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
+import { createLimiter } from "cooper-rate-limit";
 import { LONG_MS, limiterOn, storeFor } from "./support/kit.mjs";
 import { startScript } from "./support/programs.mjs";
 import { startRedis, until } from "./support/servers.mjs";
@@ -45,6 +46,76 @@ for (const [key, options, storeOptions, ...expected] of [
     for (const name of expected) assert((await redis.admin.pttl(name)) > 0, name);
   });
 }
+
+const gateway = "cooper:rl:{203.0.113.7}:gateway~300d+300d.sl/tokens@user+concurrent+manual";
+for (const [options, ask, storeOptions, ...expected] of [
+  [{ name: "cap", concurrent: 1, ttl: "1m" }, {}, {}, "cooper:rl:203.0.113.7:cap~concurrent"],
+  [
+    { name: "each", concurrent: 1, per: "user" },
+    { by: { user: "a b" } },
+    plain,
+    "cooper:rl:{203.0.113.7}:each~concurrent@user~concurrent@user~=a%20b",
+  ],
+  [
+    { name: "unit", window: "300d", max: 5, unit: "tokens" },
+    { cost: { tokens: 2 } },
+    {},
+    `cooper:rl:203.0.113.7:unit~300d/tokens:${bucket}`,
+  ],
+  [
+    { name: "part", window: "300d", max: 5, per: "user" },
+    { by: { user: "abc" } },
+    {},
+    `cooper:rl:{203.0.113.7}:part~300d@user~300d@user~#ba7816bf8f01cfea414140de5dae2223:${bucket}`,
+  ],
+  [
+    {
+      name: "gateway",
+      lockout: "manual",
+      limits: [
+        { concurrent: 2 },
+        tiers[0],
+        { ...tiers[0], unit: "tokens", per: "user", algorithm: "sliding-log" },
+      ],
+    },
+    { cost: { tokens: 1 }, by: { user: "ann" } },
+    plain,
+    `${gateway}~300d.sl/tokens@user~=ann`,
+    `${gateway}~300d:${bucket}`,
+    `${gateway}~concurrent`,
+    `${gateway}~lock`,
+  ],
+]) {
+  test(`it writes ${expected[0]}, with a TTL`, async (t) => {
+    const limiter = createLimiter({ store: storeFor(t, { url: redis.url, ...storeOptions }), ...options });
+    async function look() {
+      if (options.lockout) await limiter.block(ip, "1m");
+      assert.deepEqual((await redis.admin.keys("*")).sort(), expected);
+      for (const name of expected) assert((await redis.admin.pttl(name)) > 0, name);
+    }
+    await limiter.run(ip, look, ask);
+  });
+}
+
+test("holds are a sorted set of decimal ids, scored by when each ends", async (t) => {
+  const [key, before] = ["cooper:rl:203.0.113.7:cap~concurrent", Date.now()];
+  await redis.admin.zadd(key, before - 1, "1", before + 600_000, "2");
+  const limiter = createLimiter({ name: "cap", store: storeFor(t, redis.url), concurrent: 3, ttl: "1m" });
+  const held = await limiter.consume(ip);
+  const [id, ends, ...others] = await redis.admin.zrange(key, 0, -1, "WITHSCORES");
+  assert.deepEqual([held.remaining, others], [1, ["2", String(before + 600_000)]]);
+  assert.match(id, /^\d+$/);
+  assert(ends >= before + 60_000 && ends <= Date.now() + 60_000);
+  await limiter.release(held);
+  assert.deepEqual(await redis.admin.zrange(key, 0, -1), ["2"]);
+});
+
+test("a plain limiter stores one number, whether it waits, runs or settles into debt", async (t) => {
+  const limiter = limiterOn(storeFor(t, redis.url), { name: "one" });
+  await limiter.run(ip, (decision) => limiter.settle(decision, 8));
+  const key = `cooper:rl:203.0.113.7:one~300d:${bucket}`;
+  assert.deepEqual([await redis.admin.keys("*"), await redis.admin.get(key)], [[key], "8"]);
+});
 
 test("it reads each algorithm's stored value", async (t) => {
   const [now, key] = [Date.now(), (scope) => `cooper:rl:203.0.113.7:${scope}`];

@@ -1,6 +1,7 @@
 // Every HTTP adapter behind one shape, so that one table of behaviours runs against them all.
 import { once } from "node:events";
 import { createServer } from "node:http";
+import { pipeline, Readable } from "node:stream";
 import { createAdaptorServer } from "@hono/node-server";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
@@ -14,6 +15,13 @@ import { Hono } from "hono";
 import Koa from "koa";
 import { freshName, gate, inTurn, LONG, sleep, stderrOf } from "./kit.mjs";
 
+/** What `handle` gives is a status, or a stream for the body. */
+const isStream = (answer) => answer instanceof Readable;
+const respond = (res, answer) =>
+  isStream(answer) ? pipeline(answer, res, () => {}) : res.writeHead(answer).end();
+const toResponse = (answer) =>
+  isStream(answer) ? new Response(ReadableStream.from(answer)) : new Response(null, { status: answer });
+
 const ofNode = {
   rateLimit: forNode,
   header: (req, name) => req.headers[name],
@@ -25,7 +33,7 @@ const ofExpress = (express) => ({
   serve(limiters, handle, trusting) {
     const app = express().set("trust proxy", trusting === "all" || (trusting ? 1 : false));
     app.use(...limiters, (req, res, next) =>
-      handle(req.url, req.rateLimit).then((status) => res.status(status).end(), next),
+      handle(req.url, req.rateLimit).then((answer) => respond(res, answer), next),
     );
     return createServer(app.use((error, _req, res, _next) => res.status(500).end(error.code)));
   },
@@ -43,7 +51,7 @@ export const frameworks = {
         const step = (place) => async (error) => {
           if (error) res.writeHead(500).end(error.code);
           else if (place < limiters.length) limiters[place](req, res, step(place + 1));
-          else res.writeHead(await handle(req.url, req.rateLimit).catch(() => 500)).end();
+          else respond(res, await handle(req.url, req.rateLimit).catch(() => 500));
         };
         step(0)();
       }),
@@ -58,7 +66,10 @@ export const frameworks = {
     async serve(limiters, handle, trusting) {
       const app = Fastify({ trustProxy: trusting === "all" || (trusting ? "127.0.0.1" : false) });
       for (const limiter of limiters) app.addHook("onRequest", limiter);
-      app.get("/*", async (req, reply) => reply.code(await handle(req.url, req.rateLimit)).send());
+      app.get("/*", async (req, reply) => {
+        const answer = await handle(req.url, req.rateLimit);
+        return isStream(answer) ? reply.send(answer) : reply.code(answer).send();
+      });
       app.setErrorHandler((error, _, reply) => reply.code(500).send(error.code));
       return (await app.ready()).server;
     },
@@ -69,7 +80,7 @@ export const frameworks = {
     handler: (text) => (c, decision) => c.text(text(decision)),
     serve(limiters, handle) {
       const app = new Hono().use(...limiters).onError((error, c) => c.text(error.code ?? "", 500));
-      app.get("*", async (c) => new Response(null, { status: await handle(c.req.path, c.get("rateLimit")) }));
+      app.get("*", async (c) => toResponse(await handle(c.req.path, c.get("rateLimit"))));
       return createAdaptorServer({ fetch: app.fetch });
     },
   },
@@ -84,9 +95,11 @@ export const frameworks = {
         next().catch((error) => Object.assign(ctx, { status: 500, body: error.code ?? "" })),
       );
       for (const limiter of limiters) app.use(limiter);
-      app.use(async (ctx) =>
-        Object.assign(ctx, { status: await handle(ctx.url, ctx.state.rateLimit), body: "" }),
-      );
+      app.use(async (ctx) => {
+        const answer = await handle(ctx.url, ctx.state.rateLimit);
+        Object.assign(ctx, isStream(answer) ? { body: answer } : { status: answer, body: "" });
+      });
+      app.silent = true;
       return createServer(app.callback());
     },
   },
@@ -96,7 +109,7 @@ export const frameworks = {
     handler: (text) => (_, decision) => new Response(text(decision), { status: 429 }),
     serve(limiters, handle) {
       const route = async (request) =>
-        new Response(null, { status: await handle(new URL(request.url).pathname, request.rateLimit) });
+        toResponse(await handle(new URL(request.url).pathname, request.rateLimit));
       const wrapped = limiters.reduceRight((inner, limit) => limit(inner), route);
       const fetch = (...args) =>
         wrapped(...args).catch((error) => new Response(error.code ?? "", { status: 500 }));
@@ -105,9 +118,12 @@ export const frameworks = {
   },
 };
 
-/** The path is /status, /status/delay, or /status/held, which is answered once `held` is opened. /throw fails. */
+/**
+ * The path is /status, /status/delay, or /status/held, which is answered once `held` is opened. /throw fails.
+ * /stream sends one chunk of a body that it adds to `streams`.
+ */
 export async function startSite(t, { rateLimit, serve }, store, list, trusting) {
-  const [handled, decisions, held] = [[], [], gate()];
+  const [handled, decisions, streams, held] = [[], [], [], gate()];
   const defaults = (options) => (options.limits || options.concurrent ? {} : { window: LONG, max: 2 });
   const limiters = [list].flat().map((options) => rateLimit({ store, ...defaults(options), ...options }));
   async function handle(path, decision) {
@@ -116,7 +132,11 @@ export async function startSite(t, { rateLimit, serve }, store, list, trusting) 
     decisions.push(decision);
     await (delay === "held" ? held.wait() : sleep(Number(delay)));
     if (status === "throw") throw new Error("the route failed");
-    return Number(status);
+    if (status !== "stream") return Number(status);
+    const body = new Readable({ read() {} });
+    body.push(Buffer.from("first"));
+    streams.push(body);
+    return body;
   }
   const server = await serve(limiters, handle, trusting);
   await once(server.listen(0, "127.0.0.1"), "listening");
@@ -133,5 +153,5 @@ export async function startSite(t, { rateLimit, serve }, store, list, trusting) 
   const statuses = (...paths) => inTurn(paths.length, async (n) => (await get(`/${paths[n]}`)).status);
   const withHeader = (name, ...values) =>
     inTurn(values.length, async (n) => (await get("/200", { [name]: values[n] })).status);
-  return { url, server, get, statuses, withHeader, handled, decisions, held, stderr: stderrOf(t) };
+  return { url, server, get, statuses, withHeader, handled, decisions, streams, held, stderr: stderrOf(t) };
 }

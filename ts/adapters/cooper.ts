@@ -83,6 +83,7 @@ function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: As
       paid.gate.options.traits === gate.options.traits &&
       paid.charge.form === charge.form &&
       paid.charge.key === charge.key &&
+      String(paid.charge.parts) === String(charge.parts) &&
       String(paid.charge.cost) === String(charge.cost),
   );
 }

@@ -24,7 +24,7 @@ const infos = new WeakMap<Request, ServerInfo>();
 const web: Framework<Request, Response> = {
   peer: (request) => peerOf(request, infos.get(request)),
   hungUp: (request) => hasHungUp(request, infos.get(request)),
-  onHangUp,
+  onHangUp: (request, leave) => onHangUp(request, infos.get(request), leave),
   header: (request, name) => request.headers.get(name) ?? undefined,
   get: (response, name) => response.headers.get(name),
   set: (response, name, value) => response.headers.set(name, value),

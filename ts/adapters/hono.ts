@@ -21,7 +21,7 @@ export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<
 const hono: Framework<Context, Context> = {
   peer: (c) => peerOf(c.req.raw, c.env),
   hungUp: (c) => hasHungUp(c.req.raw, c.env),
-  onHangUp: (c, leave) => onHangUp(c.req.raw, leave),
+  onHangUp: (c, leave) => onHangUp(c.req.raw, c.env, leave),
   header: (c, name) => c.req.header(name),
   get: (c, name) => c.res.headers.get(name),
   set: (c, name, value) => c.header(name, value),

@@ -1,6 +1,6 @@
 import type { Middleware, ParameterizedContext } from "koa";
 import { header, isGone, onHangUp, watch } from "../http/incoming.js";
-import { type Framework, Mount } from "../http/mount.js";
+import { type Ending, type Framework, Mount } from "../http/mount.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "koa" {
@@ -31,6 +31,19 @@ const koa: Framework<Context, Context> = {
   set: (ctx, name, value) => ctx.set(name, value),
 };
 
+/** The body is a Node stream, a web stream or a `Response`. */
+function streams(ctx: Context): boolean {
+  const { pipe, getReader, clone } = Object(ctx.body);
+  return [pipe, getReader, clone].some((method) => typeof method === "function");
+}
+
+/** Not every version of Koa ends the response of a client that has left. */
+function endWithClient(ctx: Context, ending: Ending<Context["response"]>): void {
+  if (ctx.respond === false || streams(ctx)) return;
+  if (isGone(ctx.res)) ending.handlerEnded();
+  else ctx.res.once("close", () => ending.handlerEnded());
+}
+
 /** A Koa middleware. Its functions get the context as the request. */
 export function rateLimit<Ctx extends Context = Context>(
   config:
@@ -47,9 +60,8 @@ export function rateLimit<Ctx extends Context = Context>(
     if (!refusal) {
       if (decision) ctx.state.rateLimit = decision;
       const ending = mount.ending(ctx, verdict);
-      watch(ctx.res, ctx.response, ending);
-      // Koa does not end the response of a client that has left.
-      return ending ? next().finally(() => isGone(ctx.res) && ending.handlerEnded()) : next();
+      watch(ctx.res, ctx.response, ending, () => streams(ctx));
+      return ending?.outlivesResponse ? next().finally(() => endWithClient(ctx, ending)) : next();
     }
     if (ctx.headerSent) return void ctx.res.end();
     ctx.status = refusal.status;

@@ -1,6 +1,6 @@
 // top, show and reset.
 import { native } from "../native.js";
-import type { Counters, Owner, Usage } from "./counters.js";
+import { type Counters, type Owner, shownClient, type Usage } from "./counters.js";
 import { Exit, type Report, table } from "./report.js";
 
 function span(ms: number): string {
@@ -86,7 +86,8 @@ async function find(counters: Counters, typed: string): Promise<{ owners: Owner[
   const matches = matcher(typed);
   const found = new Map<string, Owner>();
   for (const page of counters.pages()) {
-    for (const owner of page) if (matches(owner.client)) found.set(JSON.stringify(owner), owner);
+    for (const owner of page)
+      if (matches(owner.client) || matches(shownClient(owner))) found.set(JSON.stringify(owner), owner);
   }
   const owners = [...found.values()];
   const usages = await Promise.all(owners.map((owner) => counters.usage(owner)));
@@ -107,5 +108,8 @@ export async function show(counters: Counters, typed: string): Promise<Report> {
 export async function reset(counters: Counters, typed: string): Promise<Report> {
   const { owners, usages } = await find(counters, typed);
   await Promise.all(owners.map((owner) => counters.reset(owner)));
-  return found(usages, ["These were reset. Running apps see it within a second."]);
+  const heading = ["These were reset. Running apps see it within a second."];
+  if (usages.some(({ tiers }) => tiers.some((tier) => tier.algorithm === "concurrent" && tier.used > 0)))
+    heading.push("Holds were left as they are. Each ends when it is released, or by its ttl.");
+  return found(usages, heading);
 }

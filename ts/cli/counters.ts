@@ -31,6 +31,9 @@ export interface Usage {
   tiers: { windowMs: number; algorithm: TierPolicy["algorithm"]; used: number; resetMs: number }[];
 }
 
+export const shownClient = ({ client, policy, part }: Owner): string =>
+  part ? `${client} ${policy.tiers[part[0]]?.per}:${part[1]}` : client;
+
 const partsOf = ({ policy, part }: Owner): Parts =>
   part ? policy.tiers.map((_, place) => (place === part[0] ? part[1] : undefined)) : undefined;
 
@@ -95,10 +98,10 @@ export class Counters {
       parts: partsOf(owner),
     });
     if (decision.source !== "store") throw new Unreachable("A counter could not be read.");
-    const tiers = policies.map(({ window, algorithm }, place) => {
+    const tiers = policies.map(({ window, algorithm, per }, place) => {
       const { limit, remaining, resetMs } = decision.tiers?.[place] ?? decision;
       // A part has a row of its own.
-      const isOwn = owner.part === null || owner.part[0] === place;
+      const isOwn = owner.part ? owner.part[0] === place : !per;
       return {
         windowMs: window,
         algorithm,
@@ -109,7 +112,7 @@ export class Counters {
     return {
       limiter: counter.name,
       policy: label,
-      client: owner.part ? `${owner.client} ${policies[owner.part[0]]?.per}:${owner.part[1]}` : owner.client,
+      client: shownClient(owner),
       lockedMs: owner.part ? 0 : decision.retryAfterMs,
       tiers,
     };

@@ -11,6 +11,8 @@ const RENEWALS_PER_TTL = 3;
 const RETRY_MS = 250;
 /** Past this many releases that wait for Redis, the others' holds end by their `ttl`. */
 const MOST_OWED = 100_000;
+/** Few enough that live checks are not crowded out when Redis comes back. */
+const PAID_AT_ONCE = 256;
 
 /** Two processes' ids meet only if they start within a lifetime's count of each other, and on one key at one time. */
 let lastId = Math.floor(Math.random() * 2 ** 52);
@@ -38,11 +40,11 @@ export class Holds {
 
   static readonly #dropped = new FinalizationRegistry<() => void>((stop) => stop());
 
-  /** Takes note of how an acquire has ended. */
-  track(check: Check, decision: Decision): void {
+  /** Takes note of how an acquire has ended. One that was answered at once was never sent to Redis. */
+  track(check: Check, decision: Decision, wasSent = true): void {
     if (!decision.allowed) {
       // Redis may have taken it, and its answer been lost.
-      if (decision.source === "outage") this.#owe(check);
+      if (wasSent && decision.source === "outage") this.#owe(check);
       return;
     }
     if (this.store.closed) return;
@@ -76,8 +78,12 @@ export class Holds {
     this.#live.delete(id);
     clearTimeout(hold.timer);
     Holds.#dropped.unregister(hold);
-    if (this.#live.size + this.#owed.size === 0) this.store.closers.delete(this.#close);
+    this.#leaveIfIdle();
     return hold;
+  }
+
+  #leaveIfIdle(): void {
+    if (this.#live.size + this.#owed.size === 0) this.store.closers.delete(this.#close);
   }
 
   #drop(id: number): void {
@@ -115,8 +121,12 @@ export class Holds {
     }
     const pay = async (check: Check): Promise<boolean> =>
       (await this.#send(Release, check)) && this.#owed.delete(check);
-    const [first] = this.#owed.keys();
-    if (first && (await pay(first))) await Promise.all([...this.#owed.keys()].map(pay));
+    const owed = [...this.#owed.keys()];
+    for (let start = 0, end = 1; start < owed.length; start = end, end += PAID_AT_ONCE) {
+      const paid = await Promise.all(owed.slice(start, end).map(pay));
+      if (this.store.closed || !paid.includes(true)) break;
+    }
+    this.#leaveIfIdle();
     this.#retry = this.#owed.size > 0 ? setTimeout(() => void this.#pay(), RETRY_MS).unref() : undefined;
   }
 

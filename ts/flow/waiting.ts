@@ -5,7 +5,8 @@ import { closed } from "../errors.js";
 import { native } from "../native.js";
 import type { Decision } from "../types.js";
 import { Form } from "../wire.js";
-import { Line, type Waiter } from "./line.js";
+import { Line } from "./line.js";
+import { partNames, type Waiter } from "./waiter.js";
 
 const MOST_FOR_ONE_KEY = 10_000;
 const MOST_IN_ALL = 100_000;
@@ -72,6 +73,7 @@ export class Waiting {
       const waiter: Waiter = {
         counter,
         ask,
+        parts: partNames(ask.parts),
         deadline: performance.now() + (timeout ?? Number.POSITIVE_INFINITY),
         trying: false,
         passedOver: false,
@@ -85,9 +87,9 @@ export class Waiting {
     });
   }
 
-  /** This process has made room for that key. */
-  wake(counter: Counter, client: Pick<Ask, "form" | "key">): void {
-    if (this.#lines.size > 0) this.#lines.get(nameOf(counter, client))?.wake();
+  /** This process has made room for that key, and for those parts of it. */
+  wake(counter: Counter, client: Pick<Ask, "form" | "key" | "parts">): void {
+    if (this.#lines.size > 0) this.#lines.get(nameOf(counter, client))?.wake(partNames(client.parts));
   }
 
   wakeAll(): void {

@@ -47,31 +47,71 @@ export function isGone(res: AnyResponse): boolean {
   return "stream" in res ? res.stream.destroyed : res.req.socket?.destroyed === true;
 }
 
+/** One listener for each connection, since a client may pipeline many requests, and Node warns of more than ten. */
+const leavers = new WeakMap<EventEmitter, Set<() => void>>();
+
 export function onHangUp(req: AnyRequest, leave: () => void): () => void {
-  const source: EventEmitter = "stream" in req ? req.stream : req.socket;
-  source.on("close", leave);
-  return () => source.off("close", leave);
+  const connection: EventEmitter = "stream" in req ? req.stream : req.socket;
+  const all = leavers.get(connection) ?? new Set();
+  if (!leavers.has(connection)) {
+    leavers.set(connection, all);
+    connection.once("close", () => {
+      for (const leave of all) leave();
+    });
+  }
+  all.add(leave);
+  return () => all.delete(leave);
 }
 
-/** Tells `ending` how the response ends. Its status counts if its head left before the client did. */
+/** No event says that a handler has ended if its client has left, or is slow to read. Its own calls have to. */
+function watchHandler(res: AnyResponse, ended: (hasHead: boolean) => void, streams: () => boolean): void {
+  const { end, destroy } = res;
+  res.end = function (this: AnyResponse, ...args: unknown[]) {
+    const wasGone = isGone(res);
+    const hasHead = res.headersSent || !wasGone;
+    const result = Reflect.apply(end, this, args);
+    if (!(wasGone && streams())) ended(hasHead);
+    return result;
+  };
+  // A body that fails halfway is destroyed. So is one whose client has left, while its work may go on.
+  res.destroy = function (this: AnyResponse, ...args: unknown[]) {
+    if (!isGone(res)) ended(res.headersSent);
+    return Reflect.apply(destroy, this, args);
+  };
+}
+
+/**
+ * Tells `ending` how the response ends. Its status counts if its head left before the client did. `streams` is for a
+ * framework that calls `end` itself when the client has left, though the handler may still be feeding a stream.
+ */
 export function watch<Response>(
   res: AnyResponse,
   response: Response,
   ending: Ending<Response> | undefined,
+  streams = (): boolean => false,
 ): void {
   if (ending === undefined) return;
-  const ended = (): void => {
-    (res as ServerResponse).off("finish", ended).off("close", ended);
-    tellStatus(ending, res.headersSent ? res.statusCode : undefined, response);
-    if (res.writableEnded || !ending.outlivesResponse) return void ending.handlerEnded();
-    ending.clientLeft();
-    // With the client gone no event says that the handler has ended, so its call to `end` has to.
-    const { end } = res;
-    res.end = function (this: AnyResponse, ...args: unknown[]) {
-      ending.handlerEnded();
-      return Reflect.apply(end, this, args);
-    };
+  const tell = (hasHead: boolean): void => tellStatus(ending, hasHead ? res.statusCode : undefined, response);
+  let stopListening: (() => void) | undefined;
+  const closed = (): void => {
+    (res as ServerResponse).off("finish", closed).off("close", closed);
+    stopListening?.();
+    tell(res.headersSent);
+    if (res.writableEnded || !ending.outlivesResponse) ending.handlerEnded();
+    else ending.clientLeft();
   };
-  if (isGone(res)) ended();
-  else (res as ServerResponse).prependListener("finish", ended).on("close", ended);
+  if (ending.outlivesResponse) {
+    watchHandler(
+      res,
+      (hasHead) => {
+        tell(hasHead);
+        ending.handlerEnded();
+      },
+      streams,
+    );
+  }
+  if (isGone(res)) return void closed();
+  (res as ServerResponse).prependListener("finish", closed).on("close", closed);
+  // A response that is queued behind another on its connection gets no event of its own.
+  if (res.socket === null && res.req.socket) stopListening = onHangUp(res.req, closed);
 }

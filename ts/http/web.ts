@@ -1,5 +1,6 @@
 // What the adapters that run on the web's Request and Response have in common.
 import type { UnderlyingSource } from "node:stream/web";
+import { type AnyRequest, onHangUp as onClose } from "./incoming.js";
 import { type Ending, tellStatus } from "./mount.js";
 
 /** What @hono/node-server, `Bun.serve` and `Deno.serve` each pass beside the request. */
@@ -30,29 +31,33 @@ export function isResponse(value: unknown): value is Response {
   return typeof (value as Response | undefined)?.headers?.get === "function";
 }
 
-export function onHangUp({ signal }: Request, leave: () => void): () => void {
+/** @hono/node-server does not abort the signal of a pipelined request, so its socket is watched instead. */
+export function onHangUp(request: Request, info: ServerInfo | undefined, leave: () => void): () => void {
+  const { incoming } = unwrapped(info);
+  if (incoming?.socket && "once" in incoming.socket) return onClose(incoming as AnyRequest, leave);
+  const { signal } = request;
   signal.addEventListener("abort", leave);
   return () => signal.removeEventListener("abort", leave);
 }
 
 /** A handler that streams its body has ended when the body has. */
-function watchBody(body: ReadableStream, ending: Ending<Response>): ReadableStream {
+function watchBody(body: ReadableStream, ended: () => void, cancelled: () => void): ReadableStream {
   const reader = body.getReader();
   let isCancelled = false;
   const source: UnderlyingSource = {
     async pull(controller) {
       const { done, value } = await reader.read().catch((error) => {
-        ending.handlerEnded();
+        ended();
         throw error;
       });
       if (isCancelled) return;
       if (!done) return controller.enqueue(value);
-      ending.handlerEnded();
+      ended();
       controller.close();
     },
     cancel(reason) {
       isCancelled = true;
-      ending.clientLeft();
+      cancelled();
       return reader.cancel(reason);
     },
   };
@@ -67,21 +72,27 @@ export async function watch<Answer>(
   ending: Ending<Response>,
   run: () => Answer | PromiseLike<Answer>,
 ): Promise<Answer | Response> {
-  // @hono/node-server makes the signal only when it is first read, and it must exist to be aborted.
-  onHangUp(request, () => ending.clientLeft());
+  const stopListening = onHangUp(request, info, () => ending.clientLeft());
+  const ended = (): void => {
+    stopListening();
+    ending.handlerEnded();
+  };
   if (hasHungUp(request, info)) ending.clientLeft();
   let answer: Answer | Response | undefined;
   let streams = false;
   try {
     answer = await run();
     if (ending.outlivesResponse && request.method !== "HEAD" && isResponse(answer) && answer.body) {
-      answer = new Response(watchBody(answer.body, ending), answer);
+      answer = new Response(
+        watchBody(answer.body, ended, () => ending.clientLeft()),
+        answer,
+      );
       streams = true;
     }
     return answer;
   } finally {
     const response = isResponse(answer) ? answer : new Response(null, { status: 500 });
     tellStatus(ending, hasHungUp(request, info) ? undefined : response.status, response);
-    if (!streams) ending.handlerEnded();
+    if (!streams) ended();
   }
 }

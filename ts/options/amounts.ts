@@ -29,6 +29,10 @@ export function readCosts(given: Given, { tiers }: Policy, charged?: PerTier): P
   const stranger = Object.keys(byUnit ?? {}).find((unit) => !units.includes(unit));
   if (stranger !== undefined)
     given.refuse(`no tier has the unit ${shown(stranger)}`, `The units are ${units.join(", ")}`);
+  // A settlement that could change nothing has left out its unit by mistake.
+  const countsRequests = tiers.some((tier) => !tier.unit && tier.algorithm !== "concurrent");
+  if (charged !== undefined && !byUnit && !countsRequests && units.length > 1)
+    given.refuse("it names no unit", `Write { ${units[1]}: 100 }`);
   const requests = byUnit ? given.part(`.${REQUESTS}`, ownField(byUnit, REQUESTS)) : given;
   const ofRequests = byUnit && requests.absent ? undefined : whole(requests, 1);
   return tiers.map(({ unit, algorithm }, place) => {
