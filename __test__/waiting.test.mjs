@@ -185,11 +185,12 @@ test("a waiter whose check is in flight at close is rejected", async (t) => {
   t.after(proxy.stop);
   const store = storeFor(t, proxy.url);
   const limiter = capOn(store);
-  await limiter.consume("k");
+  const held = await limiter.consume("k");
   proxy.hooks.reply = reply.wait;
   const rejected = assert.rejects(limiter.wait("k"), CLOSED);
   await reply.reached;
   await Promise.all([store.close(), reply.open(), rejected]);
+  await limiter.release(held);
 });
 
 test("in an outage waiters are counted here, admitted, or kept waiting, by onStoreError", async (t) => {

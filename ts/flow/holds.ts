@@ -40,11 +40,11 @@ export class Holds {
 
   static readonly #dropped = new FinalizationRegistry<() => void>((stop) => stop());
 
-  /** Takes note of how an acquire has ended. One that was answered at once was never sent to Redis. */
-  track(check: Check, decision: Decision, wasSent = true): void {
+  /** Takes note of how an acquire has ended. */
+  track(check: Check, decision: Decision): void {
     if (!decision.allowed) {
       // Redis may have taken it, and its answer been lost.
-      if (wasSent && decision.source === "outage") this.#owe(check);
+      if (decision.source === "outage") this.#owe(check);
       return;
     }
     if (this.store.closed) return;
