@@ -172,7 +172,9 @@ for (const [algorithm, burst] of [
 }
 
 test("waiters who time out one after another behind a hold add no calls to the polls", async (t) => {
-  const limiter = capOn(storeFor(t, redis.url));
+  const slow = await startProxy(redis.port, { reply: () => 10 });
+  const limiter = capOn(storeFor(t, slow.url));
+  t.after(slow.stop);
   const [held, before, start] = [await limiter.consume("k"), await calls(), performance.now()];
   await together(150, (n) => limiter.wait("k", { timeout: `${50 + 2 * n}ms` }));
   const made = (await calls()) - before;

@@ -4,7 +4,7 @@ import { clearTimeout, setTimeout } from "node:timers";
 import { closed } from "../errors.js";
 import type { Decision } from "../types.js";
 import { nextBatch } from "./batch.js";
-import { isHopeless, Obstacles } from "./obstacles.js";
+import { Obstacles } from "./obstacles.js";
 import { tiersOf, type Waiter } from "./waiter.js";
 
 export class Line {
@@ -78,7 +78,7 @@ export class Line {
       this.#room = [];
       if (result.status === "rejected") waiter.fail(result.reason);
       else if (result.value.allowed) this.#admit(waiter, result.value);
-      else if (this.#staysAfter(waiter, result.value))
+      else if (this.#learnFrom(waiter, result.value))
         longestWait = Math.max(longestWait, result.value.retryAfterMs);
     }
     // Room that was made meanwhile may come in time for all but those whose time is up.
@@ -93,11 +93,11 @@ export class Line {
     waiter.finish(decision);
   }
 
-  #staysAfter(waiter: Waiter, refusal: Decision): boolean {
+  /** Says whether the refusal holds up others. It does even if this waiter's time is up, or each would be tried. */
+  #learnFrom(waiter: Waiter, refusal: Decision): boolean {
     if (!this.waiters.has(waiter)) return false;
-    const isFinal = this.#wakes.length === 0 || waiter.deadline <= performance.now();
     if (waiter.counter.store.closed) waiter.fail(closed());
-    else if (isFinal && isHopeless(waiter, refusal)) waiter.finish(refusal);
+    else if (refusal.retryAfterMs === Number.POSITIVE_INFINITY) waiter.finish(refusal);
     else this.#obstacles.add(waiter, refusal);
     return this.waiters.has(waiter);
   }

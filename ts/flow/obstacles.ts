@@ -112,12 +112,6 @@ export class Obstacles {
   }
 }
 
-/** Whether a waiter's own refusal shows that it cannot be admitted in time. */
-export function isHopeless(waiter: Waiter, refusal: Decision): boolean {
-  if (refusal.retryAfterMs === Number.POSITIVE_INFINITY) return true;
-  return [...obstaclesIn(refusal, waiter).values()].some(({ standsUntil }) => waiter.deadline <= standsUntil);
-}
-
 function firstBehind(name: string, line: Iterable<Waiter>): Waiter | undefined {
   for (const waiter of line) if (name === WHOLE || waiter.parts.includes(name)) return waiter;
   return undefined;
