@@ -139,6 +139,21 @@ impl Request {
         Self { ticket, limiter, id, client: Client::new(), command, hold: 0, parts: None }
     }
 
+    /// As `clone_from`, which a small vector does one item at a time.
+    #[inline]
+    pub fn copy_from(&mut self, other: &Self) {
+        (self.ticket, self.id, self.hold) = (other.ticket, other.id, other.hold);
+        if !Arc::ptr_eq(&self.limiter, &other.limiter) {
+            self.limiter = other.limiter.clone();
+        }
+        if self.command != other.command {
+            self.command = other.command.clone();
+        }
+        self.client.clear();
+        self.client.insert_from_slice(0, &other.client);
+        self.parts.clone_from(&other.parts);
+    }
+
     pub fn part(&self, place: usize) -> Option<&Part> {
         self.parts.as_ref()?.get(place)?.as_ref()
     }

@@ -40,6 +40,18 @@ pub struct Priority {
 
 impl Priority {
     pub const LOWEST: Self = Self { standing: Standing::Under, used: 0 };
+
+    /// Of a client who was admitted, and has now used this much of a budget.
+    #[inline]
+    pub fn admitted(used: u64, budget: u64) -> Self {
+        match used >= budget {
+            true => Self { standing: Standing::Spent, used: u8::MAX },
+            false => Self {
+                standing: Standing::Under,
+                used: (used as i64 as f32 / budget as i64 as f32 * 254.0) as u8,
+            },
+        }
+    }
 }
 
 pub trait Entry {

@@ -4,7 +4,10 @@ import { native } from "./native.js";
 import { Receipt, Refills } from "./receipt.js";
 import type { Decision, Tier, TierMarks } from "./types.js";
 
-export const { Acquire, Peek, Settle, Block, Reset, Renew, Release } = native.CommandCode;
+// Exported apart, since a constant that is declared with `export` is looked up on each use.
+const { Acquire, Peek, Settle, Block, Reset, Renew, Release } = native.CommandCode;
+
+export { Acquire, Block, Peek, Release, Renew, Reset, Settle };
 export const Form = {
   text: native.KeyForm.Text,
   address: native.KeyForm.Address,

@@ -3,8 +3,8 @@
 use super::scanner::Clearing;
 use super::wire::{self, HAS_EVENTS, HAS_LEASES, HAS_PENDING, MORE_ANSWERS};
 use super::{bare, from_json};
-use crate::clock::{self, Millis};
-use crate::command::{Limiter, OnStoreError};
+use crate::clock::{self, Micros, Millis};
+use crate::command::{Command, Limiter, OnStoreError, Request};
 use crate::engine::Engine;
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
@@ -43,7 +43,8 @@ pub struct Channel(Rc<RefCell<Option<State>>>);
 
 struct State {
     engine: Engine<wire::Writer>,
-    limiters: Slab<Arc<Limiter>>,
+    /// Each with its latest request.
+    limiters: Slab<Request>,
     requests: Float64Array,
     text: Uint16Array,
     answers: Float64Array,
@@ -178,7 +179,8 @@ impl Channel {
             tells_refills,
             leases,
         };
-        Ok(self.with(|state| state.limiters.insert(Arc::new(limiter))) as u32)
+        Ok(self.with(|state| state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)))
+            as u32)
     }
 
     #[napi(catch_unwind)]
@@ -205,7 +207,7 @@ impl State {
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the request is malformed");
         let (&time, numbers) = self.requests.split_first().ok_or_else(malformed)?;
-        let now = if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
+        let now = || if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
         if numbers.first().is_some_and(|ticket| *ticket >= 0.0) {
             let mut reader = wire::Reader {
                 numbers,
@@ -213,10 +215,11 @@ impl State {
                 epoch: self.engine.answers().epoch,
                 hash_keys: self.hash_keys,
             };
-            let (request, subject) = reader.next(&self.limiters, &mut self.key).ok_or_else(malformed)?;
+            let (request, subject) = reader.next(&mut self.limiters, &mut self.key).ok_or_else(malformed)?;
+            let now = if self.engine.needs_time(request) { now() } else { Micros::ZERO };
             self.engine.submit(request, subject, now);
         } else {
-            self.engine.exchange(now);
+            self.engine.exchange(now());
         }
         self.hold_process(env, self.engine.pending() > 0)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.

@@ -28,7 +28,6 @@ use crate::key::{Id, Subject, append_wtf8};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
 use slab::Slab;
-use std::sync::Arc;
 
 #[napi]
 #[derive(Clone, Copy)]
@@ -97,15 +96,17 @@ fn whole(number: f64) -> u64 {
 }
 
 impl Reader<'_> {
-    /// `None` for numbers that are no request.
+    /// It fills in the limiter's own request, so that one which is answered at once costs no copy. `None` for numbers
+    /// that are no request.
     #[inline]
     pub fn next<'k>(
         &mut self,
-        limiters: &Slab<Arc<Limiter>>,
+        limiters: &'k mut Slab<Request>,
         key: &'k mut Vec<u8>,
-    ) -> Option<(Request, Subject<'k>)> {
+    ) -> Option<(&'k mut Request, Subject<'k>)> {
         let [ticket, limiter, code, hold, form, length] = self.take()?;
-        let limiter = limiters.get(limiter as usize)?.clone();
+        let request = limiters.get_mut(limiter as usize)?;
+        let limiter = &*request.limiter;
         key.clear();
         append_wtf8(key, self.text.split_off(..length as usize)?);
         let subject = match FORMS.get(form as usize)? {
@@ -117,18 +118,18 @@ impl Reader<'_> {
         let command = match COMMANDS.get(code as usize)? {
             CommandCode::Acquire => {
                 let on_refusal = if self.take()? == [1] { OnRefusal::Lock } else { OnRefusal::Nothing };
-                Command::Acquire(self.tiers(&limiter, claim)?, on_refusal)
+                Command::Acquire(self.tiers(limiter, claim)?, on_refusal)
             }
-            CommandCode::Peek => Command::Peek(self.tiers(&limiter, claim)?),
+            CommandCode::Peek => Command::Peek(self.tiers(limiter, claim)?),
             CommandCode::Block => {
-                Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(&limiter, claim)? }
+                Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(limiter, claim)? }
             }
             CommandCode::Reset => Command::Reset { number: self.take::<1>()?[0] },
             CommandCode::Renew => Command::Renew,
             CommandCode::Release => Command::Release,
             CommandCode::Settle => {
                 let [local, resets] = self.take()?;
-                let tiers = self.tiers(&limiter, |[units, ends, cost, max]| {
+                let tiers = self.tiers(limiter, |[units, ends, cost, max]| {
                     (Charge { units, ends: Millis(ends) }, Claim { cost, max })
                 })?;
                 let (charges, claims) = tiers.into_iter().unzip();
@@ -138,9 +139,11 @@ impl Reader<'_> {
                 }))
             }
         };
-        let (ticket, id) = (u64::from(self.epoch) << 32 | ticket, limiter.scope.identify(subject));
-        let parts = if self.take()? == [0] { None } else { Some(self.parts(&limiter, id, subject)?) };
-        Some((Request { hold, parts, ..Request::new(ticket, limiter, id, command) }, subject))
+        let id = limiter.scope.identify(subject);
+        request.parts = if self.take()? == [0] { None } else { Some(self.parts(limiter, id, subject)?) };
+        (request.ticket, request.id, request.hold) = (u64::from(self.epoch) << 32 | ticket, id, hold);
+        request.command = command;
+        Some((request, subject))
     }
 
     /// They are text, unless the key is one that a scan found.
@@ -167,7 +170,7 @@ impl Reader<'_> {
     }
 
     /// They come in the caller's order, and are put in the scope's.
-    #[inline]
+    #[inline(always)]
     fn tiers<T: Default, const N: usize>(
         &mut self,
         limiter: &Limiter,
@@ -256,6 +259,14 @@ impl Writer {
     /// Moves as many whole answers as fit into `out`, and returns how many numbers that is.
     #[inline]
     pub fn take(&mut self, out: &mut [f64]) -> usize {
+        if self.taken == 0
+            && let Some(out) = out.get_mut(..self.numbers.len())
+        {
+            out.copy_from_slice(&self.numbers);
+            self.numbers.clear();
+            self.ends.clear();
+            return out.len();
+        }
         let whole = self.ends.partition_point(|end| end - self.taken <= out.len());
         let Some(end) = self.ends.drain(..whole).next_back() else { return 0 };
         let count = end - self.taken;

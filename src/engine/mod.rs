@@ -96,13 +96,23 @@ impl<A: Answers> Engine<A> {
         !self.leases.is_empty()
     }
 
+    /// False for a check that can only wait for the next `exchange`. Any `now` will do for it, which saves reading a
+    /// clock.
+    #[inline]
+    pub fn needs_time(&self, request: &Request) -> bool {
+        let is_plain_check = matches!(request.command, Command::Acquire(..)) && !request.limiter.leases;
+        !(is_plain_check
+            && self.pending < MAX_PENDING
+            && self.backup.as_ref().is_some_and(|backup| backup.refusals.is_empty()))
+    }
+
     /// Answers the request within the call if it can. Otherwise it waits for the next `exchange`.
     #[inline]
-    pub fn submit(&mut self, mut request: Request, subject: Subject, now: Micros) {
+    pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Micros) {
         match &request.command {
             Command::Acquire(claims, _) => {
                 if request.limiter.leases
-                    && self.leases.admit(&request, claims, self.resets.latest, now, &mut self.out)
+                    && self.leases.admit(request, claims, self.resets.latest, now, &mut self.out)
                 {
                     return self.keep_up(now);
                 }
@@ -111,8 +121,8 @@ impl<A: Answers> Engine<A> {
                 if matches!(command, Command::Reset { .. } | Command::Block { .. }) {
                     self.leases.end(request.id);
                 }
-                if self.resets.voids(&mut request, now.millis()) {
-                    return self.out.answers.changed(&request, false);
+                if self.resets.voids(request, now.millis()) {
+                    return self.out.answers.changed(request, false);
                 }
             }
         }
@@ -120,15 +130,15 @@ impl<A: Answers> Engine<A> {
             self.store.submit(request, now, &mut |finished| self.out.finish(finished, now));
             return self.keep_up(now);
         };
-        if backup.answer_early(&request, now, &mut self.out) {
+        if backup.answer_early(request, now, &mut self.out) {
             return self.keep_up(now);
         }
         if self.pending >= MAX_PENDING {
-            return backup.stand_in(&request, Failure::Overload, now, &mut self.out);
+            return backup.stand_in(request, Failure::Overload, now, &mut self.out);
         }
         request.client = self.store.client(request.id, subject);
         if request.limiter.leases && matches!(request.command, Command::Acquire(..)) {
-            self.leases.notice(&request, self.resets.latest, now);
+            self.leases.notice(request, self.resets.latest, now);
         }
         self.send(request, now);
     }
@@ -150,7 +160,7 @@ impl<A: Answers> Engine<A> {
                     && !self.resets.voids(&mut request, now.millis())
                 {
                     backup.refusals.sent(&request, now);
-                    self.send(request, now);
+                    self.send(&request, now);
                 }
             }
             self.store.exchange(now, &mut self.events, &mut |finished| {
@@ -167,7 +177,7 @@ impl<A: Answers> Engine<A> {
     }
 
     #[inline]
-    fn send(&mut self, request: Request, now: Micros) {
+    fn send(&mut self, request: &Request, now: Micros) {
         self.pending += 1;
         self.store.submit(request, now, &mut |finished| {
             self.pending -= 1;

@@ -113,6 +113,11 @@ impl Refusals {
         Self { table: Table::new(CAPACITY), freeing: HashMap::new() }
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.table.len() == 0
+    }
+
     pub fn forget(&mut self) {
         self.table = Table::new(CAPACITY);
     }
@@ -120,6 +125,9 @@ impl Refusals {
     /// Hands `refuse` a reading that refuses this check, if a trusted one does.
     #[inline]
     pub fn recent(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
+        if self.is_empty() {
+            return false;
+        }
         let look = |known: &mut Refusal| {
             (known.refuses_exactly(request) && known.is_trusted(now)).then(|| refuse(&known.reading))
         };

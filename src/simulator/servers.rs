@@ -47,7 +47,7 @@ pub struct Call {
 impl From<&Job> for Call {
     fn from(job: &Job) -> Self {
         Self {
-            request: job.request.clone(),
+            request: (*job.request).clone(),
             weight: job.weight,
             bucket_time: job.bucket_time,
             asking: job.asking,

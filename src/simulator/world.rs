@@ -34,8 +34,8 @@ impl Store for Simulated {
         subject.client(false)
     }
 
-    fn submit(&mut self, request: Request, _: Micros, _: &mut dyn FnMut(Finished)) {
-        self.0.borrow_mut().submit(request);
+    fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
+        self.0.borrow_mut().submit(Box::new(request.clone()));
         self.1.set(true);
     }
 
@@ -163,11 +163,11 @@ impl World {
 
     pub fn ask_as(&mut self, process: usize, client: &str, request: Request) -> usize {
         let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
-        let request = Request { ticket: ticket as u64, ..request };
+        let mut request = Request { client: Client::new(), ticket: ticket as u64, ..request };
         self.oracle.asked(process, &request, self.now, self.now + self.settings.timing.timeout);
         let process = &mut self.processes[process];
         process.dispatcher.borrow_mut().advance(self.now);
-        process.engine.submit(request, subject, self.now);
+        process.engine.submit(&mut request, subject, self.now);
         process.timer = Some(self.now);
         // What is answered within the call is judged at that time, even if the process stalls next.
         process

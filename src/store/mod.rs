@@ -21,7 +21,7 @@ pub trait Store {
 
     /// Finishes a request within the call, or holds it for the next `exchange`. One client's requests are sent in this
     /// order.
-    fn submit(&mut self, request: Request, now: Micros, finish: &mut dyn FnMut(Finished));
+    fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished));
 
     /// Starts on what was submitted, and hands over all that has finished or happened since the last exchange.
     /// Every request finishes exactly once.

@@ -13,6 +13,8 @@ const RETRY_MS = 250;
 const MOST_OWED = 100_000;
 /** Few enough that live checks are not crowded out when Redis comes back. */
 const PAID_AT_ONCE = 256;
+/** Only the first refusals of an outage were in flight when it began. Later ones were never sent. */
+const MOST_IN_DOUBT = 1000;
 
 /** Two processes' ids meet only if they start within a lifetime's count of each other, and on one key at one time. */
 let lastId = Math.floor(Math.random() * 2 ** 52);
@@ -44,7 +46,7 @@ export class Holds {
   track(check: Check, decision: Decision): void {
     if (!decision.allowed) {
       // Redis may have taken it, and its answer been lost.
-      if (decision.source === "outage") this.#owe(check);
+      if (decision.source === "outage" && this.#owed.size < MOST_IN_DOUBT) this.#owe(check);
       return;
     }
     if (this.store.closed) return;

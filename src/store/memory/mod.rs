@@ -6,10 +6,10 @@ use super::{Event, Finished, LocalStore, Store};
 use crate::algorithm::fixed_window::Counter;
 use crate::algorithm::{Meter, Usage};
 use crate::clock::{Micros, Millis};
-use crate::command::{Reply, Request};
+use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
 use crate::key::Id;
-use crate::policy::Policy;
+use crate::policy::{Claim, Policy};
 use crate::stats::Traffic;
 use crate::table::{Entry, Priority, Table};
 use record::Record;
@@ -104,10 +104,8 @@ impl Memory {
 
 impl Store for Memory {
     #[inline]
-    fn submit(&mut self, request: Request, now: Micros, finish: &mut dyn FnMut(Finished)) {
-        self.apply(&request, now.millis(), |reply| {
-            finish(Finished { request: &request, outcome: Ok(reply), at: now })
-        });
+    fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished)) {
+        self.apply(request, now.millis(), |reply| finish(Finished { request, outcome: Ok(reply), at: now }));
     }
 
     fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, _: &mut dyn FnMut(Finished)) {
@@ -141,6 +139,11 @@ impl LocalStore for Memory {
     }
 }
 
+#[inline]
+fn is_plain_admission(request: &Request, count: u64) -> bool {
+    matches!(&request.command, Command::Acquire(claims, _) if claims[0].max > 0 && count + claims[0].cost <= claims[0].max)
+}
+
 impl Slot {
     const EMPTY: Self = Self::Counter { priority: Priority::LOWEST, expires: [0; 6], count: 0 };
 
@@ -159,6 +162,15 @@ impl Slot {
         let live = self.expires() > now;
         match self {
             Self::Record(record) => reply(record.run(request, now)),
+            // The common case, as plain.lua is in Redis. The general one below gives the same at twice the cost.
+            Self::Counter { priority, count, .. } if live && is_plain_admission(request, *count) => {
+                let Claim { cost, max } = request.command.claims()[0];
+                *count += cost;
+                *priority = Priority::admitted(*count, max);
+                (scratch.reading.at, scratch.reading.usage[0]) =
+                    (now, Usage::Fixed(Counter { count: *count }));
+                reply(Reply::Acquire { admitted: true, reading: &scratch.reading });
+            }
             Self::Counter { priority, expires, count } => {
                 (scratch.reading.at, scratch.priority) = (now, *priority);
                 scratch.reading.usage[0] = Usage::Fixed(Counter { count: if live { *count } else { 0 } });

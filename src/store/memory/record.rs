@@ -187,17 +187,13 @@ impl Record {
     /// Sets what a full store would lose by forgetting this client.
     #[inline]
     fn rank(&mut self, policy: &Policy, claims: &[Claim], admitted: bool) {
-        let share = |(usage, terms): (&Usage, Terms)| {
-            (usage.used(terms.window, self.reading.at).min(terms.capacity) * 255 / terms.capacity.max(1))
-                as u8
+        let of_tier = |(usage, terms): (&Usage, Terms)| {
+            Priority::admitted(usage.used(terms.window, self.reading.at), terms.capacity)
         };
-        let used = self.reading.tiers(policy, claims).map(share).max().unwrap_or(0);
-        let standing = match (admitted, used) {
-            (false, _) if self.lock.blocked && self.reading.is_locked() => Standing::Blocked,
-            (false, _) => Standing::Refused,
-            (true, u8::MAX) => Standing::Spent,
-            (true, _) => Standing::Under,
-        };
-        self.priority = Priority { standing, used };
+        self.priority = self.reading.tiers(policy, claims).map(of_tier).max().unwrap_or(Priority::LOWEST);
+        if !admitted {
+            let is_blocked = self.lock.blocked && self.reading.is_locked();
+            self.priority.standing = if is_blocked { Standing::Blocked } else { Standing::Refused };
+        }
     }
 }

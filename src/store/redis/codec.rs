@@ -113,7 +113,7 @@ impl Encoder {
         call.arg(anchor);
         let mut place = first;
         for run in entries.chunk_by(|a, b| a.is_like(b)) {
-            let request @ Request { limiter, command, .. } = &run[0].request;
+            let request @ Request { limiter, command, .. } = &*run[0].request;
             if !decoder.runs.last().is_some_and(|last| Arc::ptr_eq(&last.1, limiter) && last.2 == *command) {
                 decoder.runs.push((place, limiter.clone(), command.clone()));
             }

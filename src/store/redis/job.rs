@@ -19,7 +19,7 @@ const DEAREST_MERGED: u64 = u32::MAX as u64;
 pub type JobId = Index<Job>;
 
 pub struct Job {
-    pub request: Request,
+    pub request: Box<Request>,
     pub since: Micros,
     /// Roughly how long Redis takes over it, in plain fixed-window checks.
     pub weight: u64,
@@ -62,7 +62,7 @@ pub struct Response {
 }
 
 pub struct Outcome {
-    pub request: Request,
+    pub request: Box<Request>,
     pub result: Result<Reply, Failure>,
     pub at: Micros,
 }
@@ -84,7 +84,7 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn add(&mut self, request: Request, since: Micros) -> JobId {
+    pub fn add(&mut self, request: Box<Request>, since: Micros) -> JobId {
         let (weight, bucket_time) = (weight(&request), Millis::ZERO);
         self.pending.push_back(Job {
             request,

@@ -37,6 +37,10 @@ use std::task::Poll;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
+const MAX_SPARE: usize = 4096;
+
+type Requests = Vec<Box<Request>>;
+
 /// The runtime of the process's one I/O thread, which starts with the first Redis store.
 fn runtime() -> io::Result<Handle> {
     static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
@@ -57,12 +61,14 @@ pub struct Redis {
     /// Set under the lock, and read without it.
     has_output: Arc<AtomicBool>,
     hash_keys: bool,
-    submitted: Vec<Request>,
+    submitted: Requests,
+    /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
+    spare: Requests,
     finished: Vec<Outcome>,
     _task: AbortOnDropHandle<()>,
 }
 
-fn drive(driver: &mut Driver, requests: &mut Vec<Request>, now: Micros) {
+fn drive(driver: &mut Driver, requests: &mut Requests, now: Micros) {
     let turn = || {
         driver.dispatcher.advance(now);
         requests.drain(..).for_each(|request| driver.dispatcher.submit(request));
@@ -96,6 +102,7 @@ impl Redis {
             has_output,
             hash_keys,
             submitted: Vec::new(),
+            spare: Vec::new(),
             finished: Vec::new(),
             _task: AbortOnDropHandle::new(task),
         })
@@ -111,8 +118,12 @@ impl Store for Redis {
         }
     }
 
-    fn submit(&mut self, request: Request, _: Micros, _: &mut dyn FnMut(Finished)) {
-        self.submitted.push(request);
+    fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
+        let spare = self.spare.pop().map(|mut spare| {
+            spare.copy_from(request);
+            spare
+        });
+        self.submitted.push(spare.unwrap_or_else(|| Box::new(request.clone())));
     }
 
     fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
@@ -125,7 +136,9 @@ impl Store for Redis {
         driver.dispatcher.take_output(&mut self.finished, events);
         self.has_output.store(false, Relaxed);
         drop(driver);
-        self.finished.drain(..).for_each(|outcome| finish(outcome.lend()));
+        self.finished.iter().for_each(|outcome| finish(outcome.lend()));
+        self.spare.extend(self.finished.drain(..).map(|outcome| outcome.request));
+        self.spare.truncate(MAX_SPARE);
     }
 
     fn has_news(&self) -> bool {

@@ -49,7 +49,7 @@ impl Lua {
 
     pub fn run(&self, request: &Request, times: usize, now: Millis) -> Vec<Reply> {
         let (mut jobs, mut encoder) = (Jobs::default(), Encoder::default());
-        let ids = (0..times).map(|_| jobs.add(request.clone(), Micros::ZERO)).collect();
+        let ids = (0..times).map(|_| jobs.add(Box::new(request.clone()), Micros::ZERO)).collect();
         jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
         let batch = Batch { jobs: ids, repeats: vec![times as u8], ..Batch::default() };
         let (commands, decoder) = encoder.encode(&batch, &jobs, "rl", false);

@@ -112,7 +112,7 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub fn submit(&mut self, request: Request) {
+    pub fn submit(&mut self, request: Box<Request>) {
         let id = self.jobs.add(request, self.now);
         self.route(id);
     }
