@@ -76,6 +76,22 @@ test("leased and unleased processes on each runtime use up one budget, and no mo
   assert.equal(await redis.total("*shared~*"), admitted);
 });
 
+test("a process's own share refuses and locks out nobody, and one that has not left yet dies with a reset", async (t) => {
+  const limiter = limiterOn(storeFor(t, redis.url), { max: 200, lease: true, lockout: "1h" });
+  assert((await together(200, () => limiter.consume("a"))).every((decision) => decision.allowed));
+  assert.equal((await limiter.consume("a")).allowed, false);
+  await Promise.all([together(12, () => limiter.consume("b")), limiter.reset("b")]);
+  assert.equal((await limiter.peek("b")).remaining, 200);
+});
+
+test("what the next middleware throws is a rejection, when the answer was ready at once too", async () => {
+  const limit = rateLimit({ name: freshName(), window: LONG, max: 5, headers: false, store: memoryStore() });
+  await assert.rejects(
+    limit({ socket: { remoteAddress: "1.1.1.1" }, headers: {} }, {}, () => assert.fail("thrown")),
+    /thrown/,
+  );
+});
+
 test("a lease keeps no process alive", async () => {
   const { result } = await script(`
     const limiter = createLimiter({ name: "idle", window: "${LONG}", max: 1e9, lease: true, store: redisStore({ url: "${redis.url}", timeout: "20s" }) });

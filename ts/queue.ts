@@ -88,18 +88,20 @@ export class Queue {
   /** It never throws. */
   push(request: Request): Maybe<Answer> {
     const ticket = this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
+    let answer: Maybe<Answer> | undefined;
     try {
       // The clock is the user's function, which may itself use the wire.
       const time = this.clock === undefined ? -1 : this.clock();
       wire.write(ticket, request);
       wire.swap(this.#cross, time);
       const isAnswered = wire.takeTicket(ticket);
-      const answer = isAnswered ? wire.read(request) : this.#promise(ticket, request);
+      answer = isAnswered ? wire.read(request) : this.#promise(ticket, request);
       this.#drain(time);
       if (!isAnswered) this.#batch();
       return answer;
     } catch (error) {
-      return this.#rejectAll(error);
+      const failure = this.#rejectAll(error);
+      return answer ?? failure;
     }
   }
 

@@ -139,7 +139,8 @@ class Wire {
   swap(cross: () => void, time: number): void {
     this.requests[0] = time;
     this.#position = 1;
-    this.#last = 0;
+    // A closed channel writes nothing.
+    this.#last = this.answers[0] = 0;
     cross();
     this.flags = (this.answers[0] as number) | 0;
     this.#last = this.flags & (MORE_ANSWERS - 1);

@@ -27,6 +27,7 @@ const RENEWED_AFTER: Micros = Micros(600_000);
 const LASTS_FOR: Micros = Micros(500_000);
 /// How often `sweep` must be called while there are leases.
 pub const SWEEP_EVERY: Micros = Micros(200_000);
+const SHORTEST_PAUSE: Micros = Micros(500);
 /// In checks. A smaller share would save too little.
 const FIRST_SHARE: u64 = 16;
 const SMALLEST_SHARE: u64 = 4;
@@ -65,8 +66,9 @@ struct Lease {
     /// The ticket of the share that is on its way.
     asking: Option<u64>,
     asked_at: Micros,
-    /// Units that checks have wanted since then.
+    /// Units that checks have wanted since then, and the last one's cost.
     wanted: u64,
+    cost: u64,
     used_at: Micros,
     paused_until: Micros,
 }
@@ -106,17 +108,33 @@ impl Leases {
             return false;
         }
         let cost = claims[0].cost;
-        (lease.wanted, lease.used_at) = (lease.wanted.saturating_add(cost), now);
+        (lease.cost, lease.wanted, lease.used_at) = (cost, lease.wanted.saturating_add(cost), now);
         let share = lease.share.as_mut().filter(|share| share.units >= cost && now < share.usable_until);
         let admitted = share.map(|share| share.spend(request, claims, now, out)).is_some();
-        let is_low = lease
-            .share
-            .as_ref()
-            .is_none_or(|share| share.units <= lease.size / 2 || now >= share.asked_at + RENEWED_AFTER);
+        let is_low = lease.share.as_ref().is_none_or(|share| {
+            share.units <= lease.size / 2 || now >= share.usable_until.min(share.asked_at + RENEWED_AFTER)
+        });
         if is_low && lease.asking.is_none() && now >= lease.paused_until {
             self.renew(request.id, resets, now);
         }
         admitted
+    }
+
+    /// Whether this process holds units of the key, or is about to.
+    pub fn has_units(&self, id: Id) -> bool {
+        let lease = self.table.find(id, |lease| lease.model.id == id);
+        lease.is_some_and(|lease| {
+            lease.asking.is_some() || lease.share.as_ref().is_some_and(|share| share.units > 0)
+        })
+    }
+
+    /// Takes in what Redis has said to an ordinary check.
+    pub fn learn(&mut self, request: &Request, reading: &Reading) {
+        if reading.is_locked() {
+            self.end(request.id);
+        } else if let Some(lease) = self.table.find_mut(request.id, |lease| lease.model.id == request.id) {
+            lease.room = room(&lease.model, reading);
+        }
     }
 
     /// Counts a check that goes to Redis, and starts a lease once its key is busy.
@@ -140,6 +158,7 @@ impl Leases {
             asking: None,
             asked_at: now,
             wanted: 0,
+            cost: request.command.claims()[0].cost,
             used_at: now,
             paused_until: now,
         };
@@ -153,7 +172,7 @@ impl Leases {
         let ticket = self.ticket();
         let Some(lease) = self.table.find_mut(id, |lease| lease.model.id == id) else { return };
         let claims = lease.model.command.claims();
-        let (cost, max) = (claims[0].cost.max(1), claims.iter().map(|claim| claim.max).min().unwrap_or(0));
+        let (cost, max) = (lease.cost.max(1), claims.iter().map(|claim| claim.max).min().unwrap_or(0));
         let held =
             lease.share.as_ref().filter(|share| now < share.usable_until).map_or(0, |share| share.units);
         let by_rate = lease.wanted.saturating_mul(LASTS_FOR.0) / (now - lease.asked_at).0.max(1);
@@ -162,12 +181,14 @@ impl Leases {
         (lease.asked_at, lease.wanted) = (now, 0);
         if lease.size < SMALLEST_SHARE * cost {
             // The key has slowed down, or its budget is nearly gone. It starts afresh later.
-            (lease.size, lease.room, lease.paused_until) = (0, u64::MAX, lease.next_chance(now));
+            (lease.size, lease.paused_until) = (0, lease.next_chance(now));
             return;
         }
         let claims =
             claims.iter().map(|claim| Claim { cost: lease.size.saturating_sub(held), ..*claim }).collect();
         lease.asking = Some(ticket);
+        // At a window's very end a share is of no use, and is not asked for again at once.
+        lease.paused_until = now + SHORTEST_PAUSE;
         self.asked.insert(ticket, (now, resets));
         self.outbox.push(Request {
             ticket,
@@ -187,11 +208,7 @@ impl Leases {
             lease.asking = None;
             match outcome {
                 Ok(Reply::Acquire { reading, .. }) if !reading.is_locked() => {
-                    let tiers = reading.tiers(request.policy(), request.command.claims());
-                    lease.room = tiers
-                        .map(|(usage, terms)| terms.max.saturating_sub(usage.used(terms.window, reading.at)))
-                        .min()
-                        .unwrap_or(0);
+                    lease.room = room(request, reading);
                     spare = share.take().and_then(|share| lease.replace(share));
                 }
                 Ok(_) => (spare, lease.paused_until) = (lease.share.take(), now + USABLE_FOR),
@@ -206,6 +223,10 @@ impl Leases {
     pub fn end(&mut self, id: Id) {
         if let Ok(entry) = self.table.find_entry(id, |lease| lease.model.id == id) {
             let (lease, _) = entry.remove();
+            // A share that has not left yet would be charged after the reset that ends this lease.
+            for unsent in self.outbox.extract_if(.., |request| Some(request.ticket) == lease.asking) {
+                self.asked.remove(&unsent.ticket);
+            }
             lease.share.into_iter().for_each(|share| self.give_back(&lease.model, share));
         }
     }
@@ -258,6 +279,14 @@ impl Leases {
         self.tickets = self.tickets.wrapping_add(1);
         OWN | u64::from(self.tickets)
     }
+}
+
+fn room(request: &Request, reading: &Reading) -> u64 {
+    let tiers = reading.tiers(request.policy(), request.command.claims());
+    tiers
+        .map(|(usage, terms)| terms.max.saturating_sub(usage.used(terms.window, reading.at)))
+        .min()
+        .unwrap_or(0)
 }
 
 impl Lease {

@@ -9,7 +9,7 @@ mod refusals;
 mod resets;
 
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::command::{Command, OnRefusal, Reply, Request};
 use crate::decision::Figures;
 use crate::key::Subject;
 use crate::stats::{Counts, Stats};
@@ -110,11 +110,16 @@ impl<A: Answers> Engine<A> {
     #[inline]
     pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Micros) {
         match &request.command {
+            Command::Acquire(..) if !request.limiter.leases => {}
             Command::Acquire(claims, _) => {
-                if request.limiter.leases
-                    && self.leases.admit(request, claims, self.resets.latest, now, &mut self.out)
-                {
+                if self.leases.admit(request, claims, self.resets.latest, now, &mut self.out) {
                     return self.keep_up(now);
+                }
+                // A refusal that this process's own share causes must lock nobody out.
+                if let Command::Acquire(_, on_refusal) = &mut request.command
+                    && self.leases.has_units(request.id)
+                {
+                    *on_refusal = OnRefusal::Nothing;
                 }
             }
             command => {
@@ -165,7 +170,7 @@ impl<A: Answers> Engine<A> {
             }
             self.store.exchange(now, &mut self.events, &mut |finished| {
                 self.pending -= 1;
-                finish(finished, &mut self.backup, &mut self.leases, now, &mut self.out);
+                finish(finished, &mut self.backup, &mut self.leases, self.resets.latest, now, &mut self.out);
             });
             if self.leases.outbox.is_empty() {
                 break;
@@ -181,7 +186,7 @@ impl<A: Answers> Engine<A> {
         self.pending += 1;
         self.store.submit(request, now, &mut |finished| {
             self.pending -= 1;
-            finish(finished, &mut self.backup, &mut self.leases, now, &mut self.out);
+            finish(finished, &mut self.backup, &mut self.leases, self.resets.latest, now, &mut self.out);
         });
     }
 
@@ -219,6 +224,7 @@ fn finish(
     finished: Finished,
     backup: &mut Option<Backup>,
     leases: &mut Leases,
+    resets: u64,
     now: Micros,
     out: &mut Output<impl Answers>,
 ) {
@@ -231,10 +237,17 @@ fn finish(
             _ => backup.refusals.failed(request),
         };
     }
-    if let Ok(Reply::Acquire { reading, .. } | Reply::Peek { reading, .. }) = finished.outcome
-        && reading.is_locked()
+    if let Ok(Reply::Acquire { admitted, reading }) = finished.outcome
+        && !leases.is_empty()
     {
-        leases.end(request.id);
+        leases.learn(request, reading);
+        // A share may have come while the check was out, with the very units that Redis lacked.
+        if !admitted
+            && request.limiter.leases
+            && leases.admit(request, request.command.claims(), resets, now, out)
+        {
+            return;
+        }
     }
     backup.finish(finished, now, out);
 }

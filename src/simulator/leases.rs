@@ -115,3 +115,19 @@ fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND).0, 5000);
 }
+
+#[test]
+fn leasing_goes_on_when_a_window_turns_and_after_one_dear_check() {
+    let (mut world, leased) = (world(1), leasing("200ms"));
+    for _ in 0..10 {
+        world.ask(
+            0,
+            &leased,
+            "key",
+            Command::Acquire([Claim { cost: 1 << 36, max: 1 << 40 }][..].into(), OnRefusal::Lock),
+        );
+    }
+    load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
+    let (admitted, by_lease) = load(&mut world, &[(0, &leased)], 1 << 40, SECOND * 2);
+    assert!(by_lease * 100 > admitted * 97, "{by_lease} of {admitted}");
+}

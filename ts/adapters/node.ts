@@ -93,10 +93,16 @@ export function rateLimit<Req extends AnyRequest = IncomingMessage, Res extends 
   }
   return (req, res, next) => {
     const verdict = mount.judge(req);
-    if (!(verdict instanceof Promise)) return act(req, res, next, verdict) ?? DONE;
-    return verdict.then(
-      (verdict) => act(req, res, next, verdict),
-      (error) => fail(res, next, error),
-    );
+    if (verdict instanceof Promise)
+      return verdict.then(
+        (verdict) => act(req, res, next, verdict),
+        (error) => fail(res, next, error),
+      );
+    // What `next` throws is a rejection, whether or not the verdict was ready at once.
+    try {
+      return act(req, res, next, verdict) ?? DONE;
+    } catch (error) {
+      return Promise.reject(error);
+    }
   };
 }
