@@ -13,4 +13,4 @@ run("node", ["scripts/build.mjs"]);
 run(env.TEST_REDIS_SERVER, ["--version"]);
 if (chosen.length === 0) run("cargo", ["test", "--locked"], env);
 const files = chosen.length > 0 ? chosen : all.map((name) => `__test__/${name}`);
-run("node", ["--test", "--test-reporter=spec", "--test-concurrency=1", ...files], env);
+run("node", ["--test", "--test-reporter=spec", "--test-concurrency=2", ...files], env);

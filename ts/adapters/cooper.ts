@@ -4,7 +4,6 @@ import { HIDDEN_SOCKET } from "../http/address.js";
 import type { Admission } from "../http/admission.js";
 import { Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
-import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
@@ -161,9 +160,10 @@ class Passage {
     const { gate, req } = this;
     const { handler, limit } = gate.options;
     const refuse = (): unknown =>
-      andThen(gate.message(req, decision, textOf), (text) =>
+      // In a later job: to reject a promise that has no handler yet starts the runtime's costly tracking.
+      Promise.resolve(gate.message(req, decision, textOf)).then((text) =>
         this.reject(refusalError(host, retryAfter(decision, limit), text)),
-      );
+      ).catch(this.reject);
     if (handler === undefined) return void refuse();
     (async () => handler(gate.view(req), decision))().then(
       (result) => (result === undefined ? refuse() : this.resolve(result)),
