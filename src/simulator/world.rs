@@ -23,6 +23,8 @@ use std::sync::Arc;
 const START: Micros = Micros(1_790_000_000_000_000);
 /// A fault excuses an outage for this long after its end: an attempt to connect may have begun under it.
 const EXCUSED_FOR: Micros = Micros(2_000_000);
+/// How late a timer may fire, as in tokio.
+const TIMER_SLOP: Micros = Micros(1000);
 const EVENTS_PRINTED: usize = 300;
 
 /// The Redis store, with the world as its driver.
@@ -224,7 +226,8 @@ impl World {
         let process = &mut self.processes[index];
         if self.now >= process.stalled_until {
             (process.stalled_until, process.stalled_for) = (self.now + span, process.stalled_for + span);
-            self.oracle.stalled(index, span + self.settings.timing.margin);
+            // A timer that was late already makes the stall look that much longer.
+            self.oracle.stalled(index, TIMER_SLOP + span + self.settings.timing.margin);
         }
     }
 
@@ -348,7 +351,7 @@ impl World {
         drop(dispatcher);
         let process = &mut self.processes[index];
         // Real timers are up to a millisecond late.
-        process.timer = deadline.map(|due| due + Micros(self.rng.u64(..1000)));
+        process.timer = deadline.map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
         process.submitted.set(false);
         process.engine.exchange(self.now);
         let sweep = process.engine.has_leases().then(|| self.now + SWEEP_EVERY);
