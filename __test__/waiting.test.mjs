@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { getEventListeners } from "node:events";
 import { after, describe, test } from "node:test";
+import timers from "node:timers";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import {
   admitted,
@@ -170,6 +171,16 @@ for (const [algorithm, burst] of [
     assert(made <= 45, `${made} calls`);
   });
 }
+
+test("a waiter sleeps a round trip less than its wait, so that a full bucket does not idle", async (t) => {
+  const slow = await startProxy(redis.port, { reply: () => 200 });
+  const limiter = limiterOn(storeFor(t, slow.url), { window: "1s", max: 1, algorithm: "token-bucket" });
+  t.after(slow.stop);
+  const timer = t.mock.method(timers, "setTimeout");
+  assert.equal(admitted(await together(2, () => limiter.wait("k"))), 2);
+  const longest = Math.max(...timer.mock.calls.map((call) => call.arguments[1]));
+  assert(longest > 0 && longest <= 802, `it slept ${longest} ms`);
+});
 
 test("waiters who time out one after another behind a hold add no calls to the polls", async (t) => {
   const slow = await startProxy(redis.port, { reply: () => 10 });

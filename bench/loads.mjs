@@ -133,7 +133,14 @@ export const loads = {
     title: "Waiting, 50 a second",
     callers: 25,
     rate: 50,
-    run: ["ours, fixed window", "bottleneck, reservoir", "ours, token bucket of 1", "bottleneck, minTime"],
+    run: [
+      "ours, fixed window",
+      "ours, sliding window",
+      "ours, sliding log",
+      "bottleneck, reservoir",
+      "ours, token bucket of 1",
+      "bottleneck, minTime",
+    ],
   },
   holds: {
     shared: true,

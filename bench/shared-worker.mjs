@@ -44,6 +44,8 @@ async function semaphore() {
 
 const contenders = {
   "ours, fixed window": () => ours({ window: "1s", max: load.rate }),
+  "ours, sliding window": () => ours({ window: "1s", max: load.rate, algorithm: "sliding-window" }),
+  "ours, sliding log": () => ours({ window: "1s", max: load.rate, algorithm: "sliding-log" }),
   "ours, token bucket of 1": () =>
     ours({ window: "1s", max: load.rate, algorithm: "token-bucket", burst: 1 }),
   "bottleneck, reservoir": () =>

@@ -31,11 +31,15 @@ pub enum Command {
     Release,
 }
 
-/// Whether a refusal starts the policy's lockout. It does not for a waiter, or while charges may yet be refunded.
+/// What a refusal leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnRefusal {
+    /// The policy's lockout, if it has one.
     Lock,
+    /// For a waiter, or while charges may yet be refunded.
     Nothing,
+    /// For a waiter who has slept. It leaves a round trip before its wait ends, so only the store can judge it.
+    SleepAgain,
 }
 
 /// Each command's reply, with the state that it left.

@@ -15,7 +15,10 @@ import {
   type Check,
   type Form,
   LONGEST_KEY,
+  Lock,
   NO_MARKS,
+  Nothing,
+  type OnRefusal,
   ofTier,
   type Parts,
   Peek,
@@ -108,9 +111,8 @@ export class Counter implements Target {
     return new Counter(limit, { text, derived: false }, shadow);
   }
 
-  /** `locks` says whether a refusal may start a lockout. */
-  consume(ask: Ask, locks = true): Maybe<Decision> {
-    const decided = this.check(ask, locks);
+  consume(ask: Ask, onRefusal: OnRefusal = Lock): Maybe<Decision> {
+    const decided = this.check(ask, onRefusal);
     return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
   }
 
@@ -120,14 +122,14 @@ export class Counter implements Target {
   }
 
   /** An acquire that is not published. */
-  check(ask: Ask, locks: boolean): Maybe<Decision> {
-    const check = this.#request(Acquire, ask, locks, this.#holds ? nextHoldId() : 0);
+  check(ask: Ask, onRefusal: OnRefusal): Maybe<Decision> {
+    const check = this.#request(Acquire, ask, onRefusal, this.#holds ? nextHoldId() : 0);
     const decided = this.#send<Decision>(check);
     return this.#holds ? this.#tracked(decided, check) : decided;
   }
 
   peek(ask: Ask): Maybe<Decision> {
-    return this.#send(this.#request(Peek, ask, false, 0));
+    return this.#send(this.#request(Peek, ask, Nothing, 0));
   }
 
   block(form: Form, key: string, span: number, max: readonly number[]): Maybe<boolean> {
@@ -173,11 +175,24 @@ export class Counter implements Target {
   #request(
     command: Check["command"],
     { form, key, cost, max, parts }: Ask,
-    locks: boolean,
+    onRefusal: OnRefusal,
     hold: number,
   ): Check {
     const { resets } = this.store.queue;
-    return { command, target: this, form, key, parts, hold, cost, max, locks, resets, ends: 0, local: false };
+    return {
+      command,
+      target: this,
+      form,
+      key,
+      parts,
+      hold,
+      cost,
+      max,
+      onRefusal,
+      resets,
+      ends: 0,
+      local: false,
+    };
   }
 
   /** Waiters try at once, since their checks leave after this request. */

@@ -1,13 +1,16 @@
 // Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
-import type { CommandCode, KeyForm } from "../native/binding.js";
+import type { CommandCode, KeyForm, OnRefusalCode } from "../native/binding.js";
 import { native } from "./native.js";
 import { Receipt, Refills } from "./receipt.js";
 import type { Decision, Tier, TierMarks } from "./types.js";
 
 // Exported apart, since a constant that is declared with `export` is looked up on each use.
 const { Acquire, Peek, Settle, Block, Reset, Renew, Release } = native.CommandCode;
+const { Lock, Nothing, SleepAgain } = native.OnRefusalCode;
 
-export { Acquire, Block, Peek, Release, Renew, Reset, Settle };
+export { Acquire, Block, Lock, Nothing, Peek, Release, Renew, Reset, Settle, SleepAgain };
+/** src/command.rs says what each means. */
+export type OnRefusal = OnRefusalCode;
 export const Form = {
   text: native.KeyForm.Text,
   address: native.KeyForm.Address,
@@ -59,8 +62,7 @@ export interface Check extends About {
   readonly command: CommandCode.Acquire | CommandCode.Peek;
   readonly cost: PerTier;
   readonly max: readonly number[];
-  /** Whether a refusal may start a lockout. */
-  readonly locks: boolean;
+  readonly onRefusal: OnRefusal;
   /** How many resets the store had been asked for before it. */
   readonly resets: number;
   /** When the charge would leave each tier by itself, on the store's clock. */
@@ -102,32 +104,46 @@ class Wire {
   /** What Rust said beside its last answers. */
   flags = 0;
 
+  /** It is kept short, so that V8 inlines it. */
   write(ticket: number, request: Request): void {
     const { requests } = this;
-    const { key, target, parts } = request;
+    const { key, parts } = request;
     requests[1] = ticket;
-    requests[2] = target.index;
+    requests[2] = request.target.index;
     requests[3] = request.command;
     requests[4] = request.hold;
     requests[5] = request.form;
     requests[6] = key.length;
-    let at = 7;
-    if (request.command === Acquire || request.command === Peek) {
-      if (request.command === Acquire) requests[at++] = request.locks ? 1 : 0;
-      for (let tier = 0; tier < target.tierCount; tier++) {
-        requests[at++] = ofTier(request.cost, tier);
-        requests[at++] = request.max[tier] as number;
-      }
-    } else {
-      for (const number of fieldsOf(request)) requests[at++] = number;
+    const isCheck = request.command === Acquire || request.command === Peek;
+    const end = isCheck ? this.#writeCheck(request, 7) : this.#writeNumbers(fieldsOf(request), 7);
+    requests[end] = parts === undefined ? 0 : 1;
+    this.#writeText(key, 0);
+    if (parts !== undefined) this.#writeParts(parts, end + 1, key.length);
+  }
+
+  /** Like the other writers, it returns where it ended. */
+  #writeCheck({ command, onRefusal, cost, max }: Check, start: number): number {
+    const { requests } = this;
+    let at = start;
+    if (command === Acquire) requests[at++] = onRefusal;
+    for (let tier = 0; tier < max.length; tier++) {
+      requests[at++] = ofTier(cost, tier);
+      requests[at++] = max[tier] as number;
     }
-    requests[at++] = parts === undefined ? 0 : 1;
-    let units = this.#writeText(key, 0);
-    if (parts === undefined) return;
-    for (const part of parts) {
-      requests[at++] = part?.length ?? -1;
-      units = this.#writeText(part ?? "", units);
-    }
+    return at;
+  }
+
+  #writeNumbers(numbers: number[], start: number): number {
+    this.requests.set(numbers, start);
+    return start + numbers.length;
+  }
+
+  #writeParts(parts: NonNullable<Parts>, start: number, firstUnit: number): void {
+    this.#writeNumbers(
+      parts.map((part) => part?.length ?? -1),
+      start,
+    );
+    this.#writeText(parts.join(""), firstUnit);
   }
 
   /** Asks for an exchange with the store, in place of a request. */

@@ -5,7 +5,7 @@
 //!
 //! | Command        | Once          | For each tier          |
 //! |----------------|---------------|------------------------|
-//! | acquire        | locks         | cost, max              |
+//! | acquire        | on refusal    | cost, max              |
 //! | peek           |               | cost, max              |
 //! | block          | span          | cost, max              |
 //! | settle         | local, resets | units, ends, cost, max |
@@ -41,6 +41,13 @@ pub enum CommandCode {
     Release,
 }
 
+#[napi]
+pub enum OnRefusalCode {
+    Lock,
+    Nothing,
+    SleepAgain,
+}
+
 /// How a key is read.
 #[napi]
 #[derive(Clone, Copy)]
@@ -60,6 +67,7 @@ const COMMANDS: [CommandCode; 7] = [
     CommandCode::Renew,
     CommandCode::Release,
 ];
+const ON_REFUSAL: [OnRefusal; 3] = [OnRefusal::Lock, OnRefusal::Nothing, OnRefusal::SleepAgain];
 const FORMS: [KeyForm; 3] = [KeyForm::Text, KeyForm::Address, KeyForm::Stored];
 
 /// Flags beside the count of numbers that came back.
@@ -117,7 +125,7 @@ impl Reader<'_> {
         let claim = |[cost, max]: [u64; 2]| Claim { cost, max };
         let command = match COMMANDS.get(code as usize)? {
             CommandCode::Acquire => {
-                let on_refusal = if self.take()? == [1] { OnRefusal::Lock } else { OnRefusal::Nothing };
+                let on_refusal = *ON_REFUSAL.get(self.take::<1>()?[0] as usize)?;
                 Command::Acquire(self.tiers(limiter, claim)?, on_refusal)
             }
             CommandCode::Peek => Command::Peek(self.tiers(limiter, claim)?),

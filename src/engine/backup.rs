@@ -4,7 +4,7 @@ use super::output::Output;
 use super::refusals::Refusals;
 use super::{Answers, Source};
 use crate::clock::Micros;
-use crate::command::{Command, OnStoreError, Reply, Request};
+use crate::command::{Command, OnRefusal, OnStoreError, Reply, Request};
 use crate::decision::Reading;
 use crate::store::{Failure, Finished, LocalStore};
 
@@ -42,6 +42,7 @@ impl Backup {
     #[inline]
     pub fn answer_early(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) -> bool {
         match &request.command {
+            Command::Acquire(_, OnRefusal::SleepAgain) => {}
             Command::Acquire(..) => {
                 return self
                     .refusals

@@ -116,7 +116,7 @@ impl<A: Answers> Engine<A> {
                     return self.keep_up(now);
                 }
                 // A refusal that this process's own share causes must lock nobody out.
-                if let Command::Acquire(_, on_refusal) = &mut request.command
+                if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
                     && self.leases.has_units(request.id)
                 {
                     *on_refusal = OnRefusal::Nothing;

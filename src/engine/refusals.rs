@@ -158,7 +158,7 @@ impl Refusals {
     pub fn learn(&mut self, request: &Request, reply: &Reply<&Reading>, at: Micros) {
         match *reply {
             // The next waiter would be refused, and learns its wait here with no call to Redis.
-            Reply::Acquire { admitted: true, reading } if matches!(&request.command, Command::Acquire(claims, OnRefusal::Nothing) if !reading.admits(request.policy(), claims)) =>
+            Reply::Acquire { admitted: true, reading } if matches!(&request.command, Command::Acquire(claims, OnRefusal::Nothing | OnRefusal::SleepAgain) if !reading.admits(request.policy(), claims)) =>
             {
                 self.remember(request, reading.clone(), at);
             }

@@ -102,6 +102,7 @@ impl Run {
             }
             1 if policy.lockout.is_some() => Command::Block { span: Millis(rng.u64(100..5000)), claims },
             2..8 => Command::Peek(claims),
+            8 => Command::Acquire(claims, OnRefusal::SleepAgain),
             _ => Command::Acquire(claims, OnRefusal::Lock),
         };
         let (id, user) =

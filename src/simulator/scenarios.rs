@@ -53,6 +53,20 @@ fn tally(world: &mut World) -> (usize, usize, usize) {
 }
 
 #[test]
+fn a_waiter_who_leaves_a_round_trip_early_is_judged_by_redis_and_admitted() {
+    let (mut world, log) = (joined(Topology::Single, ms(30), 250), limiter_of("500ms.sl"));
+    let ask = |world: &mut World, on_refusal| {
+        world.ask(0, &log, "key", Command::Acquire([Claim { cost: 1, max: 1 }][..].into(), on_refusal))
+    };
+    ask(&mut world, OnRefusal::Nothing);
+    world.run_for(ms(501));
+    let (newcomer, waiter) = (ask(&mut world, OnRefusal::Nothing), ask(&mut world, OnRefusal::SleepAgain));
+    world.finish();
+    assert_eq!((source(&world, newcomer), source(&world, waiter)), (Source::Cache, Source::Store));
+    assert!(world.oracle.records[waiter].admitted.is_some());
+}
+
+#[test]
 fn a_dear_client_gets_nobody_else_refused() {
     // At 2,000 a second it asks for several times what Redis can do.
     for every in [ms(10), Micros(500)] {

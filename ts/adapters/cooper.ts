@@ -161,9 +161,9 @@ class Passage {
     const { handler, limit } = gate.options;
     const refuse = (): unknown =>
       // In a later job: to reject a promise that has no handler yet starts the runtime's costly tracking.
-      Promise.resolve(gate.message(req, decision, textOf)).then((text) =>
-        this.reject(refusalError(host, retryAfter(decision, limit), text)),
-      ).catch(this.reject);
+      Promise.resolve(gate.message(req, decision, textOf))
+        .then((text) => this.reject(refusalError(host, retryAfter(decision, limit), text)))
+        .catch(this.reject);
     if (handler === undefined) return void refuse();
     (async () => handler(gate.view(req), decision))().then(
       (result) => (result === undefined ? refuse() : this.resolve(result)),

@@ -3,6 +3,7 @@
 import { clearTimeout, setTimeout } from "node:timers";
 import { closed } from "../errors.js";
 import type { Decision } from "../types.js";
+import { Nothing, type OnRefusal, SleepAgain } from "../wire.js";
 import { nextBatch } from "./batch.js";
 import { Obstacles } from "./obstacles.js";
 import { tiersOf, type Waiter } from "./waiter.js";
@@ -14,6 +15,8 @@ export class Line {
   #room: readonly number[] = [];
   #timer: NodeJS.Timeout | undefined;
   #isTrying = false;
+  /** How long the store took over the last batch. */
+  #roundTripMs = 0;
   /** Where room was made while checks were in flight, whose refusals are then out of date. */
   #wakes: (readonly string[] | undefined)[] = [];
   /** No waiter's deadline is earlier. It saves looking at each after every refusal. */
@@ -47,12 +50,12 @@ export class Line {
     this.#advance();
   }
 
-  #advance(): void {
+  #advance(onRefusal: OnRefusal = Nothing): void {
     if (this.#isTrying) return;
     clearTimeout(this.#timer);
     if (this.waiters.size === 0) return void this.onEmpty();
     const batch = nextBatch(this.waiters, this.#obstacles, this.#room);
-    if (batch.length > 0) void this.#try(batch);
+    if (batch.length > 0) void this.#try(batch, onRefusal);
     else this.#sleepUntil(this.#obstacles.retryAt);
   }
 
@@ -60,19 +63,23 @@ export class Line {
   #sleepUntil(time: number): void {
     const retry = (): void => {
       this.#obstacles.removeDue(Math.max(time, performance.now()));
-      this.#advance();
+      this.#advance(SleepAgain);
     };
-    this.#timer = setTimeout(retry, Math.max(1, Math.ceil(time - performance.now())));
+    this.#timer = setTimeout(retry, Math.max(1, Math.round(time - performance.now())));
   }
 
-  async #try(batch: Waiter[]): Promise<void> {
+  async #try(batch: Waiter[], onRefusal: OnRefusal): Promise<void> {
     this.#isTrying = true;
+    const sentAt = performance.now();
     const checks = batch.map((waiter) => {
       waiter.trying = true;
-      return waiter.counter.check(waiter.ask, false);
+      return waiter.counter.check(waiter.ask, onRefusal);
     });
+    const results = await Promise.allSettled(checks);
+    if (results.some((result) => result.status === "fulfilled" && result.value.source === "store"))
+      this.#roundTripMs = performance.now() - sentAt;
     let longestWait = -1;
-    for (const [place, result] of (await Promise.allSettled(checks)).entries()) {
+    for (const [place, result] of results.entries()) {
       const waiter = batch[place] as Waiter;
       waiter.trying = false;
       this.#room = [];
@@ -98,7 +105,7 @@ export class Line {
     if (!this.waiters.has(waiter)) return false;
     if (waiter.counter.store.closed) waiter.fail(closed());
     else if (refusal.retryAfterMs === Number.POSITIVE_INFINITY) waiter.finish(refusal);
-    else this.#obstacles.add(waiter, refusal);
+    else this.#obstacles.add(waiter, refusal, this.#roundTripMs);
     return this.waiters.has(waiter);
   }
 

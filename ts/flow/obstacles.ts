@@ -25,7 +25,7 @@ interface Obstacle {
 const nextPoll = (now: number): number =>
   (Math.floor((now + TIMER_SLACK_MS) / HOLD_POLL_MS) + 1) * HOLD_POLL_MS;
 
-function obstaclesIn(decision: Decision, owner: Waiter): Map<string, Obstacle> {
+function obstaclesIn(decision: Decision, owner: Waiter, roundTripMs: number): Map<string, Obstacle> {
   const now = performance.now();
   const { policy, onStoreError } = owner.counter.limit;
   const found = new Map<string, Obstacle>();
@@ -45,7 +45,8 @@ function obstaclesIn(decision: Decision, owner: Waiter): Map<string, Obstacle> {
     // A longer wait in such a tier comes from a lock, or from `concurrent: 0`.
     const isHold = policy.tiers[tier]?.algorithm === "concurrent" && wait <= LONGEST_SLEEP_MS;
     if (isHold) add(name, nextPoll(now), now);
-    else add(name, now + Math.min(wait, LONGEST_SLEEP_MS), now + wait);
+    // The wait began in the store and ends there. A full bucket gains nothing while a late check is on its way.
+    else add(name, now + Math.min(wait - roundTripMs, LONGEST_SLEEP_MS), now + wait);
   }
   if (found.size === 0) add(WHOLE, now + Math.min(decision.retryAfterMs, LONGEST_SLEEP_MS), now);
   return found;
@@ -70,8 +71,8 @@ export class Obstacles {
   }
 
   /** Takes note of a waiter's refusal. What holds up an earlier waiter stays. */
-  add(waiter: Waiter, refusal: Decision): void {
-    const found = obstaclesIn(refusal, waiter);
+  add(waiter: Waiter, refusal: Decision, roundTripMs: number): void {
+    const found = obstaclesIn(refusal, waiter, roundTripMs);
     waiter.passedOver = !found.has(WHOLE);
     for (const [name, obstacle] of found) if (!this.#byName.has(name)) this.#byName.set(name, obstacle);
   }

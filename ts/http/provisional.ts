@@ -3,7 +3,7 @@
 import type { Ask, Counter } from "../counter.js";
 import { native } from "../native.js";
 import type { Decision } from "../types.js";
-import { Form } from "../wire.js";
+import { Form, Lock, Nothing } from "../wire.js";
 
 /** One client's requests in this process. */
 interface Client {
@@ -30,13 +30,13 @@ export class ProvisionalCharges {
     this.#clients.set(name, client);
     const isAlone = client.open++ === 0;
     try {
-      const decision = await counter.consume(ask, isAlone);
+      const decision = await counter.consume(ask, isAlone ? Lock : Nothing);
       if (decision.allowed) {
         client.open++;
         client.admitted++;
         this.#owners.set(decision, client);
       } else if (!isAlone) {
-        client.owed = async () => counter.undo(await counter.check(ask, true));
+        client.owed = async () => counter.undo(await counter.check(ask, Lock));
       }
       return decision;
     } finally {
