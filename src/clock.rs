@@ -65,11 +65,17 @@ impl Micros {
 }
 
 /// The wall clock is read once. From then on time is monotonic, so setting the clock opens no window.
-static START: LazyLock<(Instant, Duration)> =
-    LazyLock::new(|| (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()));
+static START: LazyLock<(Instant, Micros)> = LazyLock::new(|| {
+    (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().into())
+});
+
+impl From<Duration> for Micros {
+    fn from(span: Duration) -> Self {
+        Self(span.as_secs() * 1_000_000 + u64::from(span.subsec_micros()))
+    }
+}
 
 pub fn now() -> Micros {
     let (instant, epoch) = *START;
-    let time = epoch + instant.elapsed();
-    Micros(time.as_secs() * 1_000_000 + u64::from(time.subsec_micros()))
+    epoch + instant.elapsed().into()
 }

@@ -89,6 +89,7 @@ impl Reading {
 
     /// Until the cost fits one tier, leaving the lock aside. `None` if this reading cannot tell: a log's
     /// summary knows the wait of one cost only.
+    #[inline]
     pub fn exact_wait(&self, usage: &Usage, terms: Terms) -> Option<Millis> {
         match usage.excess(terms, self.at) {
             _ if !terms.can_fit() => Some(NEVER),
@@ -112,7 +113,7 @@ impl Reading {
     }
 
     /// One tier's figures after a check.
-    #[inline]
+    #[inline(always)]
     pub fn figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
         let figures = self.unlocked_figures(usage, terms, allowed);
         match self.lock() {
@@ -126,7 +127,7 @@ impl Reading {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unlocked_figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
         Figures {
             limit: terms.capacity,

@@ -211,10 +211,21 @@ fn is_client(text: &str) -> bool {
 }
 
 /// Appends JS text as WTF-8, which keeps lone surrogates apart where UTF-8 would make them all U+FFFD.
+#[inline]
 pub fn append_wtf8(out: &mut Vec<u8>, units: &[u16]) {
-    if units.iter().fold(0, |all, unit| all | unit) < 0x80 {
-        return out.extend(units.iter().map(|&unit| unit as u8));
+    let (start, mut all) = (out.len(), 0);
+    out.extend(units.iter().map(|&unit| {
+        all |= unit;
+        unit as u8
+    }));
+    if all >= 0x80 {
+        out.truncate(start);
+        append_wide(out, units);
     }
+}
+
+#[cold]
+fn append_wide(out: &mut Vec<u8>, units: &[u16]) {
     for decoded in char::decode_utf16(units.iter().copied()) {
         match decoded.map_err(|error| error.unpaired_surrogate()) {
             Ok(c) => out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),

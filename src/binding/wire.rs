@@ -230,18 +230,7 @@ impl Answers for Writer {
             self.numbers.extend(request.limiter.tells_refills.then_some(figures.refill.0 as f64));
         } else {
             self.numbers.extend(head);
-            let start = self.numbers.len();
-            let (figures, refills) =
-                (4 * (1 + places.len()), usize::from(request.limiter.tells_refills) * places.len());
-            self.numbers.resize(start + figures + refills, 0.0);
-            let (figures, refills) = self.numbers[start..].split_at_mut(figures);
-            let (slots, _) = figures.as_chunks_mut::<4>();
-            let placed = tiers.zip(places).map(|(tier, place)| {
-                slots[1 + place] = numbers(tier);
-                refills.get_mut(*place).into_iter().for_each(|refill| *refill = tier.refill.0 as f64);
-                tier
-            });
-            slots[0] = numbers(placed.reduce(Figures::tighter).unwrap_or_default());
+            self.put_tiers(&request.limiter, tiers);
         }
         self.ends.push_back(self.numbers.len());
     }
@@ -254,6 +243,26 @@ impl Answers for Writer {
 }
 
 impl Writer {
+    /// The tightest figures, and then each tier's in the caller's order.
+    #[inline(never)]
+    fn put_tiers(
+        &mut self,
+        Limiter { places, tells_refills, .. }: &Limiter,
+        tiers: impl Iterator<Item = Figures>,
+    ) {
+        let start = self.numbers.len();
+        let (figures, refills) = (4 * (1 + places.len()), usize::from(*tells_refills) * places.len());
+        self.numbers.resize(start + figures + refills, 0.0);
+        let (figures, refills) = self.numbers[start..].split_at_mut(figures);
+        let (slots, _) = figures.as_chunks_mut::<4>();
+        let placed = tiers.zip(places).map(|(tier, place)| {
+            slots[1 + place] = numbers(tier);
+            refills.get_mut(*place).into_iter().for_each(|refill| *refill = tier.refill.0 as f64);
+            tier
+        });
+        slots[0] = numbers(placed.reduce(Figures::tighter).unwrap_or_default());
+    }
+
     #[inline]
     fn ticket(&self, request: &Request) -> Option<f64> {
         (request.ticket >> 32 == u64::from(self.epoch)).then_some((request.ticket as u32).into())

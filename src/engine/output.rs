@@ -24,7 +24,7 @@ impl<A: Answers> Output<A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reply(&mut self, request: &Request, reply: Reply<&Reading>, source: Source) {
         match reply {
             Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading } => {
