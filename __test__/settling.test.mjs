@@ -3,10 +3,10 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
 import { LONG, limiterOn, stderrOf, storeFor } from "./support/kit.mjs";
-import { startRedis } from "./support/servers.mjs";
+import { startCluster, startRedis } from "./support/servers.mjs";
 
-const redis = await startRedis();
-after(redis.stop);
+const [redis, cluster] = await Promise.all([startRedis(), startCluster()]);
+after(() => Promise.all([redis.stop(), cluster.stop()]));
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"];
 const left = async (limiter) => (await limiter.peek("k")).remaining;
 
@@ -19,6 +19,7 @@ for (const algorithm of ALGORITHMS) {
   for (const [where, open] of [
     ["in memory", () => memoryStore()],
     ["on Redis", (t) => storeFor(t, redis.url)],
+    ["on a cluster", (t) => storeFor(t, { cluster: cluster.urls })],
   ]) {
     test(`${algorithm} ${where}: less is returned and more is charged, once`, async (t) => {
       const limiter = limiterOn(open(t), { max: 10, algorithm });

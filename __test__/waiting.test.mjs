@@ -17,10 +17,10 @@ import {
 } from "./support/kit.mjs";
 import { script } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
-import { startRedis, until } from "./support/servers.mjs";
+import { startCluster, startRedis, until } from "./support/servers.mjs";
 
-const redis = await startRedis();
-after(redis.stop);
+const [redis, cluster] = await Promise.all([startRedis(), startCluster()]);
+after(() => Promise.all([redis.stop(), cluster.stop()]));
 const CLOSED = { code: "ERR_RATE_LIMIT_CLOSED" };
 const calls = () => redis.calls("eval", "evalsha");
 const capOn = (store, options) => createLimiter({ name: freshName(), store, concurrent: 1, ...options });
@@ -34,6 +34,7 @@ function inMemory(t) {
 for (const [where, open] of [
   ["in memory", inMemory],
   ["on Redis", (t) => storeFor(t, redis.url)],
+  ["on a cluster", (t) => storeFor(t, { cluster: cluster.urls })],
 ]) {
   describe(where, { concurrency: true }, () => {
     for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {

@@ -4,6 +4,7 @@ import { HIDDEN_SOCKET } from "../http/address.js";
 import type { Admission } from "../http/admission.js";
 import { Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
+import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
@@ -111,64 +112,75 @@ async function runToEnd(
 class Passage {
   constructor(
     readonly gate: CooperGate,
+    readonly host: Sdk,
     readonly req: Request,
     readonly next: Next,
     readonly resolve: (result: unknown) => void,
     readonly reject: (error: unknown) => void,
   ) {}
 
-  begin(host: Sdk, places: Places): void {
-    const { gate, req } = this;
+  begin(places: Places): void {
+    const { gate, host, req } = this;
     const place = places.of(req, host);
     // A worker makes each request anew, but a test may send one object again and again.
     if (!host.inWorker && req[PAID]?.some((paid) => paid.gate === gate)) req[PAID] = [];
     if (req[PAID] === undefined && req._rateLimit !== undefined) delete req._rateLimit;
-    const fail = (error: unknown): void =>
-      this.reject(isTooLarge(error) ? new host.CooperError("INVALID_ARGUMENT", error.message) : error);
     try {
       const charge = passesAsMessage(req, place, gate) ? undefined : gate.charge(req);
       if (charge instanceof Promise)
-        charge.then((charge) => this.#check(host, place.counter, charge, fail)).catch(fail);
-      else this.#check(host, place.counter, charge, fail);
+        charge.then((charge) => this.#check(place.counter, charge)).catch((error) => this.#fail(error));
+      else this.#check(place.counter, charge);
     } catch (error) {
-      fail(error);
+      this.#fail(error);
     }
   }
 
-  #check(host: Sdk, counter: Counter, charge: Ask | undefined, fail: (error: unknown) => void): void {
+  #fail(error: unknown): void {
+    this.reject(isTooLarge(error) ? new this.host.CooperError("INVALID_ARGUMENT", error.message) : error);
+  }
+
+  #check(counter: Counter, charge: Ask | undefined): void {
     const { gate, req, next } = this;
     if (charge === undefined || paidToCopy(req, gate, counter, charge)) {
       // In a job of its own, or the stack would grow with every copy.
       this.resolve(Promise.resolve(req).then(next));
       return;
     }
-    const act = (decision: Decision): void => {
-      try {
-        if (gate.refuses(req, decision)) this.#refuse(host, decision);
-        else this.resolve(this.#admit(counter, charge, decision));
-      } catch (error) {
-        this.reject(error);
-      }
-    };
     const decided = gate.decide(req, counter, charge);
-    if (decided instanceof Promise) decided.then(act, fail);
-    else act(decided);
+    if (decided instanceof Promise)
+      decided.then(
+        (decision) => this.#act(counter, charge, decision),
+        (error) => this.#fail(error),
+      );
+    else this.#act(counter, charge, decided);
+  }
+
+  #act(counter: Counter, charge: Ask, decision: Decision): void {
+    try {
+      if (!this.gate.refuses(this.req, decision)) this.resolve(this.#admit(counter, charge, decision));
+      else if (this.gate.options.handler) this.#handle(decision).catch(this.reject);
+      else this.#refuse(decision);
+    } catch (error) {
+      this.reject(error);
+    }
   }
 
   /** What `handler` returns is the route's result. If that is nothing, the request is refused as usual. */
-  #refuse(host: Sdk, decision: Decision): void {
-    const { gate, req } = this;
-    const { handler, limit } = gate.options;
-    const refuse = (): unknown =>
-      // In a later job: to reject a promise that has no handler yet starts the runtime's costly tracking.
-      Promise.resolve(gate.message(req, decision, textOf))
-        .then((text) => this.reject(refusalError(host, retryAfter(decision, limit), text)))
-        .catch(this.reject);
-    if (handler === undefined) return void refuse();
-    (async () => handler(gate.view(req), decision))().then(
-      (result) => (result === undefined ? refuse() : this.resolve(result)),
-      this.reject,
+  async #handle(decision: Decision): Promise<void> {
+    const { handler } = this.gate.options;
+    const result = await handler?.(this.gate.view(this.req), decision);
+    if (result === undefined) this.#refuse(decision);
+    else this.resolve(result);
+  }
+
+  #refuse(decision: Decision): void {
+    const { gate, host } = this;
+    const seconds = retryAfter(decision, gate.options.limit);
+    const error = andThen(gate.message(this.req, decision, textOf), (text) =>
+      refusalError(host, seconds, text),
     );
+    // In a later job: to reject a promise that has no handler yet starts the runtime's costly tracking.
+    Promise.resolve(error).then(this.reject, this.reject);
   }
 
   #admit(counter: Counter, charge: Ask, decision: Decision): unknown {
@@ -196,10 +208,10 @@ export function cooperMiddleware(config: unknown): CooperMiddleware {
       throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
     }
     return new Promise((resolve, reject) => {
-      const passage = new Passage(gate, req, next, resolve, reject);
+      const begin = (host: Sdk): void => new Passage(gate, host, req, next, resolve, reject).begin(places);
       const host = sdk();
-      if (host instanceof Promise) host.then((host) => passage.begin(host, places)).catch(reject);
-      else passage.begin(host, places);
+      if (host instanceof Promise) host.then(begin).catch(reject);
+      else begin(host);
     });
   }
 
