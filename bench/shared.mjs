@@ -34,7 +34,8 @@ async function takeTurns(name, load, server, tellAll) {
   // Half a second past a fixed window's edge, so that no window's admissions straddle the start or the end.
   if (load.rate) await sleep((1500 - (Date.now() % 1000)) % 1000);
   await tellAll("start");
-  await sleep(SETTLING_MS + (name.includes("reservoir") ? 500 : 0));
+  // These two admit in bursts a whole second from their own start, so they need that half second too.
+  await sleep(SETTLING_MS + (/reservoir|sliding log/.test(name) ? 500 : 0));
   const [from, before] = [now(), await calls()];
   await sleep(from + MEASURED_MS - now());
   const made = (await calls()) - before;

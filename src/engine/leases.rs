@@ -18,7 +18,8 @@ use hashbrown::HashTable;
 const MAX_LEASES: usize = 20_000;
 /// A key that is seen this often within a second gets a lease.
 const BUSY_AFTER: u32 = 10;
-/// Where keys are counted until then. Two that meet in one place only delay each other.
+/// Where keys are counted until then. Whoever takes a place keeps it to the end of the second or until it has its
+/// lease, so two busy keys that meet in one place get theirs in turn.
 const PLACES: usize = 1 << 15;
 /// How long after it was asked for a share may be used, which bounds how late a reset or block elsewhere is seen.
 const USABLE_FOR: Micros = Micros(1_000_000);
@@ -73,11 +74,19 @@ struct Lease {
     paused_until: Micros,
 }
 
+/// How often a key was seen in one second.
+#[derive(Clone, Copy, Default)]
+struct Sighting {
+    id: Id,
+    second: u32,
+    count: u32,
+}
+
 #[derive(Default)]
 pub struct Leases {
     table: HashTable<Lease>,
-    /// A key, how often it was seen, and in which second. Empty until a limiter leases.
-    seen: Vec<(Id, u32, u32)>,
+    /// Empty until a limiter leases.
+    seen: Vec<Sighting>,
     /// When each share that is on its way was asked for, and after how many resets.
     asked: std::collections::HashMap<u64, (Micros, u64)>,
     tickets: u32,
@@ -139,17 +148,21 @@ impl Leases {
 
     /// Counts a check that goes to Redis, and starts a lease once its key is busy.
     pub fn notice(&mut self, request: &Request, resets: u64, now: Micros) {
-        self.seen.resize(PLACES, (0, 0, 0));
-        let (seen, second) = (&mut self.seen[request.id as usize % PLACES], (now.0 / 1_000_000) as u32);
-        *seen = (
-            request.id,
-            if (seen.0, seen.2) == (request.id, second) { seen.1.saturating_add(1) } else { 1 },
-            second,
-        );
-        let is_leased = || self.table.find(request.id, |lease| lease.model.id == request.id).is_some();
-        if seen.1 < BUSY_AFTER || self.table.len() >= MAX_LEASES || is_leased() {
+        if self.table.len() >= MAX_LEASES
+            || self.table.find(request.id, |lease| lease.model.id == request.id).is_some()
+        {
             return;
         }
+        self.seen.resize(PLACES, Sighting::default());
+        let (seen, second) = (&mut self.seen[request.id as usize % PLACES], (now.0 / 1_000_000) as u32);
+        if seen.second != second {
+            *seen = Sighting { id: request.id, second, count: 0 };
+        }
+        seen.count += u32::from(seen.id == request.id);
+        if seen.count < BUSY_AFTER {
+            return;
+        }
+        *seen = Sighting::default();
         let lease = Lease {
             model: request.clone(),
             share: None,

@@ -131,3 +131,19 @@ fn leasing_goes_on_when_a_window_turns_and_after_one_dear_check() {
     let (admitted, by_lease) = load(&mut world, &[(0, &leased)], 1 << 40, SECOND * 2);
     assert!(by_lease * 100 > admitted * 97, "{by_lease} of {admitted}");
 }
+
+#[test]
+fn every_one_of_many_keys_that_are_equally_busy_gets_a_lease() {
+    // Among this many, dozens of pairs are counted in one place.
+    const KEYS: usize = 2000;
+    let (mut world, leased) = (world(1), leasing("1d"));
+    for _ in 0..60 {
+        world.processes[0].answers.clear();
+        for key in 0..KEYS {
+            world.ask(0, &leased, &key.to_string(), Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+            world.run_for(Micros(10));
+        }
+    }
+    let by_lease = world.processes[0].answers.iter().filter(|answer| answer.source == Some(Source::Lease));
+    assert_eq!(by_lease.count(), KEYS);
+}
