@@ -123,7 +123,7 @@ impl Leases {
         let is_low = lease.share.as_ref().is_none_or(|share| {
             share.units <= lease.size / 2 || now >= share.usable_until.min(share.asked_at + RENEWED_AFTER)
         });
-        if is_low && lease.asking.is_none() && now >= lease.paused_until {
+        if is_low && lease.may_ask(now) {
             self.renew(request.id, resets, now);
         }
         admitted
@@ -253,9 +253,10 @@ impl Leases {
             .for_each(|id| self.end(id));
     }
 
-    /// Ends the leases whose keys have gone quiet, and returns the shares that may no longer be used.
+    /// Ends the leases whose keys have gone quiet, and returns the shares that may no longer be used. It tops up those
+    /// that are a quarter spent, so that steady keys share one call, and do not each make their own.
     #[inline]
-    pub fn sweep(&mut self, now: Micros) {
+    pub fn sweep(&mut self, resets: u64, now: Micros) {
         if self.table.is_empty() || now < self.swept_at + SWEEP_EVERY / 2 {
             return;
         }
@@ -272,6 +273,10 @@ impl Leases {
             !is_quiet
         });
         spare.into_iter().for_each(|(model, share)| self.give_back(&model, share));
+        let is_due =
+            |lease: &&Lease| lease.may_ask(now) && lease.share.is_some() && lease.wanted > lease.size / 4;
+        let due: Vec<_> = self.table.iter().filter(is_due).map(|lease| lease.model.id).collect();
+        due.into_iter().for_each(|id| self.renew(id, resets, now));
     }
 
     fn give_back(&mut self, model: &Request, Share { units, ends, resets, .. }: Share) {
@@ -303,6 +308,11 @@ fn room(request: &Request, reading: &Reading) -> u64 {
 }
 
 impl Lease {
+    #[inline]
+    fn may_ask(&self, now: Micros) -> bool {
+        self.asking.is_none() && now >= self.paused_until
+    }
+
     /// Takes a new share, and returns what has to go back of the old one.
     fn replace(&mut self, mut share: Share) -> Option<Share> {
         let old = self.share.take();

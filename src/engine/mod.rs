@@ -158,7 +158,7 @@ impl<A: Answers> Engine<A> {
 
     /// Hands the store what is held for it, and answers what it has finished.
     pub fn exchange(&mut self, now: Micros) {
-        self.leases.sweep(now);
+        self.leases.sweep(self.resets.latest, now);
         loop {
             for mut request in std::mem::take(&mut self.leases.outbox) {
                 if let Some(backup) = &mut self.backup

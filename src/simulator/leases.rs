@@ -147,3 +147,21 @@ fn every_one_of_many_keys_that_are_equally_busy_gets_a_lease() {
     let by_lease = world.processes[0].answers.iter().filter(|answer| answer.source == Some(Source::Lease));
     assert_eq!(by_lease.count(), KEYS);
 }
+
+#[test]
+fn steady_keys_share_the_calls_that_renew_their_shares() {
+    let (mut world, leased) = (world(1), leasing("1d"));
+    let mut calls_after = |span: Micros| {
+        let end = world.now + span;
+        while world.now < end {
+            // The lower a key's number, the busier it is.
+            let key = world.rng.u32(..40).min(world.rng.u32(..50));
+            world.ask(0, &leased, &key.to_string(), Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+            world.run_for(Micros(50));
+        }
+        world.processes[0].dispatcher.borrow().traffic().batch_size.count
+    };
+    let (before, after) = (calls_after(SECOND), calls_after(SECOND * 2));
+    // Each by itself, the 40 keys would make over 300.
+    assert!(after - before <= 50, "{} calls", after - before);
+}
