@@ -92,7 +92,7 @@ async function overHttp(name, load, servers) {
     const [earlier, before] = [await server.ask(), await redisCpu(servers)];
     const figures = await wrk(url, load, seconds);
     const [{ served, cpu }, after] = [await server.ask(), await redisCpu(servers)];
-    assertCounted(name, load, await servers[0].total(), name === NO_LIMITER ? 0 : served);
+    assertCounted(name, load, await servers[0].total(), name.startsWith(NO_LIMITER) ? 0 : served);
     const checks = served - earlier.served;
     const appCpu = (cpu.user + cpu.system - earlier.cpu.user - earlier.cpu.system) / checks;
     return { ...figures, appCpu, redisCpu: (after - before) / checks };

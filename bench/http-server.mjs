@@ -3,7 +3,7 @@ import { createServer } from "node:http";
 import { redisStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/node";
 import { contenders } from "./contenders.mjs";
-import { NO_LIMITER } from "./loads.mjs";
+import { HEADERS_ALONE, NO_LIMITER } from "./loads.mjs";
 
 const { name, load } = JSON.parse(process.argv[2]);
 let served = 0;
@@ -16,6 +16,13 @@ function handle(res) {
 
 async function listener() {
   if (name === NO_LIMITER) return (_, res) => handle(res);
+  if (name === HEADERS_ALONE) {
+    return (_, res) => {
+      res.setHeader("RateLimit-Policy", '"default";q=1000000000;w=1728000');
+      res.setHeader("RateLimit", `"default";r=${load.max - served};t=1728000`);
+      handle(res);
+    };
+  }
   if (!name.startsWith("ours")) {
     const { check } = await contenders[name](load);
     return (req, res) => check(req.headers["x-forwarded-for"]).then(() => handle(res));

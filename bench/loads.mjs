@@ -2,6 +2,7 @@
 // `against`, or else with the best of the others.
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
+export const HEADERS_ALONE = "no limiter, but its two headers";
 export const DIRECT = "the server, directly";
 
 const CLUSTER_PEERS = [
@@ -48,7 +49,7 @@ export const loads = {
     keys: 100,
     http: true,
     against: NO_LIMITER,
-    run: [LEASED, { ...LEASED, name: "ours, leased, headers off" }, "ours", NO_LIMITER],
+    run: [LEASED, { ...LEASED, name: "ours, leased, headers off" }, "ours", NO_LIMITER, HEADERS_ALONE],
   },
   "far-1": { ...far, title: "1 ms away, 1 in flight", inFlight: 1 },
   "far-16": { ...far, title: "1 ms away, 16 in flight", inFlight: 16 },
