@@ -117,6 +117,17 @@ test("after SCRIPT FLUSH, a closed idle connection or a restart, the next check 
   assert.deepEqual(stderr, []);
 });
 
+test("after SCRIPT FLUSH on a Redis too far for a second trip, one check is lost, with a warning", async (t) => {
+  const { redis, proxy, limiter, stderr } = await setUp(t, {}, { timeout: "2s" });
+  proxy.hooks.reply = () => 1050;
+  await redis.admin.script("FLUSH");
+  const decisions = await inTurn(2, () => limiter.consume("a"));
+  assert.deepEqual(
+    [decisions.map((decision) => decision.source), codesIn(stderr)],
+    [["outage", "store"], ["STORE_LATE"]],
+  );
+});
+
 test("a check whose reply is lost is counted once in Redis", async (t) => {
   const { redis, proxy, limiter, stderr } = await setUp(t);
   proxy.hooks.reply = (_, link) => {

@@ -107,8 +107,8 @@ test("a slot that is stuck half-migrated fails its own checks in time, and no ot
   await to.admin.cluster("SETSLOT", slot, "IMPORTING", from.id);
   await from.admin.cluster("SETSLOT", slot, "MIGRATING", to.id);
   assert.deepEqual(
-    [(await limiter.consume({ ip: "1.2.3.4" })).source, await sweep(limiter), stderr],
-    ["outage", ["store"], []],
+    [(await limiter.consume({ ip: "1.2.3.4" })).source, await sweep(limiter), codesIn(stderr)],
+    ["outage", ["store"], ["STORE_LATE"]],
   );
 });
 

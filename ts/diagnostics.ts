@@ -7,7 +7,11 @@ export const decisions = channel("cooper-rate-limit:decision");
 const outages = channel("cooper-rate-limit:outage");
 
 export type Fault = Omit<Extract<OutageMessage, { type: "down" }>, "type">;
-export type StoreEvent = OutageMessage | ({ type: "key" } & Fault) | { type: "full"; maxKeys: number };
+export type StoreEvent =
+  | OutageMessage
+  | ({ type: "key" } & Fault)
+  | { type: "late"; server: string; timeoutMs: number }
+  | { type: "full"; maxKeys: number };
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -54,6 +58,15 @@ export function announce(event: StoreEvent): void {
   if (event.type === "key") {
     const message = `A key in Redis at ${event.server} cannot be counted in (${event.detail}).`;
     warnOnce("WARN_RATE_LIMIT_BAD_KEY", `${message} Its checks follow onStoreError.`, event.server);
+    return;
+  }
+  if (event.type === "late") {
+    report(
+      "WARN_RATE_LIMIT_STORE_LATE",
+      `Redis at ${event.server} answers, but some checks could not be counted within ${event.timeoutMs} ms, and ` +
+        "followed onStoreError. A check needs a second trip when its slot moves or its window ends on the way. " +
+        "If this goes on, raise timeout.",
+    );
     return;
   }
   if (event.type === "down") {

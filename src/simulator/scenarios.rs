@@ -145,6 +145,30 @@ fn a_second_check_does_not_wait_for_a_distant_reply() {
 }
 
 #[test]
+fn scripts_are_loaded_again_even_if_no_check_has_time_for_a_second_trip() {
+    let (mut world, plain) = (joined(Topology::Single, ms(150), 250), limiter_of("1d"));
+    world.servers.each[0].has_script = false;
+    let sources = [(); 3].map(|_| {
+        let ticket = check(&mut world, &plain, "a", 1);
+        world.run_for(ms(250));
+        source(&world, ticket)
+    });
+    assert_eq!(sources, [Source::Outage, Source::Store, Source::Store]);
+    assert!(world.processes[0].knows_of_lateness);
+}
+
+#[test]
+fn a_reply_that_sends_a_check_back_measures_the_distance_too() {
+    let (mut world, plain) = (joined(Topology::Single, ms(30), 250), limiter_of("1d"));
+    world.servers.each[0].delay = ms(200);
+    check(&mut world, &plain, "a", 1);
+    world.run_for(ms(250));
+    (world.servers.each[0].has_script, world.servers.each[0].delay) = (false, Micros::ZERO);
+    check(&mut world, &plain, "a", 1);
+    assert_eq!(tally(&mut world), (2, 0, 0));
+}
+
+#[test]
 fn a_check_that_is_sent_back_too_late_fails_alone() {
     let (mut world, plain) = (joined(Topology::Single, Micros(100), 1000), limiter_of("1d"));
     (world.servers.each[0].has_script, world.servers.each[0].delay) = (false, ms(750));
@@ -228,5 +252,38 @@ fn a_frozen_primary_that_is_replaced_is_one_outage() {
         world.servers.ranges[0].0 = 1;
         world.finish();
         assert_eq!(world.outages, 1, "after {failover_after} ms");
+    }
+}
+
+#[test]
+fn a_new_primary_is_not_blamed_for_the_time_that_a_check_waited_for_the_old_one() {
+    for fault_after in (0..1500).step_by(20) {
+        let (mut world, plain) = (joined(Topology::Sentinel("main".into()), ms(60), 250), limiter_of("1d"));
+        for at in (0..2500).step_by(10) {
+            if at == fault_after {
+                (world.servers.each[0].health, world.servers.ranges[0].0) = (Health::BlackHole, 1);
+                world.cut(0, false);
+            }
+            // A pause lets the connection close with nothing in flight.
+            if !(fault_after - 100..fault_after + 40).contains(&at) {
+                check(&mut world, &plain, "a", 1);
+            }
+            world.run_for(ms(10));
+        }
+        world.finish();
+        assert!(world.outages <= 1, "after {fault_after} ms");
+    }
+}
+
+#[test]
+fn a_first_check_is_counted_or_an_outage_is_reported_at_any_distance() {
+    for topology in [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into())] {
+        for distance in (10..240).step_by(10) {
+            let mut world = World::new(0, topology.clone(), 1, ms(distance), Millis(250));
+            let first = check(&mut world, &limiter_of("1d"), "a", 1);
+            world.run_for(ms(250));
+            let is_told = source(&world, first) == Source::Store || world.outages > 0;
+            assert!(is_told, "{topology:?}, {distance} ms away");
+        }
     }
 }

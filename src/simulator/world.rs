@@ -4,8 +4,8 @@ use super::oracle::{Answer, Oracle};
 use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, number};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, Request};
-use crate::engine::Engine;
 use crate::engine::leases::SWEEP_EVERY;
+use crate::engine::{Engine, Source};
 use crate::key::{Client, Id, Subject};
 use crate::stats::Traffic;
 use crate::store::memory::Memory;
@@ -64,6 +64,10 @@ pub struct Process {
     pub stalled_until: Micros,
     /// In all. A process that is stalled learns of a fault that much later.
     stalled_for: Micros,
+    /// How many outages it has been told of, and not of their end.
+    open_outages: usize,
+    /// It has been told that checks run out of time. A run ends before that would be said again.
+    pub knows_of_lateness: bool,
     /// Taken by whoever makes the traffic.
     pub answers: Vec<Answer>,
 }
@@ -130,6 +134,8 @@ impl World {
                 timer: Some(START),
                 stalled_until: START,
                 stalled_for: Micros::ZERO,
+                open_outages: 0,
+                knows_of_lateness: false,
                 answers: Vec::new(),
             }
         };
@@ -192,9 +198,15 @@ impl World {
             let (timer, step) = (timers.min(), self.agenda.first_key_value().map(|(key, _)| key.0));
             match (timer, step) {
                 (_, Some(at)) if at <= end && timer.is_none_or(|timer| at < timer.0) => {
-                    let (_, (process, step)) = self.agenda.pop_first().unwrap();
+                    let ((_, serial), (process, step)) = self.agenda.pop_first().unwrap();
                     self.now = at;
-                    self.step(process, step);
+                    match (&step, self.processes[process].stalled_until) {
+                        // It keeps its serial, so that what arrives just as the stall ends cannot overtake it.
+                        (Step::Deliver(..), awake) if at < awake => {
+                            _ = self.agenda.insert((awake, serial), (process, step))
+                        }
+                        _ => self.step(process, step),
+                    }
                 }
                 (Some((at, process)), _) if at <= end => {
                     self.now = at;
@@ -267,9 +279,6 @@ impl World {
         match step {
             Step::Run(id, server, calls, with_source) => self.run(process, id, server, &calls, with_source),
             Step::Answer(sources) => self.answer_lookup(process, &sources),
-            Step::Deliver(..) if self.now < self.processes[process].stalled_until => {
-                self.schedule(self.processes[process].stalled_until, process, step)
-            }
             Step::Deliver(Input::Replied(id, _), _)
                 if self.links.get(&(process, id)).is_none_or(|link| link.silent) => {}
             Step::Deliver(input, tickets) => {
@@ -365,8 +374,19 @@ impl World {
             .answers()
             .iter()
             .for_each(|answer| self.oracle.answered(answer, self.now, self.servers.skew));
+        let events = std::mem::take(process.engine.events());
+        let count = |wanted: fn(&Event) -> bool| events.iter().filter(|event| wanted(event)).count();
+        process.open_outages += count(|event| matches!(event, Event::Down(_)));
+        process.knows_of_lateness |= count(|event| matches!(event, Event::Late { .. })) > 0;
+        assert!(
+            process.open_outages > 0
+                || process.knows_of_lateness
+                || process.engine.answers().iter().all(|answer| answer.source != Some(Source::Outage)),
+            "invariant 9: a check follows onStoreError untold"
+        );
+        process.open_outages -= count(|event| matches!(event, Event::Up { .. }));
         process.answers.append(process.engine.answers());
-        for event in std::mem::take(process.engine.events()) {
+        for event in events {
             self.note(format!("process {index}: {event:?}"));
             if let Event::Down(fault) = event {
                 self.outages += 1;
@@ -414,7 +434,9 @@ impl World {
                     link.arrivals[0].max(self.now + self.distance / 2 + Micros(self.rng.u64(..50)));
                 let (at, server, with_source) =
                     (link.arrivals[0], link.server, std::mem::take(&mut link.sends_source));
-                let with_source = with_source || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
+                let with_source = with_source
+                    || batch.reloads
+                    || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
                 match link.silent {
                     true => self.excuse(server),
                     false => self.schedule(at, process, Step::Run(id, server, calls, with_source)),

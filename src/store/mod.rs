@@ -70,6 +70,11 @@ pub enum Event {
     },
     /// One key holds something that cannot be counted in.
     Key(Fault),
+    /// Checks have run out of time, though no server is down.
+    Late {
+        server: String,
+        timeout_ms: Millis,
+    },
     /// A memory store has begun to forget clients whose windows have not ended.
     Full {
         max_keys: usize,

@@ -63,6 +63,9 @@ impl Encoder {
         prefix: &str,
         anchored: bool,
     ) -> (Vec<Cmd>, Decoder) {
+        if batch.reloads {
+            self.loaded = [false; 2];
+        }
         let entries = batch.entries(jobs);
         let (mut commands, mut decoder) =
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });

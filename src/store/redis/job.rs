@@ -25,7 +25,7 @@ pub struct Job {
     pub weight: u64,
     /// The time by which its keys name their buckets. On a cluster, that decides its slot.
     pub bucket_time: Millis,
-    /// How often Redis has sent it back without running it.
+    /// How often Redis has sent it back without running it, or its node has been replaced before it was sent.
     pub retries: u8,
     /// It follows an ASK, to a node that is importing its slot.
     pub asking: bool,
@@ -81,6 +81,8 @@ impl Outcome {
 pub struct Jobs {
     pub pending: VecList<Job>,
     pub finished: Vec<Outcome>,
+    /// Some have run out of time, and follow `onStoreError`.
+    pub were_late: bool,
 }
 
 impl Jobs {
@@ -105,6 +107,11 @@ impl Jobs {
             self.finished.push(Outcome { request: job.request, result, at });
         }
     }
+
+    pub fn run_out(&mut self, id: JobId, failure: Failure, at: Micros) {
+        self.were_late |= failure == Failure::Outage;
+        self.finish(id, Err(failure), at);
+    }
 }
 
 fn weight(request: &Request) -> u64 {
@@ -124,6 +131,10 @@ fn weight(request: &Request) -> u64 {
 }
 
 impl Job {
+    pub fn note_retry(&mut self) {
+        self.retries = self.retries.saturating_add(1);
+    }
+
     /// Whether the two differ in their clients at most.
     #[inline]
     pub fn is_like(&self, other: &Self) -> bool {
@@ -154,6 +165,8 @@ pub struct Batch {
     pub weight: u64,
     /// Redis is sharded, so each entry is a script call of its own.
     pub sharded: bool,
+    /// The server has lost its scripts.
+    pub reloads: bool,
     /// Some services refuse a script that names no key.
     pub probe_key: Option<Vec<u8>>,
 }

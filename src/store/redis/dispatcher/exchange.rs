@@ -13,7 +13,8 @@ use crate::store::{Event, Failure};
 /// A job that is sent back more often, or with TRYAGAIN, pauses before each try.
 const QUICK_RETRIES: u8 = 3;
 const RETRY_PAUSE: Micros = Micros(10_000);
-const KEY_FAULT_EVERY: Micros = Micros(60_000_000);
+/// A fault that is no outage is reported this often at most.
+const REMIND_EVERY: Micros = Micros(60_000_000);
 
 impl Dispatcher {
     pub(super) fn poll_node(&mut self, index: usize, transmit: &mut impl FnMut(Transmit)) {
@@ -47,10 +48,11 @@ impl Dispatcher {
     pub(super) fn receive(&mut self, link: LinkId, response: Response) {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
         let Some(flight) = node.take_flight() else { return };
+        // A longer one would leave no job time to be sent, and nothing would be measured again.
+        let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
+        node.load.measure(round_trip, flight.leads && node.flights.is_empty(), now);
+        node.lost_scripts |= response.verdicts.iter().any(|verdict| matches!(verdict, Verdict::NoScript));
         if let Some(time) = response.time {
-            // A longer one would leave no job time to be sent, and nothing would be measured again.
-            let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
-            node.load.measure(round_trip, flight.leads && node.flights.is_empty(), now);
             self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
             if !flight.jobs.is_empty() {
                 self.latency.record((now - flight.sent_at).0);
@@ -70,7 +72,7 @@ impl Dispatcher {
                 || matches!(verdict, Verdict::Done(Reply::Acquire { admitted: true, .. })) && is_charge(id);
             self.follow(id, verdict);
         }
-        if let Some(fault) = response.key_fault.filter(|_| now >= self.key_fault_at + KEY_FAULT_EVERY) {
+        if let Some(fault) = response.key_fault.filter(|_| now >= self.key_fault_at + REMIND_EVERY) {
             self.key_fault_at = now;
             self.report(Some(Event::Key(fault)));
         }
@@ -101,7 +103,8 @@ impl Dispatcher {
             }
         }
         let Some(job) = self.jobs.pending.get_mut(id) else { return };
-        (job.node, job.asking, job.retries) = (None, importer.is_some(), job.retries.saturating_add(1));
+        (job.node, job.asking) = (None, importer.is_some());
+        job.note_retry();
         match importer {
             Some(node) => self.enqueue(id, node),
             None if pauses || job.retries > QUICK_RETRIES => {
@@ -164,7 +167,7 @@ impl Dispatcher {
                         self.fail_node(index, Breaker::Open, fault);
                     }
                     // Connecting has used up its time. If that went untold, a short-lived process would never count.
-                    Link::Open { proven: false, .. }
+                    Link::Opening { .. } | Link::Open { proven: false, .. }
                         if job.retries == 0
                             && node.breaker.is_closed()
                             && node.load.failure(job.since) == Failure::Outage =>
@@ -181,7 +184,22 @@ impl Dispatcher {
             } else if self.routing.map.is_empty() {
                 self.lose_map(Fault::timeout(&self.settings.seeds[0], timing.timeout));
             }
-            self.jobs.finish(id, Err(failure), now);
+            self.jobs.run_out(id, failure, now);
+        }
+    }
+
+    /// Jobs can run out of time while every server answers. They follow `onStoreError`, which must never go untold.
+    pub(super) fn report_lateness(&mut self) {
+        let is_all_well = || {
+            self.routing.breaker.is_closed() && self.nodes.iter().all(|(_, node)| node.breaker.is_closed())
+        };
+        if std::mem::take(&mut self.jobs.were_late)
+            && self.now >= self.late_at + REMIND_EVERY
+            && is_all_well()
+        {
+            self.late_at = self.now;
+            let server = self.settings.seeds[0].address.to_string();
+            self.report(Some(Event::Late { server, timeout_ms: self.settings.timing.timeout.millis() }));
         }
     }
 }

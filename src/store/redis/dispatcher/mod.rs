@@ -68,6 +68,7 @@ pub struct Dispatcher {
     links_opened: u64,
     events: Vec<Event>,
     key_fault_at: Micros,
+    late_at: Micros,
     batch_size: Histogram,
     latency: Histogram,
     key: Vec<u8>,
@@ -90,6 +91,7 @@ impl Dispatcher {
             links_opened: 0,
             events: Vec::new(),
             key_fault_at: Micros::ZERO,
+            late_at: Micros::ZERO,
             batch_size: Histogram::default(),
             latency: Histogram::default(),
             key: Vec::new(),
@@ -144,6 +146,7 @@ impl Dispatcher {
             transmit(Transmit::LookUp(self.sources()));
         }
         (0..self.nodes.capacity()).for_each(|index| self.poll_node(index, transmit));
+        self.report_lateness();
     }
 
     /// When `poll` must next be called, on the process's clock. `None` if the store is idle.

@@ -58,6 +58,8 @@ pub struct Node {
     pub queue: FairQueue<JobId>,
     pub flights: VecDeque<Flight>,
     pub last_reply: Micros,
+    /// It has answered NOSCRIPT. The next batch brings the scripts, since that job may have no time to go again.
+    pub lost_scripts: bool,
     /// The latest client in the queue, and how often the client has changed since the last send.
     gathered: (Id, usize),
 }
@@ -73,6 +75,7 @@ impl Node {
             queue: FairQueue::new(),
             flights: VecDeque::new(),
             last_reply: now,
+            lost_scripts: false,
             gathered: (0, 0),
         }
     }
@@ -133,6 +136,7 @@ impl Node {
             repeats: Vec::with_capacity(size),
             weight: 0,
             sharded,
+            reloads: self.lost_scripts,
             probe_key: None,
         };
         self.gathered = (0, 0);
@@ -145,7 +149,7 @@ impl Node {
                 && !self.load.is_in_time(job.since, timing, now)
             {
                 self.queue.pop();
-                jobs.finish(id, Err(self.load.failure(job.since)), now);
+                jobs.run_out(id, self.load.failure(job.since), now);
                 continue;
             }
             if !self.flights.is_empty() && self.load.room(timing, busy_client) == 0 {
@@ -170,6 +174,7 @@ impl Node {
 
     pub fn note_sent(&mut self, Batch { jobs, weight, .. }: Batch, now: Micros) {
         self.load.in_flight += weight;
+        self.lost_scripts = false;
         self.flights.push_back(Flight { jobs, weight, sent_at: now, leads: self.flights.is_empty() });
     }
 

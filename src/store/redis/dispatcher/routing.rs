@@ -7,7 +7,7 @@ use crate::clock::Micros;
 use crate::store::Failure;
 use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
 use crate::store::redis::fault::{Cause, Fault};
-use crate::store::redis::job::JobId;
+use crate::store::redis::job::{Job, JobId};
 use crate::store::redis::settings::{Address, Endpoint, PROBE_PAUSE, Topology};
 
 /// A map that is older is checked when a job comes. After a sentinel's planned failover the old primary goes on
@@ -209,7 +209,10 @@ impl Dispatcher {
             stays
         });
         ended.into_iter().for_each(|event| self.report(event));
-        unsent.into_iter().for_each(|id| self.route(id));
+        for id in unsent {
+            self.jobs.pending.get_mut(id).into_iter().for_each(Job::note_retry);
+            self.route(id);
+        }
     }
 
     /// A redirect shows that Redis is a cluster, whatever the options said.
