@@ -119,6 +119,8 @@ test("after SCRIPT FLUSH, a closed idle connection or a restart, the next check 
 
 test("after SCRIPT FLUSH on a Redis too far for a second trip, one check is lost, with a warning", async (t) => {
   const { redis, proxy, limiter, stderr } = await setUp(t, {}, { timeout: "2s" });
+  // A connection's first check may bring the script along.
+  await limiter.consume("a");
   proxy.hooks.reply = () => 1050;
   await redis.admin.script("FLUSH");
   const decisions = await inTurn(2, () => limiter.consume("a"));
