@@ -4,6 +4,8 @@ import { closed, shown, tooLarge, warnOnce } from "./errors.js";
 import { Holds, nextHoldId } from "./flow/holds.js";
 import type { Patience } from "./flow/waiting.js";
 import { andThen, type Maybe } from "./maybe.js";
+import { native } from "./native.js";
+import { countsRequests } from "./options/amounts.js";
 import type { Limit, TierPolicy } from "./options/limit.js";
 import type { Answer } from "./queue.js";
 import { Receipt } from "./receipt.js";
@@ -13,7 +15,7 @@ import {
   Acquire,
   Block,
   type Check,
-  type Form,
+  Form,
   LONGEST_KEY,
   Lock,
   NO_MARKS,
@@ -101,14 +103,18 @@ export class Counter implements Target {
     this.tellsRefills = tellsRefills;
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
-    const ttls = policy.tiers.filter((tier) => tier.algorithm === "concurrent").map((tier) => tier.window);
-    this.#holds = ttls.length > 0 ? new Holds(this.store, this.name, ttls) : undefined;
+    this.#holds = limit.ttls.length > 0 ? new Holds(this.store, this.name, limit.ttls) : undefined;
   }
 
   /** For a name that the user gave. */
   static named(limit: Limit, text: string, shadow = false): Counter {
     warnOfTwoPolicies(text, limit.label);
     return new Counter(limit, { text, derived: false }, shadow);
+  }
+
+  /** Equal for keys that are counted as one client. */
+  clientOf({ form, key }: Pick<Ask, "form" | "key">): string {
+    return `${form} ${form === Form.address ? native.countedAddress(key, this.limit.ipv6Subnet) : key}`;
   }
 
   consume(ask: Ask, onRefusal: OnRefusal = Lock): Maybe<Decision> {
@@ -219,9 +225,7 @@ export class Counter implements Target {
   }
 
   #published(decided: Maybe<Decision>, ask: Ask): Maybe<Decision> {
-    const requests = this.limit.policy.tiers.findIndex(
-      (tier) => !tier.unit && tier.algorithm !== "concurrent",
-    );
+    const requests = this.limit.policy.tiers.findIndex(countsRequests);
     const cost = requests < 0 ? 1 : ofTier(ask.cost, requests);
     return andThen(decided, (decision) => {
       decisions.publish({

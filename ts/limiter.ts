@@ -14,13 +14,10 @@ import {
   readPatience,
   SPANS,
 } from "./options/limit.js";
-import { callback, duration, fields, Given, isWhole } from "./options/read.js";
+import { argument, callback, duration, fields, Given, isWhole } from "./options/read.js";
 import { Sampler } from "./sampler.js";
 import type { Decision, Limiter, WaitOptions } from "./types.js";
-import { Form } from "./wire.js";
-
-const argument = (name: string, value: unknown): Given =>
-  new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
+import { Form, type Parts } from "./wire.js";
 
 const CONSUME_OPTIONS = ["cost", "max", "by"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
@@ -93,11 +90,14 @@ export function publicLimiter(value: unknown): Limiter {
     return given as WaitOptions;
   }
 
+  function partsOf(by: unknown): Parts {
+    return hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
+  }
+
   function askOf(key: unknown, { cost = 1, max, by }: WaitOptions): Ask {
     const [form, text] = readKey(key);
     const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
-    const parts =
-      hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
+    const parts = partsOf(by);
     return { form, key: text, cost: costs, max: maxOf(max), parts };
   }
 
@@ -144,8 +144,7 @@ export function publicLimiter(value: unknown): Limiter {
     async peek(key, given) {
       const { max, by } = callOptions(given, ["max", "by"]);
       const [form, text] = readKey(key);
-      const parts =
-        hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
+      const parts = partsOf(by);
       return counter.peek({ form, key: text, cost: 1, max: maxOf(max), parts });
     },
     async reset(key, given) {

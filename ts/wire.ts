@@ -169,10 +169,9 @@ class Wire {
     return true;
   }
 
-  #writeText(text: string, start: number): number {
+  #writeText(text: string, start: number): void {
     const units = this.text;
     for (let unit = 0; unit < text.length; unit++) units[start + unit] = text.charCodeAt(unit);
-    return start + text.length;
   }
 
   get hasAnswer(): boolean {

@@ -1,6 +1,7 @@
 // A storage for @nestjs/throttler. Nest's own guard picks the key and the limit, and answers the request.
 import { Counter } from "../counter.js";
 import { shown, warnOnce } from "../errors.js";
+import { seconds } from "../http/response.js";
 import {
   describePolicy,
   LIMIT_OPTIONS,
@@ -11,7 +12,7 @@ import {
   SPANS,
   type TierPolicy,
 } from "../options/limit.js";
-import { duration, fields, Given } from "../options/read.js";
+import { argument, duration, fields, Given } from "../options/read.js";
 import type { Algorithm, Decision, LimitOptions } from "../types.js";
 import { Form } from "../wire.js";
 
@@ -50,11 +51,6 @@ const HINTS = {
 
 /** Far more mixes of name, `ttl` and `blockDuration` than an app writes down. Only a function gives more. */
 const MOST_COUNTERS = 256;
-
-const argument = (name: string, value: unknown): Given =>
-  new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
-
-const seconds = (ms: number): number => Math.ceil(ms / 1000);
 
 function readSpan(name: string, ms: number): number {
   return duration(argument(`The throttler's ${name}`, `${Math.ceil(ms)}ms`), ...SPANS);

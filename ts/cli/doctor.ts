@@ -2,7 +2,7 @@
 import { existsSync, readFileSync } from "node:fs";
 import { join, relative, resolve } from "node:path";
 import { shown } from "../errors.js";
-import { Given } from "../options/read.js";
+import { argument } from "../options/read.js";
 import { DEFAULT_TIMEOUT_MS, readTimeout, urlFromEnvironment } from "../options/store.js";
 import { writePreload } from "./preload.js";
 import { Exit, type Report, UsageError } from "./report.js";
@@ -71,10 +71,7 @@ export function doctor(folder: string, flags: Flags & { fix?: boolean; timeout?:
   if (!existsSync(root)) throw new UsageError(`There is no folder ${shown(folder)}.`);
   if (!isCooperApp && !hasUrl)
     throw new UsageError("Run doctor in a Cooper app, or give it a --url: there is no services folder here.");
-  const timeout = new Given("--timeout", flags.timeout, "ERR_RATE_LIMIT_INVALID_ARGUMENT").or(
-    DEFAULT_TIMEOUT_MS,
-    readTimeout,
-  );
+  const timeout = argument("--timeout", flags.timeout).or(DEFAULT_TIMEOUT_MS, readTimeout);
   const fixed = isCooperApp && flags.fix ? writePreload(root, readSources(root)) : [];
   const sources = isCooperApp ? readSources(root) : [];
   const { findings: ofStore, notes, ...figures } = hasUrl ? checkStore(flags, timeout) : missingUrl(sources);

@@ -1,7 +1,7 @@
 #!/usr/bin/env node
 import { parseArgs } from "node:util";
 import { printable, RateLimitError, reasonOf, shown } from "../errors.js";
-import { Given, whole } from "../options/read.js";
+import { argument, whole } from "../options/read.js";
 import { reset, show, top } from "./commands.js";
 import { Counters, Unreachable } from "./counters.js";
 import { doctor } from "./doctor.js";
@@ -79,7 +79,7 @@ async function run(args: string[]): Promise<Report> {
   if (command === "top") {
     if (operand !== undefined)
       throw new UsageError("top takes no argument. Choose a limiter with --limiter.");
-    const count = whole(new Given("--count", values.count, "ERR_RATE_LIMIT_INVALID_ARGUMENT"), 10, 1, 10_000);
+    const count = whole(argument("--count", values.count), 10, 1, 10_000);
     return top(counters(), count);
   }
   if (command !== "show" && command !== "reset") {

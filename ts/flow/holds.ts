@@ -54,7 +54,7 @@ export class Holds {
     this.#live.set(check.hold, hold);
     this.store.closers.add(this.#close);
     // One that was admitted in an outage is written to Redis as soon as that is back.
-    this.#renewIn(hold, decision.source === "store" ? this.#interval : Math.min(RETRY_MS, this.#interval));
+    this.#renewLater(hold, decision.source === "store");
     Holds.#dropped.register(decision, this.#drop.bind(this, check.hold), hold);
   }
 
@@ -68,10 +68,6 @@ export class Holds {
     const told = await sent;
     if (!told) this.#owe(hold.check);
     return told;
-  }
-
-  get #interval(): number {
-    return Math.min(...this.ttls) / RENEWALS_PER_TTL;
   }
 
   #stop(id: number): Hold | undefined {
@@ -98,13 +94,14 @@ export class Holds {
     );
   }
 
-  #renewIn(hold: Hold, delay: number): void {
+  #renewLater(hold: Hold, isInStore: boolean): void {
+    const interval = Math.min(...this.ttls) / RENEWALS_PER_TTL;
+    const delay = isInStore ? interval : Math.min(RETRY_MS, interval);
     hold.timer = setTimeout(async () => {
       hold.renewing = this.#send(Renew, hold.check);
       const told = await hold.renewing;
       hold.renewing = undefined;
-      if (this.#live.has(hold.check.hold))
-        this.#renewIn(hold, told ? this.#interval : Math.min(RETRY_MS, this.#interval));
+      if (this.#live.has(hold.check.hold)) this.#renewLater(hold, told);
     }, delay).unref();
   }
 

@@ -2,9 +2,7 @@
 import { clearTimeout, setTimeout } from "node:timers";
 import type { Ask, Counter } from "../counter.js";
 import { closed } from "../errors.js";
-import { native } from "../native.js";
 import type { Decision } from "../types.js";
-import { Form } from "../wire.js";
 import { Line } from "./line.js";
 import { partNames, type Waiter } from "./waiter.js";
 
@@ -37,8 +35,8 @@ function overload({ max }: Ask, counter: Counter): Decision {
   return counter.marks ? { ...decision, tiers } : decision;
 }
 
-function nameOf(counter: Counter, { form, key }: Pick<Ask, "form" | "key">): string {
-  return `${counter.scope} ${form} ${form === Form.address ? native.countedAddress(key, counter.limit.ipv6Subnet) : key}`;
+function nameOf(counter: Counter, client: Pick<Ask, "form" | "key">): string {
+  return `${counter.scope} ${counter.clientOf(client)}`;
 }
 
 /** All the lines of one queue. Limiters that share a budget share its lines. */

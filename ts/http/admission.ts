@@ -29,9 +29,7 @@ export class Admission<Req, Outcome> {
     private readonly decision: Decision,
     private readonly onKept: () => void,
   ) {
-    const ttls = options.limit.policy.tiers
-      .filter((tier) => tier.algorithm === "concurrent")
-      .map((tier) => tier.window);
+    const { ttls } = options.limit;
     this.outlivesResponse = ttls.length > 0 || options.settle !== undefined;
     this.#ttl = ttls.length > 0 ? Math.max(...ttls) : DEFAULT_TTL_MS;
   }

@@ -52,10 +52,9 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit, by, settle } = this.options;
     this.#rules = { trust, ipHeader };
     const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
-    this.#followsUp =
-      Boolean(counts ?? settle) || limit.policy.tiers.some((tier) => tier.algorithm === "concurrent");
+    this.#followsUp = Boolean(counts ?? settle) || limit.ttls.length > 0;
     this.#fixed = constant && skip === undefined ? { cost, max, parts: undefined } : undefined;
-    this.#provisional = counts && limit.policy.lockout ? new ProvisionalCharges(limit.ipv6Subnet) : undefined;
+    this.#provisional = counts && limit.policy.lockout ? new ProvisionalCharges() : undefined;
   }
 
   /** A counter under the user's name, or else under `derived`. */

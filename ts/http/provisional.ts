@@ -1,9 +1,8 @@
 // With `count`, a charge is provisional until its request has ended. A refusal that such charges cause must not lock
 // the client out yet, since they may all be refunded. The lock starts once they are known to be kept.
 import type { Ask, Counter } from "../counter.js";
-import { native } from "../native.js";
 import type { Decision } from "../types.js";
-import { Form, Lock, Nothing } from "../wire.js";
+import { Lock, Nothing } from "../wire.js";
 
 /** One client's requests in this process. */
 interface Client {
@@ -21,11 +20,8 @@ export class ProvisionalCharges {
   readonly #clients = new Map<string, Client>();
   readonly #owners = new WeakMap<Decision, Client>();
 
-  constructor(private readonly ipv6Subnet: number) {}
-
   async consume(counter: Counter, ask: Ask): Promise<Decision> {
-    const { form, key } = ask;
-    const name = `${counter.index} ${form} ${form === Form.address ? native.countedAddress(key, this.ipv6Subnet) : key}`;
+    const name = `${counter.index} ${counter.clientOf(ask)}`;
     const client = this.#clients.get(name) ?? { name, open: 0, admitted: 0, owed: undefined };
     this.#clients.set(name, client);
     const isAlone = client.open++ === 0;

@@ -6,7 +6,7 @@ import type { Decision, HeaderStyle, Tier } from "../types.js";
 
 export const REFUSAL_CODE = "RATE_LIMITED";
 
-const seconds = (ms: number): number => Math.ceil(ms / 1000);
+export const seconds = (ms: number): number => Math.ceil(ms / 1000);
 
 export function epochSeconds(resetMs: number, limit: Limit): number {
   return seconds((limit.store.queue.clock?.() ?? Date.now()) + resetMs);

@@ -1,7 +1,7 @@
 // What a check says of each tier: its cost, by unit, and the part of the key that it counts.
 import { shown } from "../errors.js";
 import { ofTier, type Parts, type PerTier } from "../wire.js";
-import type { Policy } from "./limit.js";
+import type { Policy, TierPolicy } from "./limit.js";
 import { type Given, whole } from "./read.js";
 
 const REQUESTS = "requests";
@@ -17,9 +17,11 @@ const isRecord = (value: unknown): value is Record<string, unknown> =>
 const ownField = (record: Record<string, unknown>, name: string): unknown =>
   Object.hasOwn(record, name) ? record[name] : undefined;
 
+export const countsRequests = (tier: TierPolicy): boolean => !tier.unit && tier.algorithm !== "concurrent";
+
 /** Whether one number is every tier's cost. */
 export function takesOneCost({ tiers }: Policy): boolean {
-  return tiers.every((tier) => !tier.unit && tier.algorithm !== "concurrent");
+  return tiers.every(countsRequests);
 }
 
 /** With `charged`, for a settlement, a unit that is left out stays as it was. A hold always costs one slot. */
@@ -30,8 +32,7 @@ export function readCosts(given: Given, { tiers }: Policy, charged?: PerTier): P
   if (stranger !== undefined)
     given.refuse(`no tier has the unit ${shown(stranger)}`, `The units are ${units.join(", ")}`);
   // A settlement that could change nothing has left out its unit by mistake.
-  const countsRequests = tiers.some((tier) => !tier.unit && tier.algorithm !== "concurrent");
-  if (charged !== undefined && !byUnit && !countsRequests && units.length > 1)
+  if (charged !== undefined && !byUnit && !tiers.some(countsRequests) && units.length > 1)
     given.refuse("it names no unit", `Write { ${units[1]}: 100 }`);
   const requests = byUnit ? given.part(`.${REQUESTS}`, ownField(byUnit, REQUESTS)) : given;
   const ofRequests = byUnit && requests.absent ? undefined : whole(requests, 1);

@@ -66,6 +66,8 @@ export interface Limit {
   /** The policy's text in keys, and each tier's. */
   label: string;
   tierLabels: string[];
+  /** One for each tier with `concurrent`. */
+  ttls: readonly number[];
   /** It was written with `limits`, so its decisions list their tiers. */
   listed: boolean;
   ipv6Subnet: number;
@@ -96,9 +98,10 @@ export function readName(given: Given): string {
   return label(given, 'name: "login"');
 }
 
-export function describePolicy(policy: Policy): Pick<Limit, "policy" | "label" | "tierLabels"> {
+export function describePolicy(policy: Policy): Pick<Limit, "policy" | "label" | "tierLabels" | "ttls"> {
   const [label = "", ...tierLabels] = native.policyLabels(JSON.stringify(policy));
-  return { policy, label, tierLabels };
+  const ttls = policy.tiers.filter((tier) => tier.algorithm === "concurrent").map((tier) => tier.window);
+  return { policy, label, tierLabels, ttls };
 }
 
 function readLease(given: Given, { tiers }: Policy): boolean {

@@ -46,6 +46,10 @@ export class Given {
   }
 }
 
+/** A value that was passed to a method, or on the command line. */
+export const argument = (name: string, value: unknown): Given =>
+  new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
+
 /** Cooper swallows what a file throws while it loads, so a bad option goes to stderr too. */
 function refusal(code: ErrorCode, option: string, message: string): RateLimitError {
   const error = new RateLimitError(code, message);
