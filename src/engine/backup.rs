@@ -28,11 +28,7 @@ impl Backup {
         };
         // This process's holds are kept here too, so that they still count in an outage.
         if request.hold != 0 && matches!(reply, Reply::Acquire { admitted: true, .. }) {
-            self.local.run(
-                &Request { command: Command::Renew, ..request.clone() },
-                now.millis(),
-                &mut |_| (),
-            );
+            self.mirror(&Request { command: Command::Renew, ..request.clone() }, now);
         }
         self.refusals.learn(request, &reply, at);
         out.reply(request, reply, Source::Store);
@@ -52,9 +48,7 @@ impl Backup {
                 self.count_locally(request, now, out);
                 return true;
             }
-            Command::Reset { .. } | Command::Renew | Command::Release => {
-                self.local.run(request, now.millis(), &mut |_| ())
-            }
+            Command::Reset { .. } | Command::Renew | Command::Release => self.mirror(request, now),
             Command::Peek(_) | Command::Settle(_) | Command::Block { .. } => {}
         }
         self.refusals.sent(request, now);
@@ -77,19 +71,15 @@ impl Backup {
             Command::Settle(ref settlement) => {
                 let mut debts = settlement.clone();
                 if debts.keep_only_debts() {
-                    self.local.run(
-                        &Request { command: Command::Settle(debts), ..request.clone() },
-                        now.millis(),
-                        &mut |_| (),
-                    );
+                    self.mirror(&Request { command: Command::Settle(debts), ..request.clone() }, now);
                 }
             }
             Command::Block { span, .. } => {
                 self.refusals.block(request, span, now);
-                self.local.run(request, now.millis(), &mut |_| ());
+                self.mirror(request, now);
             }
             // Again, since the checks before it have only now been counted here.
-            Command::Reset { .. } => self.local.run(request, now.millis(), &mut |_| ()),
+            Command::Reset { .. } => self.mirror(request, now),
         }
         out.answers.changed(request, false);
     }
@@ -108,6 +98,11 @@ impl Backup {
             }
             (Failure::Outage, OnStoreError::Local) => self.count_locally(request, now, out),
         }
+    }
+
+    /// Runs a request on the local counters too, and answers nobody.
+    fn mirror(&mut self, request: &Request, now: Micros) {
+        self.local.run(request, now.millis(), &mut |_| ());
     }
 
     fn count_locally(&mut self, request: &Request, now: Micros, out: &mut Output<impl Answers>) {

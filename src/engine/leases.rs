@@ -110,7 +110,7 @@ impl Leases {
         now: Micros,
         out: &mut Output<impl Answers>,
     ) -> bool {
-        let Some(lease) = self.table.find_mut(request.id, |lease| lease.model.id == request.id) else {
+        let Some(lease) = self.table.find_mut(request.id, is_of(request.id)) else {
             return false;
         };
         if lease.model.command.claims().iter().zip(claims).any(|(own, claim)| own.max != claim.max) {
@@ -131,7 +131,7 @@ impl Leases {
 
     /// Whether this process holds units of the key, or is about to.
     pub fn has_units(&self, id: Id) -> bool {
-        let lease = self.table.find(id, |lease| lease.model.id == id);
+        let lease = self.table.find(id, is_of(id));
         lease.is_some_and(|lease| {
             lease.asking.is_some() || lease.share.as_ref().is_some_and(|share| share.units > 0)
         })
@@ -141,16 +141,14 @@ impl Leases {
     pub fn learn(&mut self, request: &Request, reading: &Reading) {
         if reading.is_locked() {
             self.end(request.id);
-        } else if let Some(lease) = self.table.find_mut(request.id, |lease| lease.model.id == request.id) {
+        } else if let Some(lease) = self.table.find_mut(request.id, is_of(request.id)) {
             lease.room = room(&lease.model, reading);
         }
     }
 
     /// Counts a check that goes to Redis, and starts a lease once its key is busy.
     pub fn notice(&mut self, request: &Request, resets: u64, now: Micros) {
-        if self.table.len() >= MAX_LEASES
-            || self.table.find(request.id, |lease| lease.model.id == request.id).is_some()
-        {
+        if self.table.len() >= MAX_LEASES || self.table.find(request.id, is_of(request.id)).is_some() {
             return;
         }
         self.seen.resize(PLACES, Sighting::default());
@@ -183,7 +181,7 @@ impl Leases {
     #[cold]
     fn renew(&mut self, id: Id, resets: u64, now: Micros) {
         let ticket = self.ticket();
-        let Some(lease) = self.table.find_mut(id, |lease| lease.model.id == id) else { return };
+        let Some(lease) = self.table.find_mut(id, is_of(id)) else { return };
         let claims = lease.model.command.claims();
         let (cost, max) = (lease.cost.max(1), claims.iter().map(|claim| claim.max).min().unwrap_or(0));
         let held =
@@ -234,7 +232,7 @@ impl Leases {
 
     /// For a reset, a block or a lock that this process knows of.
     pub fn end(&mut self, id: Id) {
-        if let Ok(entry) = self.table.find_entry(id, |lease| lease.model.id == id) {
+        if let Ok(entry) = self.table.find_entry(id, is_of(id)) {
             let (lease, _) = entry.remove();
             // A share that has not left yet would be charged after the reset that ends this lease.
             for unsent in self.outbox.extract_if(.., |request| Some(request.ticket) == lease.asking) {
@@ -297,6 +295,11 @@ impl Leases {
         self.tickets = self.tickets.wrapping_add(1);
         OWN | u64::from(self.tickets)
     }
+}
+
+#[inline]
+fn is_of(id: Id) -> impl Fn(&Lease) -> bool {
+    move |lease| lease.model.id == id
 }
 
 fn room(request: &Request, reading: &Reading) -> u64 {

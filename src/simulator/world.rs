@@ -169,22 +169,25 @@ impl World {
         self.ask_as(process, client, Request::new(0, limiter.clone(), id, command))
     }
 
-    pub fn ask_as(&mut self, process: usize, client: &str, request: Request) -> usize {
+    pub fn ask_as(&mut self, index: usize, client: &str, request: Request) -> usize {
         let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
         let mut request = Request { client: Client::new(), ticket: ticket as u64, ..request };
-        self.oracle.asked(process, &request, self.now, self.now + self.settings.timing.timeout);
-        let process = &mut self.processes[process];
+        self.oracle.asked(index, &request, self.now, self.now + self.settings.timing.timeout);
+        let process = &mut self.processes[index];
         process.dispatcher.borrow_mut().advance(self.now);
         process.engine.submit(&mut request, subject, self.now);
         process.timer = Some(self.now);
         // What is answered within the call is judged at that time, even if the process stalls next.
-        process
-            .engine
-            .answers()
-            .iter()
-            .for_each(|answer| self.oracle.answered(answer, self.now, self.servers.skew));
-        process.answers.append(process.engine.answers());
+        self.judge_answers(index);
         ticket
+    }
+
+    fn judge_answers(&mut self, index: usize) {
+        let process = &mut self.processes[index];
+        for answer in process.engine.answers().drain(..) {
+            self.oracle.answered(&answer, self.now, self.servers.skew);
+            process.answers.push(answer);
+        }
     }
 
     pub fn run_for(&mut self, span: Micros) {
@@ -369,11 +372,6 @@ impl World {
         let is_bounded =
             queued <= process.engine.pending() + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
         assert!(is_bounded && process.engine.is_bounded(), "invariant 5: {queued} queued for {nodes} nodes");
-        process
-            .engine
-            .answers()
-            .iter()
-            .for_each(|answer| self.oracle.answered(answer, self.now, self.servers.skew));
         let events = std::mem::take(process.engine.events());
         let count = |wanted: fn(&Event) -> bool| events.iter().filter(|event| wanted(event)).count();
         process.open_outages += count(|event| matches!(event, Event::Down(_)));
@@ -385,7 +383,7 @@ impl World {
             "invariant 9: a check follows onStoreError untold"
         );
         process.open_outages -= count(|event| matches!(event, Event::Up { .. }));
-        process.answers.append(process.engine.answers());
+        self.judge_answers(index);
         for event in events {
             self.note(format!("process {index}: {event:?}"));
             if let Event::Down(fault) = event {
