@@ -4,7 +4,16 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { certificates } from "./support/certificates.mjs";
-import { codesIn, joined, limiterOn, sleep, stderrOf, storeFor, together } from "./support/kit.mjs";
+import {
+  codesIn,
+  joined,
+  limiterOn,
+  sleep,
+  sourceWith,
+  stderrOf,
+  storeFor,
+  together,
+} from "./support/kit.mjs";
 import { cli, root, script } from "./support/programs.mjs";
 import { freePort, startRedis, until } from "./support/servers.mjs";
 
@@ -13,8 +22,6 @@ async function redisFor(t, options) {
   t.after(redis.stop);
   return redis;
 }
-
-const sourceWith = async (t, options) => (await limiterOn(storeFor(t, options)).consume("a")).source;
 
 test("a password with @ works percent-encoded, as it is, or as an option", async (t) => {
   const { port } = await redisFor(t, { password: "p@ss" });

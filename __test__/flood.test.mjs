@@ -110,11 +110,7 @@ test("a backlog that a working Redis cannot clear in time is overload, and no ou
   const limiter = limiterOn(storeFor(t, { url: proxy.url, timeout: "2s" }), { max: 1e6 });
   await joined(limiter);
   // The last lone round trip sets how much may be in flight. After a slow one, the whole backlog would fit.
-  await until(async () => {
-    const start = performance.now();
-    await limiter.peek(0);
-    return performance.now() - start < 10;
-  });
+  await quickly(10, () => limiter.peek(0));
   proxy.hooks.reply = () => 400;
   // Two keys take turns, since a run on one key is merged and makes no backlog.
   const decisions = await together(60_000, (n) => limiter.consume(n % 2));

@@ -1,8 +1,18 @@
 // `concurrent` and `release`.
 import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
-import { createLimiter, memoryStore } from "cooper-rate-limit";
-import { admitted, codesIn, freshName, LONG, sleep, stderrOf, storeFor, together } from "./support/kit.mjs";
+import { memoryStore } from "cooper-rate-limit";
+import {
+  admitted,
+  capOn,
+  codesIn,
+  freshName,
+  LONG,
+  sleep,
+  stderrOf,
+  storeFor,
+  together,
+} from "./support/kit.mjs";
 import { script, startScript } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { startCluster, startRedis, until } from "./support/servers.mjs";
@@ -13,8 +23,6 @@ const servers = [
   ["on Redis", { url: redis.url }],
   ["on a cluster", { cluster: cluster.urls }],
 ];
-const capOn = (store, options) =>
-  createLimiter({ name: freshName(), store, ...(options?.limits ? {} : { concurrent: 1 }), ...options });
 const free = async (limiter) => (await limiter.peek("k")).remaining;
 const capIn = (store, options) =>
   `const limiter = createLimiter({ store: redisStore(${JSON.stringify({ timeout: "10s", ...store })}), ...${JSON.stringify(options)} });`;

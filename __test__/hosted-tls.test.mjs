@@ -3,14 +3,13 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { redisStore } from "cooper-rate-limit";
 import { certificates } from "./support/certificates.mjs";
-import { gate, inTurn, limiterOn, stderrOf, storeFor, together } from "./support/kit.mjs";
+import { gate, inTurn, limiterOn, sourceWith, stderrOf, storeFor, together } from "./support/kit.mjs";
 import { cli, runtimes, script } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { startCluster, startRedis, until } from "./support/servers.mjs";
 
 const { path, only, read } = certificates();
 const ca = read("ca.crt");
-const sourceWith = async (t, options) => (await limiterOn(storeFor(t, options)).consume("a")).source;
 
 async function serving(name, options) {
   const redis = await startRedis({ config: only(name), ...options });

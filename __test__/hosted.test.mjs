@@ -9,6 +9,9 @@ import {
   joined,
   limiterOn,
   sleep,
+  sourcesOf,
+  sourceWith,
+  started,
   stderrOf,
   storeFor,
   together,
@@ -17,15 +20,6 @@ import {
 import { cli, script } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { startCluster, startRedis, startTwemproxy, until } from "./support/servers.mjs";
-
-async function started(t, starting) {
-  const servers = await starting;
-  t.after(servers.stop);
-  return servers;
-}
-
-const sourceWith = async (t, options) => (await limiterOn(storeFor(t, options)).consume("a")).source;
-const sourcesOf = (decisions) => [...new Set(decisions.map((decision) => decision.source))];
 
 test("a server that refuses scripts with no keys counts, and is joined again after an outage", async (t) => {
   const [stderr, redis] = [stderrOf(t), await started(t, startRedis())];

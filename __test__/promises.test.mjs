@@ -1,15 +1,19 @@
 // The promises of docs/failures.md where they are hardest to keep: at a distance, in an outage, in a failover.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { admitted, gate, inTurn, limiterOn, sleep, stderrOf, storeFor, together } from "./support/kit.mjs";
+import {
+  admitted,
+  gate,
+  inTurn,
+  limiterOn,
+  sleep,
+  started,
+  stderrOf,
+  storeFor,
+  together,
+} from "./support/kit.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { startCluster, startRedis, startSentinel, until } from "./support/servers.mjs";
-
-async function started(t, starting) {
-  const servers = await starting;
-  t.after(servers.stop);
-  return servers;
-}
 
 const outcome = ({ allowed, source }) => `${allowed ? "admitted" : "refused"} by ${source}`;
 const outcomes = (decisions) => [...new Set(decisions.map(outcome))].sort();

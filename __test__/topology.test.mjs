@@ -9,6 +9,8 @@ import {
   limiterOn,
   load,
   sleep,
+  sourcesOf,
+  started,
   stderrOf,
   storeFor,
   together,
@@ -16,16 +18,9 @@ import {
 import { freePort, startCluster, startRedis, startSentinel, until } from "./support/servers.mjs";
 
 const HUGE = { max: 1e9 };
-const sourcesOf = (decisions) => [...new Set(decisions.map((decision) => decision.source))].sort();
 const sweep = async (limiter) => sourcesOf(await together(60, (n) => limiter.consume(`k${n}`)));
 /** One check too many for each of 100 keys. A second one might be answered by the refusal cache. */
 const overspend = (limiter) => together(600, (n) => limiter.consume(`k${n % 100}`));
-
-async function started(t, starting) {
-  const servers = await starting;
-  t.after(servers.stop);
-  return servers;
-}
 
 /** Moves a slot key by key, with pauses in which clients meet ASK and TRYAGAIN. */
 async function migrate(slot, from, to, all) {

@@ -3,10 +3,10 @@ import assert from "node:assert/strict";
 import { getEventListeners } from "node:events";
 import { after, describe, test } from "node:test";
 import timers from "node:timers";
-import { createLimiter, memoryStore } from "cooper-rate-limit";
+import { memoryStore } from "cooper-rate-limit";
 import {
   admitted,
-  freshName,
+  capOn,
   gate,
   LONG,
   limiterOn,
@@ -23,7 +23,6 @@ const [redis, cluster] = await Promise.all([startRedis(), startCluster()]);
 after(() => Promise.all([redis.stop(), cluster.stop()]));
 const CLOSED = { code: "ERR_RATE_LIMIT_CLOSED" };
 const calls = () => redis.calls("eval", "evalsha");
-const capOn = (store, options) => createLimiter({ name: freshName(), store, concurrent: 1, ...options });
 const upTo = (count) => Array.from({ length: count }, (_, n) => n);
 function inMemory(t) {
   const store = memoryStore();

@@ -28,6 +28,19 @@ export const limiterOn = (store, options) =>
     ...options,
   });
 
+export const capOn = (store, options) =>
+  createLimiter({ name: freshName(), store, ...(options?.limits ? {} : { concurrent: 1 }), ...options });
+
+/** Who decides a first check on a new store. */
+export const sourceWith = async (t, options) => (await limiterOn(storeFor(t, options)).consume("a")).source;
+
+/** Servers that are stopped after the test. */
+export async function started(t, starting) {
+  const servers = await starting;
+  t.after(servers.stop);
+  return servers;
+}
+
 /** What the package writes to stderr during the test. */
 export function stderrOf(t) {
   const lines = [];
@@ -47,6 +60,8 @@ export async function inTurn(count, make) {
 }
 
 export const admitted = (decisions) => decisions.filter((decision) => decision.allowed).length;
+
+export const sourcesOf = (decisions) => [...new Set(decisions.map((decision) => decision.source))].sort();
 
 /** Waits until at least `needed` milliseconds of the current window are left. */
 export async function roomInWindow(windowMs, needed) {
