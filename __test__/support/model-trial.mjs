@@ -1,0 +1,271 @@
+// Gives the same steps to a real limiter and to the plain model, and compares every answer.
+import assert from "node:assert/strict";
+import { createLimiter } from "cooper-rate-limit";
+import { freshName } from "./kit.mjs";
+import { Line, Model, millis, summaryOf } from "./model.mjs";
+
+/** The clock moves by at most this much at a time while a hold is live, so that renewals can keep up. */
+const LONGEST_TICK_WITH_HOLDS_MS = 200;
+
+const fromLatest = (list, back) => list.at(-1 - (back % list.length));
+
+/**
+ * `world` is where the limiter runs:
+ * - `store`, and `now`, the time at the start.
+ * - `tick(ms)` moves the clock, if it can be moved.
+ * - `settled(isDone)` resolves when the limiter has done all that it is going to do.
+ * - `graceMs` is how long after its deadline a waiter may still be unanswered.
+ * - `driftMs()` is how far the store's clock may be ahead of the model's.
+ * - `sources` lists who may decide.
+ */
+export async function trial(world, { policy, steps }) {
+  const run = new Trial(world, policy);
+  for (const [place, step] of steps.entries()) {
+    try {
+      await run[step.do](step);
+      await run.reviewWaiters();
+    } catch (error) {
+      throw new Error(`Step ${place}, ${JSON.stringify(step)}: ${error.message}`, { cause: error });
+    }
+  }
+}
+
+/** It has one method for each kind of step. */
+class Trial {
+  /** Each is `{ real, expected, options }`. */
+  decisions = [];
+  /** The waiters of `run` whose work has begun and not ended. */
+  jobs = [];
+
+  constructor(world, policy) {
+    this.world = world;
+    this.policy = policy;
+    this.limiter = createLimiter({ name: freshName(), store: world.store, ...policy });
+    this.model = new Model(policy, world.now);
+    this.line = new Line(this.model);
+  }
+
+  async consume({ key, options }) {
+    this.#keep(await this.limiter.consume(key, options), this.model.consume(key, options), options);
+  }
+
+  async consumeMany({ key, options, count }) {
+    const decisions = await Promise.all(
+      Array.from({ length: count }, () => this.limiter.consume(key, options)),
+    );
+    for (const real of decisions) this.#keep(real, this.model.consume(key, options), options);
+  }
+
+  async peek({ key, options }) {
+    const [real, expected] = [await this.limiter.peek(key, options), this.model.peek(key, options)];
+    // `peek` counts a share as used.
+    if (this.#isLeased() && expected.allowed)
+      assert(real.remaining <= expected.remaining, "peek shows too much");
+    else this.#compare(real, expected);
+  }
+
+  wait(step) {
+    this.#join(step, (waiter, options) =>
+      this.limiter.wait(step.key, options).then((decision) => (waiter.decision = decision)),
+    );
+  }
+
+  run(step) {
+    this.#join(step, (waiter, options) => {
+      const work = (decision) =>
+        new Promise((resolve, reject) => {
+          Object.assign(waiter, { decision, resolve, reject });
+          this.jobs.push(waiter);
+        });
+      return this.limiter.run(step.key, work, options).catch((error) => {
+        if (error.code !== "ERR_RATE_LIMIT_REFUSED") throw error;
+        waiter.decision = error.decision;
+      });
+    });
+  }
+
+  async finish({ back, fails }) {
+    const job = fromLatest(this.jobs, back);
+    if (!job) return;
+    this.jobs = this.jobs.filter((other) => other !== job);
+    const outcome = new Error("the work's own outcome");
+    (fails ? job.reject : job.resolve)(outcome);
+    assert.deepEqual(await job.ended, fails ? { error: outcome } : { result: outcome });
+    this.model.release(job.expected);
+  }
+
+  async abort({ back }) {
+    const abortable = this.line.waiters.filter((waiter) => waiter.controller);
+    const waiter = fromLatest(abortable, back);
+    if (!waiter) return;
+    const reason = new Error("aborted");
+    waiter.controller.abort(reason);
+    assert.deepEqual(await waiter.ended, { error: reason });
+    this.line.remove(waiter);
+  }
+
+  settle({ back, cost }) {
+    // A share was charged when it was taken, so it may still be used after a debt. With a lease, settle no debt.
+    const charged = fromLatest(this.decisions, back)?.options.cost ?? 1;
+    return this.#onDecision("settle", back, this.#isLeased() ? Math.min(cost, charged) : cost);
+  }
+
+  refund({ back }) {
+    return this.#onDecision("refund", back);
+  }
+
+  release({ back }) {
+    return this.#onDecision("release", back);
+  }
+
+  async reset({ key, options }) {
+    assert.equal(await this.limiter.reset(key, options), this.model.reset(key, options));
+  }
+
+  async block({ key, duration }) {
+    assert.equal(await this.limiter.block(key, duration), this.model.block(key, duration));
+  }
+
+  /** A live hold would come back at its next renewal, at a time that the docs leave open. */
+  async clear() {
+    if (this.model.hasHolds()) return;
+    if (this.line.waiters.length > 0 && !this.world.tick) return;
+    await this.world.store.clear();
+    this.model.clear();
+  }
+
+  /** The clock stops wherever a waiter may be due, so that a late answer shows. */
+  async move({ ms }) {
+    const { model, line, world } = this;
+    for (const end = model.now + ms; model.now < end; await this.reviewWaiters()) {
+      const stops = line.waiters.flatMap((waiter) => [
+        ...model.preview(waiter.key, waiter.options).tiers.map((tier) => tier.retryAfterMs),
+        waiter.deadline - model.now,
+        waiter.deadline + world.graceMs - model.now,
+      ]);
+      if (model.hasHolds()) stops.push(LONGEST_TICK_WITH_HOLDS_MS);
+      const tick = Math.min(end - model.now, ...stops.filter((stop) => stop > 0));
+      model.now += tick;
+      world.tick(tick);
+    }
+  }
+
+  /** Judges the waiters that were answered, and asserts that no other should have been. */
+  async reviewWaiters() {
+    const { line, world } = this;
+    const overdue = () => line.waiters.map((waiter) => line.overdue(waiter, world.graceMs)).find(Boolean);
+    await world.settled(() => {
+      this.#judgeAnswers();
+      return !overdue();
+    });
+    assert(!overdue(), `a waiter has no answer, though ${overdue()}`);
+    for (const waiter of line.waiters) waiter.isNew = false;
+  }
+
+  #join({ key, options, timeout, signal }, call) {
+    const { model, line, world } = this;
+    const cameFirst = !line.waiters.some((waiter) => waiter.key === key);
+    // On a real clock, nothing shows when a limiter has chosen not to pass a waiter over.
+    if (!world.tick && !cameFirst && model.tiers.some((tier) => tier.per)) return;
+    const deadline = model.now + (timeout ? millis(timeout) : Number.POSITIVE_INFINITY);
+    const controller = signal ? new AbortController() : undefined;
+    const waiter = { key, options, deadline, isNew: true, cameFirst, controller, seen: [] };
+    line.waiters.push(waiter);
+    waiter.ended = call(waiter, { ...options, timeout, signal: controller?.signal }).then(
+      (result) => ({ result }),
+      (error) => ({ error }),
+    );
+  }
+
+  #judgeAnswers() {
+    const { model, line } = this;
+    const look = () => {
+      for (const waiter of line.waiters) waiter.seen.push(model.preview(waiter.key, waiter.options));
+    };
+    look();
+    const answered = line.waiters.filter((waiter) => waiter.decision);
+    const refused = answered.filter((waiter) => !waiter.decision.allowed);
+    for (const waiter of answered) {
+      if (refused.includes(waiter)) {
+        line.refuse(waiter);
+        continue;
+      }
+      waiter.expected = line.admit(waiter);
+      this.#keep(waiter.decision, waiter.expected, waiter.options);
+      look();
+    }
+    for (const waiter of refused) {
+      line.remove(waiter);
+      this.#compareRefusedWaiter(waiter);
+    }
+  }
+
+  /** Its figures are its own, and were true at some time while it waited. */
+  #compareRefusedWaiter({ decision, seen }) {
+    const isEndless = ({ retryAfterMs }) => retryAfterMs === Number.POSITIVE_INFINITY;
+    assert(decision.retryAfterMs > 0, "a refused waiter is told to retry at once");
+    assert.equal(isEndless(decision), isEndless(seen[0]), "a refused waiter's wait is endless, or should be");
+    for (const [place, { limit, remaining }] of (decision.tiers ?? [decision]).entries()) {
+      assert.equal(limit, seen[0].tiers[place].limit, "a refused waiter's limit is not its own");
+      if (this.#isLeased() || decision.source === "cache") continue;
+      const own = seen.map(({ tiers }) => tiers[place].remaining);
+      assert(
+        remaining >= Math.min(...own) && remaining <= Math.max(...own),
+        `a refused waiter's remaining is not its own: ${remaining} in tier ${place}, and it had ${own}`,
+      );
+    }
+  }
+
+  async #onDecision(method, back, cost) {
+    const decision = fromLatest(this.decisions, back);
+    if (!decision) return;
+    const real = await this.limiter[method](decision.real, cost);
+    const expected = this.model[method](decision.expected, cost);
+    assert.equal(real, expected, `${method} gave ${real}`);
+  }
+
+  /** Refusals are kept only as the latest decision, so that most settlements meet an admission. */
+  #keep(real, expected, options) {
+    this.#compare(real, expected);
+    this.decisions = [...this.decisions.filter((each) => each.real.allowed), { real, expected, options }];
+  }
+
+  #isLeased() {
+    return this.policy.lease && this.world.sources.includes("lease");
+  }
+
+  #compare(real, expected) {
+    const check = (isRight, what) =>
+      isRight || assert.fail(`wrong ${what}\nreal:  ${show(real)}\nmodel: ${show(expected)}`);
+    const isNear = (a, b) => a === b || Math.abs(a - b) <= this.world.driftMs();
+    check(real.allowed === expected.allowed, "verdict");
+    check(this.world.sources.includes(real.source), "source");
+    // A refusal that shares may have caused advises a second at most.
+    const mayRetrySoon = this.#isLeased() && !real.allowed && Number.isFinite(expected.retryAfterMs);
+    const isSoon = real.retryAfterMs > 0 && real.retryAfterMs <= 1000;
+    check(isNear(real.retryAfterMs, expected.retryAfterMs) || (mayRetrySoon && isSoon), "retryAfterMs");
+    check(real.tiers?.length === this.policy.limits?.length, "number of tiers");
+
+    const tiers = real.tiers ?? [real];
+    for (const [field, value] of Object.entries(summaryOf(tiers)))
+      check(real[field] === value, `summary ${field}`);
+    const isShown = (tier) => ["limit", "remaining", "resetMs"].every((field) => tier[field] === real[field]);
+    check(tiers.some(isShown), "summary limit");
+    for (const [place, tier] of tiers.entries()) {
+      const [right, given] = [expected.tiers[place], this.model.tiers[place]];
+      check(tier.limit === right.limit, `limit in tier ${place}`);
+      if (real.tiers) {
+        const isMarked = tier.unit === given.unit && tier.per === given.per;
+        check(isMarked && Boolean(tier.concurrent) === Boolean(given.concurrent), `marks in tier ${place}`);
+      }
+      // With a lease the other figures are estimates, and a remembered refusal's may be a second old.
+      if (this.#isLeased() || real.source === "cache") continue;
+      check(tier.remaining === right.remaining, `remaining in tier ${place}`);
+      check(isNear(tier.resetMs, right.resetMs), `resetMs in tier ${place}`);
+      check(isNear(tier.retryAfterMs, right.retryAfterMs), `retryAfterMs in tier ${place}`);
+    }
+  }
+}
+
+const show = (decision) =>
+  JSON.stringify(decision, (_, value) => (value === Number.POSITIVE_INFINITY ? "Infinity" : value));

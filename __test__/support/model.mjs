@@ -1,0 +1,379 @@
+// A plain model of a limiter, written from the docs. It has no cache and no timer, and is slow on purpose.
+// `Model` counts and decides. `Line` says what may and what must happen to the callers who wait.
+import assert from "node:assert/strict";
+
+/** What a refusal for a slot advises, since nobody knows when one will free. */
+const SLOT_ADVICE_MS = 1000;
+const UNITS = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+
+export function millis(duration) {
+  const [, count, unit] = /^(\d+)(\w+)$/.exec(duration);
+  return count * UNITS[unit];
+}
+
+const sum = (charges) => charges.reduce((total, charge) => total + charge.units, 0);
+
+/** The shortest wait after which `isOver` is true. Once true, it must stay true. */
+function shortestWait(isOver) {
+  if (isOver(0)) return 0;
+  let [tooShort, enough] = [0, 1];
+  while (!isOver(enough)) [tooShort, enough] = [enough, enough * 2];
+  while (enough - tooShort > 1) {
+    const middle = Math.floor((tooShort + enough) / 2);
+    if (isOver(middle)) enough = middle;
+    else tooShort = middle;
+  }
+  return enough;
+}
+
+/** A list of every charge. An algorithm only has to say how much of it is `used` at a time. */
+class Ledger {
+  charges = [];
+
+  constructor(window) {
+    this.window = window;
+  }
+
+  charge(units, at) {
+    const charge = { units, at };
+    this.charges.push(charge);
+    return charge;
+  }
+
+  /** Says whether anything came back. */
+  giveBack(charge, units, now) {
+    charge.units -= units;
+    return this.used(now, [{ units, at: charge.at }]) > 0;
+  }
+
+  /** What was charged in the window of the epoch that `time` falls in. */
+  inWindowOf(time, charges) {
+    return sum(charges.filter(({ at }) => Math.floor(at / this.window) === Math.floor(time / this.window)));
+  }
+}
+
+class FixedWindow extends Ledger {
+  used(now, charges = this.charges) {
+    return this.inWindowOf(now, charges);
+  }
+}
+
+class SlidingWindow extends Ledger {
+  used(now, charges = this.charges) {
+    const covered = this.window - (now % this.window);
+    const previous = this.inWindowOf(now - this.window, charges);
+    return Math.ceil((previous * covered) / this.window) + this.inWindowOf(now, charges);
+  }
+}
+
+class SlidingLog extends Ledger {
+  used(now, charges = this.charges) {
+    return sum(charges.filter(({ at }) => now < at + this.window));
+  }
+}
+
+/** To stay in whole numbers, a token is `window` drops. Then `max` drops come back in each millisecond. */
+class TokenBucket {
+  drops = 0;
+  at = 0;
+  max = 0;
+
+  constructor(window) {
+    this.window = window;
+  }
+
+  missing(now) {
+    return Math.max(0, this.drops - (now - this.at) * this.max);
+  }
+
+  used(now) {
+    return Math.ceil(this.missing(now) / this.window);
+  }
+
+  charge(units, now, max) {
+    Object.assign(this, { drops: this.missing(now) + units * this.window, at: now, max });
+    return { units, wholeAt: now + Math.ceil(this.drops / max) };
+  }
+
+  /** It returns what time has not already returned, as judged by the decision's own `resetMs`. */
+  giveBack({ wholeAt }, units, now) {
+    const due = Math.min(units * this.window, Math.max(0, wholeAt - now) * this.max, this.missing(now));
+    Object.assign(this, { drops: this.missing(now) - due, at: now });
+    return due > 0;
+  }
+}
+
+/** A hold is renewed for as long as its process lives, so time frees no slot. */
+class Slots {
+  holds = new Set();
+
+  used() {
+    return this.holds.size;
+  }
+
+  charge() {
+    const hold = {};
+    this.holds.add(hold);
+    return hold;
+  }
+}
+
+const ALGORITHMS = {
+  "fixed-window": FixedWindow,
+  "sliding-window": SlidingWindow,
+  "sliding-log": SlidingLog,
+  "token-bucket": TokenBucket,
+};
+
+const isCap = (tier) => tier.concurrent !== undefined;
+const isWholeRate = (tier) => !isCap(tier) && !tier.per;
+const costIn = (tier, cost) =>
+  typeof cost === "number" ? (tier.unit ? undefined : cost) : cost?.[tier.unit ?? "requests"];
+
+/** A decision shows its tightest tier, with the longest wait of any. Of equally tight ones, it may show any `limit`. */
+export function summaryOf(tiers) {
+  const [{ remaining, resetMs }] = tiers.toSorted(
+    (a, b) => a.remaining - b.remaining || b.resetMs - a.resetMs,
+  );
+  return { remaining, resetMs, retryAfterMs: Math.max(...tiers.map((tier) => tier.retryAfterMs)) };
+}
+
+/** The methods are a limiter's. `now` is the clock, which the caller moves. */
+export class Model {
+  #counters = new Map();
+  #locks = new Map();
+  #receipts = new Map();
+
+  constructor(options, now) {
+    this.tiers = options.limits ?? [options];
+    this.lockout = options.lockout;
+    this.now = now;
+  }
+
+  consume(key, options) {
+    const claims = this.claims(key, options);
+    if (claims.some((claim) => isWholeRate(claim.tier) && !this.fits(claim))) this.#startLock(key, claims);
+    return this.take(key, options);
+  }
+
+  /** A check that never locks, as a waiter's is. */
+  take(key, options) {
+    const decision = this.preview(key, options);
+    if (!decision.allowed) return decision;
+    const claims = this.claims(key, options);
+    for (const claim of claims.filter(({ cost }) => cost > 0))
+      claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
+    this.#locks.delete(key);
+    const admission = this.#decision(key, claims, true);
+    this.#receipts.set(admission, { claims, settled: false });
+    return admission;
+  }
+
+  /** A check that changes nothing. */
+  preview(key, options) {
+    const claims = this.claims(key, options);
+    return this.#decision(key, claims, this.lockLeft(key) === 0 && claims.every((claim) => this.fits(claim)));
+  }
+
+  peek(key, { by, max }) {
+    const cost = Object.fromEntries(this.tiers.map((tier) => [tier.unit ?? "requests", 1]));
+    return this.preview(key, { by, max, cost });
+  }
+
+  settle(decision, cost) {
+    const receipt = this.#receipts.get(decision);
+    if (!receipt || receipt.settled) return false;
+    receipt.settled = true;
+    const rates = receipt.claims.filter(({ tier }) => !isCap(tier));
+    return rates.map((claim) => this.#correct(claim, costIn(claim.tier, cost) ?? claim.cost)).includes(true);
+  }
+
+  refund(decision) {
+    return this.settle(decision, Object.fromEntries(this.tiers.map((tier) => [tier.unit ?? "requests", 0])));
+  }
+
+  release(decision) {
+    const caps = this.#receipts.get(decision)?.claims.filter(({ tier }) => isCap(tier)) ?? [];
+    return caps.map(({ counter, charge }) => counter.holds.delete(charge)).includes(true);
+  }
+
+  reset(key, { by }) {
+    for (const tier of this.tiers.filter((tier) => !isCap(tier)))
+      if (by ? tier.per in by : !tier.per) this.#counters.delete(this.#idOf(key, tier, by));
+    if (!by) this.#locks.delete(key);
+    return true;
+  }
+
+  block(key, duration) {
+    if (millis(duration) > this.lockLeft(key)) this.#lock(key, millis(duration), this.claims(key));
+    return true;
+  }
+
+  clear() {
+    this.#counters.clear();
+    this.#locks.clear();
+  }
+
+  hasHolds() {
+    return [...this.#counters.values()].some((counter) => counter.holds?.size > 0);
+  }
+
+  /** What one check asks of each tier. */
+  claims(key, { cost, by, max: maxes } = {}) {
+    return this.tiers.map((tier, place) => {
+      const id = this.#idOf(key, tier, by);
+      const max = [maxes].flat()[place] ?? tier.concurrent ?? tier.max;
+      const limit = max === 0 ? 0 : (tier.burst ?? max);
+      const units = isCap(tier) ? 1 : (costIn(tier, cost) ?? 1);
+      return { tier, id, counter: this.#counter(id, tier), max, limit, cost: units };
+    });
+  }
+
+  fits({ counter, cost, limit }, time = this.now) {
+    return limit > 0 && counter.used(time) + cost <= limit;
+  }
+
+  lockLeft(key) {
+    return Math.max(0, (this.#locks.get(key)?.until ?? 0) - this.now);
+  }
+
+  #idOf(key, tier, by) {
+    return [key, this.tiers.indexOf(tier), by?.[tier.per]].join(" ");
+  }
+
+  #counter(id, tier) {
+    if (!this.#counters.has(id)) {
+      const Algorithm = ALGORITHMS[tier.algorithm ?? "fixed-window"];
+      this.#counters.set(id, isCap(tier) ? new Slots() : new Algorithm(millis(tier.window)));
+    }
+    return this.#counters.get(id);
+  }
+
+  /** A reset replaces the counters that it clears. So it voids what those would return, and no others. */
+  #correct({ tier, id, counter, charge, cost, max }, trueCost) {
+    const present = this.#counter(id, tier);
+    if (trueCost > cost) present.charge(trueCost - cost, this.now, max);
+    if (trueCost >= cost) return trueCost > cost;
+    return counter === present && counter.giveBack(charge, cost - trueCost, this.now);
+  }
+
+  #startLock(key, claims) {
+    const isRemembered = this.#locks.get(key)?.keptUntil > this.now;
+    if (this.lockout && this.lockout !== "manual" && !isRemembered)
+      this.#lock(key, millis(this.lockout), claims);
+  }
+
+  /** No new lock starts until the client is admitted again, or every tier has had time to clear. */
+  #lock(key, span, claims) {
+    const timesToClear = claims
+      .filter(({ tier }) => isWholeRate(tier))
+      .map(({ tier, limit, max }) => millis(tier.window) * Math.max(2, Math.ceil(limit / Math.max(max, 1))));
+    const lockout = this.lockout === "manual" ? 0 : millis(this.lockout);
+    const keptUntil = this.now + Math.max(span, lockout, ...timesToClear);
+    this.#locks.set(key, { until: this.now + span, keptUntil });
+  }
+
+  #waitFor(claim) {
+    if (claim.limit === 0 || claim.cost > claim.limit) return Number.POSITIVE_INFINITY;
+    if (isCap(claim.tier)) return this.fits(claim) ? 0 : SLOT_ADVICE_MS;
+    return shortestWait((wait) => this.fits(claim, this.now + wait));
+  }
+
+  #timeToWhole({ tier, counter }) {
+    if (isCap(tier)) return counter.used() === 0 ? 0 : SLOT_ADVICE_MS;
+    return shortestWait((wait) => counter.used(this.now + wait) === 0);
+  }
+
+  #decision(key, claims, allowed) {
+    const lock = this.lockLeft(key);
+    const tiers = claims.map((claim) => ({
+      limit: claim.limit,
+      remaining: lock > 0 ? 0 : Math.max(0, claim.limit - claim.counter.used(this.now)),
+      resetMs: Math.max(lock, this.#timeToWhole(claim)),
+      retryAfterMs: allowed ? 0 : Math.max(lock, this.#waitFor(claim)),
+    }));
+    return { allowed, ...summaryOf(tiers), tiers };
+  }
+}
+
+/**
+ * The callers who wait, oldest first. The docs leave a limiter some freedom, such as when it knows that a wait is too
+ * long. So the line does not predict: it is told what the real limiter did, and asserts that the docs allow it.
+ * A waiter is `{ key, options, deadline, isNew, cameFirst }`.
+ */
+export class Line {
+  waiters = [];
+
+  constructor(model) {
+    this.model = model;
+  }
+
+  /** Gives the decision that the waiter should have got. */
+  admit(waiter) {
+    const ahead = this.#ahead(waiter).filter((earlier) => !earlier.refused);
+    assert(this.#standing(waiter, ahead).mayGo, "a waiter was admitted before one who came earlier");
+    this.remove(waiter);
+    return this.model.take(waiter.key, waiter.options);
+  }
+
+  /** The caller removes it afterwards, since it may also be the cause of a refusal behind it. */
+  refuse(waiter) {
+    const left = waiter.deadline - this.model.now;
+    const isHopeless = [...this.#ahead(waiter), waiter].some(
+      (each) => this.#knownWait(each) >= Math.max(left, 1),
+    );
+    const isLate = left <= 0 && !this.#standing(waiter).mustGo;
+    assert(this.#neverFits(waiter) || isHopeless || isLate, "a waiter was refused without cause");
+    waiter.refused = true;
+  }
+
+  remove(waiter) {
+    this.waiters = this.waiters.filter((other) => other !== waiter);
+  }
+
+  /** Why this waiter should have had its answer by now, if it should. A timer may take `graceMs` to fire. */
+  overdue(waiter, graceMs) {
+    const { now } = this.model;
+    const isNewAndFirst = waiter.isNew && waiter.cameFirst;
+    if (this.#neverFits(waiter)) return "its cost can never fit";
+    if (this.#standing(waiter).mustGo) return "there is room for it";
+    if (now >= waiter.deadline + graceMs) return "its time is up";
+    if (isNewAndFirst && this.#knownWait(waiter) > waiter.deadline - now) return "its wait is too long";
+  }
+
+  /** How long rates and the lock hold it up. The wait for a slot is not known. */
+  #knownWait({ key, options }) {
+    const { tiers } = this.model.preview(key, options);
+    const rates = tiers.filter((_, place) => !isCap(this.model.tiers[place]));
+    return Math.max(this.model.lockLeft(key), ...rates.map((tier) => tier.retryAfterMs));
+  }
+
+  #neverFits({ key, options }) {
+    return this.model.preview(key, options).retryAfterMs === Number.POSITIVE_INFINITY;
+  }
+
+  #ahead(waiter) {
+    return this.waiters.slice(0, this.waiters.indexOf(waiter)).filter(({ key }) => key === waiter.key);
+  }
+
+  /**
+   * One who is held up only by its own part must be passed over, except by those who need that part too. One whom the
+   * whole key holds up as well may be, since the limiter need not have seen the key fill.
+   */
+  #standing(waiter, ahead = this.#ahead(waiter)) {
+    const { model } = this;
+    const awaitedParts = new Set();
+    let [mayGo, mustGo] = [true, model.preview(waiter.key, waiter.options).allowed];
+    for (const earlier of ahead) {
+      const claims = model.claims(earlier.key, earlier.options);
+      const parts = claims.filter((claim) => claim.tier.per);
+      const isHeldByPart = parts.some((claim) => awaitedParts.has(claim.id) || !model.fits(claim));
+      const isHeldByKey = claims.some((claim) => !claim.tier.per && !model.fits(claim));
+      for (const claim of parts) if (!model.fits(claim)) awaitedParts.add(claim.id);
+      mayGo &&= isHeldByPart || this.#neverFits(earlier);
+      mustGo &&= isHeldByPart && !isHeldByKey;
+    }
+    const isBehind = model.claims(waiter.key, waiter.options).some((claim) => awaitedParts.has(claim.id));
+    return { mayGo: mayGo && !isBehind, mustGo: mustGo && !isBehind };
+  }
+}
