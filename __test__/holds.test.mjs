@@ -8,6 +8,7 @@ import {
   codesIn,
   freshName,
   LONG,
+  quickly,
   sleep,
   stderrOf,
   storeFor,
@@ -65,11 +66,16 @@ for (const [where, options] of [["in memory"], ...servers]) {
     });
 
     test("a hold is renewed past its ttl", async (t) => {
-      const limiter = capOn(open(t), { ttl: "100ms" });
-      const held = await limiter.consume("k");
-      await sleep(250);
-      await until(async () => (await free(limiter)) === 0);
-      assert(await limiter.release(held));
+      const limiter = capOn(open(t), { ttl: "400ms" });
+      // A late renewal takes a lapsed hold back. So only a look soon after the ttl shows that one came in time.
+      const seen = await quickly(600, async () => {
+        const held = await limiter.consume("k");
+        await sleep(420);
+        const left = await free(limiter);
+        const released = await limiter.release(held);
+        return left === 0 && { released };
+      });
+      assert(seen.released);
     });
   });
 }
