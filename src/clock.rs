@@ -50,6 +50,11 @@ impl Millis {
 
 impl Micros {
     pub const ZERO: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
+
+    pub const fn saturating_add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
 
     pub const fn millis(self) -> Millis {
         Millis(self.0 / 1000)

@@ -6,6 +6,42 @@ use crate::policy::{Claim, PerTier, Policy};
 
 /// The wait of a cost that can never fit.
 pub const NEVER: Millis = Millis::MAX;
+/// When to try again, where nobody knows when there will be room.
+pub const ADVISED_WAIT: Millis = Millis(1000);
+
+/// What refused a check. A number is a tier's place in the policy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Rate(usize),
+    Slot(usize),
+    Lock,
+    /// A rate, while other processes hold shares of it that may come back.
+    Shares,
+    /// There is room, but it is kept for another process's waiters.
+    Turn(usize),
+    /// There is room, but earlier waiters come first. They will wait for about this long.
+    PlaceInLine(Millis),
+    /// Too many are waiting in this process.
+    LineFull,
+    /// The store is down, and `onStoreError` is `"deny"`.
+    Outage,
+    Overload,
+}
+
+/// Where this process stands in the line of processes that wait for one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The tier had room for the check, but keeps it for others.
+    pub is_kept: bool,
+    /// How many waiters the line has this process down for, and how many turns it has had.
+    pub waiting: u64,
+    pub turns: u64,
+    /// How many other processes are in the line, and how many of them wait and have had fewer turns.
+    pub others: u64,
+    pub ahead: u64,
+    /// How long ago anyone last joined the line, or was served.
+    pub quiet_for: Millis,
+}
 
 /// One client's state under one policy, at one instant of the store's clock.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +49,10 @@ pub struct Reading {
     pub at: Millis,
     pub locked_until: Millis,
     pub usage: PerTier<Usage>,
+    /// Set in a refusal if another process may hold a share.
+    pub has_shares: bool,
+    /// One for each tier, in the reply to a check that takes turns.
+    pub places: Option<Box<[Place]>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,12 +63,39 @@ pub struct Figures {
     pub wait: Millis,
     /// Until one more unit is left. 0 unless the limiter `tells_refills`.
     pub refill: Millis,
+    /// For the receipt: when a charge that is made now leaves by itself, on the store's clock.
+    pub ends: Millis,
 }
 
 impl Reading {
     pub fn unused(policy: &Policy, at: Millis) -> Self {
         let usage = policy.tiers.iter().map(|tier| Usage::none(tier.algorithm)).collect();
-        Self { at, locked_until: Millis::ZERO, usage }
+        Self::new(at, usage)
+    }
+
+    #[inline]
+    pub fn new(at: Millis, usage: PerTier<Usage>) -> Self {
+        Self { at, locked_until: Millis::ZERO, usage, has_shares: false, places: None }
+    }
+
+    pub fn place(&self, tier: usize) -> Place {
+        self.places.as_ref().map(|places| places[tier]).unwrap_or_default()
+    }
+
+    /// What refuses these claims, if anything. A lock comes first, then a part's tier, then the whole key's.
+    #[inline]
+    pub fn cause(&self, policy: &Policy, claims: &[Claim]) -> Option<Cause> {
+        if self.is_locked() {
+            return Some(Cause::Lock);
+        }
+        let full =
+            self.tiers(policy, claims).enumerate().filter(|(_, (usage, terms))| !usage.fits(*terms, self.at));
+        match full.map(|(tier, _)| tier).min_by_key(|&tier| policy.tiers[tier].per.is_none()) {
+            Some(tier) if policy.tiers[tier].is_concurrent() => Some(Cause::Slot(tier)),
+            Some(_) if self.has_shares => Some(Cause::Shares),
+            Some(tier) => Some(Cause::Rate(tier)),
+            None => self.places.as_ref()?.iter().position(|place| place.is_kept).map(Cause::Turn),
+        }
     }
 
     pub fn advance(&mut self, policy: &Policy, to: Millis) {
@@ -80,6 +147,26 @@ impl Reading {
         }
     }
 
+    /// Takes the chosen tiers for unused, which refuses nobody.
+    pub fn forget_tiers(&mut self, policy: &Policy, is_chosen: impl Fn(usize) -> bool) {
+        for (place, tier) in policy.tiers.iter().enumerate().filter(|(place, _)| is_chosen(*place)) {
+            self.usage[place] = Usage::none(tier.algorithm);
+        }
+    }
+
+    /// The usage just before these claims were charged.
+    pub fn uncharge(&mut self, claims: &[Claim]) {
+        self.usage.iter_mut().zip(claims).for_each(|(usage, claim)| usage.uncharge(claim.cost));
+    }
+
+    /// The least that any tier has left.
+    pub fn room(&self, policy: &Policy, claims: &[Claim]) -> u64 {
+        let left = |(usage, terms): (&Usage, Terms)| {
+            terms.capacity.saturating_sub(usage.used(terms.window, self.at))
+        };
+        self.tiers(policy, claims).map(left).min().unwrap_or(0)
+    }
+
     /// Whether a tier that can start a lockout has no room.
     pub fn is_over_rate(&self, policy: &Policy, claims: &[Claim]) -> bool {
         self.tiers(policy, claims)
@@ -129,12 +216,37 @@ impl Reading {
 
     #[inline(always)]
     pub fn unlocked_figures(&self, usage: &Usage, terms: Terms, allowed: bool) -> Figures {
+        let reset = usage.reset(terms.window, self.at);
         Figures {
             limit: terms.capacity,
             remaining: terms.capacity.saturating_sub(usage.used(terms.window, self.at)),
-            reset: usage.reset(terms.window, self.at),
+            reset,
+            ends: self.at + reset,
             wait: if allowed { Millis::ZERO } else { self.wait(usage, terms) },
             refill: Millis::ZERO,
+        }
+    }
+}
+
+impl Cause {
+    /// Nobody counted the check, so its reading says nothing.
+    pub fn is_uncounted(self) -> bool {
+        matches!(self, Self::LineFull | Self::Outage | Self::Overload)
+    }
+
+    /// A tier's figures, with advice where its usage does not give the wait.
+    #[inline]
+    pub fn advise(self, figures: Figures) -> Figures {
+        let wait = match self {
+            Self::Rate(_) | Self::Slot(_) | Self::Lock => figures.wait,
+            _ if figures.wait == NEVER => NEVER,
+            Self::Shares => figures.wait.min(ADVISED_WAIT),
+            Self::PlaceInLine(wait) => wait,
+            Self::Turn(_) | Self::LineFull | Self::Outage | Self::Overload => ADVISED_WAIT,
+        };
+        match self.is_uncounted() {
+            true => Figures { remaining: 0, reset: ADVISED_WAIT, wait, ..figures },
+            false => Figures { wait, ..figures },
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A queue in which a busy client waits behind its own work, and not in front of everyone's.
 //!
 //! While there is room for all, it is first in, first out. Past that it works like FQ-CoDel: a client with nothing
-//! queued goes first, and the others take turns by weight. One client's items always keep their order.
+//! queued goes first, and the others take turns by weight. One client's items keep their order, except that an
+//! urgent item passes the whole backlog.
 
 use crate::key::Id;
 use std::collections::hash_map::Entry;
@@ -17,6 +18,8 @@ pub struct FairQueue<T> {
     /// With their weights. They came while there was room.
     fifo: VecDeque<(T, u64)>,
     fifo_weight: u64,
+    /// The place of the last urgent item in `fifo`, from 1.
+    last_urgent: usize,
     backlog: BTreeMap<Position, (T, Id)>,
     /// For each client in the backlog: its latest turn, and how many items it has there.
     clients: HashMap<Id, (u64, usize)>,
@@ -30,6 +33,7 @@ impl<T: Copy> FairQueue<T> {
         Self {
             fifo: VecDeque::new(),
             fifo_weight: 0,
+            last_urgent: 0,
             backlog: BTreeMap::new(),
             clients: HashMap::new(),
             turn: 0,
@@ -61,6 +65,17 @@ impl<T: Copy> FairQueue<T> {
         Some(position)
     }
 
+    /// It never joins the backlog, and so gets no position.
+    pub fn push_urgent(&mut self, item: T, weight: u64) -> Option<Position> {
+        self.fifo.push_back((item, weight));
+        (self.fifo_weight, self.last_urgent) = (self.fifo_weight + weight, self.fifo.len());
+        None
+    }
+
+    pub fn has_urgent(&self) -> bool {
+        self.last_urgent > 0
+    }
+
     /// The next item, and whether it is a busy client's.
     #[inline]
     pub fn peek(&self) -> Option<(T, bool)> {
@@ -71,7 +86,8 @@ impl<T: Copy> FairQueue<T> {
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
         if let Some((item, weight)) = self.fifo.pop_front() {
-            self.fifo_weight -= weight;
+            (self.fifo_weight, self.last_urgent) =
+                (self.fifo_weight - weight, self.last_urgent.saturating_sub(1));
             return Some(item);
         }
         let (&position, _) = self.backlog.first_key_value()?;

@@ -21,6 +21,9 @@ const LONGEST_PLAIN_KEY: usize = 64;
 const DIGEST_MARK: u8 = b'#';
 const PLAIN_MARK: u8 = b'=';
 const DERIVED_MARK: &str = "@";
+/// The kinds of side key: a line of processes that take turns, and the marker that says who holds shares.
+pub const TURNS: &str = "turns";
+pub const SHARES: &str = "shares";
 
 /// Secret to this process, so that clients cannot choose keys that collide in its tables.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -72,6 +75,7 @@ pub struct Name {
 /// A name and a policy: one budget for each client.
 #[derive(Debug)]
 pub struct Scope {
+    pub name: Name,
     pub policy: Policy,
     /// Equal for equal scopes.
     pub id: u64,
@@ -108,7 +112,7 @@ impl Scope {
         });
         let secret = |salt: u8| SECRET.hash_one((salt, &text));
         let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
-        Self { tails: tails.collect(), is_tagged, id: secret(0), hashers, policy }
+        Self { name: name.clone(), tails: tails.collect(), is_tagged, id: secret(0), hashers, policy }
     }
 
     pub fn identify(&self, subject: Subject) -> Id {
@@ -157,6 +161,32 @@ impl Scope {
             key.extend_from_slice(itoa::Buffer::new().format(time.bucket(*window)).as_bytes());
         }
     }
+
+    /// Replaces `key` with one that lies beside the tier's counter, in the same slot of a cluster. The tiers that
+    /// count the whole key share one.
+    pub fn write_side_key(
+        &self,
+        key: &mut Vec<u8>,
+        (prefix, kind): (&str, &str),
+        client: &[u8],
+        part: &[u8],
+        tier: usize,
+        time: Millis,
+    ) {
+        let is_alike = |&other: &usize| !self.tails[other].has_part && !self.tails[tier].has_part;
+        let time = if self.policy.is_lone_fixed_window() { time } else { Millis::ZERO };
+        self.write_key(key, prefix, client, part, (0..tier).find(is_alike).unwrap_or(tier), time);
+        if self.is_tagged {
+            key.splice(prefix.len()..prefix.len(), [":", kind].concat().bytes());
+        } else {
+            key.splice(..0, [prefix, ":", kind, ":{"].concat().bytes());
+            key.push(b'}');
+        }
+    }
+}
+
+pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
+    [TURNS, SHARES].iter().any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
 }
 
 /// Whose counter a key is.

@@ -148,9 +148,23 @@ impl Policy {
 
     /// One fixed window and no lockout: what `{ window, max }` gives.
     pub fn is_plain(&self) -> bool {
-        self.key_count() == 1
-            && self.tiers[0].algorithm == Algorithm::FixedWindow
-            && self.tiers[0].per.is_none()
+        self.is_lone_fixed_window() && self.tiers[0].per.is_none()
+    }
+
+    /// Its only key is named by the window, so each window may be counted on another server.
+    pub fn is_lone_fixed_window(&self) -> bool {
+        self.key_count() == 1 && self.tiers[0].algorithm == Algorithm::FixedWindow
+    }
+
+    /// The `ttl` of each tier with `concurrent`.
+    #[inline]
+    pub fn ttls(&self) -> impl Iterator<Item = Millis> {
+        self.tiers.iter().filter(|tier| tier.is_concurrent()).map(|tier| tier.window)
+    }
+
+    #[inline]
+    pub fn has_holds(&self) -> bool {
+        self.ttls().next().is_some()
     }
 
     /// How many Redis keys one check touches.

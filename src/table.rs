@@ -117,12 +117,26 @@ impl<E: Entry> Table<E> {
     /// Runs `change` on the entry if there is one, expired or not. It is removed if that leaves it expired.
     #[inline]
     pub fn update<R>(&mut self, id: Id, now: Millis, change: impl FnOnce(&mut E) -> R) -> Option<R> {
+        self.update_or_return(id, now, change, |entry, change| change(entry)).ok()
+    }
+
+    /// The same with an `argument` for `change`, which is returned if there is no entry.
+    #[inline]
+    pub fn update_or_return<T, R>(
+        &mut self,
+        id: Id,
+        now: Millis,
+        argument: T,
+        change: impl FnOnce(&mut E, T) -> R,
+    ) -> Result<R, T> {
         let on_probation = self.shards[self.probation_shard()].contains(id);
         let index = if on_probation { self.probation_shard() } else { self.main_shard(id) };
-        let mut found = self.shards[index].entries.find_entry(id, |(other, _)| *other == id).ok()?;
+        let Ok(mut found) = self.shards[index].entries.find_entry(id, |(other, _)| *other == id) else {
+            return Err(argument);
+        };
         let entry = &mut found.get_mut().1;
         let before = entry.priority().standing;
-        let result = change(entry);
+        let result = change(entry, argument);
         let after = (entry.expires() > now).then(|| entry.priority().standing);
         if after != Some(before) {
             if after.is_none() {
@@ -130,7 +144,7 @@ impl<E: Entry> Table<E> {
             }
             self.recount(index, Some(before), after);
         }
-        Some(result)
+        Ok(result)
     }
 
     #[inline]

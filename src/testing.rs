@@ -17,6 +17,7 @@ pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
         sees_past_locks: false,
         tells_refills: true,
         leases: false,
+        handle: 0,
     })
 }
 

@@ -1,35 +1,28 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
 import { decisions } from "./diagnostics.js";
 import { closed, shown, tooLarge, warnOnce } from "./errors.js";
-import { Holds, nextHoldId } from "./flow/holds.js";
-import type { Patience } from "./flow/waiting.js";
 import { andThen, type Maybe } from "./maybe.js";
-import { native } from "./native.js";
+import { displayName, type Name } from "./name.js";
 import { countsRequests } from "./options/amounts.js";
 import type { Limit, TierPolicy } from "./options/limit.js";
-import type { Answer } from "./queue.js";
 import { Receipt } from "./receipt.js";
-import type { Handle } from "./store.js";
-import type { Decision, DecisionMessage, TierMarks } from "./types.js";
 import {
-  Acquire,
-  Block,
-  type Check,
-  Form,
-  LONGEST_KEY,
-  Lock,
-  NO_MARKS,
-  Nothing,
-  type OnRefusal,
+  type Form,
+  Locking,
+  Op,
   ofTier,
   type Parts,
-  Peek,
   type PerTier,
   type Request,
-  Reset,
-  Settle,
   type Target,
-} from "./wire.js";
+} from "./request.js";
+import { onAbort } from "./signals.js";
+import type { Handle } from "./store.js";
+import type { Decision, DecisionMessage, TierMarks } from "./types.js";
+import { type Answer, LONGEST_KEY, NO_MARKS } from "./wire.js";
+
+const { Acquire } = Op;
+const { Never, AtOnce } = Locking;
 
 /** What one check asks of a limiter. */
 export interface Ask {
@@ -40,11 +33,12 @@ export interface Ask {
   parts?: Parts;
 }
 
-export interface Name {
-  text: string;
-  /** Made up for a limiter that has no `name`. */
-  derived: boolean;
+export interface Patience {
+  timeout: number | undefined;
+  signal: AbortSignal | undefined;
 }
+
+let waiters = 0;
 
 /** Past this many names, new ones are not checked for a second policy. */
 const MOST_NAMES = 10_000;
@@ -56,10 +50,6 @@ function warnOfTwoPolicies(name: string, policy: string): void {
   if (first === policy) return;
   const message = `The name ${shown(name)} is used with two policies, ${first} and ${policy}, which count apart.`;
   warnOnce("WARN_RATE_LIMIT_TWO_POLICIES", `${message} Give them one policy, or two names.`, name);
-}
-
-export function displayName(name: Name): string {
-  return name.derived ? `@${name.text}` : name.text;
 }
 
 function marksOf({ unit, per, algorithm }: TierPolicy): TierMarks {
@@ -80,7 +70,8 @@ export class Counter implements Target {
   /** Equal for counters that share a budget, if their store is the same. */
   readonly scope: string;
   readonly store: Handle;
-  readonly #holds: Holds | undefined;
+  readonly hasHolds: boolean;
+  readonly handle: number;
 
   constructor(
     readonly limit: Limit,
@@ -97,13 +88,15 @@ export class Counter implements Target {
       seesPastLocks,
       tellsRefills,
       leases,
+      handle: this.store.id,
     });
+    this.handle = this.store.id;
     this.tierCount = policy.tiers.length;
     this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;
     this.tellsRefills = tellsRefills;
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
-    this.#holds = limit.ttls.length > 0 ? new Holds(this.store, this.name, limit.ttls) : undefined;
+    this.hasHolds = limit.ttls.length > 0;
   }
 
   /** For a name that the user gave. */
@@ -112,47 +105,56 @@ export class Counter implements Target {
     return new Counter(limit, { text, derived: false }, shadow);
   }
 
-  /** Equal for keys that are counted as one client. */
-  clientOf({ form, key }: Pick<Ask, "form" | "key">): string {
-    return `${form} ${form === Form.address ? native.countedAddress(key, this.limit.ipv6Subnet) : key}`;
+  /** Called as an admission with a hold is read, before anyone has it. */
+  onHold(decision: Decision, check: Request): void {
+    this.store.holds.add(decision, check, this.name, this.#abandon.bind(this, check));
   }
 
-  consume(ask: Ask, onRefusal: OnRefusal = Lock): Maybe<Decision> {
-    const decided = this.check(ask, onRefusal);
+  consume(ask: Ask, locking: number = AtOnce): Maybe<Decision> {
+    if (this.store.state !== "open") return Promise.reject(closed());
+    const decided = this.#send<Decision>(this.#request(Acquire, ask, locking));
     return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
   }
 
-  wait(ask: Ask, patience: Patience): Maybe<Decision> {
-    const decided = this.store.waiting.wait(this, ask, patience);
+  /** The engine answers `false` if the wait was ended early, by an abort or by `close`. */
+  wait(ask: Ask, { timeout, signal }: Patience, locking: number = Never): Maybe<Decision> {
+    if (signal?.aborted) return Promise.reject(signal.reason);
+    if (this.store.state !== "open") return Promise.reject(closed());
+    // A timer may fire a millisecond early, and a wait must not end before its time.
+    const request = {
+      ...this.#request(Op.Wait, ask, locking),
+      number: ++waiters,
+      span: timeout && timeout + 1,
+    };
+    const stop = signal && onAbort(signal, () => this.#tell({ ...request, op: Op.Leave }));
+    const decided = Promise.resolve(this.#send<Answer>(request)).then(
+      (answer) => {
+        stop?.();
+        if (typeof answer !== "boolean" && !signal?.aborted) return answer;
+        if (typeof answer !== "boolean") Counter.#undo(answer);
+        throw signal?.aborted ? signal.reason : closed();
+      },
+      (error) => {
+        stop?.();
+        throw error;
+      },
+    );
     return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
-  }
-
-  /** An acquire that is not published. */
-  check(ask: Ask, onRefusal: OnRefusal): Maybe<Decision> {
-    const check = this.#request(Acquire, ask, onRefusal, this.#holds ? nextHoldId() : 0);
-    const decided = this.#send<Decision>(check);
-    return this.#holds ? this.#tracked(decided, check) : decided;
   }
 
   peek(ask: Ask): Maybe<Decision> {
-    return this.#send(this.#request(Peek, ask, Nothing, 0));
+    return this.#send(this.#request(Op.Peek, ask, Never));
   }
 
   block(form: Form, key: string, span: number, max: readonly number[]): Maybe<boolean> {
-    return this.#send({ command: Block, target: this, form, key, parts: undefined, hold: 0, span, max });
+    return this.#send({ ...this.#request(Op.Block, { form, key, cost: 1, max }, Never), span });
   }
 
   reset(form: Form, key: string, parts?: Parts): Maybe<boolean> {
-    const number = ++this.store.queue.resets;
-    return this.#makingRoom({ command: Reset, target: this, form, key, parts, hold: 0, number });
+    return this.#send(this.#request(Op.Reset, { form, key, cost: 0, max: [], parts }, Never));
   }
 
-  /** Gives back all that an admission took. It never fails. */
-  undo(decision: Decision): void {
-    Promise.all([Counter.refund(decision), Counter.release(decision)]).catch(() => {});
-  }
-
-  /** These three go to the counter that admitted the decision, whichever one is asked. */
+  /** These four go to the counter that admitted the decision, whichever one is asked. */
   static refund(decision: Decision): Maybe<boolean> {
     return Counter.settle(decision, (limit) =>
       limit.policy.tiers.map((tier) => (tier.algorithm === "concurrent" ? 1 : 0)),
@@ -163,53 +165,39 @@ export class Counter implements Target {
   static settle(decision: Decision, costs: (limit: Limit, charged: PerTier) => PerTier): Maybe<boolean> {
     const receipt = Receipt.of(decision);
     if (receipt === undefined) return false;
-    const { form, key, parts, max } = receipt;
     const target = receipt.target as Counter;
     const cost = costs(target.limit, receipt.cost);
-    const differs = max.some((_, tier) => ofTier(cost, tier) !== ofTier(receipt.cost, tier));
-    if (!Receipt.redeem(decision) || !differs || target.store.closed) return false;
-    return target.#makingRoom({ command: Settle, target, form, key, parts, hold: 0, receipt, cost });
+    if (!Receipt.redeem(decision) || target.store.state === "closed") return false;
+    return target.#send({ ...receipt, op: Op.Settle, locking: Never, cost, units: receipt.cost });
   }
 
   static release(decision: Decision): Maybe<boolean> {
     const receipt = Receipt.of(decision);
-    if (receipt === undefined) return false;
-    const target = receipt.target as Counter;
-    return target.#holds?.release(receipt.hold, () => target.store.waiting.wake(target, receipt)) ?? false;
+    const target = receipt?.target as Counter;
+    if (receipt === undefined || !target.store.holds.delete(receipt) || target.store.state === "closed")
+      return false;
+    return target.#send({ ...receipt, op: Op.Release, locking: Never });
   }
 
-  #request(
-    command: Check["command"],
-    { form, key, cost, max, parts }: Ask,
-    onRefusal: OnRefusal,
-    hold: number,
-  ): Check {
-    const { resets } = this.store.queue;
-    return {
-      command,
-      target: this,
-      form,
-      key,
-      parts,
-      hold,
-      cost,
-      max,
-      onRefusal,
-      resets,
-      ends: 0,
-      local: false,
-    };
+  /** A provisional charge is final, or its refund is on its way. */
+  static confirm(decision: Decision): void {
+    const receipt = Receipt.of(decision);
+    if (receipt?.locking === Locking.Provisional)
+      (receipt.target as Counter).#tell({ ...receipt, op: Op.Confirm });
   }
 
-  /** Waiters try at once, since their checks leave after this request. */
-  #makingRoom(request: Request): Maybe<boolean> {
-    const done = this.#send<boolean>(request);
-    this.store.waiting.wake(this, request);
-    return done;
+  /** Gives back an admission that came too late for its caller. */
+  static #undo(decision: Decision): void {
+    Promise.all([Counter.refund(decision), Counter.release(decision)]).catch(() => {});
+    Counter.confirm(decision);
+  }
+
+  #request(op: number, { form, key, cost, max, parts }: Ask, locking: number): Request {
+    return { op, target: this, form, key, parts, cost, max, locking, number: 0, ends: 0, isLocal: false };
   }
 
   #send<Result extends Answer>(request: Request): Maybe<Result> {
-    if (this.store.closed) return Promise.reject(closed());
+    if (this.store.state === "closed") return Promise.reject(closed());
     const length =
       request.parts?.reduce((sum, part) => sum + (part?.length ?? 0), request.key.length) ??
       request.key.length;
@@ -217,11 +205,12 @@ export class Counter implements Target {
     return this.store.queue.push(request) as Maybe<Result>;
   }
 
-  #tracked(decided: Maybe<Decision>, check: Check): Maybe<Decision> {
-    return andThen(decided, (decision) => {
-      this.#holds?.track(check, decision);
-      return decision;
-    });
+  #abandon(check: Request): void {
+    this.#tell({ ...check, op: Op.Abandon });
+  }
+
+  #tell(request: Request): void {
+    this.store.queue.tell(request);
   }
 
   #published(decided: Maybe<Decision>, ask: Ask): Maybe<Decision> {

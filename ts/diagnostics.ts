@@ -1,6 +1,7 @@
 // What is told to whoever watches: on diagnostics channels, and for outages on stderr too.
 import { channel } from "node:diagnostics_channel";
-import { reasonOf, report, warnOnce } from "./errors.js";
+import { reasonOf, report, shown, warnOnce } from "./errors.js";
+import { displayName, type Name } from "./name.js";
 import type { OutageMessage } from "./types.js";
 
 export const decisions = channel("cooper-rate-limit:decision");
@@ -11,7 +12,8 @@ export type StoreEvent =
   | OutageMessage
   | ({ type: "key" } & Fault)
   | { type: "late"; server: string; timeoutMs: number }
-  | { type: "full"; maxKeys: number };
+  | { type: "full"; maxKeys: number }
+  | { type: "lapsed"; limiter: Name };
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -52,6 +54,16 @@ export function announce(event: StoreEvent): void {
       "WARN_RATE_LIMIT_STORE_FULL",
       `The counters in memory have reached their limit of ${event.maxKeys} clients. To count newcomers, the store ` +
         "now forgets others early, those who have used the least first. Raise maxKeys, or count in Redis.",
+    );
+    return;
+  }
+  if (event.type === "lapsed") {
+    const name = displayName(event.limiter);
+    warnOnce(
+      "WARN_RATE_LIMIT_HOLD_LOST",
+      `A hold of the limiter ${shown(name)} lapsed while its work went on, so more than concurrent may have run. ` +
+        "This process was stalled or cut off for longer than ttl, or Redis lost its data. If it was a stall, raise ttl.",
+      name,
     );
     return;
   }

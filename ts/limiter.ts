@@ -1,6 +1,6 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
 import { type Ask, Counter } from "./counter.js";
-import { kindOf, RateLimitError } from "./errors.js";
+import { kindOf, RateLimitError, warnOnce } from "./errors.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
 import { native } from "./native.js";
 import { keyText, readCosts, readParts, takesOneCost } from "./options/amounts.js";
@@ -15,9 +15,10 @@ import {
   SPANS,
 } from "./options/limit.js";
 import { argument, callback, duration, fields, Given, isWhole } from "./options/read.js";
+import { Receipt, turnedAway } from "./receipt.js";
+import { Form, type Parts } from "./request.js";
 import { Sampler } from "./sampler.js";
 import type { Decision, Limiter, WaitOptions } from "./types.js";
-import { Form, type Parts } from "./wire.js";
 
 const CONSUME_OPTIONS = ["cost", "max", "by"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
@@ -47,14 +48,33 @@ function readExactKey(key: unknown): [Form, string] {
 }
 
 function readDecision(method: string, decision: Decision): Decision {
-  if (typeof decision?.allowed === "boolean") return decision;
-  const message = `${method} was given ${kindOf(decision)}. Give it the very object that consume resolved to.`;
-  throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
+  const remedy = "Give it the very object that consume or wait resolved to.";
+  if (typeof decision?.allowed !== "boolean")
+    throw new RateLimitError(
+      "ERR_RATE_LIMIT_INVALID_ARGUMENT",
+      `${method} was given ${kindOf(decision)}. ${remedy}`,
+    );
+  if (decision.allowed && Receipt.of(decision) === undefined)
+    warnOnce(
+      "WARN_RATE_LIMIT_COPIED_DECISION",
+      `${method} did nothing, since it was given a copy of a decision, or one from peek. ${remedy}`,
+    );
+  return decision;
+}
+
+function notRun(decision: Decision): RateLimitError {
+  const [ofKey, inAll] = [native.MAX_WAITERS_OF_KEY, native.MAX_WAITERS].map((most) =>
+    most.toLocaleString("en-US"),
+  );
+  const message = turnedAway.has(decision)
+    ? `The line is full: in one process, ${ofKey} may wait for a key and ${inAll} for a store. Start fewer at once.`
+    : "The rate limit left no room in time.";
+  return Object.assign(new RateLimitError("ERR_RATE_LIMIT_REFUSED", message), { decision });
 }
 
 function readSignal(given: Given): AbortSignal {
   const signal = given.value as AbortSignal;
-  return typeof signal.addEventListener === "function"
+  return typeof signal.addEventListener === "function" && typeof signal.removeEventListener === "function"
     ? signal
     : given.refuse("it is not an AbortSignal", "Give a controller's signal");
 }
@@ -129,12 +149,7 @@ export function publicLimiter(value: unknown): Limiter {
     async run(key, work, given) {
       callback(argument("work", work), "run(key, async () => { ... })");
       const decision = await wait(key, given);
-      if (!decision.allowed) {
-        throw Object.assign(
-          new RateLimitError("ERR_RATE_LIMIT_REFUSED", "The rate limit left no room in time."),
-          { decision },
-        );
-      }
+      if (!decision.allowed) throw notRun(decision);
       try {
         return await work(decision);
       } finally {

@@ -1,15 +1,18 @@
 // Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
-import { clearTimeout, setImmediate as realSetImmediate, setTimeout } from "node:timers";
+import { setImmediate as realSetImmediate } from "node:timers";
 import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { RateLimitError } from "./errors.js";
 import type { Maybe } from "./maybe.js";
 import { type Channel, native } from "./native.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { PasswordSource } from "./password.js";
-import type { Decision, StoreStats } from "./types.js";
-import { type Request, wire } from "./wire.js";
+import { Op, type Request } from "./request.js";
+import { Timer } from "./timer.js";
+import type { StoreStats } from "./types.js";
+import { type Answer, NO_TIME, wire } from "./wire.js";
 
-const { MORE_ANSWERS, HAS_EVENTS, HAS_LEASES, HAS_PENDING, SWEEP_EVERY_MS } = native;
+const { MoreAnswers, HasEvents, HasPending, HasUnsent, HasWaiters } = native.Flag;
+const { Acquire } = Op;
 
 /** A batch this full leaves at once, so that Redis works on it while JS makes the next. */
 const BATCH = 64;
@@ -19,7 +22,6 @@ const SOON = Promise.resolve();
 /** While a batch is out, the next gathers until the end of the loop's turn, or until that one's answers come. */
 const atEndOfTurn = realSetImmediate;
 
-export type Answer = Decision | boolean;
 type Settle = (answer: Answer | Promise<never>) => void;
 
 /** The executor that `push` reuses, so that a check allocates no closure. */
@@ -27,6 +29,9 @@ let captured: Settle;
 const capture = (settle: Settle): void => {
   captured = settle;
 };
+
+const nobody: Settle = () => {};
+const writeExchange = (): void => wire.writeExchange();
 
 const notCleared = (reason: string): Error =>
   new RateLimitError("ERR_RATE_LIMIT_NOT_CLEARED", `The store was not cleared. ${reason}.`);
@@ -36,8 +41,6 @@ const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) 
 );
 
 export class Queue {
-  /** How many resets have been asked for. It orders them against the checks that may be refunded. */
-  resets = 0;
   /** A test's, in place of the real one. */
   readonly clock: (() => number) | undefined;
   readonly #redis: RedisSettings | undefined;
@@ -48,9 +51,13 @@ export class Queue {
   readonly #waiting: (Request | undefined)[] = [];
   readonly #settlers: (Settle | undefined)[] = [];
   readonly #freeTickets: number[] = [];
+  /** Answers that came before their promises were made. */
+  readonly #early = new Map<Request, Answer | Promise<never>>();
   /** How many requests Rust holds for the next exchange. */
   #batched = 0;
-  #sweep: NodeJS.Timeout | undefined;
+  /** Whether the last exchange left requests with Redis. */
+  #isOut = false;
+  readonly #timer = new Timer((time) => this.#exchange(time));
   /** Told when Rust waits for nothing. */
   readonly #onIdle: (() => void)[] = [];
   #leavesSoon = false;
@@ -87,42 +94,63 @@ export class Queue {
 
   /** It never throws. */
   push(request: Request): Maybe<Answer> {
-    const ticket = this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
     let answer: Maybe<Answer> | undefined;
     try {
       // The clock is the user's function, which may itself use the wire.
-      const time = this.clock === undefined ? -1 : this.clock();
+      const clock = this.clock === undefined ? NO_TIME : this.clock();
+      const time = request.op === Acquire && !request.target.hasHolds ? NO_TIME : this.#timer.now();
+      const ticket =
+        this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
       wire.write(ticket, request);
-      wire.swap(this.#cross, time);
-      const isAnswered = wire.takeTicket(ticket);
-      answer = isAnswered ? wire.read(request) : this.#promise(ticket, request);
-      this.#drain(time);
-      if (!isAnswered) this.#batch();
+      wire.swap(this.#cross, clock, time);
+      const { flags } = wire;
+      if (wire.hasAnswer && wire.ticket === ticket) answer = wire.read(request);
+      else this.#waiting[this.#freeTickets.pop() ?? ticket] = request;
+      if (this.#hasNews(flags)) this.#takeNews(clock, time);
+      answer ??= this.#promise(ticket, request);
+      if (flags & HasUnsent) this.#batch();
       return answer;
     } catch (error) {
       const failure = this.#rejectAll(error);
+      this.#early.delete(request);
       return answer ?? failure;
     }
   }
 
-  #promise(ticket: number, request: Request): Promise<Answer> {
-    const answer = new Promise<Answer>(capture);
-    this.#freeTickets.pop();
-    this.#waiting[ticket] = request;
-    this.#settlers[ticket] = captured;
-    return answer;
+  /** For a request that gets no answer. What follows from it is done in a later promise job, after others of its kind. */
+  tell(request: Request): void {
+    this.#call(this.#timer.now(), () => wire.write(0, request));
+    this.#batched++;
+    this.#flushInJob();
+  }
+
+  /** A promise hook may call a limiter, which may answer this very request. */
+  #promise(ticket: number, request: Request): Maybe<Answer> {
+    const promise = new Promise<Answer>(capture);
+    const early = this.#early.size > 0 ? this.#early.get(request) : undefined;
+    if (early === undefined) this.#settlers[ticket] = captured;
+    else this.#early.delete(request);
+    return early ?? promise;
   }
 
   #batch(): void {
     if (++this.#batched === BATCH) this.#exchange();
-    else if (this.#batched === 1) this.#schedule();
+    else if (this.#batched > 1) return;
+    else if (!this.#isOut) this.#flushInJob();
+    else if (!this.#leavesAtEndOfTurn) {
+      this.#leavesAtEndOfTurn = true;
+      atEndOfTurn(this.#flushAtEndOfTurn);
+    }
   }
 
-  /** Resolves when all that is pending now has been answered. */
-  async settled(): Promise<void> {
+  /** Resolves when all that is pending now has been answered. Of the waiters, only this handle's count. */
+  async settled(handle?: number): Promise<void> {
+    const counts = (request?: Request): boolean =>
+      request?.op !== Op.Wait || request.target.handle === handle;
     const pending = this.#settlers.map(
       (settle, ticket) =>
         settle &&
+        counts(this.#waiting[ticket]) &&
         new Promise<void>((done) => {
           this.#settlers[ticket] = (answer) => done(settle(answer));
         }),
@@ -130,9 +158,16 @@ export class Queue {
     await Promise.all(pending);
   }
 
-  /** Gives back what is left of every share. With `untilIdle`, nothing else may be asking, and it waits for all. */
-  async endLeases(untilIdle: boolean): Promise<void> {
-    this.#channel.endLeases();
+  /** The first step of closing a handle. A waiter whose check is in flight gets its answer. */
+  endWaits(handle: number): Promise<void> {
+    this.#channel.endWaits(handle);
+    this.#exchange();
+    return this.settled(handle);
+  }
+
+  /** The last step. With `untilIdle`, no other handle is open, and it waits for all that the engine has sent. */
+  async closeHandle(handle: number, untilIdle: boolean): Promise<void> {
+    this.#channel.closeHandle(handle);
     const idle = untilIdle && new Promise<void>((resolve) => this.#onIdle.push(resolve));
     this.#exchange();
     await idle;
@@ -147,12 +182,13 @@ export class Queue {
     } catch (error) {
       throw notCleared(describeFault(faultIn(error)));
     } finally {
-      this.#channel.clear(++this.resets);
+      this.#channel.clear();
+      this.#exchange();
     }
   }
 
   close(): void {
-    clearTimeout(this.#sweep);
+    this.#timer.set(NO_TIME, false);
     this.#passwords?.stop();
     this.#channel.close();
   }
@@ -161,15 +197,10 @@ export class Queue {
     return JSON.parse(this.#channel.stats());
   }
 
-  #schedule(): void {
-    const out = this.#waiting.length - this.#freeTickets.length > this.#batched;
-    if (out && !this.#leavesAtEndOfTurn) {
-      this.#leavesAtEndOfTurn = true;
-      atEndOfTurn(this.#flushAtEndOfTurn);
-    } else if (!out && !this.#leavesSoon) {
-      this.#leavesSoon = true;
-      SOON.then(this.#flushSoon);
-    }
+  #flushInJob(): void {
+    if (this.#leavesSoon) return;
+    this.#leavesSoon = true;
+    SOON.then(this.#flushSoon);
   }
 
   readonly #flushSoon = (): void => {
@@ -182,53 +213,83 @@ export class Queue {
     if (this.#batched > 0) this.#exchange();
   };
 
-  readonly #sweepLeases = (): void => {
-    this.#sweep = undefined;
-    this.#exchange();
-  };
-
-  /** It runs in promise jobs and native callbacks, where nothing may be thrown. */
-  #exchange(): void {
+  #exchange(time = this.#timer.now()): void {
     this.#batched = 0;
+    this.#call(time, writeExchange);
+  }
+
+  /** It runs in promise jobs, timers and native callbacks, where nothing may be thrown. */
+  #call(time: number, write: () => void): void {
     try {
-      wire.writeExchange();
-      wire.swap(this.#cross, -1);
-      if (this.#onIdle.length > 0 && (wire.flags & HAS_PENDING) === 0)
-        for (const resolve of this.#onIdle.splice(0)) resolve();
-      this.#drain(-1);
+      const clock = this.clock === undefined ? NO_TIME : this.clock();
+      write();
+      wire.swap(this.#cross, clock, time);
+      this.#takeNews(clock, time);
     } catch (error) {
       this.#rejectAll(error);
     }
   }
 
-  /** Takes every answer and event that is ready. */
-  #drain(time: number): void {
-    for (;;) {
-      while (wire.hasAnswer) this.#settle(wire.next());
-      if ((wire.flags & MORE_ANSWERS) === 0) break;
-      wire.writeExchange();
-      wire.swap(this.#cross, time);
-    }
-    if (wire.flags & HAS_LEASES) this.#sweep ??= setTimeout(this.#sweepLeases, SWEEP_EVERY_MS).unref();
-    if (wire.flags & HAS_EVENTS) (JSON.parse(this.#channel.takeEvents()) as StoreEvent[]).forEach(announce);
+  #hasNews(flags: number): boolean {
+    const hasWaiters = (flags & HasWaiters) !== 0;
+    return (
+      wire.hasAnswer ||
+      (flags & (MoreAnswers | HasEvents)) !== 0 ||
+      !this.#timer.isSet(wire.deadline, hasWaiters)
+    );
   }
 
-  #settle(ticket: number): void {
-    const settle = this.#settlers[ticket] as Settle;
-    const answer = wire.read(this.#waiting[ticket] as Request);
+  /** It reads all answers before it acts on any. To resolve a promise or set a timer can run hooks that use the wire. */
+  #takeNews(clock: number, time: number): void {
+    const settlers: Settle[] = [];
+    const answers: Answer[] = [];
+    try {
+      for (;;) {
+        while (wire.hasAnswer) {
+          const { ticket } = wire;
+          const request = this.#waiting[ticket] as Request;
+          answers.push(wire.read(request));
+          settlers.push(this.#takeSettler(ticket, request, answers.at(-1) as Answer));
+        }
+        if ((wire.flags & MoreAnswers) === 0) break;
+        writeExchange();
+        wire.swap(this.#cross, clock, time);
+      }
+      const { flags, deadline } = wire;
+      const events: StoreEvent[] = flags & HasEvents ? JSON.parse(this.#channel.takeEvents()) : [];
+      if ((flags & HasUnsent) === 0) this.#isOut = (flags & HasPending) !== 0;
+      this.#timer.set(deadline, (flags & HasWaiters) !== 0);
+      if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#tellIdle();
+      events.forEach(announce);
+    } finally {
+      for (let next = 0; next < settlers.length; next++) (settlers[next] as Settle)(answers[next] as Answer);
+    }
+  }
+
+  /** Frees the ticket. If it has no promise yet, its answer is kept for `push`. */
+  #takeSettler(ticket: number, request: Request, answer: Answer): Settle {
+    const settle = this.#settlers[ticket];
+    if (settle === undefined) this.#early.set(request, answer);
     this.#waiting[ticket] = this.#settlers[ticket] = undefined;
     this.#freeTickets.push(ticket);
-    settle(answer);
+    return settle ?? nobody;
+  }
+
+  #tellIdle(): void {
+    for (const resolve of this.#onIdle.splice(0)) resolve();
   }
 
   /** Nobody knows which requests Rust has taken, so all fail, and the queue starts afresh. */
   #rejectAll(error: unknown): Promise<never> {
     const failure = Promise.reject(error);
     failure.catch(() => {});
-    for (const settle of this.#settlers.splice(0)) settle?.(failure);
-    this.#waiting.length = this.#freeTickets.length = this.#batched = 0;
+    const settlers = this.#settlers.splice(0);
+    for (const [ticket, request] of this.#waiting.splice(0).entries())
+      if (request && !settlers[ticket]) this.#early.set(request, failure);
+    this.#freeTickets.length = this.#batched = 0;
     this.#channel.abandon();
-    for (const resolve of this.#onIdle.splice(0)) resolve();
+    for (const settle of settlers) settle?.(failure);
+    this.#tellIdle();
     return failure;
   }
 }

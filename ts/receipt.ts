@@ -1,6 +1,6 @@
 // Ties an allowed decision to what it took, out of sight, so that the decision stays a plain object.
+import type { Request as Check } from "./request.js";
 import type { Decision } from "./types.js";
-import type { Check } from "./wire.js";
 
 /** A constructor that returns its argument makes a subclass put its private fields on that object. */
 class Adopt {
@@ -45,3 +45,6 @@ export class Refills extends Adopt {
     return #spans in decision ? decision.#spans : undefined;
   }
 }
+
+/** The refusals of waiters for whom the line had no place. */
+export const turnedAway = new WeakSet<Decision>();

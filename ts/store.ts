@@ -1,9 +1,10 @@
 // Stores as users hold them. Several handles may share one queue, and with it one connection.
 import { closed, warnOnce } from "./errors.js";
-import { Waiting } from "./flow/waiting.js";
+import { Holds } from "./holds.js";
 import {
   DEFAULT_MAX_KEYS,
   type RedisSettings,
+  readDrain,
   readMemoryOptions,
   readRedisOptions,
   urlFromEnvironment,
@@ -12,14 +13,14 @@ import { Queue } from "./queue.js";
 import type { Store, StoreStats } from "./types.js";
 
 export interface Handle {
+  readonly id: number;
   readonly queue: Queue;
-  readonly waiting: Waiting;
-  closed: boolean;
-  /** Called as it closes, while the queue still takes requests. */
-  readonly closers: Set<() => void>;
+  readonly holds: Holds;
+  /** While it drains it admits nobody, but takes every other call. */
+  state: "open" | "draining" | "closed";
 }
 
-const waitingOn = new WeakMap<Queue, Waiting>();
+let opened = 0;
 const handles = new WeakMap<object, Handle>();
 /** An entry goes when its last handle is closed. */
 const connections = new Set<{ settings: RedisSettings; queue: Queue; holders: number }>();
@@ -31,24 +32,28 @@ export function handleOf(store: unknown): Handle | undefined {
 
 /** `release` says whether this was the queue's last holder. */
 function open(queue: Queue, release: () => boolean): Store {
-  const waiting = waitingOn.get(queue) ?? new Waiting();
-  waitingOn.set(queue, waiting);
-  const handle: Handle = { queue, waiting, closed: false, closers: new Set() };
+  const handle: Handle = { id: opened++, queue, holds: new Holds(), state: "open" };
   let closing: Promise<void> | undefined;
   let last: StoreStats | undefined;
-  async function close(): Promise<void> {
-    handle.closed = true;
-    for (const closer of handle.closers) closer();
+  async function close(drainMs: number): Promise<void> {
+    handle.state = drainMs > 0 ? "draining" : "closed";
+    await queue.endWaits(handle.id);
+    await handle.holds.released(drainMs);
+    handle.state = "closed";
+    handle.holds.close();
     await queue.settled();
     const isLast = release();
-    await queue.endLeases(isLast);
+    await queue.closeHandle(handle.id, isLast);
     last = { ...queue.stats(), connection: "closed" };
     if (isLast) queue.close();
   }
   const store: Store = {
-    close: () => (closing ??= close()),
+    async close(options) {
+      closing ??= close(readDrain(options));
+      await closing;
+    },
     stats: () => last ?? queue.stats(),
-    clear: () => (handle.closed ? Promise.reject(closed()) : queue.clear().then(() => waiting.wakeAll())),
+    clear: () => (handle.state === "closed" ? Promise.reject(closed()) : queue.clear()),
   };
   handles.set(store, handle);
   return store;

@@ -217,7 +217,7 @@ export interface WaitOptions extends ConsumeOptions {
 export interface Limiter {
   /** Charges the key if it has room. It does not reject for being over the limit. */
   consume(key: Key, options?: ConsumeOptions): Promise<Decision>;
-  /** Resolves to an admission as soon as there is room, first come first served within this process. */
+  /** Resolves to an admission as soon as there is room, first come first served. Processes take turns. */
   wait(key: Key, options?: WaitOptions): Promise<Decision>;
   /** Waits, runs `work`, and releases whatever happens. A refusal rejects with `ERR_RATE_LIMIT_REFUSED`. */
   run<Result>(
@@ -268,9 +268,14 @@ export interface StoreStats {
   localKeys: number;
 }
 
+export interface CloseOptions {
+  /** Waits up to this long for this process's holds to be released, and renews them meanwhile. */
+  drain?: Duration | undefined;
+}
+
 export interface Store {
-  /** Settles what is pending, then lets go of the connection or the memory. */
-  close(): Promise<void>;
+  /** Ends the waiters, settles what is pending, then lets go of the connection or the memory. */
+  close(options?: CloseOptions): Promise<void>;
   stats(): StoreStats;
   /** Forgets every counter under the store's prefix, and all that this process remembers of them. */
   clear(): Promise<void>;

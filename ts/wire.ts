@@ -1,172 +1,74 @@
-// Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs gives the layout.
-import type { CommandCode, KeyForm, OnRefusalCode } from "../native/binding.js";
+// Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs has the layout.
 import { native } from "./native.js";
-import { Receipt, Refills } from "./receipt.js";
+import { Receipt, Refills, turnedAway } from "./receipt.js";
+import { Op, ofTier, type Parts, type Request } from "./request.js";
 import type { Decision, Tier, TierMarks } from "./types.js";
 
-// Exported apart, since a constant that is declared with `export` is looked up on each use.
-const { Acquire, Peek, Settle, Block, Reset, Renew, Release } = native.CommandCode;
-const { Lock, Nothing, SleepAgain } = native.OnRefusalCode;
+// Each offset is a constant of its own, which V8 folds into the code.
+const { Clock, Timers, Op: OpCode, Ticket, Limiter, KeyForm, KeyLength, HasParts } = native.Ask;
+const { Locking, Number: AskNumber, Span, IsLocal, Length: ASK } = native.Ask;
+const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
+const { Count, Flags, Deadline, Length: HEAD } = native.Head;
+const { Ticket: AnswerTicket, Kind, Source, Serial, Length: ANSWER } = native.Answer;
+const { Limit, Remaining, Reset, Wait, Refill, Ends, Length: ROW } = native.Row;
+const { Unchanged, Changed, Admitted, LineFull } = native.Kind;
+const { Acquire, Peek, Exchange } = Op;
 
-export { Acquire, Block, Lock, Nothing, Peek, Release, Renew, Reset, Settle, SleepAgain };
-/** src/command.rs says what each means. */
-export type OnRefusal = OnRefusalCode;
-export const Form = {
-  text: native.KeyForm.Text,
-  address: native.KeyForm.Address,
-  stored: native.KeyForm.Stored,
-};
-export type Form = KeyForm;
+const SOURCES = native.names().sources.map((name) => name.toLowerCase() as Decision["source"]);
+/** Takes several full batches of answers with eight tiers each. */
+const ANSWER_NUMBERS = 16_384;
 
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
-
-const { MORE_ANSWERS, MAX_TIERS } = native;
-const SOURCES = native.sourceNames() as Decision["source"][];
-const LONGEST_REQUEST = 10 + 5 * MAX_TIERS;
-/** Takes several full batches of answers with eight tiers each. */
-const ANSWER_NUMBERS = 8192;
-
+export const NO_TIME = -1;
 export const NO_MARKS: TierMarks = {};
 
-/** What the wire needs to know of a limiter. */
-export interface Target {
-  readonly index: number;
-  readonly tierCount: number;
-  /** Set if its decisions list their tiers: what tells each from the others. */
-  readonly marks: readonly TierMarks[] | undefined;
-  readonly tellsRefills: boolean;
-}
-
-/** One number for all tiers, or one for each. */
-export type PerTier = number | readonly number[];
-export const ofTier = (value: PerTier, tier: number): number =>
-  typeof value === "number" ? value : (value[tier] as number);
-
-const endsOf = (tiers: Tier[], at: number): number[] => tiers.map((tier) => at + tier.resetMs);
-
-/** For each tier with `per`, the part of the key that it counts. */
-export type Parts = readonly (string | undefined)[] | undefined;
-
-interface About {
-  readonly target: Target;
-  readonly form: Form;
-  readonly key: string;
-  readonly parts: Parts;
-  /** 0 unless the limiter has `concurrent`. */
-  readonly hold: number;
-}
-
-/** Once it is admitted, an acquire is its own receipt. */
-export interface Check extends About {
-  readonly command: CommandCode.Acquire | CommandCode.Peek;
-  readonly cost: PerTier;
-  readonly max: readonly number[];
-  readonly onRefusal: OnRefusal;
-  /** How many resets the store had been asked for before it. */
-  readonly resets: number;
-  /** When the charge would leave each tier by itself, on the store's clock. */
-  ends: PerTier;
-  /** It was counted in this process, during an outage. */
-  local: boolean;
-}
-
-export type Request =
-  | Check
-  | (About & { command: CommandCode.Settle; receipt: Check; cost: PerTier })
-  | (About & { command: CommandCode.Block; span: number; max: readonly number[] })
-  | (About & { command: CommandCode.Reset; number: number })
-  | (About & { command: CommandCode.Renew | CommandCode.Release });
-
-/** Of a command that is no check. */
-function fieldsOf(request: Request): number[] {
-  if (request.command === Reset) return [request.number];
-  if (request.command === Block) return [request.span, ...request.max.flatMap((max) => [1, max])];
-  if (request.command !== Settle) return [];
-  const { cost: units, ends, max, local, resets } = request.receipt;
-  const tiers = max.flatMap((max, tier) => [
-    ofTier(units, tier),
-    ofTier(ends, tier),
-    ofTier(request.cost, tier),
-    max,
-  ]);
-  return [Number(local), resets, ...tiers];
-}
+export type Answer = Decision | boolean;
 
 /** It holds nothing between two calls, so all the stores of a thread share one. */
 class Wire {
-  readonly requests = new Float64Array(LONGEST_REQUEST);
+  readonly requests = new Float64Array(ASK + ASK_TIER * native.MAX_TIERS);
   readonly text = new Uint16Array(LONGEST_KEY);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
-  /** The next number of `answers` to read, and the last. */
+  /** Where the next answer starts, and where the last ends. */
   #position = 0;
-  #last = 0;
-  /** What Rust said beside its last answers. */
-  flags = 0;
+  #end = 0;
 
   /** It is kept short, so that V8 inlines it. */
   write(ticket: number, request: Request): void {
     const { requests } = this;
-    const { key, parts } = request;
-    requests[1] = ticket;
-    requests[2] = request.target.index;
-    requests[3] = request.command;
-    requests[4] = request.hold;
-    requests[5] = request.form;
-    requests[6] = key.length;
-    const isCheck = request.command === Acquire || request.command === Peek;
-    const end = isCheck ? this.#writeCheck(request, 7) : this.#writeNumbers(fieldsOf(request), 7);
-    requests[end] = parts === undefined ? 0 : 1;
-    this.#writeText(key, 0);
-    if (parts !== undefined) this.#writeParts(parts, end + 1, key.length);
-  }
-
-  /** Like the other writers, it returns where it ended. */
-  #writeCheck({ command, onRefusal, cost, max }: Check, start: number): number {
-    const { requests } = this;
-    let at = start;
-    if (command === Acquire) requests[at++] = onRefusal;
-    for (let tier = 0; tier < max.length; tier++) {
-      requests[at++] = ofTier(cost, tier);
-      requests[at++] = max[tier] as number;
+    const { key, parts, cost, max } = request;
+    requests[OpCode] = request.op;
+    requests[Ticket] = ticket;
+    requests[Limiter] = request.target.index;
+    requests[KeyForm] = request.form;
+    requests[KeyLength] = key.length;
+    requests[HasParts] = parts === undefined ? 0 : 1;
+    requests[Locking] = request.locking;
+    for (let tier = 0, at = ASK; tier < max.length; tier++, at += ASK_TIER) {
+      requests[at + Cost] = ofTier(cost, tier);
+      requests[at + Max] = max[tier] as number;
     }
-    return at;
+    this.#writeText(key, 0);
+    if (request.op !== Acquire) this.#writeRest(request);
+    if (parts !== undefined) this.#writeParts(parts, key.length);
   }
 
-  #writeNumbers(numbers: number[], start: number): number {
-    this.requests.set(numbers, start);
-    return start + numbers.length;
+  #writeRest({ number, span = NO_TIME, isLocal, units = 0, ends, target }: Request): void {
+    const { requests } = this;
+    requests[AskNumber] = number;
+    requests[Span] = span;
+    requests[IsLocal] = Number(isLocal);
+    for (let tier = 0, at = ASK; tier < target.tierCount; tier++, at += ASK_TIER) {
+      requests[at + Units] = ofTier(units, tier);
+      requests[at + ChargeEnds] = ofTier(ends, tier);
+    }
   }
 
-  #writeParts(parts: NonNullable<Parts>, start: number, firstUnit: number): void {
-    this.#writeNumbers(
-      parts.map((part) => part?.length ?? -1),
-      start,
-    );
+  #writeParts(parts: NonNullable<Parts>, firstUnit: number): void {
+    for (const [tier, part] of parts.entries())
+      this.requests[ASK + tier * ASK_TIER + PartLength] = part?.length ?? -1;
     this.#writeText(parts.join(""), firstUnit);
-  }
-
-  /** Asks for an exchange with the store, in place of a request. */
-  writeExchange(): void {
-    this.requests[1] = -1;
-  }
-
-  /** Hands over what was written, and takes answers. `time` is -1 unless a test's clock gives it. */
-  swap(cross: () => void, time: number): void {
-    this.requests[0] = time;
-    this.#position = 1;
-    // A closed channel writes nothing.
-    this.#last = this.answers[0] = 0;
-    cross();
-    this.flags = (this.answers[0] as number) | 0;
-    this.#last = this.flags & (MORE_ANSWERS - 1);
-  }
-
-  /** If the next answer is this ticket's, it moves past the ticket. */
-  takeTicket(ticket: number): boolean {
-    if (!this.hasAnswer || this.answers[this.#position] !== ticket) return false;
-    this.#position++;
-    return true;
   }
 
   #writeText(text: string, start: number): void {
@@ -174,59 +76,97 @@ class Wire {
     for (let unit = 0; unit < text.length; unit++) units[start + unit] = text.charCodeAt(unit);
   }
 
+  /** Asks for an exchange with the store, in place of a request. */
+  writeExchange(): void {
+    this.requests[OpCode] = Exchange;
+  }
+
+  /** Hands over what was written, and takes answers. */
+  swap(cross: () => void, clock: number, timers: number): void {
+    const { requests, answers } = this;
+    requests[Clock] = clock;
+    requests[Timers] = timers;
+    // A closed channel writes nothing.
+    answers[Count] = answers[Flags] = this.#end = 0;
+    answers[Deadline] = NO_TIME;
+    this.#position = HEAD;
+    cross();
+    this.#end = HEAD + (answers[Count] | 0);
+  }
+
+  get flags(): number {
+    return (this.answers[Flags] as number) | 0;
+  }
+
+  get deadline(): number {
+    return this.answers[Deadline] as number;
+  }
+
   get hasAnswer(): boolean {
-    return this.#position <= this.#last;
+    return this.#position < this.#end;
+  }
+
+  /** Of the next answer. */
+  get ticket(): number {
+    return (this.answers[this.#position + AnswerTicket] as number) | 0;
   }
 
   /** As a small integer where it is one, which V8 stores without allocating. */
-  next(): number {
-    const number = this.answers[this.#position++] as number;
+  #number(at: number): number {
+    const number = this.answers[at] as number;
     return (number | 0) === number ? number | 0 : number;
   }
 
-  /** Reads the answer that follows a ticket. */
-  read(request: Request): Decision | boolean {
-    const status = this.next();
-    if (request.command !== Acquire && request.command !== Peek) return status === 1;
-    const at = this.answers[this.#position++] as number;
+  /** Takes the next answer. It runs none of the user's code. */
+  read(request: Request): Answer {
+    const { target } = request;
+    const start = this.#position;
+    const row = start + ANSWER;
+    const kind = this.answers[start + Kind];
+    this.#position = row;
+    if (kind === Unchanged || kind === Changed) return kind === Changed;
     const decision: Decision = {
-      allowed: (status & 1) === 1,
-      limit: this.next(),
-      remaining: this.next(),
-      resetMs: this.next(),
-      retryAfterMs: this.next(),
-      source: SOURCES[status >> 1] as Decision["source"],
+      allowed: kind === Admitted,
+      limit: this.#number(row + Limit),
+      remaining: this.#number(row + Remaining),
+      resetMs: this.#number(row + Reset),
+      retryAfterMs: this.#number(row + Wait),
+      source: SOURCES[(this.answers[start + Source] as number) | 0] as Decision["source"],
     };
-    if (request.target.marks) decision.tiers = this.#tiers(request.target.marks);
-    if (request.target.tellsRefills) new Refills(decision, this.#take(request.target.tierCount));
-    if (decision.allowed && request.command === Acquire) {
-      request.ends = decision.tiers ? endsOf(decision.tiers, at) : at + decision.resetMs;
-      request.local = decision.source === "outage";
+    // A lone tier's row is the decision's own.
+    const firstTier = target.tierCount === 1 ? row : row + ROW;
+    this.#position = firstTier + target.tierCount * ROW;
+    if (target.marks) decision.tiers = this.#tiers(firstTier, target.marks);
+    if (target.tellsRefills) new Refills(decision, this.#column(firstTier + Refill));
+    if (kind === Admitted && request.op !== Peek) {
+      request.number = this.#number(start + Serial);
+      request.ends =
+        target.tierCount === 1 ? (this.answers[row + Ends] as number) : this.#column(firstTier + Ends);
+      request.isLocal = decision.source === "outage";
       new Receipt(decision, request);
-    }
+      if (target.hasHolds) target.onHold(decision, request);
+    } else if (kind === LineFull) turnedAway.add(decision);
     return decision;
   }
 
-  #take(count: number): number[] {
+  /** One field of each tier, in the answer that was just taken. */
+  #column(first: number): number[] {
     const numbers: number[] = [];
-    while (numbers.length < count) numbers.push(this.next());
+    for (let at = first; at < this.#position; at += ROW) numbers.push(this.#number(at));
     return numbers;
   }
 
-  #tiers(marks: readonly TierMarks[]): Tier[] {
-    // A lone tier's figures are the decision's own.
-    if (marks.length === 1) this.#position -= 4;
-    const tiers: Tier[] = [];
-    for (const own of marks) {
+  #tiers(first: number, marks: readonly TierMarks[]): Tier[] {
+    return marks.map((own, place) => {
+      const row = first + place * ROW;
       const tier = {
-        limit: this.next(),
-        remaining: this.next(),
-        resetMs: this.next(),
-        retryAfterMs: this.next(),
+        limit: this.#number(row + Limit),
+        remaining: this.#number(row + Remaining),
+        resetMs: this.#number(row + Reset),
+        retryAfterMs: this.#number(row + Wait),
       };
-      tiers.push(own === NO_MARKS ? tier : Object.assign(tier, own));
-    }
-    return tiers;
+      return own === NO_MARKS ? tier : Object.assign(tier, own);
+    });
   }
 }
 

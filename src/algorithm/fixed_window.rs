@@ -13,6 +13,14 @@ pub fn left(window: Millis, now: Millis) -> Millis {
     window - now % window.0
 }
 
+/// A process holds no more than this fraction of what was left, so that others are rarely refused early.
+pub const FRACTION_HELD: u64 = 8;
+
+/// The units that a lease gets. With 780 left and 20 held, it may hold 100, and so gets at most 80 more.
+pub fn share(asked: u64, held: u64, room: u64) -> u64 {
+    asked.min(((room + held) / FRACTION_HELD).saturating_sub(held))
+}
+
 impl Counter {
     /// `ends` is when the refunded charge would have left by itself.
     pub fn refund(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {

@@ -9,13 +9,14 @@ return function(now, ttl, _, _, hold)
     return count
   end
 
-  -- A hold that has lapsed comes back, since its work is still going on.
+  -- A hold that has lapsed comes back, since its work is still going on. Like release, it is true for such a hold.
   local function keep(key)
     -- Asked first, so that an ACL without it leaves no key behind that never expires.
     local lives_for = call('PTTL', key)
-    call('ZADD', key, format('%d', now + ttl), id)
+    local is_new = call('ZADD', key, format('%d', now + ttl), id) == 1
     if lives_for < ttl then call('PEXPIRE', key, format('%d', ttl)) end
     call('ZREMRANGEBYSCORE', key, '-inf', stamp)
+    return is_new
   end
 
   local function close(key, units)
@@ -24,7 +25,7 @@ return function(now, ttl, _, _, hold)
   end
 
   local function release(key)
-    call('ZREM', key, id)
+    return call('ZREM', key, id) == 0
   end
 
   return open, close, release, keep

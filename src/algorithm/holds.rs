@@ -2,9 +2,8 @@
 
 use super::{Meter, Terms};
 use crate::clock::Millis;
+use crate::decision::ADVISED_WAIT;
 
-/// Nobody knows when a slot will free, so this is advice and no fact.
-const ADVISED_WAIT: Millis = Millis(1000);
 /// For a policy that is read from a key, which does not hold it.
 pub const DEFAULT_TTL: Millis = Millis(30_000);
 
@@ -28,6 +27,10 @@ impl Holds {
     pub fn keep(&mut self, id: u64, ends: Millis) {
         self.release(id);
         self.0.push((id, ends));
+    }
+
+    pub fn has(&self, id: u64, now: Millis) -> bool {
+        self.0.iter().any(|&(other, ends)| other == id && ends > now)
     }
 
     pub fn release(&mut self, id: u64) {

@@ -1,11 +1,11 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
 use super::scanner::Clearing;
-use super::wire::{self, HAS_EVENTS, HAS_LEASES, HAS_PENDING, MORE_ANSWERS};
+use super::wire::{Asked, Flag, Head, Reader, Writer};
 use super::{bare, from_json};
 use crate::clock::{self, Micros, Millis};
-use crate::command::{Command, Limiter, OnStoreError, Request};
-use crate::engine::Engine;
+use crate::command::{Command, Limiter, OnStoreError, Op, Request};
+use crate::engine::{Engine, Now};
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
 use crate::store::memory::Memory;
@@ -19,6 +19,7 @@ use napi_derive::napi;
 use serde::Deserialize;
 use slab::Slab;
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -36,13 +37,14 @@ struct LimiterOptions {
     sees_past_locks: bool,
     tells_refills: bool,
     leases: bool,
+    handle: u32,
 }
 
 #[napi]
 pub struct Channel(Rc<RefCell<Option<State>>>);
 
 struct State {
-    engine: Engine<wire::Writer>,
+    engine: Engine<Writer>,
     /// Each with its latest request.
     limiters: Slab<Request>,
     requests: Float64Array,
@@ -53,6 +55,8 @@ struct State {
     hash_keys: bool,
     holds_process: bool,
     key: Vec<u8>,
+    /// The time on JS's timers when it was last given, and on our clock then.
+    timers: (Micros, Micros),
 }
 
 #[napi]
@@ -76,8 +80,10 @@ impl Channel {
             Arc::new(Passwords::new(move || _ = ask.call((), ThreadsafeFunctionCallMode::NonBlocking)))
         });
         let mut hash_keys = false;
+        // Small enough that the serials above it stay exact in a double.
+        let process = RandomState::new().hash_one(clock::now().0) >> 12;
         let engine = match redis {
-            None => Engine::new(memory, None, wire::Writer::default()),
+            None => Engine::new(memory, None, process, Writer::default()),
             Some(options) => {
                 let notify: Arc<Notifier> =
                     Arc::new(notify.build_threadsafe_function().weak::<true>().build()?);
@@ -86,7 +92,7 @@ impl Channel {
                 let settings = Settings::new(from_json(&options)?, passwords.clone())?;
                 hash_keys = settings.hash_keys;
                 let redis = Redis::start(settings, notify)?;
-                Engine::new(Box::new(redis), Some(memory), wire::Writer::default())
+                Engine::new(Box::new(redis), Some(memory), process, Writer::default())
             }
         };
         let (limiters, key) = (Slab::new(), Vec::new());
@@ -101,6 +107,7 @@ impl Channel {
             hash_keys,
             holds_process: false,
             key,
+            timers: Default::default(),
         };
         Ok(Self(Rc::new(RefCell::new(Some(state)))))
     }
@@ -126,10 +133,10 @@ impl Channel {
         self.with(|state| state.passwords.as_ref().is_some_and(|passwords| passwords.give(given)))
     }
 
-    /// Forgets all that this process holds. `number` counts it among the store's resets.
+    /// Forgets all that this process holds.
     #[napi(catch_unwind)]
-    pub fn clear(&self, number: f64) {
-        self.with(|state| state.engine.clear(number as u64));
+    pub fn clear(&self) {
+        self.with(|state| state.engine.clear());
     }
 
     /// Deletes the store's counters in Redis, on a connection of its own. A fault is thrown as JSON.
@@ -139,16 +146,24 @@ impl Channel {
         Ok(AsyncTask::new(Clearing(Some(settings))))
     }
 
-    /// The next exchange gives back what is left of every share.
+    /// The two steps of closing a handle. An exchange must follow each.
     #[napi(catch_unwind)]
-    pub fn end_leases(&self) {
-        self.with(|state| state.engine.end_leases());
+    pub fn end_waits(&self, handle: u32) {
+        self.with(|state| state.engine.end_waits(Some(handle)));
+    }
+
+    #[napi(catch_unwind)]
+    pub fn close_handle(&self, handle: u32) {
+        self.with(|state| state.engine.close(handle));
     }
 
     /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
-        self.with(|state| state.engine.answers().abandon());
+        self.with(|state| {
+            state.engine.context().answers.abandon();
+            state.engine.end_waits(None);
+        });
     }
 
     /// Closes the connections and frees the counters.
@@ -167,6 +182,7 @@ impl Channel {
             sees_past_locks,
             tells_refills,
             leases,
+            handle,
         } = from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
@@ -178,6 +194,7 @@ impl Channel {
             sees_past_locks,
             tells_refills,
             leases,
+            handle,
         };
         Ok(self.with(|state| state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)))
             as u32)
@@ -191,7 +208,7 @@ impl Channel {
     /// JSON.
     #[napi(catch_unwind)]
     pub fn take_events(&self) -> Result<String> {
-        Ok(serde_json::to_string(&self.with(|state| std::mem::take(state.engine.events())))?)
+        Ok(serde_json::to_string(&self.with(|state| std::mem::take(&mut state.engine.context().events)))?)
     }
 
     /// JSON.
@@ -202,40 +219,62 @@ impl Channel {
 }
 
 impl State {
-    /// Takes one request, or else exchanges with the store. wire.rs gives the layout.
+    /// Takes one request, and leaves answers. wire.rs gives the layout.
     #[inline]
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the request is malformed");
-        let (&time, numbers) = self.requests.split_first().ok_or_else(malformed)?;
-        let now = || if time < 0.0 { clock::now() } else { Millis(time as u64).micros() };
-        if numbers.first().is_some_and(|ticket| *ticket >= 0.0) {
-            let mut reader = wire::Reader {
-                numbers,
-                text: &self.text,
-                epoch: self.engine.answers().epoch,
-                hash_keys: self.hash_keys,
-            };
-            let (request, subject) = reader.next(&mut self.limiters, &mut self.key).ok_or_else(malformed)?;
-            let now = if self.engine.needs_time(request) { now() } else { Micros::ZERO };
-            self.engine.submit(request, subject, now);
-        } else {
-            self.engine.exchange(now());
-        }
-        self.hold_process(env, self.engine.pending() > 0)?;
+        self.dispatch().ok_or_else(malformed)?;
+        let is_pending = self.engine.context().pending > 0;
+        self.hold_process(env, is_pending)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
-        let (count, answers) = unsafe { self.answers.as_mut() }.split_first_mut().ok_or_else(malformed)?;
-        let written = self.engine.answers().take(answers) as u32;
+        let (head, answers) = unsafe { self.answers.as_mut() }
+            .split_at_mut_checked(Head::Length as usize)
+            .ok_or_else(malformed)?;
+        let cx = self.engine.context();
+        head[Head::Count as usize] = cx.answers.take(answers) as u32 as f64;
+        head[Head::Deadline as usize] = cx.deadline().map_or(-1.0, |due| due.0 as f64 / 1000.0);
         let flags = [
-            (MORE_ANSWERS, !self.engine.answers().is_empty()),
-            (HAS_EVENTS, !self.engine.events().is_empty()),
-            (HAS_LEASES, self.engine.has_leases()),
-            (HAS_PENDING, self.engine.pending() > 0),
+            (Flag::MoreAnswers, !cx.answers.is_empty()),
+            (Flag::HasEvents, !cx.events.is_empty()),
+            (Flag::HasPending, is_pending),
+            (Flag::HasUnsent, cx.has_unsent),
+            (Flag::HasWaiters, cx.waiters > 0),
         ];
-        *count = flags
-            .into_iter()
-            .fold(written, |all, (flag, is_set)| if is_set { all | flag } else { all })
-            .into();
+        head[Head::Flags as usize] =
+            flags.into_iter().map(|(flag, is_set)| flag as u32 * u32::from(is_set)).sum::<u32>().into();
         Ok(())
+    }
+
+    #[inline]
+    fn dispatch(&mut self) -> Option<()> {
+        let cx = self.engine.context();
+        let mut reader =
+            Reader::new(&self.requests, &self.text, cx.answers.epoch, cx.process, self.hash_keys)?;
+        let (clock, timers) = reader.times();
+        // JS reads its timers' clock for all but a plain check. Between two readings it runs like ours.
+        let mut now = || {
+            let store = clock.map_or_else(clock::now, Millis::micros);
+            self.timers = timers.map_or(self.timers, |timers| (timers, store));
+            Now { store, timers: self.timers.0 + store.saturating_sub(self.timers.1) }
+        };
+        let op = reader.op()?;
+        if op == Op::Exchange {
+            self.engine.exchange(now());
+            return Some(());
+        }
+        let Asked { request, subject, number, timeout } =
+            reader.request(op, &mut self.limiters, &mut self.key)?;
+        match op {
+            Op::Wait => self.engine.wait(request, subject, number, timeout, now()),
+            Op::Leave => self.engine.leave(request.id, number),
+            Op::Confirm => self.engine.confirm(request.id, now()),
+            Op::Abandon => self.engine.abandon(request.id, request.hold),
+            _ => {
+                let now = if self.engine.needs_time(request) { now() } else { Now::default() };
+                self.engine.submit(request, subject, now);
+            }
+        }
+        Some(())
     }
 
     /// A pending check keeps the process alive, and an idle store does not.

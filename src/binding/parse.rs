@@ -2,8 +2,9 @@
 
 use super::from_json;
 use crate::address::{self, Address};
-use crate::algorithm::sliding_log;
+use crate::algorithm::{holds, sliding_log};
 use crate::duration;
+use crate::engine;
 use crate::error::Invalid;
 use crate::policy::{self, Policy};
 use crate::store::redis::settings::{Endpoint, Settings};
@@ -13,6 +14,12 @@ use napi_derive::napi;
 
 #[napi]
 pub const MAX_TIERS: u32 = policy::MAX_TIERS as u32;
+#[napi]
+pub const MAX_WAITERS_OF_KEY: u32 = engine::MAX_WAITERS_OF_KEY as u32;
+#[napi]
+pub const MAX_WAITERS: u32 = engine::MAX_WAITERS as u32;
+#[napi]
+pub const DEFAULT_TTL_MS: u32 = holds::DEFAULT_TTL.0 as u32;
 #[napi]
 pub const LARGEST_LOG: u32 = sliding_log::LARGEST_LOG as u32;
 

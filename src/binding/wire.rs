@@ -1,56 +1,109 @@
-//! Requests and answers as numbers, in arrays that both sides share. ts/wire.ts is the other end.
+//! Requests and answers as numbers, in arrays that both sides share. The enums here are the whole layout: each field's
+//! value is its offset, and ts/wire.ts reads them from the binding.
 //!
-//! The requests' array starts with the time by a test's clock, or -1, and then a ticket. With the ticket -1 it asks for
-//! an exchange. Otherwise one request follows: its limiter, command, hold, the form of its key and its length, and then:
-//!
-//! | Command        | Once          | For each tier          |
-//! |----------------|---------------|------------------------|
-//! | acquire        | on refusal    | cost, max              |
-//! | peek           |               | cost, max              |
-//! | block          | span          | cost, max              |
-//! | settle         | local, resets | units, ends, cost, max |
-//! | reset          | its number    |                        |
-//! | renew, release |               |                        |
-//!
-//! Last comes whether it names parts, and if so the length of each tier's, or -1. The key and the parts lie end to end
-//! in an array of UTF-16 units.
-//!
-//! The answers' array starts with how many numbers follow. An answer is its ticket and a yes or no. A decision adds
-//! twice its source to that, and goes on with the time, the tightest figures and, where there are several tiers, each
-//! tier's. Each tier's refill may follow.
+//! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key and its parts lie end to end in an array of
+//! UTF-16 units. The answers' array is a [`Head`], and then answers. Each is an [`Answer`]. A decision goes on with a
+//! [`Row`] of the tightest figures and, where there are several tiers, one for each.
 
 use crate::address::Address;
-use crate::clock::Millis;
-use crate::command::{Charge, Command, Limiter, OnRefusal, Part, Receipt, Request, Settlement};
-use crate::decision::{Figures, NEVER};
-use crate::engine::{Answers, Source};
+use crate::clock::{Micros, Millis};
+use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Receipt, Request, Settlement};
+use crate::decision::{Cause, Figures, NEVER};
+use crate::engine::{Answers, Source, Verdict};
 use crate::key::{Id, Subject, append_wtf8};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
 use slab::Slab;
+use std::fmt::Debug;
+use strum::VariantArray;
 
+/// A time is in milliseconds, or -1 if there is none.
 #[napi]
-#[derive(Clone, Copy)]
-pub enum CommandCode {
-    Acquire,
-    Peek,
-    Settle,
-    Block,
-    Reset,
-    Renew,
-    Release,
+pub enum Ask {
+    /// The time by a memory store's `clock`, and by JS's timers.
+    Clock,
+    Timers,
+    Op,
+    Ticket,
+    Limiter,
+    KeyForm,
+    KeyLength,
+    HasParts,
+    Locking,
+    /// A waiter's number, or the serial in a receipt.
+    Number,
+    /// A wait's timeout, or a block's length.
+    Span,
+    /// The receipt is of a check that was counted in this process.
+    IsLocal,
+    Length,
 }
 
 #[napi]
-pub enum OnRefusalCode {
-    Lock,
-    Nothing,
-    SleepAgain,
+pub enum AskTier {
+    Cost,
+    Max,
+    /// -1 for a tier with no part.
+    PartLength,
+    /// From the receipt.
+    Units,
+    Ends,
+    Length,
+}
+
+#[napi]
+pub enum Head {
+    /// How many numbers of answers follow.
+    Count,
+    Flags,
+    /// When the next exchange is due, by JS's timers.
+    Deadline,
+    Length,
+}
+
+#[napi]
+pub enum Flag {
+    MoreAnswers = 1,
+    HasEvents = 2,
+    HasPending = 4,
+    /// Requests wait for an exchange to send them.
+    HasUnsent = 8,
+    HasWaiters = 16,
+}
+
+#[napi]
+pub enum Answer {
+    Ticket,
+    Kind,
+    Source,
+    /// Counted from this process's first, so that it stays a small integer.
+    Serial,
+    Length,
+}
+
+#[napi]
+pub enum Kind {
+    Unchanged,
+    Changed,
+    Admitted,
+    Refused,
+    LineFull,
+}
+
+#[napi]
+pub enum Row {
+    Limit,
+    Remaining,
+    Reset,
+    Wait,
+    Refill,
+    Ends,
+    Length,
 }
 
 /// How a key is read.
 #[napi]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, VariantArray)]
 pub enum KeyForm {
     Text,
     Address,
@@ -58,43 +111,40 @@ pub enum KeyForm {
     Stored,
 }
 
-const COMMANDS: [CommandCode; 7] = [
-    CommandCode::Acquire,
-    CommandCode::Peek,
-    CommandCode::Settle,
-    CommandCode::Block,
-    CommandCode::Reset,
-    CommandCode::Renew,
-    CommandCode::Release,
-];
-const ON_REFUSAL: [OnRefusal; 3] = [OnRefusal::Lock, OnRefusal::Nothing, OnRefusal::SleepAgain];
-const FORMS: [KeyForm; 3] = [KeyForm::Text, KeyForm::Address, KeyForm::Stored];
-
-/// Flags beside the count of numbers that came back.
-#[napi]
-pub const MORE_ANSWERS: u32 = 1 << 20;
-#[napi]
-pub const HAS_EVENTS: u32 = 1 << 21;
-#[napi]
-pub const HAS_LEASES: u32 = 1 << 22;
-#[napi]
-pub const HAS_PENDING: u32 = 1 << 23;
-/// With leases, an exchange is due this often.
-#[napi]
-pub const SWEEP_EVERY_MS: u32 = crate::engine::leases::SWEEP_EVERY.millis().0 as u32;
-
-/// The name of each source, by its number.
-#[napi(catch_unwind)]
-pub fn source_names() -> Vec<String> {
-    Source::ALL.iter().map(|source| format!("{source:?}").to_lowercase()).collect()
+#[napi(object)]
+pub struct Names {
+    pub ops: Vec<String>,
+    pub lockings: Vec<String>,
+    pub sources: Vec<String>,
 }
 
+/// The core's enums, each as its names in the order of their numbers.
+#[napi(catch_unwind)]
+pub fn names() -> Names {
+    fn of<T: VariantArray + Debug>() -> Vec<String> {
+        T::VARIANTS.iter().map(|variant| format!("{variant:?}")).collect()
+    }
+    Names { ops: of::<Op>(), lockings: of::<Locking>(), sources: of::<Source>() }
+}
+
+type TierFields = [f64; AskTier::Length as usize];
+
 pub struct Reader<'a> {
-    pub numbers: &'a [f64],
-    pub text: &'a [u16],
+    ask: &'a [f64; Ask::Length as usize],
+    tiers: &'a [TierFields],
+    text: &'a [u16],
     /// Goes into the upper half of each ticket.
-    pub epoch: u32,
-    pub hash_keys: bool,
+    epoch: u32,
+    process: u64,
+    hash_keys: bool,
+}
+
+pub struct Asked<'k> {
+    pub request: &'k mut Request,
+    pub subject: Subject<'k>,
+    /// For a wait.
+    pub number: u64,
+    pub timeout: Micros,
 }
 
 #[inline]
@@ -103,61 +153,103 @@ fn whole(number: f64) -> u64 {
     number as i64 as u64
 }
 
-impl Reader<'_> {
-    /// It fills in the limiter's own request, so that one which is answered at once costs no copy. `None` for numbers
-    /// that are no request.
+#[inline]
+fn micros(millis: f64) -> Option<Micros> {
+    (millis >= 0.0).then(|| Micros(whole(millis * 1000.0 + 0.5)))
+}
+
+/// Each method gives `None` for numbers that are no request.
+impl<'a> Reader<'a> {
     #[inline]
-    pub fn next<'k>(
+    pub fn new(
+        numbers: &'a [f64],
+        text: &'a [u16],
+        epoch: u32,
+        process: u64,
+        hash_keys: bool,
+    ) -> Option<Self> {
+        let (ask, tiers) = numbers.split_first_chunk()?;
+        Some(Self { ask, tiers: tiers.as_chunks().0, text, epoch, process, hash_keys })
+    }
+
+    #[inline]
+    fn get(&self, field: Ask) -> u64 {
+        whole(self.ask[field as usize])
+    }
+
+    #[inline]
+    pub fn times(&self) -> (Option<Millis>, Option<Micros>) {
+        let clock = self.ask[Ask::Clock as usize];
+        ((clock >= 0.0).then(|| Millis(whole(clock))), micros(self.ask[Ask::Timers as usize]))
+    }
+
+    #[inline]
+    pub fn op(&self) -> Option<Op> {
+        Op::VARIANTS.get(self.get(Ask::Op) as usize).copied()
+    }
+
+    /// It fills in the limiter's own request, so that one which is answered at once costs no copy.
+    #[inline]
+    pub fn request<'k>(
         &mut self,
+        op: Op,
         limiters: &'k mut Slab<Request>,
         key: &'k mut Vec<u8>,
-    ) -> Option<(&'k mut Request, Subject<'k>)> {
-        let [ticket, limiter, code, hold, form, length] = self.take()?;
-        let request = limiters.get_mut(limiter as usize)?;
-        let limiter = &*request.limiter;
+    ) -> Option<Asked<'k>> {
+        let request = limiters.get_mut(self.get(Ask::Limiter) as usize)?;
+        let (limiter, number) = (&*request.limiter, self.get(Ask::Number));
+        self.tiers = self.tiers.get(..limiter.places.len())?;
         key.clear();
-        append_wtf8(key, self.text.split_off(..length as usize)?);
-        let subject = match FORMS.get(form as usize)? {
+        append_wtf8(key, self.text.split_off(..self.get(Ask::KeyLength) as usize)?);
+        let subject = match KeyForm::VARIANTS.get(self.get(Ask::KeyForm) as usize)? {
             KeyForm::Text => Subject::Text(key),
             KeyForm::Address => Subject::Address(Address::parse(key, limiter.ipv6_subnet)),
             KeyForm::Stored => Subject::Stored(key),
         };
-        let claim = |[cost, max]: [u64; 2]| Claim { cost, max };
-        let command = match COMMANDS.get(code as usize)? {
-            CommandCode::Acquire => {
-                let on_refusal = *ON_REFUSAL.get(self.take::<1>()?[0] as usize)?;
-                Command::Acquire(self.tiers(limiter, claim)?, on_refusal)
+        let claims = self.each_tier(limiter, |tier| Claim {
+            cost: whole(tier[AskTier::Cost as usize]),
+            max: whole(tier[AskTier::Max as usize]),
+        });
+        (request.locking, request.hold) = (*Locking::VARIANTS.get(self.get(Ask::Locking) as usize)?, 0);
+        let command = match op {
+            Op::Acquire if request.locking != Locking::Never => Command::Acquire(claims, OnRefusal::Lock),
+            Op::Acquire | Op::Wait | Op::Leave | Op::Confirm => Command::Acquire(claims, OnRefusal::Nothing),
+            Op::Peek => Command::Peek(claims),
+            Op::Block => Command::Block { span: Millis(self.get(Ask::Span)), claims },
+            Op::Reset => Command::Reset,
+            Op::Settle => Command::Settle(Box::new(Settlement { receipt: self.receipt(limiter), claims })),
+            Op::Release | Op::Abandon => {
+                request.hold = self.process + number;
+                Command::Release
             }
-            CommandCode::Peek => Command::Peek(self.tiers(limiter, claim)?),
-            CommandCode::Block => {
-                Command::Block { span: Millis(self.take::<1>()?[0]), claims: self.tiers(limiter, claim)? }
-            }
-            CommandCode::Reset => Command::Reset { number: self.take::<1>()?[0] },
-            CommandCode::Renew => Command::Renew,
-            CommandCode::Release => Command::Release,
-            CommandCode::Settle => {
-                let [local, resets] = self.take()?;
-                let tiers = self.tiers(limiter, |[units, ends, cost, max]| {
-                    (Charge { units, ends: Millis(ends) }, Claim { cost, max })
-                })?;
-                let (charges, claims) = tiers.into_iter().unzip();
-                Command::Settle(Box::new(Settlement {
-                    receipt: Receipt { charges, local: local == 1, resets },
-                    claims,
-                }))
-            }
+            Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
         };
         let id = limiter.scope.identify(subject);
-        request.parts = if self.take()? == [0] { None } else { Some(self.parts(limiter, id, subject)?) };
-        (request.ticket, request.id, request.hold) = (u64::from(self.epoch) << 32 | ticket, id, hold);
-        request.command = command;
-        Some((request, subject))
+        request.parts =
+            if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, id, subject)?) };
+        (request.ticket, request.id, request.command) =
+            (u64::from(self.epoch) << 32 | self.get(Ask::Ticket), id, command);
+        Some(Asked {
+            request,
+            subject,
+            number,
+            timeout: micros(self.ask[Ask::Span as usize]).unwrap_or(Micros::MAX),
+        })
+    }
+
+    fn receipt(&self, limiter: &Limiter) -> Receipt {
+        let charge = |tier: &TierFields| Charge {
+            units: whole(tier[AskTier::Units as usize]),
+            ends: Millis(whole(tier[AskTier::Ends as usize])),
+        };
+        let (local, serial) = (self.get(Ask::IsLocal) == 1, self.process + self.get(Ask::Number));
+        Receipt { charges: self.each_tier(limiter, charge), local, serial }
     }
 
     /// They are text, unless the key is one that a scan found.
     fn parts(&mut self, limiter: &Limiter, client: Id, subject: Subject) -> Option<Box<[Option<Part>]>> {
         let mut given = Vec::new();
-        for &length in self.numbers.split_off(..limiter.places.len())? {
+        for length in self.tiers.iter().map(|tier| tier[AskTier::PartLength as usize]) {
             let mut text = Vec::new();
             append_wtf8(&mut text, self.text.split_off(..length as usize)?);
             let part =
@@ -172,22 +264,13 @@ impl Reader<'_> {
         Some(limiter.places.iter().enumerate().map(part).collect())
     }
 
-    #[inline]
-    fn take<const N: usize>(&mut self) -> Option<[u64; N]> {
-        Some(self.numbers.split_off(..N)?.first_chunk()?.map(whole))
-    }
-
     /// They come in the caller's order, and are put in the scope's.
     #[inline(always)]
-    fn tiers<T: Default, const N: usize>(
-        &mut self,
-        limiter: &Limiter,
-        read: impl Fn([u64; N]) -> T,
-    ) -> Option<PerTier<T>> {
-        Some(match self.numbers.split_off(..N * limiter.places.len())?.as_chunks().0 {
-            [only] => PerTier::from_buf_and_len([read(only.map(whole)), T::default()], 1),
-            given => limiter.places.iter().map(|&place| read(given[place].map(whole))).collect(),
-        })
+    fn each_tier<T: Default>(&self, limiter: &Limiter, read: impl Fn(&TierFields) -> T) -> PerTier<T> {
+        match self.tiers {
+            [only] => PerTier::from_buf_and_len([read(only), T::default()], 1),
+            given => limiter.places.iter().map(|&place| read(&given[place])).collect(),
+        }
     }
 }
 
@@ -203,69 +286,78 @@ pub struct Writer {
 }
 
 #[inline]
-fn numbers(figures: Figures) -> [f64; 4] {
-    let wait = if figures.wait == NEVER { f64::INFINITY } else { figures.wait.0 as i64 as f64 };
-    [figures.limit as i64 as f64, figures.remaining as i64 as f64, figures.reset.0 as i64 as f64, wait]
+fn number(whole: u64) -> f64 {
+    whole as i64 as f64
+}
+
+#[inline]
+fn row(figures: Figures) -> [f64; Row::Length as usize] {
+    let mut row = [0.0; Row::Length as usize];
+    row[Row::Limit as usize] = number(figures.limit);
+    row[Row::Remaining as usize] = number(figures.remaining);
+    row[Row::Reset as usize] = number(figures.reset.0);
+    row[Row::Wait as usize] = if figures.wait == NEVER { f64::INFINITY } else { number(figures.wait.0) };
+    row[Row::Refill as usize] = number(figures.refill.0);
+    row[Row::Ends as usize] = number(figures.ends.0);
+    row
 }
 
 impl Answers for Writer {
     #[inline]
-    fn decided(
-        &mut self,
-        request: &Request,
-        allowed: bool,
-        source: Source,
-        at: Millis,
-        mut tiers: impl Iterator<Item = Figures>,
-    ) {
-        let Some(ticket) = self.ticket(request) else { return };
-        let (head, places) = (
-            [ticket, f64::from(source as u8 * 2 + u8::from(allowed)), at.0 as i64 as f64],
-            &request.limiter.places,
-        );
-        if places.len() == 1 {
-            let figures = tiers.next().unwrap_or_default();
-            let [limit, remaining, reset, wait] = numbers(figures);
-            self.numbers.extend_from_slice(&[head[0], head[1], head[2], limit, remaining, reset, wait]);
-            self.numbers.extend(request.limiter.tells_refills.then_some(figures.refill.0 as f64));
-        } else {
-            self.numbers.extend(head);
-            self.put_tiers(&request.limiter, tiers);
+    fn decided(&mut self, request: &Request, verdict: Verdict, mut tiers: impl Iterator<Item = Figures>) {
+        let kind = match verdict.refusal {
+            None => Kind::Admitted,
+            Some(Cause::LineFull) => Kind::LineFull,
+            Some(_) => Kind::Refused,
+        };
+        if self.start(request, kind, verdict.source) {
+            match &request.limiter.places[..] {
+                [_] => self.numbers.extend_from_slice(&row(tiers.next().unwrap_or_default())),
+                places => self.put_tiers(places, tiers),
+            }
+            self.ends.push_back(self.numbers.len());
         }
-        self.ends.push_back(self.numbers.len());
+    }
+
+    #[inline]
+    fn wants(&self, request: &Request) -> bool {
+        request.ticket >> 32 == u64::from(self.epoch)
     }
 
     fn changed(&mut self, request: &Request, changed: bool) {
-        let Some(ticket) = self.ticket(request) else { return };
-        self.numbers.extend_from_slice(&[ticket, u8::from(changed).into()]);
-        self.ends.push_back(self.numbers.len());
+        if self.start(request, if changed { Kind::Changed } else { Kind::Unchanged }, Source::Store) {
+            self.ends.push_back(self.numbers.len());
+        }
     }
 }
 
 impl Writer {
-    /// The tightest figures, and then each tier's in the caller's order.
-    #[inline(never)]
-    fn put_tiers(
-        &mut self,
-        Limiter { places, tells_refills, .. }: &Limiter,
-        tiers: impl Iterator<Item = Figures>,
-    ) {
-        let start = self.numbers.len();
-        let (figures, refills) = (4 * (1 + places.len()), usize::from(*tells_refills) * places.len());
-        self.numbers.resize(start + figures + refills, 0.0);
-        let (figures, refills) = self.numbers[start..].split_at_mut(figures);
-        let (slots, _) = figures.as_chunks_mut::<4>();
-        let placed = tiers.zip(places).map(|(tier, place)| {
-            slots[1 + place] = numbers(tier);
-            refills.get_mut(*place).into_iter().for_each(|refill| *refill = tier.refill.0 as f64);
-            tier
-        });
-        slots[0] = numbers(placed.reduce(Figures::tighter).unwrap_or_default());
+    /// False if nobody waits for the answer any more.
+    #[inline]
+    fn start(&mut self, request: &Request, kind: Kind, source: Source) -> bool {
+        let mut answer = [0.0; Answer::Length as usize];
+        answer[Answer::Ticket as usize] = (request.ticket as u32).into();
+        answer[Answer::Kind as usize] = (kind as u8).into();
+        answer[Answer::Source as usize] = (source as u8).into();
+        answer[Answer::Serial as usize] = number(request.serial - request.process);
+        let is_wanted = self.wants(request);
+        if is_wanted {
+            self.numbers.extend_from_slice(&answer);
+        }
+        is_wanted
     }
 
-    #[inline]
-    fn ticket(&self, request: &Request) -> Option<f64> {
-        (request.ticket >> 32 == u64::from(self.epoch)).then_some((request.ticket as u32).into())
+    /// The tightest figures, and then each tier's in the caller's order.
+    #[inline(never)]
+    fn put_tiers(&mut self, places: &[usize], tiers: impl Iterator<Item = Figures>) {
+        let start = self.numbers.len();
+        self.numbers.resize(start + Row::Length as usize * (1 + places.len()), 0.0);
+        let (rows, _) = self.numbers[start..].as_chunks_mut();
+        let placed = tiers.zip(places).map(|(tier, place)| {
+            rows[1 + place] = row(tier);
+            tier
+        });
+        rows[0] = row(placed.reduce(Figures::tighter).unwrap_or_default());
     }
 
     /// Drops every answer that is here or still to come.

@@ -1,253 +1,233 @@
-//! Answers every request: from a lease or the refusal cache, else from the store, else by `onStoreError`.
+//! Answers every request. It does no I/O: requests and the time go in, and answers and the next deadline come out.
 //!
-//! An engine lives on its JS thread. Only the Redis store behind it has another.
+//! All that this process knows of a key is in that key's [`Record`]. Every request, reply and timer goes through it. A
+//! record acts only on its [`Context`], where it leaves answers, requests for the store, and timers.
 
-mod backup;
-pub mod leases;
-mod output;
+mod changes;
+mod checks;
+mod context;
+mod holds;
+mod leases;
+mod line;
+mod queue;
+mod record;
 mod refusals;
-mod resets;
+mod turns;
 
-use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnRefusal, Reply, Request};
-use crate::decision::Figures;
-use crate::key::Subject;
-use crate::stats::{Counts, Stats};
-use crate::store::{Event, Failure, Finished, LocalStore, Store};
-use backup::Backup;
-use leases::Leases;
-use output::Output;
-use refusals::Refusals;
-use resets::Resets;
+use crate::clock::Micros;
+use crate::command::{Command, Locking, Request};
+use crate::decision::Cause;
+use crate::key::{Id, Subject};
+use crate::stats::Stats;
+use crate::store::{Failure, Finished, LocalStore, Store};
+use context::Context;
+pub use context::{Answers, Now, Source, Verdict};
+use record::{Record, Records};
 
-/// Requests that may wait for a remote store at once. It is more than Redis answers within the default timeout.
+/// Checks that may wait for a remote store at once. It is more than Redis answers within the default timeout.
 pub const MAX_PENDING: usize = 100_000;
+pub const MAX_WAITERS_OF_KEY: usize = 10_000;
+pub const MAX_WAITERS: usize = 100_000;
 
-/// Who decided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Store,
-    Cache,
-    Outage,
-    Overload,
-    Lease,
-}
-
-impl Source {
-    pub const ALL: [Self; 5] = [Self::Store, Self::Cache, Self::Outage, Self::Overload, Self::Lease];
-}
-
-/// Where answers go.
-pub trait Answers {
-    /// For an acquire or a peek. An admission's receipt is its costs, each of which ends at `at` plus its
-    /// tier's `reset`.
-    fn decided(
-        &mut self,
-        request: &Request,
-        allowed: bool,
-        source: Source,
-        at: Millis,
-        tiers: impl Iterator<Item = Figures>,
-    );
-    /// For any other command: whether it changed anything in the store.
-    fn changed(&mut self, request: &Request, changed: bool);
-}
-
+/// An engine lives on its JS thread. Only the Redis store behind it has another.
 pub struct Engine<A> {
     store: Box<dyn Store>,
-    /// `None` for a store in this process, which cannot fail and is as quick as a cache or a lease.
-    backup: Option<Backup>,
-    leases: Leases,
-    resets: Resets,
-    pending: usize,
-    out: Output<A>,
-    events: Vec<Event>,
+    records: Records,
+    cx: Context<A>,
 }
 
 impl<A: Answers> Engine<A> {
-    /// A store that can fail needs a `local` one to stand in for it.
-    pub fn new(store: Box<dyn Store>, local: Option<Box<dyn LocalStore>>, answers: A) -> Self {
-        Self {
-            store,
-            backup: local.map(|local| Backup { refusals: Refusals::new(), local }),
-            leases: Leases::default(),
-            resets: Resets::new(),
-            pending: 0,
-            out: Output { answers, counts: Counts::default() },
-            events: Vec::new(),
-        }
+    /// A store that can fail needs a `local` one to stand in for it. `process` is a random number below 2^52.
+    pub fn new(store: Box<dyn Store>, local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self {
+        Self { store, records: Records::new(), cx: Context::new(local, process, answers) }
     }
 
-    pub fn answers(&mut self) -> &mut A {
-        &mut self.out.answers
+    /// Answers and events to take, and what the engine waits for.
+    pub fn context(&mut self) -> &mut Context<A> {
+        &mut self.cx
     }
 
-    pub fn events(&mut self) -> &mut Vec<Event> {
-        &mut self.events
-    }
-
-    /// Requests that wait for the store.
-    pub fn pending(&self) -> usize {
-        self.pending
-    }
-
-    /// While it has, `exchange` must be called every [`leases::SWEEP_EVERY`].
-    pub fn has_leases(&self) -> bool {
-        !self.leases.is_empty()
-    }
-
-    /// False for a check that can only wait for the next `exchange`. Any `now` will do for it, which saves reading a
-    /// clock.
+    /// False for a check that can only wait for the next `exchange`. Any time will do for it, which saves reading a clock.
     #[inline]
     pub fn needs_time(&self, request: &Request) -> bool {
-        let is_plain_check = matches!(request.command, Command::Acquire(..)) && !request.limiter.leases;
-        !(is_plain_check
-            && self.pending < MAX_PENDING
-            && self.backup.as_ref().is_some_and(|backup| backup.refusals.is_empty()))
+        !(is_plain_check(request)
+            && self.cx.is_remote()
+            && self.records.is_empty()
+            && self.cx.pending < MAX_PENDING)
     }
 
-    /// Answers the request within the call if it can. Otherwise it waits for the next `exchange`.
+    /// Answers the request within the call if it can. Otherwise it leaves with the next `exchange`.
     #[inline]
-    pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Micros) {
-        match &request.command {
-            Command::Acquire(..) if !request.limiter.leases => {}
-            Command::Acquire(claims, _) => {
-                if self.leases.admit(request, claims, self.resets.latest, now, &mut self.out) {
-                    return self.keep_up(now);
-                }
-                // A refusal that this process's own share causes must lock nobody out.
-                if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
-                    && self.leases.has_units(request.id)
-                {
-                    *on_refusal = OnRefusal::Nothing;
-                }
-            }
-            command => {
-                if matches!(command, Command::Reset { .. } | Command::Block { .. }) {
-                    self.leases.end(request.id);
-                }
-                if self.resets.voids(request, now.millis()) {
-                    return self.out.answers.changed(request, false);
-                }
-            }
+    pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Now) {
+        self.cx.now = now;
+        if !is_plain_check(request) {
+            self.prepare(request, subject);
+            self.visit(request.id, |record, cx| record.submit(request, cx));
+            return self.run();
         }
-        let Some(backup) = &mut self.backup else {
-            self.store.submit(request, now, &mut |finished| self.out.finish(finished, now));
-            return self.keep_up(now);
-        };
-        if backup.answer_early(request, now, &mut self.out) {
-            return self.keep_up(now);
+        self.cx.stamp(request);
+        if !self.cx.is_remote() {
+            self.store.submit(request, now.store, &mut |finished| self.cx.answer_plainly(&finished));
+        } else if self.visit(request.id, |record, cx| record.check(request, cx)) {
+            request.client = self.store.client(request.id, subject);
+            return self.send(request);
         }
-        if self.pending >= MAX_PENDING {
-            return backup.stand_in(request, Failure::Overload, now, &mut self.out);
-        }
-        request.client = self.store.client(request.id, subject);
-        if request.limiter.leases && matches!(request.command, Command::Acquire(..)) {
-            self.leases.notice(request, self.resets.latest, now);
-        }
-        self.send(request, now);
-    }
-
-    /// A caller that is answered at once may not let the event loop turn, so shares and replies must not wait for that.
-    #[inline]
-    fn keep_up(&mut self, now: Micros) {
-        if !self.leases.outbox.is_empty() || self.store.has_news() {
+        // A caller that is answered at once may not let the event loop turn, so replies must not wait for that.
+        if self.store.has_news() || !self.cx.outbox.is_empty() {
             self.exchange(now);
         }
     }
 
-    /// Hands the store what is held for it, and answers what it has finished.
-    pub fn exchange(&mut self, now: Micros) {
-        self.leases.sweep(self.resets.latest, now);
+    /// Answers an acquire once there is room, or `timeout` from now. `number` names the waiter, and is higher than all before.
+    pub fn wait(&mut self, request: &mut Request, subject: Subject, number: u64, timeout: Micros, now: Now) {
+        self.cx.now = now;
+        self.prepare(request, subject);
+        match self.make_room_in_line(request) {
+            true => self.visit(request.id, |record, cx| record.wait(request.clone(), number, timeout, cx)),
+            false => self.cx.refuse_uncounted(request, Cause::LineFull),
+        }
+        self.run();
+    }
+
+    /// When a bound is reached, whoever has the most in line is refused first. False if that is the newcomer.
+    fn make_room_in_line(&mut self, request: &Request) -> bool {
+        let own = self.cx.lines.get_priority(&request.id).copied().unwrap_or(0);
+        let crowded = match self.cx.lines.peek() {
+            Some((&id, &most)) if self.cx.waiters >= MAX_WAITERS => Some(id).filter(|_| most > own + 1),
+            _ if own < MAX_WAITERS_OF_KEY => return true,
+            _ => None,
+        };
+        self.visit(crowded.unwrap_or(request.id), |record, cx| record.displace_for(request, cx))
+    }
+
+    /// Ends a wait with no decision. The others move up at the next `exchange`, since they may be about to leave too.
+    pub fn leave(&mut self, id: Id, number: u64) {
+        self.visit(id, |record, cx| record.leave(number, cx));
+    }
+
+    /// One of the key's provisional charges is final, or its refund has been submitted.
+    pub fn confirm(&mut self, id: Id, now: Now) {
+        self.cx.now = now;
+        self.visit(id, |record, cx| record.confirm(cx));
+        self.run();
+    }
+
+    /// Stops renewing a hold that nobody will release.
+    pub fn abandon(&mut self, id: Id, hold: u64) {
+        self.visit(id, |record, cx| record.holds.abandon(hold, cx));
+    }
+
+    /// Sends what was submitted, takes in what the store has finished, and does all that is due.
+    pub fn exchange(&mut self, now: Now) {
+        self.cx.now = now;
         loop {
-            for mut request in std::mem::take(&mut self.leases.outbox) {
-                if let Some(backup) = &mut self.backup
-                    && !self.resets.voids(&mut request, now.millis())
-                {
-                    backup.refusals.sent(&request, now);
-                    self.send(&request, now);
-                }
+            let (records, cx, mut events) = (&mut self.records, &mut self.cx, Vec::new());
+            cx.has_unsent = false;
+            let may_have_restarted =
+                self.store.exchange(now.store, &mut events, &mut |finished| receive(records, finished, cx));
+            cx.events.append(&mut events);
+            if may_have_restarted {
+                self.visit_all(|record, cx| record.holds.write_again(cx));
             }
-            self.store.exchange(now, &mut self.events, &mut |finished| {
-                self.pending -= 1;
-                finish(finished, &mut self.backup, &mut self.leases, self.resets.latest, now, &mut self.out);
-            });
-            if self.leases.outbox.is_empty() {
+            self.run();
+            if !self.cx.has_unsent {
                 break;
             }
         }
-        if let Some(backup) = &mut self.backup {
-            backup.local.take_events(&mut self.events);
+        if let Some(local) = &mut self.cx.local {
+            local.take_events(&mut self.cx.events);
         }
     }
 
-    #[inline]
-    fn send(&mut self, request: &Request, now: Micros) {
-        self.pending += 1;
-        self.store.submit(request, now, &mut |finished| {
-            self.pending -= 1;
-            finish(finished, &mut self.backup, &mut self.leases, self.resets.latest, now, &mut self.out);
+    /// The first step of closing a handle, or all with `None`. A waiter whose check is in flight may still be admitted.
+    pub fn end_waits(&mut self, handle: Option<u32>) {
+        self.visit_all(|record, cx| record.end_waits(handle, cx));
+    }
+
+    /// The last step. Holds are left to their `ttl`, since their work may go on. The next `exchange` gives back all shares.
+    pub fn close(&mut self, handle: u32) {
+        self.visit_all(|record, cx| {
+            record.holds.close(handle, cx);
+            record.end_lease(cx);
         });
     }
 
-    /// The next `exchange` gives back what is left of every share.
-    pub fn end_leases(&mut self) {
-        self.leases.end_all();
-    }
-
-    /// Forgets all that this process holds, as the reset with this number.
-    pub fn clear(&mut self, number: u64) {
-        self.resets.clear(number);
-        self.leases.end_all();
+    /// Forgets every count that this process knows of. Waiters try again at the next `exchange`.
+    pub fn clear(&mut self) {
+        self.cx.cleared = self.cx.serial;
         self.store.forget();
-        if let Some(backup) = &mut self.backup {
-            backup.local.forget();
-            backup.refusals.forget();
-        }
-    }
-
-    #[cfg(test)]
-    pub fn is_bounded(&self) -> bool {
-        self.backup.as_ref().is_none_or(|backup| backup.refusals.is_bounded_by(self.pending))
-            && self.pending <= 2 * MAX_PENDING
+        self.cx.local.iter_mut().for_each(|local| local.forget());
+        self.records.forget_idle();
+        self.visit_all(Record::clear);
     }
 
     pub fn stats(&self) -> Stats {
         let mut traffic = self.store.traffic();
-        traffic.local_keys += self.backup.as_ref().map_or(0, |backup| backup.local.traffic().local_keys);
-        Stats { counts: self.out.counts, traffic, pending: self.pending }
+        traffic.local_keys += self.cx.local.as_ref().map_or(0, |local| local.traffic().local_keys);
+        Stats { counts: self.cx.counts, traffic, pending: self.cx.pending }
+    }
+
+    /// How many keys have a record that is in use, and how many have one that may be forgotten.
+    #[cfg(test)]
+    pub fn sizes(&self) -> (usize, usize) {
+        self.records.sizes()
+    }
+
+    /// For a request that a record may keep. News comes first: after a restart, holds are written before others are taken.
+    fn prepare(&mut self, request: &mut Request, subject: Subject) {
+        request.client = self.store.client(request.id, subject);
+        if self.store.has_news() && request.policy().has_holds() {
+            self.exchange(self.cx.now);
+        }
+        self.cx.stamp(request);
+    }
+
+    /// Sends what records have left in the outbox, and runs the timers that are due.
+    fn run(&mut self) {
+        loop {
+            if let Some(request) = self.cx.outbox.pop_front() {
+                self.send(&request);
+            } else if let Some((id, timer)) = self.cx.due_timer() {
+                self.visit(id, |record, cx| record.on_timer(timer, cx));
+            } else {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, request: &Request) {
+        let (records, cx) = (&mut self.records, &mut self.cx);
+        cx.pending += 1;
+        if cx.pending > MAX_PENDING && request.command.is_check() {
+            let shed =
+                Finished { request, outcome: Err(Failure::Overload), at: cx.now.store, may_have_run: false };
+            return receive(records, shed, cx);
+        }
+        cx.has_unsent = cx.is_remote();
+        self.store.submit(request, cx.now.store, &mut |finished| receive(records, finished, cx));
+    }
+
+    #[inline]
+    fn visit<R>(&mut self, id: Id, work: impl FnOnce(&mut Record, &mut Context<A>) -> R) -> R {
+        self.records.visit(id, self.cx.now.store.millis(), |record| work(record, &mut self.cx))
+    }
+
+    fn visit_all(&mut self, work: impl Fn(&mut Record, &mut Context<A>)) {
+        self.records.in_use().into_iter().for_each(|id| self.visit(id, &work));
     }
 }
 
+/// No record keeps a copy of such a request.
 #[inline]
-fn finish(
-    finished: Finished,
-    backup: &mut Option<Backup>,
-    leases: &mut Leases,
-    resets: u64,
-    now: Micros,
-    out: &mut Output<impl Answers>,
-) {
-    let Some(backup) = backup else { return out.finish(finished, now) };
-    let request = finished.request;
-    if leases::is_own(request.ticket) {
-        leases.receive(&finished, now);
-        return match finished.outcome {
-            Ok(reply @ Reply::Settle { .. }) => backup.refusals.learn(request, &reply, finished.at),
-            _ => backup.refusals.failed(request),
-        };
-    }
-    if let Ok(Reply::Acquire { admitted, reading }) = finished.outcome
-        && !leases.is_empty()
-    {
-        leases.learn(request, reading);
-        // A share may have come while the check was out, with the very units that Redis lacked.
-        if !admitted
-            && request.limiter.leases
-            && leases.admit(request, request.command.claims(), resets, now, out)
-        {
-            return;
-        }
-    }
-    backup.finish(finished, now, out);
+fn is_plain_check(request: &Request) -> bool {
+    matches!(request.command, Command::Acquire(..))
+        && request.locking != Locking::Provisional
+        && !request.policy().has_holds()
+}
+
+#[inline]
+fn receive(records: &mut Records, finished: Finished, cx: &mut Context<impl Answers>) {
+    cx.pending -= 1;
+    records.visit(finished.request.id, cx.now.store.millis(), |record| record.receive(&finished, cx));
 }

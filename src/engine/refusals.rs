@@ -1,260 +1,264 @@
-//! Remembers who was refused, so that a flood costs Redis almost nothing and an outage frees nobody.
+//! Remembers who was refused, so that a flood costs Redis almost nothing and an outage frees nobody. It also remembers
+//! resets, which void earlier receipts.
 //!
-//! It keeps the reading that led to the refusal, not the answer. Usage only grows without a refund or a
-//! reset, so whatever that reading refuses a moment later, at any cost or `max`, Redis would refuse too.
+//! It keeps the reading that led to the refusal, not the answer. Usage only grows without a refund or a reset, so
+//! whatever that reading refuses a moment later, at any cost or `max`, Redis would refuse too.
 
 use crate::algorithm::Usage;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnRefusal, Reply, Request};
+use crate::command::{Command, Request, Sender};
 use crate::decision::Reading;
 use crate::key::Id;
-use crate::policy::{Policy, Tier};
-use crate::table::{Entry, Priority, Standing, Table};
-use std::collections::HashMap;
+use crate::policy::PerTier;
+use crate::table::Standing;
+use std::collections::BTreeMap;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// About 10 MB when full.
-const CAPACITY: usize = 50_000;
 /// How long a reading is trusted while Redis answers, which bounds how late a reset elsewhere is seen.
-const TRUSTED_FOR: Micros = Micros(1_000_000);
-/// From this age one check goes to Redis while the rest are still answered here, so that the whole flood
-/// does not reach Redis each time the reading runs out.
+pub const TRUSTED_FOR: Micros = Micros(1_000_000);
+/// At this age one check goes to Redis while the rest are still answered here. Otherwise the whole flood would reach
+/// Redis each time the reading runs out.
 const RENEWED_AFTER: Micros = Micros(900_000);
+const RESET_KEPT_FOR: Millis = Millis(3_600_000);
+/// Over all keys of the process. Past it, a key's new part takes the place of one of its others.
+static PARTS: Semaphore = Semaphore::const_new(50_000);
 
-struct Refusal {
+#[derive(Default)]
+pub struct Remembered {
+    whole: Notes,
+    parts: BTreeMap<Id, (Notes, Option<SemaphorePermit<'static>>)>,
+    parts_expire: Millis,
+    /// Settlements, resets and blocks. A refusal that is answered before them may be out of date.
+    pub changes_in_flight: u32,
+    /// The reading that was last put together from the whole key's and its parts'.
+    joined: Option<Box<Reading>>,
+}
+
+/// About the whole key, or about one part.
+#[derive(Default)]
+struct Notes {
+    known: Option<Box<Known>>,
+    /// The serial of the last reset, and until when that matters.
+    reset: (u64, Millis),
+}
+
+struct Known {
     reading: Reading,
     /// The reading's time on the store's clock, and on ours.
     read_at: Millis,
     received: Micros,
-    trust: Trust,
-    /// Tells which parts of the client the reading is of.
-    parts: u64,
+    /// On our clock: when the next check goes to Redis, and when all do.
+    renewed_at: Micros,
+    trusted_until: Micros,
     standing: Standing,
     expires: Millis,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Trust {
-    Fresh,
-    /// One check has gone to Redis for a new reading.
-    Renewing,
-    /// Redis may know better, so the reading serves only when Redis does not answer.
-    Outdated,
-}
-
-impl Entry for Box<Refusal> {
+impl Notes {
     fn expires(&self) -> Millis {
-        self.expires
+        self.known.as_ref().map_or(Millis::ZERO, |known| known.expires).max(self.reset.1)
     }
 
-    fn priority(&self) -> Priority {
-        Priority { standing: self.standing, used: 0 }
-    }
-}
-
-fn parts_of(request: &Request) -> u64 {
-    request.part_ids().fold(0, |all, id| all ^ id)
-}
-
-/// Takes the chosen tiers for unused, which refuses nobody.
-fn forget_tiers(reading: &mut Reading, policy: &Policy, is_chosen: impl Fn(&Tier) -> bool) {
-    for (usage, tier) in reading.usage.iter_mut().zip(&policy.tiers).filter(|(_, tier)| is_chosen(tier)) {
-        *usage = Usage::none(tier.algorithm);
-    }
-}
-
-impl Refusal {
-    /// Whether the reading refuses this check with the very wait that Redis would give.
-    fn refuses_exactly(&self, request: &Request) -> bool {
-        let (reading, policy) = (&self.reading, request.policy());
-        if self.parts != parts_of(request) {
-            return false;
-        }
-        // Redis must see the refusal that starts a lockout.
-        if request.lockout().is_some() && reading.locked_until == Millis::ZERO {
-            return false;
-        }
-        let longest =
-            reading.tiers(policy, request.command.claims()).try_fold(reading.lock(), |longest, tier| {
-                // A log cannot tell the wait of another cost, but that is never more than its window.
-                let covered = (reading.lock() >= tier.1.window).then_some(Millis::ZERO);
-                Some(longest.max(reading.exact_wait(tier.0, tier.1).or(covered)?))
-            });
-        longest > Some(Millis::ZERO)
-    }
-
-    /// As much of the reading as is about this request, if that refuses it.
-    fn refusal_of(&self, request: &Request) -> Option<Reading> {
-        let (mut reading, policy) = (self.reading.clone(), request.policy());
-        forget_tiers(&mut reading, policy, |tier| tier.per.is_some() && self.parts != parts_of(request));
-        let is_over = reading
-            .tiers(policy, request.command.claims())
-            .any(|(usage, terms)| reading.wait(usage, terms) > Millis::ZERO);
-        (is_over || reading.is_locked()).then_some(reading)
-    }
-
-    fn is_trusted(&mut self, now: Micros) -> bool {
-        let age = now.saturating_sub(self.received);
-        if self.trust == Trust::Fresh && age >= RENEWED_AFTER {
-            self.trust = Trust::Renewing;
-            return false;
-        }
-        self.trust != Trust::Outdated && age < TRUSTED_FOR
-    }
-}
-
-pub struct Refusals {
-    table: Table<Box<Refusal>>,
-    /// How many settlements and resets are in flight for a client. They outdate any refusal that comes first.
-    freeing: HashMap<Id, u32>,
-}
-
-impl Refusals {
-    pub fn new() -> Self {
-        Self { table: Table::new(CAPACITY), freeing: HashMap::new() }
-    }
-
+    /// What is known, brought up to now.
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.table.len() == 0
+    fn at(&mut self, request: &Request, now: Micros) -> Option<&mut Known> {
+        let known = self.known.as_deref_mut()?;
+        known.reading.advance(request.policy(), known.read_at + now.saturating_sub(known.received).millis());
+        Some(known)
+    }
+}
+
+impl Remembered {
+    #[inline]
+    pub fn expires(&self) -> Millis {
+        self.whole.expires().max(self.parts_expire)
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.whole.known.as_ref().map_or(Standing::Under, |known| known.standing)
     }
 
     pub fn forget(&mut self) {
-        self.table = Table::new(CAPACITY);
+        *self = Self { changes_in_flight: self.changes_in_flight, ..Self::default() };
     }
 
-    /// Hands `refuse` a reading that refuses this check, if a trusted one does.
+    /// A trusted reading that refuses this check, with the very wait that Redis would give.
     #[inline]
-    pub fn recent(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        if self.is_empty() {
+    pub fn recent_refusal(&mut self, request: &Request, now: Micros) -> Option<&Reading> {
+        self.whole.known.as_ref()?;
+        let is_trusted = request.parts.is_none() || self.join(request, now);
+        let known = self.whole.at(request, now).filter(|known| is_trusted && now < known.trusted_until)?;
+        let reading = self.joined.as_deref().filter(|_| request.parts.is_some()).unwrap_or(&known.reading);
+        // Redis must see the refusal that starts a lockout.
+        if request.lockout().is_some() && reading.locked_until == Millis::ZERO && !reading.has_shares {
+            return None;
+        }
+        let mut tiers = reading.tiers(request.policy(), request.command.claims());
+        let longest = tiers.try_fold(reading.lock(), |longest, (usage, terms)| {
+            // A log cannot tell the wait of another cost, but that is never more than its window.
+            let covered = (reading.lock() >= terms.window).then_some(Millis::ZERO);
+            Some(longest.max(reading.exact_wait(usage, terms).or(covered)?))
+        })?;
+        if longest > Millis::ZERO && now >= known.renewed_at {
+            known.renewed_at = Micros::MAX;
+            return None;
+        }
+        (longest > Millis::ZERO).then_some(reading)
+    }
+
+    /// A reading of any age that refuses this check.
+    pub fn standing_refusal(&mut self, request: &Request, now: Micros) -> Option<Reading> {
+        self.whole.known.as_ref()?;
+        self.join(request, now);
+        self.joined
+            .take()
+            .map(|reading| *reading)
+            .filter(|reading| !reading.admits(request.policy(), request.command.claims()))
+    }
+
+    /// Puts together the reading for the request's parts. True if all those are known, and trusted.
+    fn join(&mut self, request: &Request, now: Micros) -> bool {
+        let Some(mut reading) = self.whole.at(request, now).map(|known| known.reading.clone()) else {
             return false;
-        }
-        let look = |known: &mut Refusal| {
-            (known.refuses_exactly(request) && known.is_trusted(now)).then(|| refuse(&known.reading))
         };
-        self.update(request, now, look).flatten().is_some()
-    }
-
-    /// The same for a reading of any age: without Redis, a known refusal or lock stands to its end.
-    pub fn standing(&mut self, request: &Request, now: Micros, refuse: impl FnOnce(&Reading)) -> bool {
-        let look = |known: &mut Refusal| known.refusal_of(request).map(|reading| refuse(&reading));
-        self.update(request, now, look).flatten().is_some()
-    }
-
-    /// A request is on its way to Redis. Only a reset lifts anything before its reply has come.
-    pub fn sent(&mut self, request: &Request, now: Micros) {
-        match request.command {
-            Command::Acquire(..) | Command::Peek(_) | Command::Renew | Command::Release => return,
-            Command::Block { .. } => {}
-            Command::Settle(_) => *self.freeing.entry(request.id).or_default() += 1,
-            Command::Reset { .. } => {
-                *self.freeing.entry(request.id).or_default() += 1;
-                self.lift(request);
-            }
+        let mut is_trusted = true;
+        for (place, tier) in request.policy().tiers.iter().enumerate().filter(|(_, tier)| tier.per.is_some())
+        {
+            let known = request.part(place).and_then(|part| self.parts.get_mut(&part.id)?.0.at(request, now));
+            is_trusted &= known.as_ref().is_some_and(|known| now < known.trusted_until);
+            reading.usage[place] =
+                known.map_or(Usage::none(tier.algorithm), |known| known.reading.usage[place]);
         }
-        self.update(request, now, |known| known.trust = Trust::Outdated);
+        self.joined = Some(Box::new(reading));
+        is_trusted
     }
 
+    /// Takes in what Redis has said to a check.
     #[inline]
-    pub fn learn(&mut self, request: &Request, reply: &Reply<&Reading>, at: Micros) {
-        match *reply {
-            // The next waiter would be refused, and learns its wait here with no call to Redis.
-            Reply::Acquire { admitted: true, reading } if matches!(&request.command, Command::Acquire(claims, OnRefusal::Nothing | OnRefusal::SleepAgain) if !reading.admits(request.policy(), claims)) =>
-            {
-                self.remember(request, reading.clone(), at);
+    pub fn learn(&mut self, request: &Request, allowed: bool, reading: &Reading, at: Micros) {
+        // The next waiter learns its wait here, unless it must ask to keep its place among other processes.
+        let is_last_admitted = || {
+            !reading.admits(request.policy(), request.command.claims())
+                && reading.places.iter().flatten().all(|place| place.others == 0)
+        };
+        if !allowed || request.sender == Sender::Line && is_last_admitted() {
+            return self.remember(request, reading, at);
+        }
+        if self.whole.known.is_some() {
+            self.each(request, |notes| notes.known = None);
+            if self.parts_expire <= at.millis() {
+                self.parts.clear();
             }
-            Reply::Acquire { admitted: true, .. } | Reply::Peek { fits: true, .. } => {
-                self.table.remove(request.id)
+            // The other parts' refusals are joined to the whole key's reading, so that must stay.
+            if !self.parts.is_empty() {
+                self.whole.known = Some(self.known(request, reading, Standing::Spent, at));
             }
-            Reply::Acquire { reading, .. } | Reply::Peek { reading, .. } | Reply::Block { reading } => {
-                self.remember(request, reading.clone(), at);
-            }
-            Reply::Settle { returned: true, .. } => {
-                // The usage is no longer known. A refund lifts no lock.
-                let unused = Reading::unused(request.policy(), Millis::ZERO).usage;
-                self.update(request, at, |known| known.reading.usage = unused);
-                self.landed(request);
-            }
-            Reply::Settle { returned: false, .. } | Reply::Reset | Reply::Held => self.landed(request),
         }
     }
 
-    /// Redis did not answer a request that was `sent`.
-    pub fn failed(&mut self, request: &Request) {
-        self.landed(request);
-    }
-
-    /// Adds a block that Redis could not be told of to what is known.
-    pub fn block(&mut self, request: &Request, span: Millis, now: Micros) {
-        let known = self.update(request, now, |known| known.reading.clone());
-        let mut reading = known.unwrap_or_else(|| Reading::unused(request.policy(), now.millis()));
-        reading.locked_until = reading.locked_until.max(reading.at + span);
-        self.remember(request, reading, now);
-    }
-
-    /// For a reset. One of a part lifts no more than that part's refusal.
-    fn lift(&mut self, request: &Request) {
-        if request.parts.is_none() {
-            return self.table.remove(request.id);
-        }
-        self.table.update(request.id, Millis::ZERO, |known| {
-            forget_tiers(&mut known.reading, request.policy(), |tier| tier.per.is_some())
-        });
-    }
-
-    fn landed(&mut self, request: &Request) {
-        match request.command {
-            Command::Acquire(..)
-            | Command::Peek(_)
-            | Command::Block { .. }
-            | Command::Renew
-            | Command::Release => return,
-            Command::Settle(_) => {}
-            Command::Reset { .. } => self.lift(request),
-        }
-        if let Some(count) = self.freeing.remove(&request.id).filter(|count| *count > 1) {
-            self.freeing.insert(request.id, count - 1);
-        }
-    }
-
-    fn remember(&mut self, request: &Request, mut reading: Reading, received: Micros) {
-        let (policy, now) = (request.policy(), received.millis());
-        // A slot may free at any moment.
-        forget_tiers(&mut reading, policy, Tier::is_concurrent);
-        let earlier = self.table.update(request.id, Millis::MAX, |known| known.standing);
+    pub fn remember(&mut self, request: &Request, reading: &Reading, at: Micros) {
         let standing = match request.command {
             _ if !reading.is_locked() => Standing::Spent,
             Command::Block { .. } => Standing::Blocked,
-            _ => earlier.unwrap_or(Standing::Refused).max(Standing::Refused),
+            _ => self.standing().max(Standing::Refused),
         };
-        let refusal = Refusal {
-            read_at: reading.at,
-            received,
-            parts: parts_of(request),
-            trust: if self.freeing.contains_key(&request.id) { Trust::Outdated } else { Trust::Fresh },
-            standing,
-            expires: now + reading.reset(policy).max(reading.lock()).max(TRUSTED_FOR.millis()) + Millis(1),
-            reading,
-        };
-        self.table.insert(request.id, Box::new(refusal), now);
+        for id in request.part_ids() {
+            let known = self.known(request, reading, standing, at);
+            let expires = known.expires;
+            self.part(id, expires, at.millis()).known = Some(known);
+        }
+        self.whole.known = Some(self.known(request, reading, standing, at));
     }
 
-    /// Runs `change` on what is known of the client, brought up to now.
-    #[inline]
-    fn update<R>(
-        &mut self,
+    fn known(
+        &self,
         request: &Request,
-        now: Micros,
-        change: impl FnOnce(&mut Refusal) -> R,
-    ) -> Option<R> {
-        self.table.update(request.id, now.millis(), |known| {
-            let elapsed = now.saturating_sub(known.received).millis();
-            known.reading.advance(request.policy(), known.read_at + elapsed);
-            change(known)
+        reading: &Reading,
+        standing: Standing,
+        received: Micros,
+    ) -> Box<Known> {
+        let (mut reading, policy) = (Reading { places: None, ..reading.clone() }, request.policy());
+        // A slot may free at any moment.
+        reading.forget_tiers(policy, |tier| policy.tiers[tier].is_concurrent());
+        let lasts = reading.reset(policy).max(reading.lock()).max(TRUSTED_FOR.millis()) + Millis(1);
+        Box::new(Known {
+            read_at: reading.at,
+            received,
+            renewed_at: received + RENEWED_AFTER,
+            trusted_until: if self.changes_in_flight == 0 { received + TRUSTED_FOR } else { Micros::ZERO },
+            standing,
+            expires: received.millis() + lasts,
+            reading,
         })
     }
 
-    #[cfg(test)]
-    pub fn is_bounded_by(&self, pending: usize) -> bool {
-        self.table.len() <= CAPACITY && self.freeing.len() <= pending
+    /// Adds a block that Redis could not be told of.
+    pub fn block(&mut self, request: &Request, span: Millis, now: Micros) {
+        let known = self.whole.at(request, now).map(|known| known.reading.clone());
+        let mut reading = known.unwrap_or_else(|| Reading::unused(request.policy(), now.millis()));
+        reading.locked_until = reading.locked_until.max(reading.at + span);
+        self.remember(request, &reading, now);
+    }
+
+    /// Redis is about to know better, so what is known serves only if it does not answer.
+    pub fn outdate(&mut self, request: &Request) {
+        self.each(request, |notes| {
+            notes.known.iter_mut().for_each(|known| known.trusted_until = Micros::ZERO)
+        });
+    }
+
+    pub fn forget_tiers(&mut self, request: &Request, is_chosen: impl Fn(usize) -> bool) {
+        self.each(request, |notes| {
+            notes.known.iter_mut().for_each(|known| known.reading.forget_tiers(request.policy(), &is_chosen))
+        });
+    }
+
+    /// Forgets what a reset clears.
+    pub fn lift(&mut self, request: &Request) {
+        self.forget_tiers(request, |tier| request.resets(tier));
+        if let Some(known) = self.whole.known.as_mut().filter(|_| request.parts.is_none()) {
+            (known.reading.locked_until, known.standing) = (Millis::ZERO, Standing::Under);
+        }
+    }
+
+    pub fn note_reset(&mut self, request: &Request, now: Millis) {
+        let reset = (request.serial, now + RESET_KEPT_FOR);
+        request.part_ids().for_each(|id| self.part(id, reset.1, now).reset = reset);
+        if request.parts.is_none() {
+            self.whole.reset = reset;
+        }
+        self.lift(request);
+    }
+
+    /// For each of the request's tiers, the serial of the last reset that cleared it.
+    pub fn resets(&self, request: &Request) -> PerTier<u64> {
+        let of_tier = |tier| match request.part(tier) {
+            Some(part) => self.parts.get(&part.id).map_or(0, |(notes, _)| notes.reset.0),
+            None => self.whole.reset.0,
+        };
+        (0..request.policy().tiers.len()).map(of_tier).collect()
+    }
+
+    /// Runs `change` on the notes of the whole key, and of the request's parts.
+    fn each(&mut self, request: &Request, change: impl Fn(&mut Notes)) {
+        change(&mut self.whole);
+        request
+            .part_ids()
+            .for_each(|id| self.parts.get_mut(&id).into_iter().for_each(|(notes, _)| change(notes)));
+    }
+
+    /// A part's notes, which will be needed until `expires`.
+    fn part(&mut self, id: Id, expires: Millis, now: Millis) -> &mut Notes {
+        self.parts_expire = self.parts_expire.max(expires);
+        if !self.parts.contains_key(&id) {
+            // Ids are random, so the next in order is any other part. It goes if it has expired, or if there is no room.
+            let permit = PARTS.try_acquire().ok();
+            let next = self.parts.range(id..).chain(&self.parts).next();
+            let evicted =
+                next.filter(|(_, (notes, _))| permit.is_none() || notes.expires() <= now).map(|(id, _)| *id);
+            let freed = evicted.and_then(|id| self.parts.remove(&id)?.1);
+            self.parts.insert(id, (Notes::default(), permit.or(freed)));
+        }
+        &mut self.parts.entry(id).or_default().0
     }
 }

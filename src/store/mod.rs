@@ -8,7 +8,7 @@ mod tests;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
-use crate::key::{Client, Id, Subject};
+use crate::key::{Client, Id, Name, Subject};
 use crate::stats::Traffic;
 use redis::fault::Fault;
 use serde::Serialize;
@@ -24,8 +24,9 @@ pub trait Store {
     fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished));
 
     /// Starts on what was submitted, and hands over all that has finished or happened since the last exchange.
-    /// Every request finishes exactly once.
-    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished));
+    /// Every request finishes exactly once. True if a connection has been lost or regained, so that the server may
+    /// have lost its data.
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool;
 
     /// Whether `exchange` has something to hand over. It must cost next to nothing.
     fn has_news(&self) -> bool;
@@ -49,6 +50,8 @@ pub struct Finished<'a> {
     pub outcome: Result<Reply<&'a Reading>, Failure>,
     /// When the reply came, which a busy event loop makes earlier than the exchange.
     pub at: Micros,
+    /// False if a failed request certainly changed nothing.
+    pub may_have_run: bool,
 }
 
 /// Why a store gave no reply.
@@ -78,5 +81,9 @@ pub enum Event {
     /// A memory store has begun to forget clients whose windows have not ended.
     Full {
         max_keys: usize,
+    },
+    /// A hold had lapsed while its work went on.
+    Lapsed {
+        limiter: Name,
     },
 }

@@ -13,8 +13,8 @@ import {
   type TierPolicy,
 } from "../options/limit.js";
 import { argument, duration, fields, Given } from "../options/read.js";
+import { Form } from "../request.js";
 import type { Algorithm, Decision, LimitOptions } from "../types.js";
-import { Form } from "../wire.js";
 
 export interface ThrottlerStorageOptions extends Pick<LimitOptions, "store" | "onStoreError"> {
   /** Default `"fixed-window"`. Nest's own storage counts as `"sliding-log"` does. */

@@ -1,13 +1,14 @@
 // The counters under one prefix. Rust scans for their keys, and they are then read and reset as an app does.
-import { Counter, displayName, type Name } from "../counter.js";
+import { Counter } from "../counter.js";
 import { describeFault, faultIn } from "../diagnostics.js";
 import { printable, shown } from "../errors.js";
+import { displayName, type Name } from "../name.js";
 import { native, type Scanner } from "../native.js";
 import { describePolicy, largestMax, type Policy, type TierPolicy } from "../options/limit.js";
 import { readRedisOptions } from "../options/store.js";
+import { Form, type Parts } from "../request.js";
 import { type Handle, handleOf, openRedisStore } from "../store.js";
 import type { RedisStoreOptions } from "../types.js";
-import { Form, type Parts } from "../wire.js";
 import { UsageError } from "./report.js";
 import { withFlagNames } from "./target.js";
 

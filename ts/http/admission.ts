@@ -2,8 +2,8 @@
 import { clearTimeout, setTimeout } from "node:timers";
 import { Counter } from "../counter.js";
 import { isThenable } from "../maybe.js";
+import { native } from "../native.js";
 import { readCosts } from "../options/amounts.js";
-import { DEFAULT_TTL_MS } from "../options/limit.js";
 import { Given } from "../options/read.js";
 import type { RequestSettings } from "../options/request.js";
 import type { Decision } from "../types.js";
@@ -22,16 +22,14 @@ export class Admission<Req, Outcome> {
   #hasEnded = false;
   #timer: NodeJS.Timeout | undefined;
 
-  /** `onKept` is called once its charge is final. */
   constructor(
     private readonly options: RequestSettings<Req, Outcome>,
     private readonly view: () => Req,
     private readonly decision: Decision,
-    private readonly onKept: () => void,
   ) {
     const { ttls } = options.limit;
     this.outlivesResponse = ttls.length > 0 || options.settle !== undefined;
-    this.#ttl = ttls.length > 0 ? Math.max(...ttls) : DEFAULT_TTL_MS;
+    this.#ttl = ttls.length > 0 ? Math.max(...ttls) : native.DEFAULT_TTL_MS;
   }
 
   /** A request whose client left before it had a status keeps its charge, whatever `count` says. */
@@ -69,6 +67,6 @@ export class Admission<Req, Outcome> {
       after(!reachedClient || counts === undefined || counts(this.view(), outcome), (kept) =>
         kept ? keep() : Counter.refund(decision),
       );
-    void guarded("count", undefined, counted).then(this.onKept);
+    void guarded("count", undefined, counted).then(() => Counter.confirm(decision));
   }
 }

@@ -5,14 +5,13 @@ import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
 import { keyText } from "../options/amounts.js";
 import { type Amount, isDerived, type RequestSettings, readRequestOptions } from "../options/request.js";
+import { Form, Locking } from "../request.js";
 import { Sampler } from "../sampler.js";
 import type { Decision } from "../types.js";
-import { Form } from "../wire.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
 import { audit, NO_ADDRESS } from "./audit.js";
 import { guarded } from "./hooks.js";
-import { ProvisionalCharges } from "./provisional.js";
 
 /** What a framework knows of its own requests. */
 export interface Host<Req> extends Origin<Req> {
@@ -42,7 +41,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly #rules: AddressRules;
   readonly #followsUp: boolean;
   readonly #audits = new Sampler();
-  readonly #provisional: ProvisionalCharges | undefined;
+  readonly #locking: number;
   /** Set when no function has a say in the amounts. */
   readonly #fixed: Amounts | undefined;
 
@@ -54,7 +53,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
     this.#followsUp = Boolean(counts ?? settle) || limit.ttls.length > 0;
     this.#fixed = constant && skip === undefined ? { cost, max, parts: undefined } : undefined;
-    this.#provisional = counts && limit.policy.lockout ? new ProvisionalCharges() : undefined;
+    this.#locking = counts && limit.policy.lockout ? Locking.Provisional : Locking.AtOnce;
   }
 
   /** A counter under the user's name, or else under `derived`. */
@@ -80,7 +79,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   decide(req: Req, counter: Counter, ask: Ask): Maybe<Decision> {
     const { wait, shadow } = this.options;
     if (wait !== undefined && !shadow) return this.#wait(req, counter, ask, wait);
-    return this.#provisional?.consume(counter, ask) ?? counter.consume(ask);
+    return counter.consume(ask, this.#locking);
   }
 
   /** A client that hangs up leaves the line. */
@@ -90,7 +89,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const stop = this.#host.onHangUp?.(req, leave);
     if (this.#host.hungUp?.(req)) leave();
     try {
-      return await counter.wait(ask, { timeout, signal: controller.signal });
+      return await counter.wait(ask, { timeout, signal: controller.signal }, this.#locking);
     } finally {
       stop?.();
     }
@@ -116,12 +115,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   /** `undefined` if nothing depends on how the request ends. */
   admission(req: Req, decision: Decision): Admission<Req, Outcome> | undefined {
     if (!this.#followsUp || !decision.allowed) return undefined;
-    return new Admission(
-      this.options,
-      () => this.view(req),
-      decision,
-      () => this.#provisional?.end(decision),
-    );
+    return new Admission(this.options, () => this.view(req), decision);
   }
 
   view(req: Req): Req {

@@ -1,6 +1,6 @@
 // What a check says of each tier: its cost, by unit, and the part of the key that it counts.
 import { shown } from "../errors.js";
-import { ofTier, type Parts, type PerTier } from "../wire.js";
+import { ofTier, type Parts, type PerTier } from "../request.js";
 import type { Policy, TierPolicy } from "./limit.js";
 import { type Given, whole } from "./read.js";
 

@@ -22,8 +22,7 @@ export const LIMIT_OPTIONS = [
   ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError", "lease"] as const),
 ];
 
-const { LARGEST_LOG, MAX_TIERS } = native;
-export const DEFAULT_TTL_MS = 30_000;
+const { DEFAULT_TTL_MS, LARGEST_LOG, MAX_TIERS } = native;
 /** The memory store looks at each of a key's holds in every check. */
 const MOST_CONCURRENT = 10_000;
 export const SPANS = ["100ms", "366d"] as const;

@@ -1,7 +1,7 @@
 // The options that every middleware has, checked once.
 import { native, type Ranges } from "../native.js";
+import type { PerTier } from "../request.js";
 import type { Decision, FromRequest, HeaderStyle } from "../types.js";
-import type { PerTier } from "../wire.js";
 import { partsGiven, readCosts, readPart, takesOneCost } from "./amounts.js";
 import {
   LIMIT_HINTS,

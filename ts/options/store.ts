@@ -3,7 +3,7 @@
 import { types } from "node:util";
 import { native } from "../native.js";
 import type { PasswordFunction } from "../password.js";
-import { callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
+import { argument, callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
 import { readTls, runtimeRoots } from "./tls.js";
 
 export const DEFAULT_MAX_KEYS = 1_000_000;
@@ -134,4 +134,15 @@ export function readMemoryOptions(value: unknown): MemorySettings {
     maxKeys: maxKeys.or(DEFAULT_MAX_KEYS, (given) => whole(given, DEFAULT_MAX_KEYS, 1, 100_000_000)),
     clock: clock.or(undefined, readClock),
   };
+}
+
+/**
+ * The `drain` in what `close` was given. Anything else is passed over, since `close` may be a listener that gets a
+ * signal's name or a test's context.
+ */
+export function readDrain(options: unknown): number {
+  if (typeof options === "string" && /^\s*\d/.test(options))
+    argument("options", options).refuse("it is not an object", 'Write close({ drain: "20s" })');
+  const drain = argument("drain", (options as { drain?: unknown } | null | undefined)?.drain);
+  return drain.or(0, (given) => duration(given, "0ms", "24d"));
 }

@@ -105,11 +105,14 @@ impl Memory {
 impl Store for Memory {
     #[inline]
     fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished)) {
-        self.apply(request, now.millis(), |reply| finish(Finished { request, outcome: Ok(reply), at: now }));
+        self.apply(request, now.millis(), |reply| {
+            finish(Finished { request, outcome: Ok(reply), at: now, may_have_run: true })
+        });
     }
 
-    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, _: &mut dyn FnMut(Finished)) {
+    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, _: &mut dyn FnMut(Finished)) -> bool {
         self.take_events(events);
+        false
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use crate::algorithm::holds::Holds;
 use crate::algorithm::lockout::Lock;
 use crate::algorithm::sliding_log::Log;
-use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage};
+use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage, fixed_window};
 use crate::clock::Millis;
 use crate::command::{Charge, Command, Reply, Request, Settlement};
 use crate::decision::Reading;
@@ -67,7 +67,18 @@ impl Record {
                 self.rank(policy, claims, false);
                 Reply::Block { reading: () }
             }
-            Command::Reset { .. } => self.reset(request),
+            Command::Share { claims, units, held } => {
+                let room = if self.admits(policy, claims) { self.reading.room(policy, claims) } else { 0 };
+                let units = fixed_window::share(*units, *held, room);
+                if units > 0 {
+                    let claims: Vec<_> = claims.iter().map(|claim| Claim { cost: units, ..*claim }).collect();
+                    self.acquire(request, &claims, now);
+                }
+                Reply::Share { units, reading: () }
+            }
+            // One process has nobody to take turns with.
+            Command::Place(_) => Reply::Placed,
+            Command::Reset => self.reset(request),
             Command::Renew | Command::Release => self.renew_or_release(request, now),
         };
         self.set_expiry(policy);
@@ -159,6 +170,8 @@ impl Record {
     }
 
     fn renew_or_release(&mut self, request: &Request, now: Millis) -> Reply<()> {
+        let had_lapsed =
+            self.lists.iter().any(|list| matches!(list, List::Holds(holds) if !holds.has(request.hold, now)));
         for (list, tier) in self.lists.iter_mut().zip(&request.policy().tiers) {
             match list {
                 List::Holds(holds) if request.command == Command::Renew => {
@@ -169,7 +182,7 @@ impl Record {
             }
         }
         self.sum_up_lists(request.policy(), &[]);
-        Reply::Held
+        Reply::Held { had_lapsed }
     }
 
     #[inline]

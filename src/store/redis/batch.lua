@@ -3,9 +3,10 @@
 -- An algorithm gives three functions for a tier. open(key, units) returns what was used before, and
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.
 -- give_back(key, units, ends) returns a charge or ends a hold. Holds have a fourth, renew(key).
+--
+-- script.rs puts the commands' numbers before this: ACQUIRE, PEEK and so on.
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
-local ACQUIRE, PEEK, BLOCK, SETTLE, RESET, RESET_PARTS, RENEW, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
 local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT = 1, 2, 3, 4, 5
 local STALE, FAILED, REFUSED = -1, -2, -3
 
@@ -13,13 +14,15 @@ local STALE, FAILED, REFUSED = -1, -2, -3
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local named, first_key, position = decode('<dd', plan)
+local named, first_key, process, position = decode('<ddd', plan)
 local out, written, faults = { now }, 1, nil
 local entry = 0
 
 while position <= #plan do
-  local command, entries, tier_count, key_count, kept_for, span, hold
-  command, entries, tier_count, key_count, kept_for, span, hold, position = decode('<ddddddd', plan, position)
+  local command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold
+  command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold, position =
+    decode('<dddddddddd', plan, position)
+  local charges = command == ACQUIRE or command == SHARE
   local last_entry = entry + entries
   local tiers, stale, opened = {}, false, 0
   for t = 1, tier_count do
@@ -34,37 +37,55 @@ while position <= #plan do
     local open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
     -- A list, since that is quicker to read than named fields: open, close, the capacity, the cost, what is charged,
     -- and whether the tier is chosen. `max: 0` refuses even a free check.
-    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, command == ACQUIRE and cost or 0, chosen > 0 }
-    if command > BLOCK then
+    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, charges and cost or 0, chosen > 0 }
+    if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW end
+    if command >= SETTLE then
       local tier = tiers[t]
       tier.give_back, tier.renew, tier.surplus, tier.ends = give_back, renew, surplus, ends
     end
-    stale = stale or kind == FIXED_WINDOW and command < RENEW and floor(named / window) ~= floor(now / window)
+    stale = stale or kind == FIXED_WINDOW and floor(named / window) ~= floor(now / window)
   end
+  stale = stale and command ~= PLACE and command ~= RENEW and command ~= RELEASE
+
+  local share, held, clears_lock, turns_had
+  if command == SHARE then share, held, position = decode('<dd', plan, position) end
+  if command == RESET then clears_lock, position = decode('<d', plan, position) end
+  if command == PLACE then turns_had, position = decode('<d', plan, position) end
+
+  -- After its tiers' keys an entry has its lock, its marker and its lines, as far as it has any.
+  local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
   local read_lock, lock_after_checks, block
-  if key_count > tier_count then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
+  if has_lock > 0 then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
+  local shares, turns = has_marker > 0 and require('shares')(process), false
+  if has_lines > 0 then turns, position = require('turns')(now, process, tiers, plan, position) end
+  local rooms = (share or turns) and {}
 
   local function check()
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
     local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
     for e = entry + 1, last_entry do
-      local asked = repeats and byte(repeats, e) or 1
+      local asked = share or repeats and byte(repeats, e) or 1
       local granted, ends, within_rate = asked, nil, asked
       if read_lock then
-        ends = read_lock(keys[base + key_count])
-        if command == BLOCK then ends = block(keys[base + key_count], ends, span) end
+        ends = read_lock(keys[base + lock_key])
+        if command == BLOCK then ends = block(keys[base + lock_key], ends, span) end
         if ends > now then granted = 0 end
       end
       for t = 1, tier_count do
         local tier = tiers[t]
         opened = t
         local room = tier[3] - tier[1](keys[base + t], granted * tier[5])
+        if rooms then rooms[t] = room end
         if room < asked * tier[4] then
           local fit = room < 0 and 0 or floor(room / tier[4])
           if fit < granted then granted = fit end
           if fit < within_rate and tier[6] then within_rate = fit end
         end
       end
+      if share then granted = shares.take(keys[base + marker_key], granted, held, rooms) end
+      if turns then granted = turns.take(base + marker_key, asked, granted, rooms, ends and ends > now) end
+      local asks_of_shares = shares and not share and granted < asked
+      local has_shares = asks_of_shares and shares.are_elsewhere(keys[base + marker_key])
       opened = 0
       if granted < asked then out[n + 1], out[n + 2], n = REFUSED, granted, n + 2 end
       for t = 1, tier_count do
@@ -78,9 +99,11 @@ while position <= #plan do
       end
       if ends then
         n = n + 1
-        local lock_for = granted < asked and within_rate == granted and span or 0
-        out[n] = command == ACQUIRE and lock_after_checks(keys[base + key_count], ends, granted > 0, lock_for) or ends
+        local lock_for = granted < asked and within_rate == granted and not has_shares and span or 0
+        out[n] = charges and lock_after_checks(keys[base + lock_key], ends, granted > 0, lock_for) or ends
       end
+      if asks_of_shares then out[n + 1], n = has_shares and 1 or 0, n + 1 end
+      if turns then n = turns.report(out, n) end
       base = base + key_count
       entry, first_key, written = e, base, n
     end
@@ -99,15 +122,16 @@ while position <= #plan do
         local gave, took = apply(tier, keys[first_key + t])
         returned, charged = returned or gave, charged or took
       end
-      if command == RESET and read_lock then redis.call('DEL', keys[first_key + key_count]) end
+      if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end
       finish_entry((returned and 1 or 0) + (charged and 2 or 0))
     end
   end
 
   local run = stale and function() finish_entry(STALE) end
-    or (command == ACQUIRE or command == PEEK or command == BLOCK) and check
+    or (charges or command == PEEK or command == BLOCK) and check
+    or command == PLACE and function() turns.place(first_key + marker_key, turns_had); finish_entry(0) end
     or command == SETTLE and change('settle')
-    or (command == RESET or command == RESET_PARTS) and change('reset')
+    or command == RESET and change('reset')
     or command == RENEW and change('renew')
     or command == RELEASE and change('release')
     or error('unknown command')

@@ -17,12 +17,13 @@ local function reset(tier, key)
   if is_chosen then redis.call('DEL', key) end
 end
 
+-- These two say whether the hold had lapsed.
 local function renew(tier, key)
-  if tier.renew then tier.renew(key) end
+  return tier.renew and tier.renew(key)
 end
 
 local function release(tier, key)
-  if tier.renew then tier.give_back(key) end
+  return tier.renew and tier.give_back(key)
 end
 
 return { settle = settle, reset = reset, renew = renew, release = release }

@@ -1,12 +1,12 @@
 //! From a batch to script calls, and from their replies to verdicts.
 //!
 //! A call's first argument is the plan, in doubles: the time by which the buckets were named, the number of keys
-//! that only route the call, and then runs. A run is
-//! a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
+//! that only route the call, this process's number, and then runs. A run is a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
 //! has a byte for each entry that says for how many.
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
-//! of the entry's checks were granted, and then by the usage. The text of each `FAILED` comes after all the numbers.
+//! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
+//! shares, and the places in line, each only if the request has such keys. The text of each `FAILED` comes after all the numbers.
 
 use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
@@ -17,8 +17,8 @@ use crate::algorithm::{
     Algorithm, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Command, Limiter, Reply, Request};
-use crate::decision::Reading;
+use crate::command::{Command, Limiter, OnRefusal, Reply, Request};
+use crate::decision::{Place, Reading};
 use crate::policy::{Claim, PerTier};
 use redis::{Cmd, RedisWrite, ServerError, Value};
 use std::sync::Arc;
@@ -50,7 +50,7 @@ pub struct Decoder {
 }
 
 fn is_plain(job: &&Job) -> bool {
-    matches!(&job.request.command, Command::Acquire(claims, _) if claims[0].cost > 0)
+    matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing) if claims[0].cost > 0)
         && job.request.policy().is_plain()
 }
 
@@ -102,7 +102,7 @@ impl Encoder {
         let (plain, time) =
             (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |job| job.bucket_time));
         let key_count =
-            entries.iter().map(|job| job.request.policy().key_count()).sum::<usize>() + anchor.iter().len();
+            entries.iter().map(|job| job.request.key_count()).sum::<usize>() + anchor.iter().len();
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
         let script = if plain { &PLAIN } else { &GENERAL };
         match std::mem::replace(&mut self.loaded[usize::from(plain)], true)
@@ -112,7 +112,7 @@ impl Encoder {
             false => call.arg("EVAL").arg(&script.source).arg(key_count),
         };
         self.plan.clear();
-        self.put([time.0, anchor.iter().len() as u64]);
+        self.put([time.0, anchor.iter().len() as u64, entries.first().map_or(0, |job| job.request.process)]);
         call.arg(anchor);
         let mut place = first;
         for run in entries.chunk_by(|a, b| a.is_like(b)) {
@@ -122,8 +122,9 @@ impl Encoder {
             }
             place += run.len();
             self.plan_run(request, run.len() as u64, plain);
+            let key_count = request.key_count();
             for job in run {
-                for place in 0..limiter.scope.policy.key_count() {
+                for place in 0..key_count {
                     job.request.write_key(&mut self.key, prefix, place, time);
                     call.write_arg(&self.key);
                 }
@@ -138,37 +139,38 @@ impl Encoder {
     fn plan_run(&mut self, request: &Request, entries: u64, plain: bool) {
         let (policy, claims) = (request.policy(), request.command.claims());
         if plain {
-            return self.put([entries, claims[0].cost, policy.tiers[0].window.0, claims[0].max]);
+            return self.put([
+                entries,
+                claims[0].cost,
+                policy.tiers[0].window.0,
+                claims[0].max,
+                request.key_count() as u64,
+            ]);
         }
-        let (code, span) = match &request.command {
-            Command::Acquire(..) => (0, request.lockout().unwrap_or_default()),
-            Command::Peek(_) => (1, Millis::ZERO),
-            Command::Block { span, .. } => (2, *span),
-            Command::Settle(_) => (3, Millis::ZERO),
-            Command::Reset { .. } if request.parts.is_none() => (4, Millis::ZERO),
-            Command::Reset { .. } => (5, Millis::ZERO),
-            Command::Renew => (6, Millis::ZERO),
-            Command::Release => (7, Millis::ZERO),
+        let span = match request.command {
+            Command::Block { span, .. } => span,
+            _ => request.lockout().unwrap_or_default(),
         };
-        let kept_for = lockout::kept_for(policy, claims);
         self.put([
-            code,
+            request.command.op() as u64,
             entries,
             policy.tiers.len() as u64,
-            policy.key_count() as u64,
-            kept_for.0,
-            span.0,
-            request.hold,
+            request.key_count() as u64,
         ]);
+        self.put(
+            [policy.lockout.is_some(), request.has_marker(), request.command.turn().is_some()].map(u64::from),
+        );
+        self.put([lockout::kept_for(policy, claims).0, span.0, request.hold]);
         for (place, tier) in policy.tiers.iter().enumerate() {
-            // A tier is chosen if a refusal by it can lock, or if a reset clears it.
+            // A tier is chosen if a refusal by it can lock, if a reset clears it, or if a place is in its line.
             let (claim, surplus, is_chosen) = match &request.command {
                 Command::Settle(settlement) => (
                     Claim { cost: settlement.debt(policy, place), ..settlement.claims[place] },
                     settlement.surplus(place),
                     false,
                 ),
-                Command::Reset { .. } => (Claim::default(), Default::default(), request.resets(place)),
+                Command::Place(placing) => (claims[place], Default::default(), placing.tier == place),
+                Command::Reset => (Claim::default(), Default::default(), request.resets(place)),
                 _ => {
                     (claims.get(place).copied().unwrap_or_default(), Default::default(), tier.is_whole_rate())
                 }
@@ -184,6 +186,20 @@ impl Encoder {
                 surplus.units,
                 surplus.ends.0,
             ]);
+        }
+        match &request.command {
+            &Command::Share { units, held, .. } => self.put([units, held]),
+            Command::Reset => self.put([request.parts.is_none().into()]),
+            Command::Place(placing) => self.put([placing.turns]),
+            _ => {}
+        }
+        if let Some(turn) = request.command.turn() {
+            self.put([turn.lasts.0, turn.stays.into()]);
+            policy
+                .tiers
+                .iter()
+                .zip(&turn.behind)
+                .for_each(|(tier, &behind)| self.put([behind, tier.per.is_some().into()]));
         }
     }
 
@@ -250,8 +266,8 @@ impl Decoder {
             let (_, limiter, command) = &self.runs[self.runs.partition_point(|run| run.0 <= entry) - 1];
             let jobs = usize::from(self.repeats[entry]);
             let granted = match numbers.next_if(|number| *number < 0.0) {
-                None => jobs,
-                Some(REFUSED) => numbers.next()? as usize,
+                None => None,
+                Some(REFUSED) => Some(numbers.next()? as u64),
                 Some(STALE) => {
                     response.verdicts.extend(std::iter::repeat_n(Verdict::Stale, jobs));
                     continue;
@@ -270,26 +286,36 @@ impl Decoder {
                 Some(_) => return None,
             };
             let mut number = || numbers.next().map(|number| number as u64);
+            let is_refused = granted.is_some();
             let reply = match command {
                 Command::Acquire(claims, _) => {
-                    let after = reading(limiter, claims, now, number)?;
+                    let after = reading(limiter, command, is_refused, now, number)?;
+                    let granted = granted.map_or(jobs, |granted| granted as usize);
                     let each = std::iter::repeat_n(after, jobs).enumerate();
                     response.verdicts.extend(
-                        each.map(|(place, after)| Verdict::Done(share(claims, after, place, granted))),
+                        each.map(|(place, after)| Verdict::Done(unmerge(claims, after, place, granted))),
                     );
                     continue;
                 }
-                Command::Peek(claims) => {
-                    Reply::Peek { fits: granted > 0, reading: reading(limiter, claims, now, number)? }
+                Command::Peek(_) => Reply::Peek {
+                    fits: !is_refused,
+                    reading: reading(limiter, command, is_refused, now, number)?,
+                },
+                Command::Block { .. } => {
+                    Reply::Block { reading: reading(limiter, command, false, now, number)? }
                 }
-                Command::Block { claims, .. } => {
-                    Reply::Block { reading: reading(limiter, claims, now, number)? }
-                }
+                &Command::Share { units, .. } => Reply::Share {
+                    units: granted.unwrap_or(units),
+                    reading: reading(limiter, command, false, now, number)?,
+                },
+                Command::Place(_) => number().map(|_| Reply::Placed)?,
                 Command::Settle(_) => {
                     number().map(|bits| Reply::Settle { returned: bits & 1 > 0, charged: bits & 2 > 0 })?
                 }
-                Command::Renew | Command::Release => number().map(|_| Reply::Held)?,
-                Command::Reset { .. } => number().map(|_| Reply::Reset)?,
+                Command::Renew | Command::Release => {
+                    number().map(|bits| Reply::Held { had_lapsed: bits & 1 > 0 })?
+                }
+                Command::Reset => number().map(|_| Reply::Reset)?,
             };
             response.verdicts.push(Verdict::Done(reply));
         }
@@ -300,12 +326,13 @@ impl Decoder {
 #[inline]
 fn reading(
     limiter: &Limiter,
-    claims: &[Claim],
+    command: &Command,
+    is_refused: bool,
     at: Millis,
     mut number: impl FnMut() -> Option<u64>,
 ) -> Option<Reading> {
-    let policy = &limiter.scope.policy;
-    let mut reading = Reading { at, locked_until: Millis::ZERO, usage: PerTier::new() };
+    let (policy, claims) = (&limiter.scope.policy, command.claims());
+    let mut reading = Reading::new(at, PerTier::new());
     for (tier, terms) in policy.tiers.iter().zip(policy.terms(claims)) {
         reading.usage.push(match tier.algorithm {
             Algorithm::FixedWindow => Usage::Fixed(fixed_window::Counter { count: number()? }),
@@ -334,15 +361,31 @@ fn reading(
     if policy.lockout.is_some() {
         reading.locked_until = Millis(number()?);
     }
+    reading.has_shares = is_refused && limiter.leases && number()? > 0;
+    if command.turn().is_some() {
+        let place = |_| {
+            let [is_kept, waiting, turns, others, ahead, quiet_for] = [(); 6].map(|()| number());
+            Some(Place {
+                is_kept: is_kept? > 0,
+                waiting: waiting?,
+                turns: turns?,
+                others: others?,
+                ahead: ahead?,
+                quiet_for: Millis(quiet_for?),
+            })
+        };
+        reading.places = Some(claims.iter().map(place).collect::<Option<_>>()?);
+    }
     Some(reading)
 }
 
 /// One check's part of a merged entry, as if each had run alone. `reading` is the state after them all.
 #[inline]
-fn share(claims: &[Claim], mut reading: Reading, place: usize, granted: usize) -> Reply {
+fn unmerge(claims: &[Claim], mut reading: Reading, place: usize, granted: usize) -> Reply {
     let admitted = place < granted;
     if admitted {
-        reading.locked_until = Millis::ZERO;
+        (reading.locked_until, reading.has_shares) = (Millis::ZERO, false);
+        reading.places.iter_mut().flatten().for_each(|place| place.is_kept = false);
         let later = (granted - place - 1) as u64;
         for (usage, claim) in reading.usage.iter_mut().zip(claims).filter(|_| later > 0) {
             usage.uncharge(later * claim.cost);

@@ -10,6 +10,7 @@ use crate::command::{Command, Reply, Request};
 use crate::fair_queue::Position;
 use crate::store::{Failure, Finished};
 use dlv_list::{Index, VecList};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// Dearer checks are not merged, so that their sum stays exact in a double.
@@ -33,6 +34,8 @@ pub struct Job {
     pub needs_source: bool,
     /// The node that has it, queued or in flight.
     pub node: Option<usize>,
+    /// It has been sent, and no reply has proved that it did not run.
+    pub may_have_run: bool,
     /// Set while it waits in that node's backlog.
     pub position: Option<Position>,
 }
@@ -65,6 +68,7 @@ pub struct Outcome {
     pub request: Box<Request>,
     pub result: Result<Reply, Failure>,
     pub at: Micros,
+    pub may_have_run: bool,
 }
 
 impl Outcome {
@@ -72,7 +76,7 @@ impl Outcome {
     pub fn lend(&self) -> Finished<'_> {
         let outcome =
             self.result.as_ref().map(|reply| reply.map(|reading| reading)).map_err(|failure| *failure);
-        Finished { request: &self.request, outcome, at: self.at }
+        Finished { request: &self.request, outcome, at: self.at, may_have_run: self.may_have_run }
     }
 }
 
@@ -80,31 +84,40 @@ impl Outcome {
 #[derive(Default)]
 pub struct Jobs {
     pub pending: VecList<Job>,
-    pub finished: Vec<Outcome>,
+    pub finished: VecDeque<Outcome>,
     /// Some have run out of time, and follow `onStoreError`.
     pub were_late: bool,
 }
 
 impl Jobs {
     pub fn add(&mut self, request: Box<Request>, since: Micros) -> JobId {
-        let (weight, bucket_time) = (weight(&request), Millis::ZERO);
-        self.pending.push_back(Job {
+        let id = self.pending.push_back(Job {
             request,
             since,
-            weight,
-            bucket_time,
+            weight: 0,
+            bucket_time: Millis::ZERO,
+            may_have_run: false,
             retries: 0,
             asking: false,
             needs_source: false,
             node: None,
             position: None,
-        })
+        });
+        // It is weighed once it is listed, so that not even a panic can lose it.
+        let job = &mut self.pending[id];
+        job.weight = weight(&job.request);
+        id
     }
 
     #[inline]
     pub fn finish(&mut self, id: JobId, result: Result<Reply, Failure>, at: Micros) {
         if let Some(job) = self.pending.remove(id) {
-            self.finished.push(Outcome { request: job.request, result, at });
+            self.finished.push_back(Outcome {
+                request: job.request,
+                result,
+                at,
+                may_have_run: job.may_have_run,
+            });
         }
     }
 
@@ -127,7 +140,7 @@ fn weight(request: &Request) -> u64 {
             _ => 2 + claims.get(place).map_or(0, |claim| claim.cost.min(LARGEST_LOG) / 4),
         },
     });
-    tiers.sum::<u64>() + u64::from(policy.lockout.is_some())
+    tiers.sum::<u64>() + u64::from(policy.lockout.is_some()) + u64::from(request.command.turn().is_some())
 }
 
 impl Job {
@@ -141,6 +154,7 @@ impl Job {
         Arc::ptr_eq(&self.request.limiter, &other.request.limiter)
             && self.request.command == other.request.command
             && self.request.hold == other.request.hold
+            && (self.request.command != Command::Reset || self.request.parts == other.request.parts)
     }
 
     /// Whether one entry of a call can stand for both.

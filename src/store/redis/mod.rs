@@ -28,6 +28,7 @@ use driver::Driver;
 use job::Outcome;
 use parking_lot::Mutex;
 use settings::Settings;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -64,17 +65,19 @@ pub struct Redis {
     submitted: Requests,
     /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
     spare: Requests,
-    finished: Vec<Outcome>,
+    finished: VecDeque<Outcome>,
     _task: AbortOnDropHandle<()>,
 }
 
 fn drive(driver: &mut Driver, requests: &mut Requests, now: Micros) {
+    let mut requests = requests.drain(..);
     let turn = || {
         driver.dispatcher.advance(now);
-        requests.drain(..).for_each(|request| driver.dispatcher.submit(request));
+        requests.by_ref().for_each(|request| driver.dispatcher.submit(request));
         driver.run(now);
     };
     if catch_unwind(AssertUnwindSafe(turn)).is_err() {
+        requests.for_each(|request| driver.dispatcher.refuse(request));
         driver.restart();
     }
 }
@@ -103,7 +106,7 @@ impl Redis {
             hash_keys,
             submitted: Vec::new(),
             spare: Vec::new(),
-            finished: Vec::new(),
+            finished: VecDeque::new(),
             _task: AbortOnDropHandle::new(task),
         })
     }
@@ -126,23 +129,27 @@ impl Store for Redis {
         self.submitted.push(spare.unwrap_or_else(|| Box::new(request.clone())));
     }
 
-    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
         // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
         self.submitted.sort_by_key(|request| request.limiter.scope.id);
         let mut driver = self.driver.lock();
         if !self.submitted.is_empty() {
             drive(&mut driver, &mut self.submitted, now);
         }
-        driver.dispatcher.take_output(&mut self.finished, events);
+        let links_changed = driver.dispatcher.take_output(&mut self.finished, events);
         self.has_output.store(false, Relaxed);
         drop(driver);
-        self.finished.iter().for_each(|outcome| finish(outcome.lend()));
-        self.spare.extend(self.finished.drain(..).map(|outcome| outcome.request));
+        // Each is taken out first. If `finish` panics, the next exchange goes on with the one after it.
+        while let Some(outcome) = self.finished.pop_front() {
+            finish(outcome.lend());
+            self.spare.push(outcome.request);
+        }
         self.spare.truncate(MAX_SPARE);
+        links_changed
     }
 
     fn has_news(&self) -> bool {
-        self.has_output.load(Relaxed)
+        self.has_output.load(Relaxed) || !self.finished.is_empty()
     }
 
     fn traffic(&self) -> Traffic {

@@ -8,19 +8,20 @@ local STALE, FAILED, REFUSED = -1, -2, -3
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local named, _, position = decode('<dd', plan)
-local out, written, faults, last = { now }, 1, nil, 0
+local named, _, process, position = decode('<ddd', plan)
+local out, written, faults, last, next_key = { now }, 1, nil, 0, 1
 
 while position <= #plan do
-  local first, entries, cost, window, max, ttl = last + 1
-  entries, cost, window, max, position = decode('<dddd', plan, position)
+  local first, entries, cost, window, max, key_count, ttl = last + 1
+  entries, cost, window, max, key_count, position = decode('<ddddd', plan, position)
   last = last + entries
   local left = window - now % window
   local stale = named - named % window ~= now + left - window
 
   for entry = first, last do
     -- Step 1: the key is cooper:rl:{identifier}:{window_bucket}.
-    local key, asked = keys[entry], repeats and byte(repeats, entry) or 1
+    local key, asked = keys[next_key], repeats and byte(repeats, entry) or 1
+    next_key = next_key + key_count
     local units = asked * cost
     -- Step 2: increment.
     local count = stale or units == 1 and try('INCR', key) or try('INCRBY', key, format('%d', units))
@@ -44,6 +45,11 @@ while position <= #plan do
       out[written] = count
     elseif counted then
       out[written], out[written + 1], out[written + 2], written = REFUSED, granted, count, written + 2
+      -- A second key is the marker of algorithm/shares.lua.
+      if key_count > 1 then
+        local holder = try('GET', keys[next_key - 1])
+        out[written + 1], written = holder and holder ~= format('0e%d', process) and 1 or 0, written + 1
+      end
     elseif stale then
       out[written] = STALE
     else

@@ -6,7 +6,7 @@ use super::discovery::{self, Map};
 use super::fault::{Cause, Fault};
 use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
-use crate::key::Owner;
+use crate::key::{Owner, is_side_key};
 use redis::{Cmd, FromRedisValue, Value};
 use std::time::Instant;
 use tokio::runtime::Runtime;
@@ -78,14 +78,18 @@ impl Scanner {
     /// The owners of some more keys, perhaps none, perhaps seen before. `None` when every server is done.
     pub fn next_page(&mut self) -> Result<Option<Vec<Owner>>, Fault> {
         let Some(server) = self.unfinished() else { return Ok(None) };
-        Ok(Some(self.scan(server)?.into_iter().map(|(_, owner)| owner).collect()))
+        Ok(Some(
+            self.scan(server)?.iter().filter_map(|key| Owner::of_key(key, &self.settings.prefix)).collect(),
+        ))
     }
 
     pub fn delete_all(&mut self) -> Result<(), Fault> {
         while let Some(index) = self.unfinished() {
+            let (keys, prefix) = (self.scan(index)?, &self.settings.prefix);
+            let ours =
+                keys.iter().filter(|key| is_side_key(key, prefix) || Owner::of_key(key, prefix).is_some());
             // One command for each key, since a cluster takes no command across slots.
-            let deletes: Vec<_> =
-                self.scan(index)?.iter().map(|(key, _)| redis::cmd("DEL").arg(key).take()).collect();
+            let deletes: Vec<_> = ours.map(|key| redis::cmd("DEL").arg(key).take()).collect();
             let server = &mut self.servers[index].0;
             if !deletes.is_empty() {
                 self.runtime.block_on(in_time(
@@ -102,8 +106,8 @@ impl Scanner {
         self.servers.iter().position(|(_, cursor)| cursor.is_some())
     }
 
-    /// One server's next keys that are in this package's format.
-    fn scan(&mut self, index: usize) -> Result<Vec<(Vec<u8>, Owner)>, Fault> {
+    /// One server's next keys under the prefix.
+    fn scan(&mut self, index: usize) -> Result<Vec<Vec<u8>>, Fault> {
         let (server, cursor) = &mut self.servers[index];
         let prefix = &self.settings.prefix;
         let pattern: String = prefix.chars().flat_map(|c| ['\\', c]).chain([':', '*']).collect();
@@ -111,7 +115,7 @@ impl Scanner {
         scan.arg(*cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(PAGE);
         let (next, keys): (u64, Vec<Vec<u8>>) = self.runtime.block_on(ask(&self.settings, server, scan))?;
         *cursor = (next != 0).then_some(next);
-        Ok(keys.into_iter().filter_map(|key| Owner::of_key(&key, prefix).map(|owner| (key, owner))).collect())
+        Ok(keys)
     }
 
     /// Runs the script on every primary. It returns the furthest one's round trip, and how long connecting took.

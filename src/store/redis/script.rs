@@ -1,8 +1,10 @@
 //! The two scripts.
 
+use crate::command::Op;
 use std::sync::LazyLock;
+use strum::VariantArray;
 
-const MODULES: [(&str, &str); 9] = [
+const MODULES: [(&str, &str); 11] = [
     ("changes", include_str!("changes.lua")),
     ("foreign", include_str!("../../algorithm/foreign.lua")),
     ("fixed_window", include_str!("../../algorithm/fixed_window.lua")),
@@ -11,6 +13,8 @@ const MODULES: [(&str, &str); 9] = [
     ("token_bucket", include_str!("../../algorithm/token_bucket.lua")),
     ("holds", include_str!("../../algorithm/holds.lua")),
     ("lockout", include_str!("../../algorithm/lockout.lua")),
+    ("shares", include_str!("../../algorithm/shares.lua")),
+    ("turns", include_str!("../../algorithm/turns.lua")),
     ("muldiv", include_str!("../../algorithm/muldiv.lua")),
 ];
 
@@ -19,7 +23,10 @@ pub static PLAIN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
 pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let modules = MODULES.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).concat();
-    Script::new(&format!("local function require(name)\n{modules}end\n{}", include_str!("batch.lua")))
+    let ops = Op::VARIANTS[..=Op::Release as usize].iter();
+    let ops: String =
+        ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
+    Script::new(&format!("local function require(name)\n{modules}end\n{ops}{}", include_str!("batch.lua")))
 });
 
 pub struct Script {

@@ -58,6 +58,7 @@ impl Dispatcher {
                 self.latency.record((now - flight.sent_at).0);
             }
         }
+        self.links_changed |= !node.is_proven();
         (node.link, node.last_reply) = (Link::Open { serial: link.serial, proven: true }, now);
         let (mut verdicts, mut written) = (response.verdicts.into_iter(), false);
         for id in flight.jobs {
@@ -103,7 +104,7 @@ impl Dispatcher {
             }
         }
         let Some(job) = self.jobs.pending.get_mut(id) else { return };
-        (job.node, job.asking) = (None, importer.is_some());
+        (job.node, job.asking, job.may_have_run) = (None, importer.is_some(), false);
         job.note_retry();
         match importer {
             Some(node) => self.enqueue(id, node),
@@ -117,9 +118,10 @@ impl Dispatcher {
     /// What was sent may have run, so it fails. What was not can wait for a new connection.
     pub(super) fn lose_link(&mut self, index: usize, fault: Fault) {
         let node = &mut self.nodes[index];
-        if fault.cause != Cause::Dropped || !matches!(node.link, Link::Open { proven: true, .. }) {
+        if fault.cause != Cause::Dropped || !node.is_proven() {
             return self.trip(index, fault);
         }
+        self.links_changed = true;
         node.link = Link::Idle;
         if !node.flights.is_empty() {
             node.link = Link::Paused { until: self.now };

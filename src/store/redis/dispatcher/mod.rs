@@ -66,6 +66,8 @@ pub struct Dispatcher {
     cluster: bool,
     sharded: bool,
     links_opened: u64,
+    /// A connection that had answered was lost, or a new one has answered.
+    links_changed: bool,
     events: Vec<Event>,
     key_fault_at: Micros,
     late_at: Micros,
@@ -89,6 +91,7 @@ impl Dispatcher {
             cluster,
             sharded: cluster || settings.sharded,
             links_opened: 0,
+            links_changed: false,
             events: Vec::new(),
             key_fault_at: Micros::ZERO,
             late_at: Micros::ZERO,
@@ -117,6 +120,12 @@ impl Dispatcher {
     pub fn submit(&mut self, request: Box<Request>) {
         let id = self.jobs.add(request, self.now);
         self.route(id);
+    }
+
+    /// Fails a request that a panic has kept from being submitted.
+    pub fn refuse(&mut self, request: Box<Request>) {
+        let (result, at) = (Err(Failure::Outage), self.now);
+        self.jobs.finished.push_back(Outcome { request, result, at, may_have_run: false });
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -172,14 +181,15 @@ impl Dispatcher {
     }
 
     pub fn has_output(&self) -> bool {
-        !self.jobs.finished.is_empty() || !self.events.is_empty()
+        !self.jobs.finished.is_empty() || !self.events.is_empty() || self.links_changed
     }
 
-    /// `finished` must be empty.
-    pub fn take_output(&mut self, finished: &mut Vec<Outcome>, events: &mut Vec<Event>) {
-        std::mem::swap(finished, &mut self.jobs.finished);
-        finished.iter_mut().for_each(|outcome| outcome.at += self.stalled);
+    /// True if a connection has been lost or regained since the last call.
+    pub fn take_output(&mut self, finished: &mut VecDeque<Outcome>, events: &mut Vec<Event>) -> bool {
+        self.jobs.finished.iter_mut().for_each(|outcome| outcome.at += self.stalled);
+        finished.append(&mut self.jobs.finished);
         events.append(&mut self.events);
+        std::mem::take(&mut self.links_changed)
     }
 
     /// After a panic: fails every job, and starts afresh in an outage.

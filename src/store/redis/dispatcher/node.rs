@@ -83,8 +83,15 @@ impl Node {
     #[inline]
     pub fn push(&mut self, id: JobId, job: &mut Job, timing: Timing) {
         let client = job.request.id;
-        job.position = self.queue.push(id, client, job.weight, self.load.room(timing, true));
+        job.position = match job.request.command.is_check() {
+            true => self.queue.push(id, client, job.weight, self.load.room(timing, true)),
+            false => self.queue.push_urgent(id, job.weight),
+        };
         self.gathered = (client, self.gathered.1 + usize::from(client != self.gathered.0));
+    }
+
+    pub fn is_proven(&self) -> bool {
+        matches!(self.link, Link::Open { proven: true, .. })
     }
 
     pub fn opens_at(&self, now: Micros) -> Option<Micros> {
@@ -122,7 +129,8 @@ impl Node {
         }
     }
 
-    /// Takes the next batch from the queue, and refuses what can no longer be answered in time.
+    /// Takes the next batch from the queue, and refuses the checks that can no longer be answered in time. Any other
+    /// command leaves whatever the load.
     pub fn next_batch(
         &mut self,
         jobs: &mut Jobs,
@@ -145,8 +153,9 @@ impl Node {
                 self.queue.pop();
                 continue;
             };
-            if matches!(self.link, Link::Open { proven: true, .. })
+            if self.is_proven()
                 && !self.load.is_in_time(job.since, timing, now)
+                && job.request.command.is_check()
             {
                 self.queue.pop();
                 jobs.run_out(id, self.load.failure(job.since), now);
@@ -154,7 +163,9 @@ impl Node {
             }
             if !self.flights.is_empty() && self.load.room(timing, busy_client) == 0 {
                 self.load.saturated_at = now;
-                break;
+                if !self.queue.has_urgent() {
+                    break;
+                }
             }
             let merges = batch.jobs.last().is_some_and(|&last| jobs.pending[last].merges_with(job));
             batch.weight += match batch.weight {
@@ -167,6 +178,7 @@ impl Node {
                 Some(count) if merges => *count += 1,
                 _ => batch.repeats.push(1),
             }
+            jobs.pending[id].may_have_run = true;
             batch.jobs.push(self.queue.pop()?);
         }
         (!batch.jobs.is_empty()).then_some(batch)

@@ -1,0 +1,198 @@
+//! A check's way: a share or a remembered refusal answers it, else the store, else `onStoreError`.
+
+use super::context::{Answers, Context, Source, Verdict};
+use super::record::Record;
+use crate::clock::Millis;
+use crate::command::{Command, Locking, OnRefusal, OnStoreError, Reply, Request, Sender};
+use crate::decision::{Cause, Reading};
+use crate::store::{Failure, Finished};
+
+/// With `count`, a charge is provisional until its request has ended. Such charges may all be refunded, so a refusal
+/// starts its lock only once they are confirmed.
+#[derive(Default)]
+pub struct Provisional {
+    in_flight: u32,
+    admitted: u32,
+    /// A check that starts the lock, if it is still refused then.
+    lock: Option<Box<Request>>,
+}
+
+impl Provisional {
+    pub fn is_empty(&self) -> bool {
+        self.in_flight == 0 && self.admitted == 0
+    }
+}
+
+impl Record {
+    /// Answers an acquire from what is known here. True if it must be sent to the store instead.
+    #[inline]
+    pub fn check(&mut self, request: &mut Request, cx: &mut Context<impl Answers>) -> bool {
+        let may_be_refunded =
+            !self.provisional.is_empty() || self.lease.as_ref().is_some_and(|lease| lease.has_units());
+        if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
+            && may_be_refunded
+        {
+            *on_refusal = OnRefusal::Nothing;
+        }
+        let known = match self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
+            Some(reading) => Some((reading, true, Source::Lease)),
+            None => self
+                .remembered
+                .recent_refusal(request, cx.now.store)
+                .map(|reading| (reading, false, Source::Cache)),
+        };
+        let Some((reading, allowed, source)) = known else {
+            self.note_sent(request);
+            return true;
+        };
+        let verdict = Verdict::of(request, allowed, reading, source);
+        let may_start_lock = !allowed && request.policy().lockout.is_some() && !reading.is_locked();
+        if request.sender == Sender::Caller && request.locking != Locking::Provisional && !may_start_lock {
+            // `conclude` would do the same, with a copy of the reading.
+            cx.answer(request, reading, verdict);
+        } else {
+            let reading = reading.clone();
+            self.conclude(request, &reading, verdict, cx);
+        }
+        false
+    }
+
+    #[inline]
+    pub fn note_sent(&mut self, request: &mut Request) {
+        self.provisional.in_flight += u32::from(request.locking == Locking::Provisional);
+        request.hold = if request.policy().has_holds() { request.serial } else { 0 };
+    }
+
+    #[inline]
+    pub fn checked(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+        let request = finished.request;
+        self.provisional.in_flight -= u32::from(request.locking == Locking::Provisional);
+        let (allowed, reading) = match finished.outcome {
+            Ok(Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading }) => {
+                (allowed, reading)
+            }
+            outcome => return self.stand_in(finished, outcome.err().unwrap_or(Failure::Outage), cx),
+        };
+        if cx.is_remote() {
+            if self.lease_takes_over(request, allowed, reading, cx) {
+                return;
+            }
+            if allowed && let Some(corrected) = self.holds.over_the_cap(request, reading, cx) {
+                self.give_back(request, reading, Source::Store, cx);
+                return self.conclude(
+                    request,
+                    &corrected,
+                    Verdict::of(request, false, &corrected, Source::Store),
+                    cx,
+                );
+            }
+            self.remembered.learn(request, allowed, reading, finished.at);
+        }
+        let mut verdict = Verdict::of(request, allowed, reading, Source::Store);
+        // This process's own share may be on its way back.
+        if request.limiter.leases
+            && self.remembered.changes_in_flight > 0
+            && matches!(verdict.refusal, Some(Cause::Rate(_)))
+        {
+            verdict.refusal = Some(Cause::Shares);
+        }
+        self.conclude(request, reading, verdict, cx);
+    }
+
+    /// Decides a check that the store did not. A refusal that is known stands to its end, whatever `onStoreError` says.
+    #[cold]
+    fn stand_in(&mut self, finished: &Finished, failure: Failure, cx: &mut Context<impl Answers>) {
+        let (request, now) = (finished.request, cx.now.store.millis());
+        let mut reading = Reading::unused(request.policy(), now);
+        let known = self.remembered.standing_refusal(request, cx.now.store);
+        let verdict = match (known, failure, request.limiter.on_store_error) {
+            (Some(known), ..) => {
+                reading = known;
+                Verdict::of(request, false, &reading, Source::Cache)
+            }
+            (_, Failure::Overload, _) => Verdict::uncounted(Cause::Overload),
+            (.., OnStoreError::Deny) => Verdict::uncounted(Cause::Outage),
+            (.., on_store_error) => {
+                let mut allowed = reading.admits(request.policy(), request.command.claims());
+                if let Some(local) = cx.local.as_mut().filter(|_| on_store_error == OnStoreError::Local) {
+                    local.run(request, now, &mut |reply| {
+                        if let Reply::Acquire { admitted: yes, reading: counted }
+                        | Reply::Peek { fits: yes, reading: counted } = reply
+                        {
+                            (allowed, reading) = (yes, counted.clone());
+                        }
+                    });
+                }
+                Verdict::of(request, allowed, &reading, Source::Outage)
+            }
+        };
+        // The store may have given it a slot.
+        if request.hold != 0 && verdict.refusal.is_some() && finished.may_have_run {
+            self.holds.let_go(request.follow_up(Command::Release), cx);
+        }
+        self.conclude(request, &reading, verdict, cx);
+    }
+
+    /// Hands a check's verdict to whoever sent it.
+    #[inline]
+    pub fn conclude(
+        &mut self,
+        request: &Request,
+        reading: &Reading,
+        verdict: Verdict,
+        cx: &mut Context<impl Answers>,
+    ) {
+        if request.hold != 0 && verdict.refusal.is_none() {
+            self.holds.add(request, verdict.source == Source::Store, cx);
+        }
+        match request.sender {
+            Sender::Caller if cx.answers.wants(request) => self.answer(request, reading, verdict, cx),
+            Sender::Line => self.tried(request, reading, verdict, cx),
+            _ if verdict.refusal.is_none() => self.give_back(request, reading, verdict.source, cx),
+            _ => {}
+        }
+    }
+
+    /// Answers a caller. If its refusal should have started a lock and has not, another check is sent to start it.
+    #[inline]
+    pub fn answer(
+        &mut self,
+        request: &Request,
+        reading: &Reading,
+        verdict: Verdict,
+        cx: &mut Context<impl Answers>,
+    ) {
+        let (policy, claims) = (request.policy(), request.command.claims());
+        self.provisional.admitted +=
+            u32::from(request.locking == Locking::Provisional && verdict.refusal.is_none());
+        let lockout = policy.lockout.filter(|span| {
+            matches!(verdict.refusal, Some(Cause::Rate(_) | Cause::Slot(_)))
+                && *span > Millis::ZERO
+                && request.locking != Locking::Never
+                && request.lockout().is_none()
+                && reading.locked_until == Millis::ZERO
+                && reading.is_over_rate(policy, claims)
+        });
+        let Some(span) = lockout else { return cx.answer(request, reading, verdict) };
+        self.provisional.lock =
+            Some(Box::new(request.follow_up(Command::Acquire(claims.into(), OnRefusal::Lock))));
+        let locked_until = if self.start_lock(cx) { reading.at + span } else { Millis::ZERO };
+        cx.answer(request, &Reading { locked_until, ..reading.clone() }, verdict);
+    }
+
+    pub fn confirm(&mut self, cx: &mut Context<impl Answers>) {
+        self.provisional.admitted = self.provisional.admitted.saturating_sub(1);
+        self.start_lock(cx);
+    }
+
+    fn start_lock(&mut self, cx: &mut Context<impl Answers>) -> bool {
+        let Some(mut check) = self.provisional.lock.take_if(|_| self.provisional.admitted == 0) else {
+            return false;
+        };
+        cx.stamp(&mut check);
+        self.note_sent(&mut check);
+        self.remembered.outdate(&check);
+        cx.outbox.push_back(*check);
+        true
+    }
+}

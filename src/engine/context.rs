@@ -1,0 +1,214 @@
+//! What all records share: the time, the timers, the outbox, and the way to the callers.
+
+use super::leases::Sightings;
+use super::queue::QueueId;
+use crate::clock::Micros;
+use crate::command::{Command, Reply, Request};
+use crate::decision::{Cause, Figures, Reading};
+use crate::key::Id;
+use crate::stats::Counts;
+use crate::store::{Event, Finished, LocalStore};
+use keyed_priority_queue::KeyedPriorityQueue;
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use strum::VariantArray;
+
+/// When very many things are retried, each waits longer, so that together they make 10,000 requests a second.
+const TIME_PER_RETRY: Micros = Micros(100);
+
+/// Tests move these apart: a memory store's `clock` moves the first, and fake timers the second.
+#[derive(Clone, Copy, Default)]
+pub struct Now {
+    pub store: Micros,
+    pub timers: Micros,
+}
+
+/// Who decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+pub enum Source {
+    Store,
+    Cache,
+    Outage,
+    Overload,
+    Lease,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Verdict {
+    pub source: Source,
+    /// `None` for an admission.
+    pub refusal: Option<Cause>,
+}
+
+impl Verdict {
+    #[inline]
+    pub fn of(request: &Request, allowed: bool, reading: &Reading, source: Source) -> Self {
+        let cause = || reading.cause(request.policy(), request.command.claims()).unwrap_or(Cause::Rate(0));
+        Self { source, refusal: (!allowed).then(cause) }
+    }
+
+    pub fn uncounted(cause: Cause) -> Self {
+        Self {
+            source: if cause == Cause::Outage { Source::Outage } else { Source::Overload },
+            refusal: Some(cause),
+        }
+    }
+}
+
+/// Where answers go.
+pub trait Answers {
+    /// For a check. An admission's receipt is the request's serial and costs, with each tier's `ends`.
+    fn decided(&mut self, request: &Request, verdict: Verdict, tiers: impl Iterator<Item = Figures>);
+    /// For any other command: whether it changed anything in the store. A wait that is ended early gets `false`.
+    fn changed(&mut self, request: &Request, changed: bool);
+    /// False if the caller has stopped listening.
+    fn wants(&self, _: &Request) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Timer {
+    Queue(QueueId),
+    Hold(u64),
+    Lease,
+}
+
+pub struct Context<A> {
+    pub answers: A,
+    pub events: Vec<Event>,
+    /// Requests that wait for the store, and whether some wait for an `exchange` to send them.
+    pub pending: usize,
+    pub has_unsent: bool,
+    pub waiters: usize,
+    pub process: u64,
+    pub(super) now: Now,
+    pub(super) counts: Counts,
+    /// Counts during an outage. `None` for a store in this process, which cannot fail.
+    pub(super) local: Option<Box<dyn LocalStore>>,
+    pub(super) outbox: VecDeque<Request>,
+    /// The latest serial, and the one at the last `clear`.
+    pub(super) serial: u64,
+    pub(super) cleared: u64,
+    /// How many waiters each key has.
+    pub(super) lines: KeyedPriorityQueue<Id, usize>,
+    /// How many releases wait for the store.
+    pub(super) releases: usize,
+    /// How long the store took over a waiter's latest try.
+    pub(super) round_trip: Micros,
+    pub(super) sightings: Sightings,
+    /// By when they are due, and then by rank.
+    timers: KeyedPriorityQueue<(Id, Timer), Reverse<(Micros, u64)>>,
+}
+
+impl<A: Answers> Context<A> {
+    pub(super) fn new(local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self {
+        Self {
+            answers,
+            events: Vec::new(),
+            pending: 0,
+            has_unsent: false,
+            waiters: 0,
+            process,
+            now: Now::default(),
+            counts: Counts::default(),
+            local,
+            outbox: VecDeque::new(),
+            serial: process,
+            cleared: 0,
+            lines: KeyedPriorityQueue::new(),
+            releases: 0,
+            round_trip: Micros::ZERO,
+            sightings: Sightings::default(),
+            timers: KeyedPriorityQueue::new(),
+        }
+    }
+
+    /// When `exchange` must next be called, on the timers' clock.
+    #[inline]
+    pub fn deadline(&self) -> Option<Micros> {
+        self.timers.peek().map(|(_, Reverse((due, _)))| *due)
+    }
+
+    /// `Micros::MAX` stops the timer.
+    pub(super) fn set_timer(&mut self, id: Id, timer: Timer, due: Micros, rank: u64) {
+        match due {
+            Micros::MAX => self.timers.remove(&(id, timer)),
+            _ => self.timers.push((id, timer), Reverse((due, rank))),
+        };
+    }
+
+    pub(super) fn due_timer(&mut self) -> Option<(Id, Timer)> {
+        self.deadline().filter(|due| *due <= self.now.timers)?;
+        self.timers.pop().map(|(timer, _)| timer)
+    }
+
+    #[inline]
+    pub(super) fn is_remote(&self) -> bool {
+        self.local.is_some()
+    }
+
+    #[inline]
+    pub(super) fn stamp(&mut self, request: &mut Request) {
+        self.serial += 1;
+        (request.process, request.serial) = (self.process, self.serial);
+    }
+
+    /// Sends a request of the engine's own, and returns its serial.
+    pub(super) fn send(&mut self, mut request: Request) -> u64 {
+        self.stamp(&mut request);
+        self.outbox.push_back(request);
+        self.serial
+    }
+
+    /// Runs a command on the local counters too, so that it counts in an outage.
+    pub(super) fn mirror(&mut self, request: &Request) {
+        if let Some(local) = &mut self.local {
+            local.run(request, self.now.store.millis(), &mut |_| ());
+        }
+    }
+
+    /// For a plain check in memory, which needs no record.
+    #[inline(always)]
+    pub(super) fn answer_plainly(&mut self, &Finished { request, outcome, .. }: &Finished) {
+        if let Ok(Reply::Acquire { admitted, reading }) = outcome {
+            self.answer(request, reading, Verdict::of(request, admitted, reading, Source::Store));
+        }
+    }
+
+    pub(super) fn refuse_uncounted(&mut self, request: &Request, cause: Cause) {
+        self.answer(
+            request,
+            &Reading::unused(request.policy(), self.now.store.millis()),
+            Verdict::uncounted(cause),
+        );
+    }
+
+    #[inline]
+    pub(super) fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict) {
+        let (Verdict { source, refusal }, limiter) = (verdict, &request.limiter);
+        if let Command::Acquire(..) = request.command {
+            self.counts.checks += 1;
+            self.counts.refusals += u64::from(refusal.is_some());
+            self.counts.cache_hits += u64::from(source == Source::Cache);
+            self.counts.outage_decisions += u64::from(source == Source::Outage);
+            self.counts.overload_decisions += u64::from(source == Source::Overload);
+        }
+        let figures = reading.tiers(request.policy(), request.command.claims()).map(|(usage, terms)| {
+            let mut figures = match limiter.sees_past_locks {
+                true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
+                false => reading.figures(usage, terms, refusal.is_none()),
+            };
+            if limiter.tells_refills {
+                figures.refill = reading.refill(usage, terms);
+            }
+            refusal.map_or(figures, |cause| cause.advise(figures))
+        });
+        self.answers.decided(request, verdict, figures);
+    }
+}
+
+/// The pause before each of `count` things is tried again.
+pub fn paced(pause: Micros, count: usize) -> Micros {
+    pause.max(TIME_PER_RETRY * count as u64)
+}

@@ -1,0 +1,136 @@
+//! The waiters whom one thing holds up: the whole key, or one part of it.
+//!
+//! A queue lets one batch through at a time. After a refusal it sleeps until the retry time.
+
+use super::context::{Verdict, paced};
+use super::refusals::TRUSTED_FOR;
+use super::turns;
+use crate::algorithm::{Meter, Terms};
+use crate::clock::{Micros, Millis};
+use crate::command::Request;
+use crate::decision::{ADVISED_WAIT, Cause, Reading};
+use crate::key::Id;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+/// While a hold is in the way. With the round trip, a slot that another process frees is seen within 100 ms.
+pub const POLL_EVERY: Micros = Micros(85_000);
+/// A long wait is checked this often, since another process may refund or reset meanwhile.
+pub const LONGEST_SLEEP: Micros = Micros(1_000_000);
+const SHORTEST_SLEEP: Micros = Micros(1000);
+
+/// A part's id, or [`WHOLE`].
+pub type QueueId = Option<Id>;
+pub const WHOLE: QueueId = None;
+
+pub fn queue_of(request: &Request, tier: usize) -> QueueId {
+    request.part(tier).map(|part| part.id)
+}
+
+/// The tiers that a queue waits for.
+pub fn tiers_of(request: &Request, queue: QueueId) -> impl Iterator<Item = usize> {
+    (0..request.policy().tiers.len()).filter(move |&tier| queue_of(request, tier) == queue)
+}
+
+fn terms(request: &Request, tier: usize) -> Terms {
+    request.policy().tiers[tier].terms(request.command.claims()[tier])
+}
+
+/// How a waiter's try ended. Times are on the timers' clock.
+pub struct Outcome {
+    pub request: Request,
+    pub reading: Reading,
+    pub verdict: Verdict,
+    pub received: Micros,
+    pub round_trip: Micros,
+}
+
+impl Outcome {
+    /// The reading as it is now, if it is recent and tells this request's own figures.
+    pub fn reading_for(&self, request: &Request, now: Micros) -> Option<Reading> {
+        let (mut reading, age) = (self.reading.clone(), now.saturating_sub(self.received));
+        reading.advance(request.policy(), reading.at + age.millis());
+        let is_exact = |(usage, terms)| reading.exact_wait(usage, terms).is_some();
+        let is_own = self.request.parts == request.parts
+            && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
+        (is_own && age <= TRUSTED_FOR).then_some(reading)
+    }
+
+    /// For how long after this outcome the tiers certainly have no room for the request. Slots and shares may come
+    /// back at any moment, so they count for nothing.
+    pub fn certain_wait(&self, request: &Request, tiers: impl Iterator<Item = usize>) -> Micros {
+        let rates =
+            tiers.filter(|&tier| !request.policy().tiers[tier].is_concurrent() && !self.reading.has_shares);
+        let waits =
+            rates.filter_map(|tier| self.reading.exact_wait(&self.reading.usage[tier], terms(request, tier)));
+        // The wait began in the store and ends there, so a check that is sent a round trip early is on time.
+        waits.fold(self.reading.lock(), Millis::max).micros().saturating_sub(self.round_trip)
+    }
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// By number, which is the order of arrival.
+    pub waiters: BTreeSet<u64>,
+    pub deadlines: BTreeSet<(Micros, u64)>,
+    /// How many it has let through that have no answer yet.
+    pub trying: u64,
+    pub last: Option<Rc<Outcome>>,
+    /// The latest serial when this process last made room, and when a refused waiter last joined.
+    pub woken: u64,
+    pub refused: u64,
+    pub reservation: turns::Reservation,
+}
+
+impl Queue {
+    pub fn has_earlier_than(&self, number: u64) -> bool {
+        self.waiters.first().is_some_and(|first| *first < number)
+    }
+
+    /// Whether those who are being tried could use a whole tier by themselves.
+    pub fn is_saturated(&self, id: QueueId, request: &Request) -> bool {
+        let is_full = |terms: Terms| terms.cost.saturating_mul(self.trying + 1) > terms.capacity;
+        self.trying > 0 && tiers_of(request, id).any(|tier| is_full(terms(request, tier)))
+    }
+
+    /// When its first waiter is tried again, and until when that one certainly has no room. The key has `queues` in all.
+    pub fn schedule(&self, id: QueueId, first: &Request, queues: usize) -> (Micros, Micros) {
+        let Some(last) = self.last.as_ref().filter(|last| last.request.serial > self.woken) else {
+            return Default::default();
+        };
+        if last.verdict.refusal.is_some_and(Cause::is_uncounted) {
+            return (last.received + ADVISED_WAIT.micros(), Micros::ZERO);
+        }
+        let (reading, certain) = (&last.reading, last.certain_wait(first, tiers_of(first, id)));
+        let mut pause = certain.min(LONGEST_SLEEP);
+        for tier in tiers_of(first, id) {
+            let (place, is_full) =
+                (reading.place(tier), !reading.usage[tier].fits(terms(first, tier), reading.at));
+            if place.is_kept || is_full && (first.policy().tiers[tier].is_concurrent() || reading.has_shares)
+            {
+                pause = pause.max(paced(turns::poll_after(place), queues).min(LONGEST_SLEEP));
+            }
+        }
+        if last.verdict.refusal.is_some() && last.request.ticket == first.ticket {
+            pause = pause.max(SHORTEST_SLEEP);
+        }
+        (last.received + pause, last.received.saturating_add(certain))
+    }
+
+    /// The first waiter, and with it those for whom the last reading shows room.
+    pub fn batch<'a>(&self, id: QueueId, request_of: impl Fn(u64) -> &'a Request) -> Vec<u64> {
+        let mut reading = self.last.as_ref().map(|last| last.reading.clone());
+        let mut fits = |number: &u64| {
+            let (request, Some(reading)) = (request_of(*number), &mut reading) else { return false };
+            let has_room = |tier: usize| {
+                reading.usage[tier].fits(terms(request, tier), reading.at) && !reading.place(tier).is_kept
+            };
+            let fits = !reading.is_locked() && tiers_of(request, id).all(has_room);
+            tiers_of(request, id)
+                .for_each(|tier| reading.usage[tier].charge(terms(request, tier), reading.at));
+            fits
+        };
+        let count = self.waiters.iter().take_while(|number| fits(number)).count();
+        self.waiters.iter().take(count.max(1)).copied().collect()
+    }
+}

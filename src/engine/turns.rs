@@ -1,0 +1,73 @@
+//! This process's side of taking turns with others. algorithm/turns.lua has the rules.
+
+use super::context::{Answers, Context};
+use super::queue::{LONGEST_SLEEP, Outcome, POLL_EVERY, Queue, QueueId, tiers_of};
+use crate::clock::Micros;
+use crate::command::{Command, Placing, Request, Turn};
+use crate::decision::Place;
+use crate::policy::PerTier;
+
+/// How often the process that is next asks, while turns follow each other quickly. A slot that is kept for it idles
+/// for half of this.
+const QUICKEST_POLL: Micros = Micros(4000);
+/// How late a process may ask again before it loses its place.
+const GRACE: Micros = Micros(250_000);
+
+/// The window in which a queue has reserved a place, and for how many waiters.
+#[derive(Default)]
+pub struct Reservation(u64, u64);
+
+/// The pause before the next try, for room that another process frees or is kept.
+pub fn poll_after(place: Place) -> Micros {
+    match place.others {
+        0 => POLL_EVERY,
+        _ => (QUICKEST_POLL * (1 << place.ahead.min(5))).max(place.quiet_for.micros() / 2).min(POLL_EVERY),
+    }
+}
+
+pub fn turn(request: &Request, stays: bool, behind: PerTier<u64>, round_trip: Micros) -> Turn {
+    let only_polls = request.policy().tiers.iter().all(|tier| tier.is_concurrent());
+    let pause = if only_polls { POLL_EVERY } else { LONGEST_SLEEP };
+    Turn { lasts: (pause + GRACE + round_trip * 2).millis(), stays, behind }
+}
+
+impl Queue {
+    /// A lone fixed window has a new line in each window. A queue that sleeps until then takes its place in advance, or
+    /// the first process to wake would take the whole window.
+    pub fn reserve(&mut self, id: QueueId, first: &Request, room_at: Micros, cx: &mut Context<impl Answers>) {
+        let Some(last) = self.last.as_ref().filter(|_| first.policy().is_lone_fixed_window()) else { return };
+        let (window, waiting) =
+            (last.reading.at.bucket(first.policy().tiers[0].window) + 1, self.waiters.len() as u64);
+        let is_last_sleep =
+            (cx.now.timers..=last.received + LONGEST_SLEEP).contains(&room_at) && room_at > last.received;
+        if is_last_sleep && (window != self.reservation.0 || waiting >= 2 * self.reservation.1) {
+            self.reservation = Reservation(window, waiting);
+            write_place(last, id, first, waiting, true, cx);
+        }
+    }
+
+    /// Gives up the places of a queue whose last waiters have left unserved.
+    pub fn give_up_place(&self, id: QueueId, cx: &mut Context<impl Answers>) {
+        let Some(last) = &self.last else { return };
+        write_place(last, id, &last.request, 0, false, cx);
+        if self.reservation.0 > last.reading.at.bucket(last.request.policy().tiers[0].window) {
+            write_place(last, id, &last.request, 0, true, cx);
+        }
+    }
+}
+
+/// It writes nothing unless the last outcome shows that this process has a place.
+fn write_place(
+    last: &Outcome,
+    id: QueueId,
+    request: &Request,
+    waiting: u64,
+    in_next_window: bool,
+    cx: &mut Context<impl Answers>,
+) {
+    let Some(tier) = tiers_of(request, id).find(|&tier| last.reading.place(tier).waiting > 0) else { return };
+    let claims: PerTier<_> = request.command.claims().into();
+    let turn = turn(request, false, claims.iter().map(|_| waiting).collect(), last.round_trip);
+    let placing = Placing { claims, turn, tier, turns: last.reading.place(tier).turns, in_next_window };
+    cx.send(Request { hold: 0, ..request.follow_up(Command::Place(Box::new(placing))) });
+}
