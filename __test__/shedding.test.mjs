@@ -79,7 +79,8 @@ test(
     // Checks this dear are sent a few at a time. The slot refuses them, so they cost Redis little.
     const flood = together(8000, (n) => limiter.consume("k", { cost: 9000 + (n % 2) }));
     const told = Promise.all([limiter.block("k", "1h"), limiter.settle(held, 1000), limiter.release(held)]);
-    assert(sourcesOf(await flood).includes("overload"));
+    // Those that are shed once the block is known are refused by it.
+    assert(sourcesOf(await flood).some((source) => source === "overload" || source === "cache"));
     await told;
     const [log, lock, slots] = await Promise.all(
       [".sl", "~lock", "~concurrent"].map((end) => redis.admin.keys(`*:${policy.name}~*${end}`)),

@@ -126,19 +126,20 @@ export class Counter implements Target {
       number: ++waiters,
       span: timeout && timeout + 1,
     };
-    const stop = signal && onAbort(signal, () => this.#tell({ ...request, op: Op.Leave }));
-    const decided = Promise.resolve(this.#send<Answer>(request)).then(
-      (answer) => {
-        stop?.();
-        if (typeof answer !== "boolean" && !signal?.aborted) return answer;
-        if (typeof answer !== "boolean") Counter.#undo(answer);
-        throw signal?.aborted ? signal.reason : closed();
-      },
-      (error) => {
-        stop?.();
-        throw error;
-      },
-    );
+    const stopListening = signal && onAbort(signal, () => this.#tell({ ...request, op: Op.Leave }));
+    const answered = Promise.resolve(this.#send<Answer>(request));
+    const stopTimer = request.span ? this.store.queue.timer.followFakes(request.span) : undefined;
+    const stop = (): void => {
+      stopListening?.();
+      stopTimer?.();
+    };
+    answered.then(stop, stop).catch(() => {});
+    const decided = answered.then((answer) => {
+      if (typeof answer === "boolean") throw signal?.aborted ? signal.reason : closed();
+      if (!signal?.aborted) return answer;
+      Counter.#undo(answer);
+      throw signal.reason;
+    });
     return decisions.hasSubscribers ? this.#published(decided, ask) : decided;
   }
 

@@ -57,7 +57,7 @@ export class Queue {
   #batched = 0;
   /** Whether the last exchange left requests with Redis. */
   #isOut = false;
-  readonly #timer = new Timer((time) => this.#exchange(time));
+  readonly timer = new Timer((time) => this.#exchange(time));
   /** Told when Rust waits for nothing. */
   readonly #onIdle: (() => void)[] = [];
   #leavesSoon = false;
@@ -98,7 +98,7 @@ export class Queue {
     try {
       // The clock is the user's function, which may itself use the wire.
       const clock = this.clock === undefined ? NO_TIME : this.clock();
-      const time = request.op === Acquire && !request.target.hasHolds ? NO_TIME : this.#timer.now();
+      const time = request.op === Acquire && !request.target.hasHolds ? NO_TIME : this.timer.now();
       const ticket =
         this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
       wire.write(ticket, request);
@@ -119,7 +119,7 @@ export class Queue {
 
   /** For a request that gets no answer. What follows from it is done in a later promise job, after others of its kind. */
   tell(request: Request): void {
-    this.#call(this.#timer.now(), () => wire.write(0, request));
+    this.#call(this.timer.now(), () => wire.write(0, request));
     this.#batched++;
     this.#flushInJob();
   }
@@ -188,7 +188,7 @@ export class Queue {
   }
 
   close(): void {
-    this.#timer.set(NO_TIME, false);
+    this.timer.set(NO_TIME, false);
     this.#passwords?.stop();
     this.#channel.close();
   }
@@ -213,7 +213,7 @@ export class Queue {
     if (this.#batched > 0) this.#exchange();
   };
 
-  #exchange(time = this.#timer.now()): void {
+  #exchange(time = this.timer.now()): void {
     this.#batched = 0;
     this.#call(time, writeExchange);
   }
@@ -235,7 +235,7 @@ export class Queue {
     return (
       wire.hasAnswer ||
       (flags & (MoreAnswers | HasEvents)) !== 0 ||
-      !this.#timer.isSet(wire.deadline, hasWaiters)
+      !this.timer.isSet(wire.deadline, hasWaiters)
     );
   }
 
@@ -258,7 +258,7 @@ export class Queue {
       const { flags, deadline } = wire;
       const events: StoreEvent[] = flags & HasEvents ? JSON.parse(this.#channel.takeEvents()) : [];
       if ((flags & HasUnsent) === 0) this.#isOut = (flags & HasPending) !== 0;
-      this.#timer.set(deadline, (flags & HasWaiters) !== 0);
+      this.timer.set(deadline, (flags & HasWaiters) !== 0);
       if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#tellIdle();
       events.forEach(announce);
     } finally {

@@ -5,6 +5,8 @@ import { NO_TIME } from "./wire.js";
 /** A real timer fires up to this early. One that is earlier is fake, and has skipped the time between. */
 const EARLIEST_MS = 2;
 
+const realSetTimeout = setTimeout;
+
 export class Timer {
   #due = NO_TIME;
   #keepsAlive = false;
@@ -40,10 +42,25 @@ export class Timer {
     else clearTimeout(timeout);
   }
 
+  /**
+   * Some fake timers leave `performance.now` alone, so only a timer that fires shows how far they have moved. Under
+   * those, a wait's timeout gets a timer of its own. It returns the function that stops it.
+   */
+  followFakes(delay: number): (() => void) | undefined {
+    if (setTimeout === realSetTimeout) return undefined;
+    const due = this.now() + delay;
+    const timeout = setTimeout(() => this.#reach(due), delay);
+    return () => clearTimeout(timeout);
+  }
+
   readonly #fire = (): void => {
     const due = this.#due;
     this.#due = NO_TIME;
+    this.#reach(due);
+  };
+
+  #reach(due: number): void {
     if (due - this.now() > EARLIEST_MS) this.#time = due;
     this.onDue(Math.max(due, this.#time));
-  };
+  }
 }

@@ -24,7 +24,7 @@ impl Provisional {
 }
 
 impl Record {
-    /// Answers an acquire from what is known here. True if it must be sent to the store instead.
+    /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context<impl Answers>) -> bool {
         let may_be_refunded =
@@ -60,7 +60,8 @@ impl Record {
     #[inline]
     pub fn note_sent(&mut self, request: &mut Request) {
         self.provisional.in_flight += u32::from(request.locking == Locking::Provisional);
-        request.hold = if request.policy().has_holds() { request.serial } else { 0 };
+        let takes_slot = request.policy().has_holds() && matches!(request.command, Command::Acquire(..));
+        request.hold = if takes_slot { request.serial } else { 0 };
     }
 
     #[inline]

@@ -106,6 +106,7 @@ impl Lease {
     pub fn spend(&mut self, request: &Request, cx: &mut Context<impl Answers>) -> Option<&Reading> {
         let (claims, now) = (request.command.claims(), cx.now.store);
         if !request.limiter.leases
+            || matches!(request.command, Command::Peek(_))
             || self.model.command.claims().iter().zip(claims).any(|(own, claim)| own.max != claim.max)
         {
             return None;

@@ -241,14 +241,18 @@ impl Record {
         if is_due && line.stop_for(number, false).is_none() {
             return self.advance(number, false, cx);
         }
-        let last = line.queues[&id].last.clone();
+        let (queue, arrived) = (&line.queues[&id], line.waiters[&number].request.serial);
+        let last =
+            queue.last.clone().filter(|last| last.serial >= arrived && last.request.serial > queue.woken);
         match last
             .and_then(|last| Some((last.reading_for(&line.waiters[&number].request, cx.now.timers)?, last)))
         {
             Some((reading, last)) => self.refuse(number, &reading, last.verdict, cx),
             None => {
-                let peek = line.start_try(number, true, cx);
-                cx.outbox.push_back(peek);
+                let mut peek = line.start_try(number, true, cx);
+                if self.check(&mut peek, cx) {
+                    cx.outbox.push_back(peek);
+                }
             }
         }
     }
@@ -282,6 +286,7 @@ impl Record {
             reading: reading.clone(),
             verdict,
             received,
+            serial: cx.serial,
             round_trip,
         });
         while let Some(Try { number, outcome: Some(outcome), .. }) =

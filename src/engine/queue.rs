@@ -41,7 +41,9 @@ pub struct Outcome {
     pub request: Request,
     pub reading: Reading,
     pub verdict: Verdict,
+    /// The time, and the latest serial, when it came.
     pub received: Micros,
+    pub serial: u64,
     pub round_trip: Micros,
 }
 
