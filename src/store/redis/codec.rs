@@ -34,6 +34,9 @@ pub const MARKS: [f64; 3] = [STALE, FAILED, REFUSED];
 pub struct Encoder {
     /// Whether the server has been sent the general script, and the plain one.
     loaded: [bool; 2],
+    /// The database, until the server has confirmed it. The first calls leave with the SELECT, and would run on database 0
+    /// if that failed. So they select it again themselves, and fail with it.
+    pub unconfirmed_database: Option<u64>,
     key: Vec<u8>,
     plan: Vec<u8>,
 }
@@ -105,12 +108,17 @@ impl Encoder {
             entries.iter().map(|job| job.request.key_count()).sum::<usize>() + anchor.iter().len();
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
         let script = if plain { &PLAIN } else { &GENERAL };
-        match std::mem::replace(&mut self.loaded[usize::from(plain)], true)
-            && !entries.iter().any(|job| job.needs_source)
-        {
-            true => call.arg("EVALSHA").arg(&script.digest).arg(key_count),
-            false => call.arg("EVAL").arg(&script.source).arg(key_count),
+        let is_known = self.unconfirmed_database.is_none()
+            && std::mem::replace(&mut self.loaded[usize::from(plain)], true)
+            && !entries.iter().any(|job| job.needs_source);
+        match self.unconfirmed_database {
+            Some(database) => {
+                call.arg("EVAL").arg(format!("redis.call('SELECT', '{database}')\n{}", script.source))
+            }
+            None if is_known => call.arg("EVALSHA").arg(&script.digest),
+            None => call.arg("EVAL").arg(&script.source),
         };
+        call.arg(key_count);
         self.plan.clear();
         self.put([time.0, anchor.iter().len() as u64, entries.first().map_or(0, |job| job.request.process)]);
         call.arg(anchor);

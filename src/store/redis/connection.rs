@@ -30,7 +30,7 @@ pub struct Connection {
     redis: MultiplexedConnection,
     /// Reads and writes the socket. We poll it ourselves, so the thread that has a batch can write it.
     io: Fuse<BoxFuture<'static, ()>>,
-    /// With whether they are to the connection's own AUTH, which no caller waits for.
+    /// With whether they are to the connection's own AUTH or SELECT, which no caller waits for.
     replies: VecDeque<(Replies, bool)>,
 }
 
@@ -68,8 +68,7 @@ async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box
 }
 
 impl Connection {
-    /// The login is not waited for, so that the first command leaves with it. A database number is: if Redis had no
-    /// such database, it would run that command on database 0.
+    /// The login is not waited for, so that the first command leaves with it.
     pub async fn open(endpoint: Endpoint, settings: &Settings) -> Result<Self, Fault> {
         let socket = open_socket(&endpoint, settings)
             .map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error));
@@ -89,7 +88,7 @@ impl Connection {
             connection.log_in(password.unwrap_or_default());
         }
         if connection.endpoint.database != 0 {
-            connection.query_all(vec![redis::cmd("SELECT").arg(connection.endpoint.database).take()]).await?;
+            connection.queue(vec![redis::cmd("SELECT").arg(connection.endpoint.database).take()], true);
         }
         Ok(connection)
     }

@@ -197,6 +197,8 @@ impl Link {
                         Poll::Pending => return,
                         Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
                         Poll::Ready(Ok(connection)) => {
+                            self.encoder.unconfirmed_database =
+                                Some(connection.endpoint.database as u64).filter(|database| *database != 0);
                             self.socket = Socket::Open(Box::new(connection));
                             Input::Opened(self.id)
                         }
@@ -206,6 +208,7 @@ impl Link {
                     Poll::Pending => return,
                     Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
                     Poll::Ready(Ok(replies)) => {
+                        self.encoder.unconfirmed_database = None;
                         let decoder = self.decoders.pop_front().unwrap_or_default();
                         Input::Replied(self.id, decoder.decode(replies, &connection.endpoint))
                     }

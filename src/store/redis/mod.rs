@@ -156,3 +156,60 @@ impl Store for Redis {
         self.driver.lock().dispatcher.traffic()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::command::{Command, OnRefusal, OnStoreError, Receipt, Settlement};
+    use crate::policy::{Claim, PerTier, Policy};
+    use crate::testing::limiter;
+
+    /// Submits the commands to a store whose server never answers, and returns the tickets in the order of finishing.
+    fn finished(commands: Vec<Command>, panics_at: Option<u64>) -> Vec<u64> {
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let urls = [server.local_addr().unwrap().to_string()];
+        let options = serde_json::json!({ "urls": urls, "topology": "single", "prefix": "rl", "timeout": 20, "hashKeys": false });
+        let (wake, woken) = std::sync::mpsc::channel();
+        let settings = Settings::new(serde_json::from_value(options).unwrap(), None).unwrap();
+        let mut store = Redis::start(settings, move || _ = wake.send(())).unwrap();
+        let (log, count) =
+            (limiter(Policy::from_label("1m.sl").unwrap(), OnStoreError::Deny), commands.len());
+        for (ticket, command) in (0..).zip(commands) {
+            store.submit(&Request::new(ticket, log.clone(), ticket, command), clock::now(), &mut |_| ());
+        }
+        let mut tickets = Vec::new();
+        let mut exchange = |store: &mut Redis| {
+            let mut finish = |finished: Finished| {
+                tickets.push(finished.request.ticket);
+                assert_ne!(Some(finished.request.ticket), panics_at);
+            };
+            let _ =
+                catch_unwind(AssertUnwindSafe(|| store.exchange(clock::now(), &mut Vec::new(), &mut finish)));
+            tickets.len()
+        };
+        while exchange(&mut store) < count {
+            let is_news = store.has_news() || woken.recv_timeout(std::time::Duration::from_secs(20)).is_ok();
+            assert!(is_news, "a request never finished");
+        }
+        exchange(&mut store);
+        tickets.sort();
+        tickets
+    }
+
+    fn check() -> Command {
+        Command::Acquire([Claim { cost: 1, max: 5 }][..].into(), OnRefusal::Lock)
+    }
+
+    #[test]
+    fn each_request_finishes_once_after_a_panic_in_the_callers_code() {
+        assert_eq!(finished(vec![check(), check(), check()], Some(1)), [0, 1, 2]);
+    }
+
+    #[test]
+    fn each_request_finishes_once_after_a_panic_in_the_dispatcher() {
+        // It has no tiers, so weighing it panics.
+        let receipt = Receipt { charges: PerTier::new(), local: false, serial: 0 };
+        let malformed = Command::Settle(Box::new(Settlement { receipt, claims: PerTier::new() }));
+        assert_eq!(finished(vec![check(), malformed, check()], None), [0, 1, 2]);
+    }
+}
