@@ -3,6 +3,7 @@
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
 export const HEADERS_ALONE = "no limiter, but its two headers";
+export const BASELINE = "baseline: ";
 export const DIRECT = "the server, directly";
 
 const CLUSTER_PEERS = [

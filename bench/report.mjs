@@ -1,5 +1,5 @@
 // Turns rounds into tables and a chart.
-import { CEILING } from "./loads.mjs";
+import { BASELINE, CEILING } from "./loads.mjs";
 
 const FIGURES = {
   p50: "p50 ms",
@@ -31,6 +31,8 @@ export const table = (rows) =>
     .join("\n");
 const isOurs = (row) => row.name.startsWith("ours");
 
+const spreadOf = (row) => `±${Math.round(row.spread * 100)}%`;
+
 export const distanceNote = (ms) => (ms ? `The measured round trip is ${ms.toFixed(2)} ms.` : "");
 
 export function summarise(load, entrants) {
@@ -48,7 +50,10 @@ export function summarise(load, entrants) {
 /** The fastest first, with the row that ours is compared with. */
 export function ranked(load, rows) {
   rows.sort((a, b) => b.rate - a.rate);
-  const isRival = (row) => (load.against ? row.name === load.against : !isOurs(row) && row.name !== CEILING);
+  const isRival = (row) =>
+    load.against
+      ? row.name === load.against
+      : !isOurs(row) && row.name !== CEILING && !row.name.startsWith(BASELINE);
   return { ...load, rows, best: rows.find(isRival) };
 }
 
@@ -76,12 +81,24 @@ export function ratioTable(loads) {
   return table([["Load", "Checks/s", "Compared with", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
 }
 
+export function baselineTable(loads) {
+  const lines = loads.flatMap(({ title, rows }) =>
+    rows.flatMap((row) => {
+      const old = rows.find(({ name }) => name === BASELINE + row.name);
+      return old
+        ? [[`${title}: ${row.name}`, (row.rate / old.rate).toFixed(2), spreadOf(row), spreadOf(old)]]
+        : [];
+    }),
+  );
+  return table([["Load", "Ratio to the baseline", "Spread", "The baseline's"], ...lines]);
+}
+
 export function detailTable({ title, rows }) {
   const shown = Object.keys(FIGURES).filter((figure) => rows.some((row) => row[figure] !== undefined));
   const line = (row) => [
     row.name,
     digits(row.rate),
-    `±${Math.round(row.spread * 100)}%`,
+    spreadOf(row),
     ...shown.map((figure) => digits(row[figure])),
   ];
   return table([[title, "Checks/s", "Spread", ...shown.map((figure) => FIGURES[figure])], ...rows.map(line)]);

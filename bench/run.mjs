@@ -1,13 +1,14 @@
 // npm run bench -- [load ...] [--rounds 7] [--seconds 0.3] [--warm-up 1] [--only <pattern>] [--write]
+//                   [--baseline <a built checkout of another version>]
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
 import { tool } from "../__test__/support/programs.mjs";
 import { serverVersion } from "../__test__/support/servers.mjs";
 import { program } from "./children.mjs";
 import { enter } from "./entrant.mjs";
-import { loads } from "./loads.mjs";
+import { BASELINE, loads } from "./loads.mjs";
 import { writePage } from "./page.mjs";
-import { detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
+import { baselineTable, detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
 import { measureShared } from "./shared.mjs";
 
 const { values, positionals } = parseArgs({
@@ -17,6 +18,7 @@ const { values, positionals } = parseArgs({
     seconds: { type: "string", default: "0.3" },
     "warm-up": { type: "string", default: "1" },
     only: { type: "string", default: "" },
+    baseline: { type: "string" },
     write: { type: "boolean", default: false },
   },
 });
@@ -24,16 +26,20 @@ const chosen = positionals.length > 0 ? positionals : Object.keys(loads);
 const unknown = chosen.find((id) => !Object.hasOwn(loads, id));
 if (unknown)
   throw new Error(`There is no load "${unknown}". The loads are ${Object.keys(loads).join(", ")}.`);
-if (values.write && values.only)
-  throw new Error("--write needs every contender of a load. Leave out --only.");
+if (values.write && (values.only || values.baseline))
+  throw new Error("--write needs every contender of a load, and no others. Leave out --only and --baseline.");
 const warmUpSeconds = Number(values["warm-up"]);
 
 async function measure(load) {
   const entrants = [];
   for (const entry of load.run) {
     const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
-    if (label.match(values.only))
-      entrants.push({ label, rounds: [], ...(await enter(name, { ...load, ...changes, warmUpSeconds })) });
+    if (!label.match(values.only)) continue;
+    const hasBaseline = values.baseline && name.startsWith("ours") && !load.front;
+    for (const baseline of hasBaseline ? [undefined, values.baseline] : [undefined]) {
+      const entrant = await enter(name, { ...load, ...changes, warmUpSeconds, baseline });
+      entrants.push({ label: baseline ? BASELINE + label : label, rounds: [], ...entrant });
+    }
   }
   for (let turn = 0; turn < Number(values.rounds); turn++) {
     // Rounds are short and interleaved, so that a machine's slow spells fall on all alike.
@@ -61,4 +67,5 @@ const setting =
   `${cpus()[0].model.trim()}, ${cpus().length} cores, ${process.platform} ${process.arch}, Node ${process.versions.node}, ` +
   `Bun ${bun}, ${serverVersion().replace(" server v=", " ")}. Redis is on loopback unless a load gives a distance.`;
 console.log(results.length > 0 ? `${setting}\n\n${ratioTable(results)}` : setting);
+if (values.baseline) console.log(`\n${baselineTable(results)}`);
 if (values.write) writePage(blocks, setting);
