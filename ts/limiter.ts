@@ -1,6 +1,6 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
 import { type Ask, Counter } from "./counter.js";
-import { kindOf, RateLimitError, warnOnce } from "./errors.js";
+import { kindOf, RateLimitError, shown, warnOnce } from "./errors.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
 import { native } from "./native.js";
 import { keyText, readCosts, readParts, takesOneCost } from "./options/amounts.js";
@@ -62,14 +62,16 @@ function readDecision(method: string, decision: Decision): Decision {
   return decision;
 }
 
-function notRun(decision: Decision): RateLimitError {
+function whyNotRun(decision: Decision): string {
   const [ofKey, inAll] = [native.MAX_WAITERS_OF_KEY, native.MAX_WAITERS].map((most) =>
     most.toLocaleString("en-US"),
   );
-  const message = turnedAway.has(decision)
-    ? `The line is full: in one process, ${ofKey} may wait for a key and ${inAll} for a store. Start fewer at once.`
-    : "The rate limit left no room in time.";
-  return Object.assign(new RateLimitError("ERR_RATE_LIMIT_REFUSED", message), { decision });
+  if (turnedAway.has(decision))
+    return `has a full line: in one process, ${ofKey} may wait for a key and ${inAll} for a store. Start fewer at once`;
+  if (decision.retryAfterMs === Number.POSITIVE_INFINITY)
+    return "can never have room, since the cost is above max";
+  const trouble = { outage: ", while Redis was down", overload: ", while Redis was overloaded" };
+  return `left no room in time${trouble[decision.source as keyof typeof trouble] ?? ""}`;
 }
 
 function readSignal(given: Given): AbortSignal {
@@ -149,7 +151,10 @@ export function publicLimiter(value: unknown): Limiter {
     async run(key, work, given) {
       callback(argument("work", work), "run(key, async () => { ... })");
       const decision = await wait(key, given);
-      if (!decision.allowed) throw notRun(decision);
+      if (!decision.allowed) {
+        const message = `The rate limit ${shown(name)} ${whyNotRun(decision)}.`;
+        throw Object.assign(new RateLimitError("ERR_RATE_LIMIT_REFUSED", message), { decision });
+      }
       try {
         return await work(decision);
       } finally {

@@ -9,7 +9,7 @@ const { Clock, Timers, Op: OpCode, Ticket, Limiter, KeyForm, KeyLength, HasParts
 const { Locking, Number: AskNumber, Span, IsLocal, Length: ASK } = native.Ask;
 const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
-const { Ticket: AnswerTicket, Kind, Source, Serial, Length: ANSWER } = native.Answer;
+const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
 const { Limit, Remaining, Reset, Wait, Refill, Ends, Length: ROW } = native.Row;
 const { Unchanged, Changed, Admitted, LineFull } = native.Kind;
 const { Acquire, Peek, Exchange } = Op;
@@ -123,7 +123,7 @@ class Wire {
     const start = this.#position;
     const row = start + ANSWER;
     const kind = this.answers[start + Kind];
-    this.#position = row;
+    this.#position = start + ((this.answers[start + Size] as number) | 0);
     if (kind === Unchanged || kind === Changed) return kind === Changed;
     const decision: Decision = {
       allowed: kind === Admitted,
@@ -135,7 +135,6 @@ class Wire {
     };
     // A lone tier's row is the decision's own.
     const firstTier = target.tierCount === 1 ? row : row + ROW;
-    this.#position = firstTier + target.tierCount * ROW;
     if (target.marks) decision.tiers = this.#tiers(firstTier, target.marks);
     if (target.tellsRefills) new Refills(decision, this.#column(firstTier + Refill));
     if (kind === Admitted && request.op !== Peek) {

@@ -78,6 +78,8 @@ pub enum Answer {
     Source,
     /// Counted from this process's first, so that it stays a small integer.
     Serial,
+    /// How many numbers it has, its rows included.
+    Size,
     Length,
 }
 
@@ -127,6 +129,7 @@ pub fn names() -> Names {
     Names { ops: of::<Op>(), lockings: of::<Locking>(), sources: of::<Source>() }
 }
 
+type RowFields = [f64; Row::Length as usize];
 type TierFields = [f64; AskTier::Length as usize];
 
 pub struct Reader<'a> {
@@ -279,10 +282,10 @@ impl<'a> Reader<'a> {
 pub struct Writer {
     /// Answers to the tickets of an earlier one are dropped.
     pub epoch: u32,
+    /// Those from `taken` to `end` are the answers. The rest is room for more.
     numbers: Vec<f64>,
-    /// Where each answer ends, so that none is handed over in part.
-    ends: std::collections::VecDeque<usize>,
     taken: usize,
+    end: usize,
 }
 
 #[inline]
@@ -291,7 +294,7 @@ fn number(whole: u64) -> f64 {
 }
 
 #[inline]
-fn row(figures: Figures) -> [f64; Row::Length as usize] {
+fn row(figures: Figures) -> RowFields {
     let mut row = [0.0; Row::Length as usize];
     row[Row::Limit as usize] = number(figures.limit);
     row[Row::Remaining as usize] = number(figures.remaining);
@@ -302,6 +305,16 @@ fn row(figures: Figures) -> [f64; Row::Length as usize] {
     row
 }
 
+/// The tightest figures, and then each tier's in the caller's order.
+#[inline(never)]
+fn put_tiers(rows: &mut [RowFields], places: &[usize], tiers: impl Iterator<Item = Figures>) {
+    let placed = tiers.zip(places).map(|(tier, place)| {
+        rows[1 + place] = row(tier);
+        tier
+    });
+    rows[0] = row(placed.reduce(Figures::tighter).unwrap_or_default());
+}
+
 impl Answers for Writer {
     #[inline]
     fn decided(&mut self, request: &Request, verdict: Verdict, mut tiers: impl Iterator<Item = Figures>) {
@@ -310,12 +323,14 @@ impl Answers for Writer {
             Some(Cause::LineFull) => Kind::LineFull,
             Some(_) => Kind::Refused,
         };
-        if self.start(request, kind, verdict.source) {
-            match &request.limiter.places[..] {
-                [_] => self.numbers.extend_from_slice(&row(tiers.next().unwrap_or_default())),
-                places => self.put_tiers(places, tiers),
+        match &request.limiter.places[..] {
+            [_] => {
+                let figures = tiers.next().unwrap_or_default();
+                self.append(request, kind, verdict.source, 1, |rows| rows[0] = row(figures));
             }
-            self.ends.push_back(self.numbers.len());
+            places => self.append(request, kind, verdict.source, 1 + places.len(), |rows| {
+                put_tiers(rows, places, tiers)
+            }),
         }
     }
 
@@ -325,39 +340,35 @@ impl Answers for Writer {
     }
 
     fn changed(&mut self, request: &Request, changed: bool) {
-        if self.start(request, if changed { Kind::Changed } else { Kind::Unchanged }, Source::Store) {
-            self.ends.push_back(self.numbers.len());
-        }
+        self.append(request, if changed { Kind::Changed } else { Kind::Unchanged }, Source::Store, 0, |_| ());
     }
 }
 
 impl Writer {
-    /// False if nobody waits for the answer any more.
-    #[inline]
-    fn start(&mut self, request: &Request, kind: Kind, source: Source) -> bool {
-        let mut answer = [0.0; Answer::Length as usize];
+    #[inline(always)]
+    fn append(
+        &mut self,
+        request: &Request,
+        kind: Kind,
+        source: Source,
+        rows: usize,
+        fill: impl FnOnce(&mut [RowFields]),
+    ) {
+        if !self.wants(request) {
+            return;
+        }
+        let (start, size) = (self.end, Answer::Length as usize + rows * Row::Length as usize);
+        self.end += size;
+        if self.numbers.len() < self.end {
+            self.numbers.resize(self.end, 0.0);
+        }
+        let (answer, rows) = self.numbers[start..start + size].split_at_mut(Answer::Length as usize);
         answer[Answer::Ticket as usize] = (request.ticket as u32).into();
         answer[Answer::Kind as usize] = (kind as u8).into();
         answer[Answer::Source as usize] = (source as u8).into();
         answer[Answer::Serial as usize] = number(request.serial - request.process);
-        let is_wanted = self.wants(request);
-        if is_wanted {
-            self.numbers.extend_from_slice(&answer);
-        }
-        is_wanted
-    }
-
-    /// The tightest figures, and then each tier's in the caller's order.
-    #[inline(never)]
-    fn put_tiers(&mut self, places: &[usize], tiers: impl Iterator<Item = Figures>) {
-        let start = self.numbers.len();
-        self.numbers.resize(start + Row::Length as usize * (1 + places.len()), 0.0);
-        let (rows, _) = self.numbers[start..].as_chunks_mut();
-        let placed = tiers.zip(places).map(|(tier, place)| {
-            rows[1 + place] = row(tier);
-            tier
-        });
-        rows[0] = row(placed.reduce(Figures::tighter).unwrap_or_default());
+        answer[Answer::Size as usize] = number(size as u64);
+        fill(rows.as_chunks_mut().0);
     }
 
     /// Drops every answer that is here or still to come.
@@ -368,27 +379,22 @@ impl Writer {
     /// Moves as many whole answers as fit into `out`, and returns how many numbers that is.
     #[inline]
     pub fn take(&mut self, out: &mut [f64]) -> usize {
-        if self.taken == 0
-            && let Some(out) = out.get_mut(..self.numbers.len())
-        {
-            out.copy_from_slice(&self.numbers);
-            self.numbers.clear();
-            self.ends.clear();
-            return out.len();
+        let (left, mut count) = (&self.numbers[self.taken..self.end], 0);
+        if left.len() <= out.len() {
+            (count, self.taken, self.end) = (left.len(), 0, 0);
+        } else {
+            let size_at = |start: usize| left[start + Answer::Size as usize] as usize;
+            while count + size_at(count) <= out.len() {
+                count += size_at(count);
+            }
+            self.taken += count;
         }
-        let whole = self.ends.partition_point(|end| end - self.taken <= out.len());
-        let Some(end) = self.ends.drain(..whole).next_back() else { return 0 };
-        let count = end - self.taken;
-        out[..count].copy_from_slice(&self.numbers[self.taken..end]);
-        self.taken = end;
-        if self.ends.is_empty() {
-            self.numbers.clear();
-            self.taken = 0;
-        }
+        out[..count].copy_from_slice(&left[..count]);
         count
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.ends.is_empty()
+        self.end == 0
     }
 }

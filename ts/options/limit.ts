@@ -34,6 +34,8 @@ export const LIMIT_HINTS: Readonly<Record<string, string>> = {
   timeWindow: 'window, with a unit: window: "1m"',
   limit: "max",
   points: "max",
+  concurrency: "concurrent",
+  maxConcurrent: "concurrent",
   keyPrefix: "name",
   identifier: "name",
   blockDuration: 'lockout, with a unit: lockout: "15m"',

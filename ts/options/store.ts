@@ -1,6 +1,7 @@
 // A store's options, checked once.
 
 import { types } from "node:util";
+import { report, shown } from "../errors.js";
 import { native } from "../native.js";
 import type { PasswordFunction } from "../password.js";
 import { argument, callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
@@ -143,6 +144,12 @@ export function readMemoryOptions(value: unknown): MemorySettings {
 export function readDrain(options: unknown): number {
   if (typeof options === "string" && /^\s*\d/.test(options))
     argument("options", options).refuse("it is not an object", 'Write close({ drain: "20s" })');
+  const [only, ...others] = Object.keys(options?.constructor === Object ? options : {});
+  if (only !== undefined && only !== "drain" && others.length === 0)
+    report(
+      "ERR_RATE_LIMIT_UNKNOWN_OPTION",
+      `close has no option ${shown(only)}, and went on without it. Use drain: "20s".`,
+    );
   const drain = argument("drain", (options as { drain?: unknown } | null | undefined)?.drain);
   return drain.or(0, (given) => duration(given, "0ms", "24d"));
 }
