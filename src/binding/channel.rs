@@ -1,9 +1,9 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
 use super::scanner::Clearing;
-use super::wire::{Asked, Flag, Head, Reader, Writer};
+use super::wire::{Flag, Head, Reader, Writer};
 use super::{bare, from_json};
-use crate::clock::{self, Micros, Millis};
+use crate::clock::{self, Millis};
 use crate::command::{Command, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
 use crate::key::{Name, Scope};
@@ -55,8 +55,25 @@ struct State {
     hash_keys: bool,
     holds_process: bool,
     key: Vec<u8>,
-    /// The time on JS's timers when it was last given, and on our clock then.
-    timers: (Micros, Micros),
+    clocks: Clocks,
+}
+
+/// JS reads its timers' clock for all but a plain check. Between two readings that clock runs like ours.
+#[derive(Default)]
+struct Clocks {
+    last_given: Now,
+}
+
+impl Clocks {
+    #[inline(always)]
+    fn read(&mut self, reader: &Reader) -> Now {
+        let (clock, timers) = reader.times();
+        let store = clock.map_or_else(clock::now, Millis::micros);
+        if let Some(timers) = timers {
+            self.last_given = Now { store, timers };
+        }
+        Now { store, timers: self.last_given.timers + store.saturating_sub(self.last_given.store) }
+    }
 }
 
 #[napi]
@@ -107,7 +124,7 @@ impl Channel {
             hash_keys,
             holds_process: false,
             key,
-            timers: Default::default(),
+            clocks: Clocks::default(),
         };
         Ok(Self(Rc::new(RefCell::new(Some(state)))))
     }
@@ -250,29 +267,23 @@ impl State {
         let cx = self.engine.context();
         let mut reader =
             Reader::new(&self.requests, &self.text, cx.answers.epoch, cx.process, self.hash_keys)?;
-        let (clock, timers) = reader.times();
-        // JS reads its timers' clock for all but a plain check. Between two readings it runs like ours.
-        let mut now = || {
-            let store = clock.map_or_else(clock::now, Millis::micros);
-            self.timers = timers.map_or(self.timers, |timers| (timers, store));
-            Now { store, timers: self.timers.0 + store.saturating_sub(self.timers.1) }
-        };
         let op = reader.op()?;
         if op == Op::Exchange {
-            self.engine.exchange(now());
+            self.engine.exchange(self.clocks.read(&reader));
             return Some(());
         }
-        let Asked { request, subject, number, timeout } =
-            reader.request(op, &mut self.limiters, &mut self.key)?;
+        let (request, subject) = reader.request(op, &mut self.limiters, &mut self.key)?;
+        let now = if op != Op::Acquire || self.engine.needs_time(request) {
+            self.clocks.read(&reader)
+        } else {
+            Now::default()
+        };
         match op {
-            Op::Wait => self.engine.wait(request, subject, number, timeout, now()),
-            Op::Leave => self.engine.leave(request.id, number),
-            Op::Confirm => self.engine.confirm(request.id, now()),
+            Op::Wait => self.engine.wait(request, subject, reader.number(), reader.timeout(), now),
+            Op::Leave => self.engine.leave(request.id, reader.number()),
+            Op::Confirm => self.engine.confirm(request.id, now),
             Op::Abandon => self.engine.abandon(request.id, request.hold),
-            _ => {
-                let now = if self.engine.needs_time(request) { now() } else { Now::default() };
-                self.engine.submit(request, subject, now);
-            }
+            _ => self.engine.submit(request, subject, now),
         }
         Some(())
     }
