@@ -13,7 +13,7 @@ const SECOND: Micros = Micros(1_000_000);
 
 fn world(processes: usize) -> World {
     let mut world = World::new(0, Topology::Single, processes, Micros(1000), Millis(250));
-    world.servers.skew = Millis(77_777);
+    world.oracle.skew = Millis(77_777);
     world.run_for(SECOND / 100);
     world
 }
@@ -54,7 +54,7 @@ fn counted(world: &mut World, process: usize, limiter: &Arc<Limiter>, max: u64) 
 fn a_busy_key_makes_few_calls_and_what_is_unused_goes_back_within_a_second() {
     let (mut world, leased) = (world(1), leasing("1d"));
     let (admitted, by_lease) = load(&mut world, &[(0, &leased)], 1 << 40, SECOND * 3);
-    assert!(by_lease * 100 > admitted * 99 && world.oracle.share_calls < 30, "{by_lease} of {admitted}");
+    assert!(by_lease * 100 > admitted * 99 && world.oracle.shares.calls < 30, "{by_lease} of {admitted}");
     assert!(counted(&mut world, 0, &leased, 1 << 40) > admitted);
     world.run_for(SECOND - SECOND / 25);
     assert_eq!(counted(&mut world, 0, &leased, 1 << 40), admitted);
@@ -68,7 +68,7 @@ fn a_rare_key_and_a_small_budget_take_the_ordinary_path() {
         world.ask(0, &leased, "rare", Command::Acquire(claims(1 << 40), OnRefusal::Lock));
         world.run_for(SECOND / 5);
     }
-    assert_eq!((load(&mut world, &[(0, &leased)], 30, SECOND), world.oracle.share_calls), ((80, 0), 0));
+    assert_eq!((load(&mut world, &[(0, &leased)], 30, SECOND), world.oracle.shares.calls), ((80, 0), 0));
 }
 
 #[test]
@@ -164,4 +164,62 @@ fn steady_keys_share_the_calls_that_renew_their_shares() {
     let (before, after) = (calls_after(SECOND), calls_after(SECOND * 2));
     // Each by itself, the 40 keys would make over 300.
     assert!(after - before <= 50, "{} calls", after - before);
+}
+
+/// The processes take turns to check one key, `count` times in all. It returns how many were refused.
+fn spread(world: &mut World, limiter: &Arc<Limiter>, max: u64, count: usize, gap: Micros) -> usize {
+    for n in 0..count {
+        world.ask(n % world.processes.len(), limiter, "key", Command::Acquire(claims(max), OnRefusal::Lock));
+        world.run_for(gap);
+    }
+    world.run_for(SECOND / 100);
+    world
+        .processes
+        .iter_mut()
+        .flat_map(|process| process.answers.drain(..))
+        .filter(|answer| !answer.yes)
+        .count()
+}
+
+#[test]
+fn sixteen_processes_admit_a_burst_that_is_well_within_the_budget() {
+    for label in ["1h", "1h+lock10m"] {
+        let mut world = world(16);
+        assert_eq!(spread(&mut world, &leasing(label), 1000, 600, Micros(500)), 0, "{label}");
+        world.finish();
+    }
+}
+
+#[test]
+fn sixteen_processes_refuse_almost_none_of_a_steady_rate_under_the_limit() {
+    let refused = spread(&mut world(16), &leasing("1s"), 200, 3200, SECOND / 160);
+    assert!(refused * 200 < 3200, "{refused} of 3200");
+}
+
+#[test]
+fn a_first_share_is_an_eighth_of_what_is_left_at_most() {
+    for left in [20, 60] {
+        let (mut world, leased) = (world(1), leasing("1d"));
+        let spend = [Claim { cost: 1000 - left - 10, max: 1000 }][..].into();
+        let plain = limiter(Policy::from_label("1d").unwrap(), OnStoreError::Deny);
+        world.ask(0, &plain, "key", Command::Acquire(spend, OnRefusal::Lock));
+        assert_eq!(spread(&mut world, &leased, 1000, 10, SECOND / 200), 0);
+        let share = counted(&mut world, 0, &leased, 1000) - (1000 - left);
+        assert!(share <= left.div_ceil(8), "{share} of {left}");
+    }
+}
+
+#[test]
+fn a_large_cost_is_not_refused_for_its_own_process_s_share() {
+    let (mut world, leased) = (world(1), leasing("1d"));
+    assert_eq!(spread(&mut world, &leased, 1000, 20, SECOND / 200), 0);
+    assert!(counted(&mut world, 0, &leased, 1000) > 25, "it holds a share");
+    world.ask(
+        0,
+        &leased,
+        "key",
+        Command::Acquire([Claim { cost: 975, max: 1000 }][..].into(), OnRefusal::Lock),
+    );
+    world.finish();
+    assert!(world.processes[0].answers.pop().unwrap().yes);
 }

@@ -5,6 +5,7 @@
 
 mod leases;
 mod oracle;
+mod process;
 mod random;
 mod scenarios;
 mod servers;

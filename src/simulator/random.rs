@@ -1,5 +1,6 @@
 //! Traffic and faults, drawn from a seed.
 
+use super::process::receipt;
 use super::servers::{Health, RANGES, SERVERS};
 use super::world::World;
 use crate::clock::{Micros, Millis};
@@ -37,8 +38,9 @@ struct Run {
     resets: [u64; PROCESSES],
     /// For each ticket, how many resets its process had asked for.
     resets_before: Vec<u64>,
+    clients: Vec<String>,
     /// Each process's renewals and releases, with when they are due.
-    later: [Vec<(Micros, Request)>; PROCESSES],
+    later: [Vec<(Micros, Request, Option<usize>)>; PROCESSES],
 }
 
 impl Run {
@@ -49,7 +51,7 @@ impl Run {
         let (distance, timeout) =
             [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][seed as usize / 3 % 5];
         let mut world = World::new(seed, topology, PROCESSES, Micros(distance), Millis(timeout));
-        world.servers.skew = Millis(world.rng.u64(..3000));
+        world.oracle.skew = Millis(world.rng.u64(..3000));
         let limiters = [
             ("2s", OnStoreError::Local),
             ("1m", OnStoreError::Allow),
@@ -64,13 +66,22 @@ impl Run {
             policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
             limiter(policy, on_error)
         });
-        let limiters = limiters.into_iter().chain(["700ms", "3s+1m+manual"].map(leasing)).collect();
-        Self { world, limiters, resets: [0; PROCESSES], resets_before: Vec::new(), later: Default::default() }
+        let limiters =
+            limiters.into_iter().chain(["700ms", "3s+1m+manual", "2s+lock1s"].map(leasing)).collect();
+        Self {
+            world,
+            limiters,
+            resets: [0; PROCESSES],
+            resets_before: Vec::new(),
+            clients: Vec::new(),
+            later: Default::default(),
+        }
     }
 
-    fn ask(&mut self, process: usize, client: &str, request: Request) {
+    fn ask(&mut self, process: usize, client: &str, request: Request, settles: Option<usize>) {
         self.resets_before.push(self.resets[process]);
-        self.world.ask_as(process, client, request);
+        self.clients.push(client.into());
+        self.world.ask_as(process, client, request, settles);
     }
 
     fn draw_command(&mut self, process: usize, clients: u64) {
@@ -87,7 +98,7 @@ impl Run {
             .map(|tier| Claim {
                 cost,
                 max: if limiter.leases {
-                    tier.window.0 / 8
+                    tier.window.0 / if policy.lockout > Some(Millis::ZERO) { 32 } else { 8 }
                 } else if tier.is_whole_rate() {
                     8
                 } else {
@@ -111,23 +122,23 @@ impl Run {
         if policy.tiers[0].is_concurrent() && matches!(request.command, Command::Acquire(..)) {
             request.hold = rng.u64(1..);
         }
-        if policy.tiers.last().unwrap().per.is_some() && !request.command.claims().is_empty() {
+        if policy.tiers.last().unwrap().per.is_some() && (!request.command.claims().is_empty() || rng.bool())
+        {
             request.parts = Some(
                 [None, Some(Part { id: limiter.scope.identify_part(id, 1, &user), text: user[..].into() })]
                     .into(),
             );
         }
-        self.ask(process, &client, request);
+        self.ask(process, &client, request, None);
     }
 
     /// Settles some admissions, and renews each hold or releases it, as JS would.
     fn follow_up(&mut self, process: usize) {
         let now = self.world.now;
         for answer in std::mem::take(&mut self.world.processes[process].answers) {
-            let (request, rng) = (&answer.request, &mut self.world.rng);
+            let (request, rng) = (&self.world.oracle.records[answer.ticket].request, &mut self.world.rng);
             let is_admission = answer.yes && matches!(request.command, Command::Acquire(..));
             let (delay, command) = match request.command {
-                _ if request.client.is_empty() => continue,
                 Command::Release if !answer.yes => (250_000, Command::Release),
                 Command::Acquire(..) | Command::Renew
                     if request.hold != 0 && (is_admission || request.command == Command::Renew) =>
@@ -135,7 +146,7 @@ impl Run {
                     (rng.u64(..500_000), if rng.bool() { Command::Renew } else { Command::Release })
                 }
                 _ if is_admission && rng.u8(..8) == 0 => {
-                    let receipt = answer.receipt(self.resets_before[request.ticket as usize]);
+                    let receipt = receipt(request, &answer, self.resets_before[answer.ticket]);
                     let cost = rng.choice([0, 0, 12]).unwrap();
                     let claims =
                         request.command.claims().iter().map(|claim| Claim { cost, ..*claim }).collect();
@@ -143,10 +154,16 @@ impl Run {
                 }
                 _ => continue,
             };
-            self.later[process].push((now + Micros(delay), Request { command, ..answer.request }));
+            self.later[process].push((
+                now + Micros(delay),
+                Request { command, ..request.clone() },
+                Some(answer.ticket),
+            ));
         }
-        for (_, request) in self.later[process].extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
-            self.ask(process, str::from_utf8(&request.client.clone()[1..]).unwrap(), request);
+        for (_, request, settles) in
+            self.later[process].extract_if(.., |(due, ..)| *due <= now).collect::<Vec<_>>()
+        {
+            self.ask(process, &self.clients[request.ticket as usize].clone(), request, settles);
         }
     }
 
@@ -216,7 +233,7 @@ fn inject(world: &mut World, server: usize, fault: Fault) {
         }
         Fault::Restart => {
             (state.has_script, world.servers.counters) = (false, Memory::new(100_000));
-            world.oracle.wiped(world.now);
+            world.oracle.wiped();
             world.cut(server, false);
         }
         Fault::FailOver { to } => {
@@ -264,6 +281,9 @@ fn the_invariants_hold_under_random_faults() {
     let wanted = setting("SIM_COMMANDS").unwrap_or(if first.is_some() { 1 } else { 500_000 });
     let (mut seeds, mut commands) = (0, 0);
     while commands < wanted {
+        if std::env::var("SURVEY").is_ok() {
+            println!("SEED {}", first.unwrap_or(0) + seeds);
+        } // SURVEY
         commands += simulate((first.unwrap_or(0) + seeds) as u64);
         seeds += 1;
     }

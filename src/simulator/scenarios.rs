@@ -1,9 +1,10 @@
 //! Loads and delays that are set up by hand. The invariants are checked in these too.
 
+use super::process::receipt;
 use super::servers::Health;
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Request, Settlement};
 use crate::engine::Source;
 use crate::policy::{Claim, Policy};
 use crate::store::redis::settings::Topology;
@@ -63,7 +64,7 @@ fn a_waiter_who_leaves_a_round_trip_early_is_judged_by_redis_and_admitted() {
     let (newcomer, waiter) = (ask(&mut world, OnRefusal::Nothing), ask(&mut world, OnRefusal::SleepAgain));
     world.finish();
     assert_eq!((source(&world, newcomer), source(&world, waiter)), (Source::Cache, Source::Store));
-    assert!(world.oracle.records[waiter].admitted.is_some());
+    assert_eq!(world.oracle.records[waiter].admitted, Some(true));
 }
 
 #[test]
@@ -154,7 +155,7 @@ fn scripts_are_loaded_again_even_if_no_check_has_time_for_a_second_trip() {
         source(&world, ticket)
     });
     assert_eq!(sources, [Source::Outage, Source::Store, Source::Store]);
-    assert!(world.processes[0].knows_of_lateness);
+    assert_eq!(world.processes[0].late_reports, 1);
 }
 
 #[test]
@@ -286,4 +287,38 @@ fn a_first_check_is_counted_or_an_outage_is_reported_at_any_distance() {
             assert!(is_told, "{topology:?}, {distance} ms away");
         }
     }
+}
+
+#[test]
+fn lateness_is_reported_again_after_a_minute() {
+    let (mut world, locking) = (joined(Topology::Cluster, ms(10), 250), limiter_of("1m+lock1m"));
+    world.servers.ranges.iter_mut().for_each(|range| range.1 = Some(3));
+    for n in 0..70 {
+        check(&mut world, &locking, n, 1);
+        world.run_for(ms(1000));
+    }
+    assert_eq!((world.processes[0].late_reports, world.outages), (2, 0));
+}
+
+#[test]
+fn a_block_a_settlement_and_a_release_reach_redis_behind_a_flood_of_checks() {
+    let (mut world, limiter) = (joined(Topology::Single, ms(350), 500), limiter_of("1d+concurrent+manual"));
+    let claims = |cost| [Claim { cost, max: 100_000 }, Claim { cost: 1, max: 1 }][..].into();
+    let id = limiter.scope.identify(crate::key::Subject::Text(b"key"));
+    let request = |command, hold| Request { hold, ..Request::new(0, limiter.clone(), id, command) };
+    let first = request(Command::Acquire(claims(1), OnRefusal::Lock), 1);
+    let admission = world.ask_as(0, "key", first.clone(), None);
+    world.run_for(ms(1000));
+    let receipt = receipt(&first, &world.processes[0].answers[0], 0);
+    for hold in 2..8002 {
+        world.ask_as(0, "key", request(Command::Acquire(claims(1), OnRefusal::Lock), hold), None);
+    }
+    let changes = [
+        (Command::Block { span: Millis(60_000), claims: claims(1) }, None),
+        (Command::Settle(Box::new(Settlement { receipt, claims: claims(500) })), Some(admission)),
+        (Command::Release, None),
+    ];
+    let changes = changes.map(|(command, settles)| world.ask_as(0, "key", request(command, 1), settles));
+    world.finish();
+    assert_eq!(changes.map(|ticket| world.oracle.records[ticket].admitted.is_some()), [true; 3]);
 }

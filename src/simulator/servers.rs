@@ -4,7 +4,8 @@
 
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
-use crate::command::Request;
+use crate::command::{Reply, Request};
+use crate::decision::Reading;
 use crate::store::LocalStore;
 use crate::store::memory::Memory;
 use crate::store::redis::discovery::{self, Map, SLOTS};
@@ -62,8 +63,6 @@ pub struct Servers {
     pub ranges: [(usize, Option<usize>); RANGES],
     /// The primary that the first sentinel goes on naming.
     pub stale_sentinel: Option<usize>,
-    /// How far Redis's clock is ahead.
-    pub skew: Millis,
     pub counters: Memory,
 }
 
@@ -85,7 +84,6 @@ impl Servers {
             each: Default::default(),
             ranges,
             stale_sentinel: None,
-            skew: Millis::ZERO,
             counters: Memory::new(100_000),
         }
     }
@@ -124,6 +122,17 @@ impl Servers {
                 .run(request, time, &mut |reply| verdict = Verdict::Done(reply.map(|&lent| lent.clone())));
         }
         verdict
+    }
+
+    /// Runs a peek, whatever the servers' health.
+    pub fn read(&mut self, peek: &Request, time: Millis) -> Reading {
+        let mut found = None;
+        self.counters.run(peek, time, &mut |reply| {
+            if let Reply::Peek { reading, .. } = reply {
+                found = Some(reading.clone());
+            }
+        });
+        found.expect("it is a peek")
     }
 
     fn redirect(&self, server: usize, call: &Call) -> Option<Verdict> {

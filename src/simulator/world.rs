@@ -1,21 +1,19 @@
 //! The virtual clock, the network, and the processes that run the product.
 
-use super::oracle::{Answer, Oracle};
+use super::oracle::Oracle;
+use super::process::{Process, Seen, Tap};
 use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, number};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, Request};
 use crate::engine::leases::SWEEP_EVERY;
-use crate::engine::{Engine, Source};
-use crate::key::{Client, Id, Subject};
-use crate::stats::Traffic;
-use crate::store::memory::Memory;
+use crate::key::{Client, Subject};
+use crate::store::Event;
 use crate::store::redis::discovery::Survey;
-use crate::store::redis::dispatcher::{Dispatcher, Input, LinkId, MAX_EVENTS, Transmit};
+use crate::store::redis::dispatcher::{Input, LinkId, MAX_EVENTS, Transmit};
 use crate::store::redis::fault::{Cause, Fault};
 use crate::store::redis::job::{Response, Verdict};
 use crate::store::redis::settings::{Endpoint, Settings, Topology};
-use crate::store::{Event, Finished, Store};
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,51 +25,6 @@ const EXCUSED_FOR: Micros = Micros(2_000_000);
 const TIMER_SLOP: Micros = Micros(1000);
 const EVENTS_PRINTED: usize = 300;
 
-/// The Redis store, with the world as its driver.
-/// The flag says that the dispatcher has been given something since it was last polled.
-struct Simulated(Rc<RefCell<Dispatcher>>, Rc<Cell<bool>>);
-
-impl Store for Simulated {
-    fn client(&self, _: Id, subject: Subject) -> Client {
-        subject.client(false)
-    }
-
-    fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
-        self.0.borrow_mut().submit(Box::new(request.clone()));
-        self.1.set(true);
-    }
-
-    fn has_news(&self) -> bool {
-        false
-    }
-
-    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
-        let mut finished = Vec::new();
-        self.0.borrow_mut().take_output(&mut finished, events);
-        finished.iter().for_each(|outcome| finish(outcome.lend()));
-    }
-
-    fn traffic(&self) -> Traffic {
-        self.0.borrow().traffic()
-    }
-}
-
-pub struct Process {
-    engine: Engine<Vec<Answer>>,
-    pub dispatcher: Rc<RefCell<Dispatcher>>,
-    submitted: Rc<Cell<bool>>,
-    timer: Option<Micros>,
-    pub stalled_until: Micros,
-    /// In all. A process that is stalled learns of a fault that much later.
-    stalled_for: Micros,
-    /// How many outages it has been told of, and not of their end.
-    open_outages: usize,
-    /// It has been told that checks run out of time. A run ends before that would be said again.
-    pub knows_of_lateness: bool,
-    /// Taken by whoever makes the traffic.
-    pub answers: Vec<Answer>,
-}
-
 struct Link {
     server: usize,
     /// Nothing passes it, either way.
@@ -82,8 +35,9 @@ struct Link {
 }
 
 enum Step {
-    Run(LinkId, usize, Vec<Call>, bool),
-    Deliver(Input, Vec<u64>),
+    Run(LinkId, usize, Vec<Call>, bool, Micros),
+    /// A reply comes with its jobs, and with when they were sent.
+    Deliver(Input, Vec<u64>, Micros),
     Answer(Vec<Endpoint>),
 }
 
@@ -98,6 +52,7 @@ pub struct World {
     pub servers: Servers,
     pub processes: Vec<Process>,
     pub oracle: Oracle,
+    tap: Rc<RefCell<Tap>>,
     pub outages: usize,
     /// Until when each server may be reported down.
     excused: [Micros; SERVERS],
@@ -119,36 +74,18 @@ impl World {
         let mut settings = Settings::new(serde_json::from_value(options).unwrap(), None).unwrap();
         settings.topology = topology.clone();
         let settings = Arc::new(settings);
-        let process = |_| {
-            let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), START)));
-            let submitted = Rc::new(Cell::new(false));
-            let engine = Engine::new(
-                Box::new(Simulated(dispatcher.clone(), submitted.clone())),
-                Some(Box::new(Memory::new(100_000))),
-                Vec::new(),
-            );
-            Process {
-                engine,
-                dispatcher,
-                submitted,
-                timer: Some(START),
-                stalled_until: START,
-                stalled_for: Micros::ZERO,
-                open_outages: 0,
-                knows_of_lateness: false,
-                answers: Vec::new(),
-            }
-        };
+        let tap = Rc::default();
         Self {
             seed,
             rng: fastrand::Rng::with_seed(seed),
             now: START,
-            processes: (0..processes).map(process).collect(),
+            processes: (0..processes).map(|_| Process::new(&settings, &tap, START)).collect(),
+            tap,
+            oracle: Oracle::new(processes, settings.timing.timeout, START),
             settings,
             distance,
             nanos_per_weight: 1000,
             servers: Servers::new(topology),
-            oracle: Oracle::default(),
             outages: 0,
             excused: [Micros::ZERO; SERVERS],
             links: BTreeMap::new(),
@@ -166,28 +103,62 @@ impl World {
     /// It leaves with the next `run_for`. Returns its ticket.
     pub fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) -> usize {
         let id = limiter.scope.identify(Subject::Text(client.as_bytes()));
-        self.ask_as(process, client, Request::new(0, limiter.clone(), id, command))
+        self.ask_as(process, client, Request::new(0, limiter.clone(), id, command), None)
     }
 
-    pub fn ask_as(&mut self, index: usize, client: &str, request: Request) -> usize {
+    /// A settlement names the admission that it `settles`.
+    pub fn ask_as(&mut self, index: usize, client: &str, request: Request, settles: Option<usize>) -> usize {
         let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
         let mut request = Request { client: Client::new(), ticket: ticket as u64, ..request };
-        self.oracle.asked(index, &request, self.now, self.now + self.settings.timing.timeout);
+        self.oracle.asked(index, &request, settles);
         let process = &mut self.processes[index];
         process.dispatcher.borrow_mut().advance(self.now);
         process.engine.submit(&mut request, subject, self.now);
         process.timer = Some(self.now);
         // What is answered within the call is judged at that time, even if the process stalls next.
-        self.judge_answers(index);
+        self.judge(index);
         ticket
     }
 
-    fn judge_answers(&mut self, index: usize) {
-        let process = &mut self.processes[index];
-        for answer in process.engine.answers().drain(..) {
-            self.oracle.answered(&answer, self.now, self.servers.skew);
-            process.answers.push(answer);
+    /// Shows the oracle what a process has just done. True if it has submitted a job.
+    fn judge(&mut self, index: usize) -> bool {
+        let events = std::mem::take(self.processes[index].engine.events());
+        self.oracle.told(index, &events);
+        events.into_iter().for_each(|event| self.judge_event(index, event));
+        let (seen, mut has_submitted) = (std::mem::take(&mut self.tap.borrow_mut().seen), false);
+        for seen in seen {
+            match seen {
+                Seen::Submitted(request) => {
+                    has_submitted = true;
+                    self.oracle.submitted(index, request);
+                }
+                Seen::Finished(job, outcome, at) => self.oracle.finished(job, outcome, at),
+                Seen::Answered(answer) => {
+                    self.oracle.answered(&answer);
+                    self.processes[index].answers.push(answer);
+                }
+            }
         }
+        has_submitted
+    }
+
+    fn judge_event(&mut self, index: usize, event: Event) {
+        self.note(format!("process {index}: {event:?}"));
+        self.processes[index].late_reports += usize::from(matches!(event, Event::Late { .. }));
+        if let Event::Down(fault) = event {
+            self.outages += 1;
+            let stalled_for = self.processes[index].stalled_for;
+            let server = number(&Endpoint::parse(&fault.server).unwrap().address);
+            let is_excused = |until: &Micros| self.now <= *until + stalled_for || self.is_unwell(server);
+            assert!(
+                self.excused.get(server).is_some_and(is_excused),
+                "invariant 4: {fault:?} of a healthy server"
+            );
+        }
+    }
+
+    fn set_clock(&mut self, now: Micros) {
+        (self.now, self.oracle.now) = (now, now);
     }
 
     pub fn run_for(&mut self, span: Micros) {
@@ -202,7 +173,7 @@ impl World {
             match (timer, step) {
                 (_, Some(at)) if at <= end && timer.is_none_or(|timer| at < timer.0) => {
                     let ((_, serial), (process, step)) = self.agenda.pop_first().unwrap();
-                    self.now = at;
+                    self.set_clock(at);
                     match (&step, self.processes[process].stalled_until) {
                         // It keeps its serial, so that what arrives just as the stall ends cannot overtake it.
                         (Step::Deliver(..), awake) if at < awake => {
@@ -212,21 +183,23 @@ impl World {
                     }
                 }
                 (Some((at, process)), _) if at <= end => {
-                    self.now = at;
+                    self.set_clock(at);
                     self.drive(process, None);
                 }
                 _ => break,
             }
         }
-        self.now = end;
+        self.set_clock(end);
         (0..SERVERS).for_each(|server| _ = self.is_unwell(server).then(|| self.excuse(server)));
-        self.oracle.none_is_overdue(end);
+        self.oracle.none_is_overdue();
     }
 
     /// Runs until all is answered, and asserts that the stores then fall idle.
     pub fn finish(&mut self) {
         self.run_for(self.settings.timing.timeout + EXCUSED_FOR * 2);
-        assert!(self.oracle.none_is_overdue(self.now));
+        assert!(self.oracle.none_is_overdue());
+        let time = self.now.millis() + self.oracle.skew;
+        self.oracle.balance(|peek| self.servers.read(peek, time));
         for process in &self.processes {
             let dispatcher = process.dispatcher.borrow();
             assert_eq!(
@@ -264,7 +237,11 @@ impl World {
         for (process, id) in cut.map(|(key, link)| (link.silent = true, *key).1).collect::<Vec<_>>() {
             if !silently {
                 let closed = Input::Closed(id, self.fault(Cause::Dropped, server));
-                self.schedule(self.now + self.distance / 2, process, Step::Deliver(closed, Vec::new()));
+                self.schedule(
+                    self.now + self.distance / 2,
+                    process,
+                    Step::Deliver(closed, Vec::new(), self.now),
+                );
             }
         }
     }
@@ -280,23 +257,34 @@ impl World {
 
     fn step(&mut self, process: usize, step: Step) {
         match step {
-            Step::Run(id, server, calls, with_source) => self.run(process, id, server, &calls, with_source),
+            Step::Run(id, server, calls, with_source, sent_at) => {
+                self.run(process, id, server, &calls, with_source, sent_at)
+            }
             Step::Answer(sources) => self.answer_lookup(process, &sources),
-            Step::Deliver(Input::Replied(id, _), _)
+            Step::Deliver(Input::Replied(id, _), ..)
                 if self.links.get(&(process, id)).is_none_or(|link| link.silent) => {}
-            Step::Deliver(input, tickets) => {
+            Step::Deliver(input, tickets, sent_at) => {
                 if let Input::Replied(_, response) = &input {
+                    self.oracle.measured(process, self.now - sent_at);
                     tickets
                         .iter()
                         .zip(&response.verdicts)
-                        .for_each(|(ticket, verdict)| self.oracle.replied(*ticket, verdict));
+                        .for_each(|(ticket, verdict)| self.oracle.replied(*ticket as usize, verdict));
                 }
                 self.drive(process, Some(input));
             }
         }
     }
 
-    fn run(&mut self, process: usize, id: LinkId, server: usize, calls: &[Call], with_source: bool) {
+    fn run(
+        &mut self,
+        process: usize,
+        id: LinkId,
+        server: usize,
+        calls: &[Call],
+        with_source: bool,
+        sent_at: Micros,
+    ) {
         let state = &mut self.servers.each[server];
         if matches!(state.health, Health::Stopped | Health::BlackHole) {
             return self.cut(server, true);
@@ -304,13 +292,13 @@ impl World {
         state.has_script |= with_source;
         let work = calls.iter().map(|call| call.weight).sum::<u64>() + 4;
         state.busy_until = state.busy_until.max(self.now) + Micros(work * self.nanos_per_weight / 1000);
-        let (done, time) = (state.busy_until + state.delay, self.now.millis() + self.servers.skew);
+        let (done, time) = (state.busy_until + state.delay, self.now.millis() + self.oracle.skew);
         let mut response =
             Response { time: self.servers.each[server].has_script.then_some(time), ..Response::default() };
         for call in calls {
             let verdict = self.servers.run(server, call, time);
             match &verdict {
-                Verdict::Done(reply) => self.oracle.ran(&call.request, reply, time, self.now),
+                Verdict::Done(reply) => self.oracle.ran(call.request.ticket as usize, reply),
                 Verdict::Failed => {
                     (response.server_fault, _) =
                         (Some(self.fault(Cause::Refused, server)), self.excuse(server))
@@ -322,7 +310,7 @@ impl World {
         let Some(link) = self.links.get_mut(&(process, id)) else { return };
         link.arrivals[1] = link.arrivals[1].max(done + self.distance / 2);
         let (at, tickets) = (link.arrivals[1], calls.iter().map(|call| call.request.ticket).collect());
-        self.schedule(at, process, Step::Deliver(Input::Replied(id, response), tickets));
+        self.schedule(at, process, Step::Deliver(Input::Replied(id, response), tickets, sent_at));
     }
 
     fn answer_lookup(&mut self, process: usize, sources: &[Endpoint]) {
@@ -345,7 +333,7 @@ impl World {
         self.schedule(
             self.now + self.distance / 2 + wait,
             process,
-            Step::Deliver(Input::LookedUp(Survey(answers)), Vec::new()),
+            Step::Deliver(Input::LookedUp(Survey(answers)), Vec::new(), self.now),
         );
     }
 
@@ -364,39 +352,14 @@ impl World {
         let process = &mut self.processes[index];
         // Real timers are up to a millisecond late.
         process.timer = deadline.map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
-        process.submitted.set(false);
         process.engine.exchange(self.now);
         let sweep = process.engine.has_leases().then(|| self.now + SWEEP_EVERY);
-        process.timer =
-            [process.timer, sweep, process.submitted.get().then_some(self.now)].into_iter().flatten().min();
+        process.timer = [process.timer, sweep].into_iter().flatten().min();
         let is_bounded =
             queued <= process.engine.pending() + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
         assert!(is_bounded && process.engine.is_bounded(), "invariant 5: {queued} queued for {nodes} nodes");
-        let events = std::mem::take(process.engine.events());
-        let count = |wanted: fn(&Event) -> bool| events.iter().filter(|event| wanted(event)).count();
-        process.open_outages += count(|event| matches!(event, Event::Down(_)));
-        process.knows_of_lateness |= count(|event| matches!(event, Event::Late { .. })) > 0;
-        assert!(
-            process.open_outages > 0
-                || process.knows_of_lateness
-                || process.engine.answers().iter().all(|answer| answer.source != Some(Source::Outage)),
-            "invariant 9: a check follows onStoreError untold"
-        );
-        process.open_outages -= count(|event| matches!(event, Event::Up { .. }));
-        self.judge_answers(index);
-        for event in events {
-            self.note(format!("process {index}: {event:?}"));
-            if let Event::Down(fault) = event {
-                self.outages += 1;
-                let stalled_for = self.processes[index].stalled_for;
-                let server = number(&Endpoint::parse(&fault.server).unwrap().address);
-                assert!(
-                    self.excused
-                        .get(server)
-                        .is_some_and(|until| self.now <= *until + stalled_for || self.is_unwell(server)),
-                    "invariant 4: {fault:?} of a healthy server"
-                );
-            }
+        if self.judge(index) {
+            self.processes[index].timer = Some(self.now);
         }
     }
 
@@ -420,11 +383,11 @@ impl World {
                     Health::BlackHole if self.rng.bool() => return,
                     _ => Input::Opened(id),
                 };
-                self.schedule(self.now + self.distance, process, Step::Deliver(input, Vec::new()));
+                self.schedule(self.now + self.distance, process, Step::Deliver(input, Vec::new(), self.now));
             }
             Transmit::Send(id, batch, jobs) => {
                 let calls: Vec<Call> = batch.jobs.iter().map(|&id| (&jobs.pending[id]).into()).collect();
-                calls.iter().for_each(|call| self.oracle.sent(call.request.ticket));
+                calls.iter().for_each(|call| self.oracle.sent(call.request.ticket as usize));
                 let first = calls.first().map(|call| call.request.ticket);
                 self.note(format!("process {process} sends {} on {id:?}, from {first:?}", batch.jobs.len()));
                 let link = self.links.get_mut(&(process, id)).unwrap();
@@ -437,7 +400,7 @@ impl World {
                     || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
                 match link.silent {
                     true => self.excuse(server),
-                    false => self.schedule(at, process, Step::Run(id, server, calls, with_source)),
+                    false => self.schedule(at, process, Step::Run(id, server, calls, with_source, self.now)),
                 }
             }
         }

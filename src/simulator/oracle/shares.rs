@@ -1,0 +1,162 @@
+//! Follows each unit of a share, from the server that charged it to the check that used it, or back.
+
+use super::ledger::Counter;
+use super::{Answer, Oracle, Run, SECOND};
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Request};
+use crate::key::Id;
+use crate::store::Failure;
+use std::collections::{BTreeMap, HashMap};
+
+/// A share is at most this fraction of what was left.
+const FRACTION: u64 = 8;
+
+/// One process's shares of one key in one window.
+#[derive(Debug, Default)]
+struct Account {
+    /// What the process has been given, and has neither used nor sent back.
+    held: u64,
+    /// What Redis counts for it, and no check has used. A lost reply or return leaves this above `held`.
+    unused: u64,
+    /// When it last asked for a share that it got.
+    asked_at: Micros,
+    /// The key was reset, so the process need not give back what it holds.
+    is_void: bool,
+}
+
+#[derive(Default)]
+pub struct Shares {
+    /// By key, then by process and by when each tier's window ends.
+    accounts: HashMap<Id, BTreeMap<(usize, Vec<Millis>), Account>>,
+    /// By key: from when to when a block must stop every lease.
+    blocks: HashMap<Id, (Micros, Micros)>,
+    /// How many shares were asked for or given back.
+    pub calls: usize,
+}
+
+fn window_ends(request: &Request, at: Millis) -> Vec<Millis> {
+    request.policy().tiers.iter().map(|tier| tier.window * (at.bucket(tier.window) + 1)).collect()
+}
+
+/// The windows that a return is for, and its units.
+fn returned(request: &Request) -> Option<(Vec<Millis>, u64)> {
+    let Command::Settle(settlement) = &request.command else { return None };
+    let charges = &settlement.receipt.charges;
+    Some((charges.iter().map(|charge| charge.ends).collect(), charges[0].units))
+}
+
+impl Shares {
+    fn account(&mut self, key: Id, process: usize, ends: Vec<Millis>) -> &mut Account {
+        self.accounts.entry(key).or_default().entry((process, ends)).or_default()
+    }
+
+    pub fn block(&mut self, key: Id, now: Micros, span: Millis) {
+        self.blocks.insert(key, (now + SECOND, now + span.micros()));
+    }
+
+    pub fn reset(&mut self, key: Id) {
+        self.blocks.remove(&key);
+        for account in self.accounts.get_mut(&key).into_iter().flat_map(BTreeMap::values_mut) {
+            (account.unused, account.is_void) = (0, true);
+        }
+    }
+
+    pub fn wipe(&mut self) {
+        self.blocks.clear();
+        self.accounts.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.reset(key));
+    }
+
+    /// Whether a refused check would fit, but for units of shares that are under a second old.
+    pub(super) fn explain(&self, check: &Request, run: &Run, now: Micros) -> bool {
+        let Some(accounts) = self.accounts.get(&check.id) else { return false };
+        let (ends, claims) = (window_ends(check, run.at), check.command.claims());
+        let excesses =
+            || run.meters.iter().zip(claims).map(|(meter, claim)| meter.excess(claim.cost, run.at));
+        let unused = |place: usize| {
+            let live = accounts
+                .iter()
+                .filter(|(of, account)| of.1[place] == ends[place] && now < account.asked_at + SECOND);
+            live.map(|(_, account)| account.unused.min(account.held)).sum::<u64>()
+        };
+        excesses().any(|excess| excess > 0)
+            && excesses().enumerate().all(|(place, excess)| excess <= unused(place))
+    }
+
+    pub fn require_none_held(&self, now: Millis) {
+        for (key, accounts) in &self.accounts {
+            for ((process, ends), account) in accounts {
+                let is_settled = account.held == 0 || account.is_void || ends.iter().all(|end| *end <= now);
+                require!(12, is_settled, "process {process} keeps {account:?} of {key:x}");
+            }
+        }
+    }
+}
+
+impl Oracle {
+    pub(super) fn share_job_submitted(&mut self, job: usize) {
+        let (process, request) = (self.jobs[job].process, &self.jobs[job].request);
+        self.shares.calls += 1;
+        if let Some((ends, units)) = returned(request) {
+            let account = self.shares.account(request.id, process, ends);
+            require!(3, units <= account.held, "job {job} gives back {units} of {account:?}");
+            account.held = account.held.saturating_sub(units);
+        }
+    }
+
+    /// A server is about to charge a share.
+    pub(super) fn share_taken(&mut self, job: usize, units: u64) {
+        let (at, process, request) = (self.time(), self.jobs[job].process, &self.jobs[job].request);
+        let left =
+            Counter::all(request).filter_map(|counter| Some(self.books.ledger.get(counter)?.remaining(at)));
+        let (left, account) =
+            (left.min().unwrap(), self.shares.account(request.id, process, window_ends(request, at)));
+        require!(
+            8,
+            units <= (left + account.held) / FRACTION,
+            "job {job} takes a share of {units} with {left} left"
+        );
+        account.unused += units;
+    }
+
+    pub(super) fn share_returned(&mut self, job: usize) {
+        let (process, request) = (self.jobs[job].process, &self.jobs[job].request);
+        let (ends, units) = returned(request).expect("it is a settlement");
+        let account = self.shares.account(request.id, process, ends);
+        account.unused = account.unused.saturating_sub(units);
+    }
+
+    pub(super) fn share_job_finished(&mut self, number: usize) {
+        let job = &self.jobs[number];
+        match (&job.request.command, job.outcome, &job.run) {
+            (Command::Acquire(claims, _), Some(Ok(())), Some(run)) if run.yes => {
+                let account =
+                    self.shares.account(job.request.id, job.process, window_ends(&job.request, run.at));
+                (account.held, account.asked_at) = (account.held + claims[0].cost, job.submitted_at);
+            }
+            (Command::Settle(_), outcome, _) => {
+                require!(
+                    12,
+                    outcome != Some(Err(Failure::Overload)),
+                    "job {number}, a share's return, is shed"
+                )
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn judge_leased(&mut self, answer: &Answer) {
+        let (ticket, record, now) = (answer.ticket, &self.records[answer.ticket], self.now);
+        let (request, cost) = (&record.request, record.request.command.claims()[0].cost);
+        let is_blocked =
+            self.shares.blocks.get(&request.id).is_some_and(|(from, to)| (*from..*to).contains(&now));
+        require!(8, !is_blocked, "{} is admitted a second after a block", self.describe(ticket));
+        require!(10, answer.yes, "{} is refused by a lease", self.describe(ticket));
+        let ends = window_ends(request, self.time());
+        let account = self.shares.account(request.id, record.process, ends.clone());
+        let is_covered = cost <= account.held && now <= account.asked_at + SECOND;
+        (account.held, account.unused) =
+            (account.held.saturating_sub(cost), account.unused.saturating_sub(cost));
+        require!(8, is_covered, "{} uses no share of this window and second", self.describe(ticket));
+        self.records[ticket].ends = ends;
+    }
+}
