@@ -8,5 +8,6 @@ mod oracle;
 mod process;
 mod random;
 mod scenarios;
+pub mod scripts;
 mod servers;
 mod world;

@@ -30,7 +30,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let on_refusal = select(&[OnRefusal::Lock, OnRefusal::Lock, OnRefusal::Nothing][..]);
+    let on_refusal = select(vec![OnRefusal::Lock, OnRefusal::Lock, OnRefusal::Nothing]);
     prop_oneof![
         5 => (0..2500u64).prop_map(Step::Advance),
         12 => (0..3u8, 0..4u64, on_refusal).prop_map(|(user, cost, on_refusal)| Step::Acquire { user, cost, on_refusal }),
@@ -49,11 +49,11 @@ fn play(pair: &mut Pair, steps: &[Step]) {
     for (number, step) in steps.iter().enumerate() {
         match *step {
             Step::Advance(span) => pair.now += span,
-            Step::Acquire { user, cost, on_refusal } => {
+            Step::Acquire { user, cost, ref on_refusal } => {
                 (pair.user, pair.hold) = (Some(user), number as u64 + 1);
                 let costs: Vec<_> =
                     policy.tiers.iter().map(|tier| if tier.is_concurrent() { 1 } else { cost }).collect();
-                let seen = pair.run(Command::Acquire(pair.claims(&costs), on_refusal), 1).remove(0).unwrap();
+                let seen = pair.run(Command::Acquire(pair.claims(&costs), on_refusal.clone()), 1).remove(0).unwrap();
                 holds.extend(seen.allowed.then_some((pair.hold, user, pair.now + TTL)));
                 for (tier, figures) in policy
                     .tiers

@@ -3,6 +3,7 @@
 
 mod flow;
 mod lua;
+mod processes;
 mod properties;
 mod timelines;
 
@@ -15,6 +16,7 @@ use crate::command::{
     Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Receipt, Reply, Request, Settlement,
 };
 use crate::decision::{Figures, Reading};
+use crate::key::Scope;
 use crate::policy::{Claim, PerTier, Policy, Tier};
 use crate::testing::limiter;
 use lua::Lua;
@@ -35,6 +37,21 @@ impl Seen {
     fn overall(&self) -> Figures {
         self.tiers.iter().copied().reduce(Figures::tighter).unwrap()
     }
+}
+
+/// The parts that name this user in each tier with `per`.
+fn parts_of(scope: &Scope, user: Option<u8>) -> Option<Box<[Option<Part>]>> {
+    let part = |(place, tier): (usize, &Tier)| {
+        let text = [b'=', b'a' + user.filter(|_| tier.per.is_some())?];
+        Some(Part { id: scope.identify_part(1, place, &text), text: text[..].into() })
+    };
+    let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
+    parts.iter().any(Option::is_some).then_some(parts)
+}
+
+fn figures(request: &Request, reading: &Reading, allowed: bool) -> Vec<Figures> {
+    let tiers = reading.tiers(request.policy(), request.command.claims());
+    tiers.map(|(usage, terms)| Figures { refill: reading.refill(usage, terms), ..reading.figures(usage, terms, allowed) }).collect()
 }
 
 /// One client of one limiter, in both stores.
@@ -70,18 +87,10 @@ impl<'a> Pair<'a> {
 
     /// Memory runs the command `times` over. Lua runs them as one merged entry.
     fn run(&mut self, command: Command, times: usize) -> Vec<Result<Seen, bool>> {
-        let scope = &self.limiter.scope;
-        let part = |(place, tier): (usize, &Tier)| {
-            let text = [b'=', b'a' + self.user.filter(|_| tier.per.is_some())?];
-            Some(Part { id: scope.identify_part(1, place, &text), text: text[..].into() })
-        };
-        let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
-        let parts = parts.iter().any(Option::is_some).then_some(parts);
         let request = Request {
             client: b"unknown"[..].into(),
             hold: self.hold,
-            parts,
-            ..Request::new(0, self.limiter.clone(), 1, command)
+            parts: parts_of(&self.limiter.scope, self.user), ..Request::new(0, self.limiter.clone(), 1, command)
         };
         let (now, mut in_rust) = (Millis(self.now), Vec::new());
         for _ in 0..times {
@@ -101,7 +110,8 @@ impl<'a> Pair<'a> {
             }
             Reply::Block { reading } => (false, reading),
             Reply::Settle { returned, charged } => return Err(*returned || *charged),
-            Reply::Reset | Reply::Held => return Err(true),
+            Reply::Reset | Reply::Held { .. } => return Err(true),
+Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with no lease"),
         };
         let (policy, claims) = (request.policy(), request.command.claims());
         let resets =
@@ -116,14 +126,8 @@ impl<'a> Pair<'a> {
         {
             *until = (reading.at + span).max(*until);
         }
-        let tiers = reading
-            .tiers(policy, claims)
-            .map(|(usage, terms)| Figures {
-                refill: reading.refill(usage, terms),
-                ..reading.figures(usage, terms, allowed)
-            })
-            .collect();
-        Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
+        let tiers = figures(request, reading, allowed);
+Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
     }
 
     /// The last cost goes for the tiers after it too.
@@ -153,18 +157,18 @@ impl<'a> Pair<'a> {
     }
 
     fn settle(&mut self, seen: &Seen, costs: &[u64]) -> bool {
-        let charge = |(tier, &units): (&Figures, &u64)| Charge { units, ends: Millis(seen.at) + tier.reset };
+        let charge = |(tier, &units): (&Figures, &u64)| Charge { units, ends: tier.ends };
         let receipt = Receipt {
             charges: seen.tiers.iter().zip(&seen.costs).map(charge).collect(),
             local: false,
-            resets: 0,
+            serial: 0,
         };
         let claims = self.claims(costs);
         self.run(Command::Settle(Box::new(Settlement { receipt, claims })), 1).remove(0).unwrap_err()
     }
 
     fn reset(&mut self) {
-        self.run(Command::Reset { number: 1 }, 1);
+        self.run(Command::Reset, 1);
     }
 
     /// Every key expires, and none outlives what it counts by more than its algorithm's slack.
@@ -212,7 +216,7 @@ fn the_scripts_have_the_numbers_that_rust_has() {
 fn the_script_refuses_a_command_or_an_algorithm_that_it_does_not_know() {
     let lua = Lua::start();
     for (command, algorithm, error) in [(99, 2, "unknown command"), (0, 99, "unknown algorithm")] {
-        let plan = [0, 0, command, 1, 1, 1, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0, 0, 0]
+        let plan = [0, 0, 1, command, 1, 1, 1, 0, 0, 0, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0, 0, 0]
             .map(|number| f64::from(number).to_le_bytes());
         let reply = lua.call(&GENERAL.source, &[b"rl:key".into()], &[plan.concat()], Millis(EPOCH));
         assert!(reply.unwrap_err().to_string().contains(error));

@@ -78,7 +78,7 @@ fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
                 let costs: Vec<_> = before.tiers.iter().map(cost).collect();
                 let on_refusal = if share % 5 == 1 { OnRefusal::Nothing } else { OnRefusal::Lock };
                 let all: Vec<_> = pair
-                    .run(Command::Acquire(pair.claims(&costs), on_refusal), times)
+                    .run(Command::Acquire(pair.claims(&costs), on_refusal.clone()), times)
                     .into_iter()
                     .flatten()
                     .collect();
