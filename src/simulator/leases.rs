@@ -1,8 +1,9 @@
 //! Leases under loads that are set up by hand. The invariants are checked in these too.
 
+use super::callers::Caller;
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError};
+use crate::command::{Command, Limiter, OnStoreError};
 use crate::engine::Source;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::store::redis::settings::Topology;
@@ -27,7 +28,7 @@ fn load(world: &mut World, processes: &[(usize, &Arc<Limiter>)], max: u64, span:
     let end = world.now + span;
     while world.now < end {
         processes.iter().for_each(|(process, limiter)| {
-            _ = world.ask(*process, limiter, "key", Command::Acquire(claims(max), OnRefusal::Lock))
+            _ = world.consume(&Caller::new(limiter, "key", &[max]).on(*process), 1)
         });
         world.run_for(Micros(200));
     }
@@ -45,7 +46,7 @@ fn load(world: &mut World, processes: &[(usize, &Arc<Limiter>)], max: u64, span:
 }
 
 fn counted(world: &mut World, process: usize, limiter: &Arc<Limiter>, max: u64) -> u64 {
-    world.ask(process, limiter, "key", Command::Peek(claims(max)));
+    world.ask(&Caller::new(limiter, "key", &[max]).on(process), Command::Peek(claims(max)));
     world.run_for(SECOND / 100);
     max - world.processes[process].answers.pop().unwrap().tiers[0].remaining
 }
@@ -65,7 +66,7 @@ fn a_busy_key_makes_few_calls_and_what_is_unused_goes_back_within_a_second() {
 fn a_rare_key_and_a_small_budget_take_the_ordinary_path() {
     let (mut world, leased) = (world(1), leasing("1d"));
     for _ in 0..50 {
-        world.ask(0, &leased, "rare", Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+        world.consume(&Caller::new(&leased, "rare", &[1 << 40]), 1);
         world.run_for(SECOND / 5);
     }
     assert_eq!((load(&mut world, &[(0, &leased)], 30, SECOND), world.oracle.shares.calls), ((80, 0), 0));
@@ -87,7 +88,7 @@ fn a_process_that_dies_loses_half_a_second_of_its_rate_or_an_eighth_of_what_was_
     for (max, most_lost) in [(1 << 40, 2600), (12_000, 12_000 / 8)] {
         let (mut world, leased) = (world(2), leasing("1d"));
         let (admitted, _) = load(&mut world, &[(0, &leased)], max, SECOND);
-        world.stall(0, SECOND * 3600);
+        world.kill(0);
         world.run_for(SECOND * 2);
         let lost = counted(&mut world, 1, &leased, max) - admitted;
         assert!((1..=most_lost).contains(&lost), "{lost} of {max}");
@@ -108,10 +109,13 @@ fn a_stalled_process_uses_no_share_past_its_window() {
 fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
     let (mut world, leased) = (world(2), leasing("1d+manual"));
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
-    world.ask(1, &leased, "key", Command::Block { span: Millis(60_000), claims: claims(1 << 40) });
+    world.ask(
+        &Caller::new(&leased, "key", &[1 << 40]).on(1),
+        Command::Block { span: Millis(60_000), claims: claims(1 << 40) },
+    );
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND), (0, 0));
-    world.ask(1, &leased, "key", Command::Reset { number: 1 });
+    world.ask(&Caller::new(&leased, "key", &[1 << 40]).on(1), Command::Reset);
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND).0, 5000);
 }
@@ -120,12 +124,7 @@ fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
 fn leasing_goes_on_when_a_window_turns_and_after_one_dear_check() {
     let (mut world, leased) = (world(1), leasing("200ms"));
     for _ in 0..10 {
-        world.ask(
-            0,
-            &leased,
-            "key",
-            Command::Acquire([Claim { cost: 1 << 36, max: 1 << 40 }][..].into(), OnRefusal::Lock),
-        );
+        world.consume(&Caller::new(&leased, "key", &[1 << 40]), 1 << 36);
     }
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     let (admitted, by_lease) = load(&mut world, &[(0, &leased)], 1 << 40, SECOND * 2);
@@ -140,7 +139,7 @@ fn every_one_of_many_keys_that_are_equally_busy_gets_a_lease() {
     for _ in 0..60 {
         world.processes[0].answers.clear();
         for key in 0..KEYS {
-            world.ask(0, &leased, &key.to_string(), Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+            world.consume(&Caller::new(&leased, key, &[1 << 40]), 1);
             world.run_for(Micros(10));
         }
     }
@@ -156,7 +155,7 @@ fn steady_keys_share_the_calls_that_renew_their_shares() {
         while world.now < end {
             // The lower a key's number, the busier it is.
             let key = world.rng.u32(..40).min(world.rng.u32(..50));
-            world.ask(0, &leased, &key.to_string(), Command::Acquire(claims(1 << 40), OnRefusal::Lock));
+            world.consume(&Caller::new(&leased, key, &[1 << 40]), 1);
             world.run_for(Micros(50));
         }
         world.processes[0].dispatcher.borrow().traffic().batch_size.count
@@ -169,7 +168,7 @@ fn steady_keys_share_the_calls_that_renew_their_shares() {
 /// The processes take turns to check one key, `count` times in all. It returns how many were refused.
 fn spread(world: &mut World, limiter: &Arc<Limiter>, max: u64, count: usize, gap: Micros) -> usize {
     for n in 0..count {
-        world.ask(n % world.processes.len(), limiter, "key", Command::Acquire(claims(max), OnRefusal::Lock));
+        world.consume(&Caller::new(limiter, "key", &[max]).on(n % world.processes.len()), 1);
         world.run_for(gap);
     }
     world.run_for(SECOND / 100);
@@ -200,9 +199,8 @@ fn sixteen_processes_refuse_almost_none_of_a_steady_rate_under_the_limit() {
 fn a_first_share_is_an_eighth_of_what_is_left_at_most() {
     for left in [20, 60] {
         let (mut world, leased) = (world(1), leasing("1d"));
-        let spend = [Claim { cost: 1000 - left - 10, max: 1000 }][..].into();
         let plain = limiter(Policy::from_label("1d").unwrap(), OnStoreError::Deny);
-        world.ask(0, &plain, "key", Command::Acquire(spend, OnRefusal::Lock));
+        world.consume(&Caller::new(&plain, "key", &[1000]), 1000 - left - 10);
         assert_eq!(spread(&mut world, &leased, 1000, 10, SECOND / 200), 0);
         let share = counted(&mut world, 0, &leased, 1000) - (1000 - left);
         assert!(share <= left.div_ceil(8), "{share} of {left}");
@@ -214,12 +212,7 @@ fn a_large_cost_is_not_refused_for_its_own_process_s_share() {
     let (mut world, leased) = (world(1), leasing("1d"));
     assert_eq!(spread(&mut world, &leased, 1000, 20, SECOND / 200), 0);
     assert!(counted(&mut world, 0, &leased, 1000) > 25, "it holds a share");
-    world.ask(
-        0,
-        &leased,
-        "key",
-        Command::Acquire([Claim { cost: 975, max: 1000 }][..].into(), OnRefusal::Lock),
-    );
+    world.consume(&Caller::new(&leased, "key", &[1000]), 975);
     world.finish();
     assert!(world.processes[0].answers.pop().unwrap().yes);
 }

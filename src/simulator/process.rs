@@ -1,9 +1,9 @@
 //! One process: the real engine and dispatcher, with a tap on all that passes between them and to the callers.
 
 use crate::clock::{Micros, Millis};
-use crate::command::{Charge, Receipt, Request};
-use crate::decision::Figures;
-use crate::engine::{Answers, Engine, Source};
+use crate::command::Request;
+use crate::decision::{Cause, Figures};
+use crate::engine::{Answers, Engine, Source, Verdict};
 use crate::key::{Client, Id, Subject};
 use crate::policy::PerTier;
 use crate::stats::Traffic;
@@ -12,6 +12,7 @@ use crate::store::redis::dispatcher::Dispatcher;
 use crate::store::redis::settings::Settings;
 use crate::store::{Event, Failure, Finished, Store};
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -19,9 +20,12 @@ use std::sync::Arc;
 pub struct Answer {
     pub ticket: usize,
     pub yes: bool,
-    /// `None` for a command that is no check.
+    /// `None` for a command that is no check, and for a waiter who has left.
     pub source: Option<Source>,
-    pub at: Millis,
+    pub cause: Option<Cause>,
+    pub given_at: Micros,
+    pub serial: u64,
+    pub hold: u64,
     pub tiers: PerTier<Figures>,
 }
 
@@ -29,14 +33,6 @@ impl Answer {
     pub fn wait(&self) -> Millis {
         self.tiers.iter().map(|tier| tier.wait).max().unwrap_or_default()
     }
-}
-
-/// What the caller keeps of an admission, after this many resets.
-pub fn receipt(check: &Request, answer: &Answer, resets: u64) -> Receipt {
-    let tiers = check.command.claims().iter().zip(&answer.tiers);
-    let charges =
-        tiers.map(|(claim, tier)| Charge { units: claim.cost, ends: answer.at + tier.reset }).collect();
-    Receipt { charges, local: answer.source == Some(Source::Outage), resets }
 }
 
 pub enum Seen {
@@ -50,33 +46,36 @@ pub enum Seen {
 pub struct Tap {
     /// In the order in which it happened.
     pub seen: Vec<Seen>,
+    pub now: Micros,
     /// By job: the ticket that its engine gave it.
     tickets: Vec<u64>,
 }
 
+impl Tap {
+    fn answer(&mut self, request: &Request, yes: bool, verdict: Option<Verdict>, tiers: PerTier<Figures>) {
+        let (source, cause) =
+            (verdict.map(|verdict| verdict.source), verdict.and_then(|verdict| verdict.refusal));
+        let &Request { ticket, serial, hold, .. } = request;
+        self.seen.push(Seen::Answered(Answer {
+            ticket: ticket as usize,
+            yes,
+            source,
+            cause,
+            given_at: self.now,
+            serial,
+            hold,
+            tiers,
+        }));
+    }
+}
+
 impl Answers for Rc<RefCell<Tap>> {
-    fn decided(
-        &mut self,
-        request: &Request,
-        yes: bool,
-        source: Source,
-        at: Millis,
-        tiers: impl Iterator<Item = Figures>,
-    ) {
-        let answer =
-            Answer { ticket: request.ticket as usize, yes, source: Some(source), at, tiers: tiers.collect() };
-        self.borrow_mut().seen.push(Seen::Answered(answer));
+    fn decided(&mut self, request: &Request, verdict: Verdict, tiers: impl Iterator<Item = Figures>) {
+        self.borrow_mut().answer(request, verdict.refusal.is_none(), Some(verdict), tiers.collect());
     }
 
     fn changed(&mut self, request: &Request, yes: bool) {
-        let answer = Answer {
-            ticket: request.ticket as usize,
-            yes,
-            source: None,
-            at: Millis::ZERO,
-            tiers: PerTier::new(),
-        };
-        self.borrow_mut().seen.push(Seen::Answered(answer));
+        self.borrow_mut().answer(request, yes, None, PerTier::new());
     }
 }
 
@@ -103,15 +102,16 @@ impl Store for Simulated {
         false
     }
 
-    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) {
-        let mut finished = Vec::new();
-        self.dispatcher.borrow_mut().take_output(&mut finished, events);
+    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
+        let mut finished = VecDeque::new();
+        let links_changed = self.dispatcher.borrow_mut().take_output(&mut finished, events);
         for mut outcome in finished {
             let (job, result) = (outcome.request.ticket as usize, outcome.lend().outcome.map(|_| ()));
             outcome.request.ticket = self.tap.borrow().tickets[job];
             self.tap.borrow_mut().seen.push(Seen::Finished(job, result, outcome.at));
             finish(outcome.lend());
         }
+        links_changed
     }
 
     fn traffic(&self) -> Traffic {
@@ -133,11 +133,16 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(settings: &Arc<Settings>, tap: &Rc<RefCell<Tap>>, now: Micros) -> Self {
+    pub fn new(index: usize, settings: &Arc<Settings>, tap: &Rc<RefCell<Tap>>, now: Micros) -> Self {
         let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), now)));
         let store = Simulated { dispatcher: dispatcher.clone(), tap: tap.clone() };
         Self {
-            engine: Engine::new(Box::new(store), Some(Box::new(Memory::new(100_000))), tap.clone()),
+            engine: Engine::new(
+                Box::new(store),
+                Some(Box::new(Memory::new(100_000))),
+                (index as u64 + 1) << 40,
+                tap.clone(),
+            ),
             dispatcher,
             timer: Some(now),
             stalled_until: now,

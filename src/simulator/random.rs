@@ -1,18 +1,19 @@
 //! Traffic and faults, drawn from a seed.
 
-use super::process::receipt;
+use super::callers::Caller;
+use super::process::Answer;
 use super::servers::{Health, RANGES, SERVERS};
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Part, Request, Settlement};
-use crate::key::Subject;
-use crate::policy::{Claim, Policy};
-use crate::store::memory::Memory;
+use crate::command::{Command, Locking, OnStoreError};
+use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
 use crate::testing::{leasing, limiter};
-use std::sync::Arc;
 
-const PROCESSES: usize = 2;
+/// These never die. Every other seed has one more, which may.
+const SURVIVORS: usize = 3;
+/// After the traffic has stopped, every waiter must be served within this.
+const SERVED_WITHIN: Micros = Micros(120_000_000);
 const TTL: Millis = Millis(1500);
 const FAULTS_FOR: Micros = Micros(8_000_000);
 /// docs/failures.md promises that counting resumes within this, and the round trips that it takes to connect.
@@ -30,17 +31,24 @@ enum Fault {
     HalfMove { range: usize, to: usize },
     FlushScripts,
     Stall { process: usize, span: Micros },
+    Die,
+}
+
+/// What a caller does some time after it has asked, or has been admitted.
+enum Later {
+    Leave(usize),
+    Settle(Answer, u64),
+    Release(Answer),
+    /// With a refund first, or not.
+    Confirm(Answer, bool),
 }
 
 struct Run {
     world: World,
-    limiters: Vec<Arc<Limiter>>,
-    resets: [u64; PROCESSES],
-    /// For each ticket, how many resets its process had asked for.
-    resets_before: Vec<u64>,
-    clients: Vec<String>,
-    /// Each process's renewals and releases, with when they are due.
-    later: [Vec<(Micros, Request, Option<usize>)>; PROCESSES],
+    /// One for each limiter.
+    callers: Vec<Caller>,
+    /// For each process, with when it is due.
+    later: Vec<Vec<(Micros, Later)>>,
 }
 
 impl Run {
@@ -50,7 +58,8 @@ impl Run {
             .clone();
         let (distance, timeout) =
             [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][seed as usize / 3 % 5];
-        let mut world = World::new(seed, topology, PROCESSES, Micros(distance), Millis(timeout));
+        let processes = SURVIVORS + seed as usize % 2;
+        let mut world = World::new(seed, topology, processes, Micros(distance), Millis(timeout));
         world.oracle.skew = Millis(world.rng.u64(..3000));
         let limiters = [
             ("2s", OnStoreError::Local),
@@ -60,110 +69,121 @@ impl Run {
             ("3s.tb", OnStoreError::Deny),
             ("concurrent", OnStoreError::Local),
             ("4s+4s@user", OnStoreError::Allow),
+            ("1s.sw@user+1s.tb+concurrent+lock1s", OnStoreError::Local),
+            ("concurrent+concurrent@user", OnStoreError::Deny),
         ];
         let limiters = limiters.map(|(label, on_error)| {
             let mut policy = Policy::from_label(label).unwrap();
             policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
             limiter(policy, on_error)
         });
-        let limiters =
-            limiters.into_iter().chain(["700ms", "3s+1m+manual", "2s+lock1s"].map(leasing)).collect();
+        let leasing = ["700ms", "3s+1m+manual", "2s+lock1s"].map(leasing);
+        let leased = leasing
+            .iter()
+            .zip([&[90][..], &[375, 7500], &[100]])
+            .map(|(limiter, max)| Caller::new(limiter, 0, max));
+        let callers = limiters.iter().map(|limiter| {
+            let max: Vec<_> = limiter
+                .scope
+                .policy
+                .tiers
+                .iter()
+                .map(|tier| if tier.is_whole_rate() { 8 } else { 3 })
+                .collect();
+            Caller::new(limiter, 0, &max)
+        });
         Self {
             world,
-            limiters,
-            resets: [0; PROCESSES],
-            resets_before: Vec::new(),
-            clients: Vec::new(),
-            later: Default::default(),
+            callers: callers.chain(leased).collect(),
+            later: (0..processes).map(|_| Vec::new()).collect(),
         }
     }
 
-    fn ask(&mut self, process: usize, client: &str, request: Request, settles: Option<usize>) {
-        self.resets_before.push(self.resets[process]);
-        self.clients.push(client.into());
-        self.world.ask_as(process, client, request, settles);
-    }
-
-    fn draw_command(&mut self, process: usize, clients: u64) {
-        let rng = &mut self.world.rng;
-        let limiter = rng.choice(&self.limiters).unwrap().clone();
-        let client = if limiter.leases { 0 } else { rng.u64(..clients) }.to_string();
-        let (policy, cost) = (
-            &limiter.scope.policy,
-            if limiter.scope.policy.tiers[0].is_concurrent() { 1 } else { rng.u64(..4) },
-        );
-        let claims = policy
-            .tiers
-            .iter()
-            .map(|tier| Claim {
-                cost,
-                max: if limiter.leases {
-                    tier.window.0 / if policy.lockout > Some(Millis::ZERO) { 32 } else { 8 }
-                } else if tier.is_whole_rate() {
-                    8
-                } else {
-                    3
-                },
-            })
-            .collect();
-        let command = match rng.u8(..100) {
+    fn draw_command(&mut self, process: usize, clients: u64, is_flood: bool) {
+        let (now, rng) = (self.world.now, &mut self.world.rng);
+        let mut caller = rng.choice(&self.callers).unwrap().on(process).by(rng.u32(..3));
+        let (limiter, cost) =
+            (caller.limiter.clone(), if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
+        let policy = &limiter.scope.policy;
+        // The lower its number, the busier a client is.
+        let client = if limiter.leases { 0 } else { rng.u64(..clients) >> rng.u8(..3) };
+        caller.client = client.to_string().into();
+        caller.locking =
+            rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        match rng.u8(..100) {
             0 if rng.bool() => {
-                self.resets[process] += 1;
-                Command::Reset { number: self.resets[process] }
+                caller.user = caller.user.filter(|_| rng.bool());
+                self.world.ask(&caller, Command::Reset);
             }
-            1 if policy.lockout.is_some() => Command::Block { span: Millis(rng.u64(100..5000)), claims },
-            2..8 => Command::Peek(claims),
-            8 => Command::Acquire(claims, OnRefusal::SleepAgain),
-            _ => Command::Acquire(claims, OnRefusal::Lock),
-        };
-        let (id, user) =
-            (limiter.scope.identify(Subject::Text(client.as_bytes())), [b'=', rng.u8(b'a'..b'd')]);
-        let mut request = Request::new(0, limiter.clone(), id, command);
-        if policy.tiers[0].is_concurrent() && matches!(request.command, Command::Acquire(..)) {
-            request.hold = rng.u64(1..);
+            1 if policy.lockout.is_some() && rng.bool() => {
+                let block = Command::Block { span: Millis(rng.u64(100..3000)), claims: caller.claims(1) };
+                self.world.ask(&Caller { user: None, ..caller }, block);
+            }
+            2..8 => _ = self.world.ask(&caller, Command::Peek(caller.claims(cost))),
+            // The odd clients have no waiters, whose tries would keep what is remembered fresh.
+            8..40 if client % 2 == 0 => {
+                let may_be_endless = !is_flood && policy.tiers.iter().all(|tier| tier.window <= Millis(5000));
+                let timeout = match rng.u8(..10) {
+                    0 => Micros::ZERO,
+                    1 if may_be_endless => Micros::MAX,
+                    _ => Micros(rng.u64(..4_000_000) >> rng.u8(..6)),
+                };
+                let leaves_at =
+                    (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
+                let ticket = self.world.wait(&caller, cost, timeout);
+                self.later[process].extend(leaves_at.map(|at| (at, Later::Leave(ticket))));
+            }
+            _ => _ = self.world.consume(&caller, cost),
         }
-        if policy.tiers.last().unwrap().per.is_some() && (!request.command.claims().is_empty() || rng.bool())
-        {
-            request.parts = Some(
-                [None, Some(Part { id: limiter.scope.identify_part(id, 1, &user), text: user[..].into() })]
-                    .into(),
-            );
-        }
-        self.ask(process, &client, request, None);
     }
 
-    /// Settles some admissions, and renews each hold or releases it, as JS would.
+    /// Ends each admission's work after a while, and settles some.
     fn follow_up(&mut self, process: usize) {
-        let now = self.world.now;
-        for answer in std::mem::take(&mut self.world.processes[process].answers) {
-            let (request, rng) = (&self.world.oracle.records[answer.ticket].request, &mut self.world.rng);
-            let is_admission = answer.yes && matches!(request.command, Command::Acquire(..));
-            let (delay, command) = match request.command {
-                Command::Release if !answer.yes => (250_000, Command::Release),
-                Command::Acquire(..) | Command::Renew
-                    if request.hold != 0 && (is_admission || request.command == Command::Renew) =>
-                {
-                    (rng.u64(..500_000), if rng.bool() { Command::Renew } else { Command::Release })
-                }
-                _ if is_admission && rng.u8(..8) == 0 => {
-                    let receipt = receipt(request, &answer, self.resets_before[answer.ticket]);
-                    let cost = rng.choice([0, 0, 12]).unwrap();
-                    let claims =
-                        request.command.claims().iter().map(|claim| Claim { cost, ..*claim }).collect();
-                    (0, Command::Settle(Box::new(Settlement { claims, receipt })))
-                }
-                _ => continue,
-            };
-            self.later[process].push((
-                now + Micros(delay),
-                Request { command, ..request.clone() },
-                Some(answer.ticket),
-            ));
+        let (world, later) = (&mut self.world, &mut self.later[process]);
+        for answer in std::mem::take(&mut world.processes[process].answers) {
+            let (request, rng) = (&world.oracle.records[answer.ticket].request, &mut world.rng);
+            if !answer.yes || !matches!(request.command, Command::Acquire(..)) {
+                continue;
+            }
+            let ends = world.now + Micros(rng.u64(..2_000_000) >> rng.u8(..8));
+            if answer.hold != 0 {
+                later.push((ends, Later::Release(answer.clone())));
+            }
+            if request.locking == Locking::Provisional {
+                later.push((ends, Later::Confirm(answer, rng.bool())));
+            } else if rng.u8(..8) == 0 {
+                later.push((ends, Later::Settle(answer, rng.choice([0, 0, 1, 12]).unwrap())));
+            }
         }
-        for (_, request, settles) in
-            self.later[process].extract_if(.., |(due, ..)| *due <= now).collect::<Vec<_>>()
-        {
-            self.ask(process, &self.clients[request.ticket as usize].clone(), request, settles);
+        for (_, step) in later.extract_if(.., |(due, _)| *due <= world.now).collect::<Vec<_>>() {
+            match step {
+                Later::Leave(ticket) => world.leave(ticket),
+                Later::Settle(answer, cost) => _ = world.settle(&answer, cost),
+                Later::Release(answer) => _ = world.release(&answer),
+                Later::Confirm(answer, is_refunded) => {
+                    is_refunded.then(|| world.settle(&answer, 0));
+                    world.confirm(answer.ticket);
+                }
+            }
+        }
+    }
+
+    /// Asks for nothing new, until every waiter is served and all work has ended.
+    fn drain(&mut self) {
+        let end = self.world.now + SERVED_WITHIN;
+        loop {
+            let alive = (0..self.later.len())
+                .filter(|&process| self.world.processes[process].stalled_until <= self.world.now);
+            let alive: Vec<_> = alive.collect();
+            alive.iter().for_each(|&process| self.follow_up(process));
+            let is_idle = |&process: &usize| {
+                self.later[process].is_empty() && self.world.processes[process].answers.is_empty()
+            };
+            if alive.iter().all(is_idle) && self.world.oracle.none_is_overdue() {
+                return;
+            }
+            assert!(self.world.now < end, "invariant 11: a waiter is never served");
+            self.world.run_for(Micros(20_000));
         }
     }
 
@@ -186,9 +206,10 @@ impl Run {
             8 if *topology == Topology::Cluster => Fault::HalfMove { range, to },
             9 => Fault::FlushScripts,
             10 => Fault::Stall {
-                process: to % PROCESSES,
+                process: to % world.processes.len(),
                 span: Micros(rng.u64(1000..timeout * 4) >> rng.u8(..4)),
             },
+            11 if world.processes.len() > SURVIVORS && rng.u8(..3) == 0 => Fault::Die,
             _ => Fault::Become(Health::Well),
         };
         world.note(format!("server {server}: {fault:?}"));
@@ -199,14 +220,14 @@ impl Run {
     fn run_for(&mut self, span: Micros, with_faults: bool) {
         let end = self.world.now + span;
         while self.world.now < end {
-            let process = self.world.rng.usize(..PROCESSES);
+            let process = self.world.rng.usize(..self.later.len());
             if self.world.now >= self.world.processes[process].stalled_until {
                 let (count, clients) = match self.world.rng.u16(..2000) {
                     0 if with_faults => (8000, self.world.rng.choice([2, 5000]).unwrap()),
                     1..40 => (100, 50),
                     _ => (2, 12),
                 };
-                (0..count).for_each(|_| self.draw_command(process, clients));
+                (0..count).for_each(|_| self.draw_command(process, clients, count > 100));
                 self.follow_up(process);
             }
             let pause = if with_faults && self.world.rng.u16(..600) == 0 { 1_500_000 } else { 16_000 };
@@ -231,11 +252,8 @@ fn inject(world: &mut World, server: usize, fault: Fault) {
                 world.cut(server, false);
             }
         }
-        Fault::Restart => {
-            (state.has_script, world.servers.counters) = (false, Memory::new(100_000));
-            world.oracle.wiped();
-            world.cut(server, false);
-        }
+        Fault::Restart => world.restart(server),
+        Fault::Die => world.kill(SURVIVORS),
         Fault::FailOver { to } => {
             world
                 .servers
@@ -264,11 +282,17 @@ fn simulate(seed: u64) -> usize {
         inject(&mut run.world, server, Fault::Become(Health::Well));
     }
     run.world.servers.ranges.iter_mut().for_each(|range| *range = (range.1.unwrap_or(range.0), None));
-    let awake =
-        run.world.processes.iter().map(|process| process.stalled_until).fold(run.world.now, Micros::max);
+    let awake = run
+        .world
+        .processes
+        .iter()
+        .map(|process| process.stalled_until)
+        .filter(|until| *until != Micros::MAX)
+        .fold(run.world.now, Micros::max);
     let recovered = awake + RECOVERY + run.world.distance * 4;
     run.world.oracle.counts_from = Some(recovered);
     run.run_for(recovered + Micros(500_000) - run.world.now, false);
+    run.drain();
     run.world.finish();
     run.world.oracle.records.len()
 }

@@ -1,70 +1,55 @@
 //! Loads and delays that are set up by hand. The invariants are checked in these too.
 
-use super::process::receipt;
+use super::callers::Caller;
 use super::servers::Health;
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Request, Settlement};
+use crate::command::{Command, Limiter, OnStoreError};
 use crate::engine::Source;
-use crate::policy::{Claim, Policy};
+use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
 use crate::testing::limiter;
 use std::sync::Arc;
 
-const fn ms(millis: u64) -> Micros {
+pub const fn ms(millis: u64) -> Micros {
     Millis(millis).micros()
 }
 
 /// One process that has joined its Redis.
-fn joined(topology: Topology, distance: Micros, timeout: u64) -> World {
+pub fn joined(topology: Topology, distance: Micros, timeout: u64) -> World {
     let mut world = World::new(0, topology, 1, distance, Millis(timeout));
     world.run_for(distance * 4);
     world
 }
 
-fn limiter_of(policy: &str) -> Arc<Limiter> {
+pub fn limiter_of(policy: &str) -> Arc<Limiter> {
     limiter(Policy::from_label(policy).unwrap(), OnStoreError::Local)
 }
 
 fn check(world: &mut World, limiter: &Arc<Limiter>, client: impl ToString, cost: u64) -> usize {
-    let claims = limiter.scope.policy.tiers.iter().map(|_| Claim { cost, max: 10_000 }).collect();
-    world.ask(0, limiter, &client.to_string(), Command::Acquire(claims, OnRefusal::Lock))
+    world.consume(&Caller::new(limiter, client, &[10_000]), cost)
 }
 
 fn source(world: &World, ticket: usize) -> Source {
-    world.oracle.records[ticket].answered.unwrap().1.unwrap()
-}
-
-fn took(world: &World, ticket: usize) -> Micros {
-    let record = &world.oracle.records[ticket];
-    record.answered.unwrap().0 - record.asked_at
+    world.answer(ticket).source.unwrap()
 }
 
 /// How many checks Redis decided, how many were refused as overload, and how many of those were charged.
 fn tally(world: &mut World) -> (usize, usize, usize) {
     world.finish();
-    let of =
-        |wanted| world.oracle.records.iter().filter(move |record| record.answered.unwrap().1 == Some(wanted));
+    let of = |wanted| {
+        world
+            .oracle
+            .records
+            .iter()
+            .filter(move |record| record.answer.as_ref().unwrap().source == Some(wanted))
+    };
     assert_eq!((of(Source::Outage).count(), world.outages), (0, 0));
     (
         of(Source::Store).count(),
         of(Source::Overload).count(),
         of(Source::Overload).filter(|record| record.admitted.is_some()).count(),
     )
-}
-
-#[test]
-fn a_waiter_who_leaves_a_round_trip_early_is_judged_by_redis_and_admitted() {
-    let (mut world, log) = (joined(Topology::Single, ms(30), 250), limiter_of("500ms.sl"));
-    let ask = |world: &mut World, on_refusal| {
-        world.ask(0, &log, "key", Command::Acquire([Claim { cost: 1, max: 1 }][..].into(), on_refusal))
-    };
-    ask(&mut world, OnRefusal::Nothing);
-    world.run_for(ms(501));
-    let (newcomer, waiter) = (ask(&mut world, OnRefusal::Nothing), ask(&mut world, OnRefusal::SleepAgain));
-    world.finish();
-    assert_eq!((source(&world, newcomer), source(&world, waiter)), (Source::Cache, Source::Store));
-    assert_eq!(world.oracle.records[waiter].admitted, Some(true));
 }
 
 #[test]
@@ -82,7 +67,7 @@ fn a_dear_client_gets_nobody_else_refused() {
         assert!(
             others
                 .iter()
-                .all(|&ticket| source(&world, ticket) == Source::Store && took(&world, ticket) < ms(80))
+                .all(|&ticket| source(&world, ticket) == Source::Store && world.took(ticket) < ms(80))
         );
     }
 }
@@ -141,7 +126,7 @@ fn a_second_check_does_not_wait_for_a_distant_reply() {
         world.run_for(gap);
         let second = check(&mut world, &plain, "b", 1);
         world.finish();
-        assert!(took(&world, second) < Micros(30_200));
+        assert!(world.took(second) < Micros(30_200));
     }
 }
 
@@ -302,23 +287,15 @@ fn lateness_is_reported_again_after_a_minute() {
 
 #[test]
 fn a_block_a_settlement_and_a_release_reach_redis_behind_a_flood_of_checks() {
-    let (mut world, limiter) = (joined(Topology::Single, ms(350), 500), limiter_of("1d+concurrent+manual"));
-    let claims = |cost| [Claim { cost, max: 100_000 }, Claim { cost: 1, max: 1 }][..].into();
-    let id = limiter.scope.identify(crate::key::Subject::Text(b"key"));
-    let request = |command, hold| Request { hold, ..Request::new(0, limiter.clone(), id, command) };
-    let first = request(Command::Acquire(claims(1), OnRefusal::Lock), 1);
-    let admission = world.ask_as(0, "key", first.clone(), None);
+    let mut world = joined(Topology::Single, ms(350), 500);
+    let caller = Caller::new(&limiter_of("1d+concurrent+manual"), "key", &[100_000, 1]);
+    let first = world.consume(&caller, 1);
     world.run_for(ms(1000));
-    let receipt = receipt(&first, &world.processes[0].answers[0], 0);
-    for hold in 2..8002 {
-        world.ask_as(0, "key", request(Command::Acquire(claims(1), OnRefusal::Lock), hold), None);
-    }
-    let changes = [
-        (Command::Block { span: Millis(60_000), claims: claims(1) }, None),
-        (Command::Settle(Box::new(Settlement { receipt, claims: claims(500) })), Some(admission)),
-        (Command::Release, None),
-    ];
-    let changes = changes.map(|(command, settles)| world.ask_as(0, "key", request(command, 1), settles));
+    let admission = world.answer(first);
+    let flood: Vec<_> = (0..8000).map(|_| world.consume(&caller, 1)).collect();
+    let block = world.ask(&caller, Command::Block { span: Millis(60_000), claims: caller.claims(1) });
+    let changes = [block, world.settle(&admission, 500), world.release(&admission)];
     world.finish();
-    assert_eq!(changes.map(|ticket| world.oracle.records[ticket].admitted.is_some()), [true; 3]);
+    assert!(flood.iter().any(|&ticket| source(&world, ticket) == Source::Overload));
+    assert_eq!(changes.map(|ticket| world.answer(ticket).yes), [true; 3]);
 }

@@ -1,13 +1,11 @@
 //! A model of Redis: one server, a primary with replicas and sentinels, or a cluster.
 //!
-//! Replication loses nothing here, so one memory store holds the counters of them all.
+//! Replication loses nothing here, so they all share one set of data.
 
+use super::scripts::Scripts;
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
-use crate::command::{Reply, Request};
-use crate::decision::Reading;
-use crate::store::LocalStore;
-use crate::store::memory::Memory;
+use crate::command::{Command, Request};
 use crate::store::redis::discovery::{self, Map, SLOTS};
 use crate::store::redis::job::{Job, Verdict};
 use crate::store::redis::settings::{Address, Topology};
@@ -37,21 +35,23 @@ pub struct Server {
     pub busy_until: Micros,
 }
 
-/// A job as it travels.
+/// An entry of a batch as it travels. It stands for one job, or for several equal checks.
 pub struct Call {
     pub request: Request,
+    pub jobs: Vec<usize>,
     pub weight: u64,
     bucket_time: Millis,
     asking: bool,
 }
 
-impl From<&Job> for Call {
-    fn from(job: &Job) -> Self {
+impl Call {
+    pub fn new(jobs: &[&Job]) -> Self {
         Self {
-            request: (*job.request).clone(),
-            weight: job.weight,
-            bucket_time: job.bucket_time,
-            asking: job.asking,
+            request: (*jobs[0].request).clone(),
+            jobs: jobs.iter().map(|job| job.request.ticket as usize).collect(),
+            weight: jobs.iter().map(|job| job.weight).sum(),
+            bucket_time: jobs[0].bucket_time,
+            asking: jobs[0].asking,
         }
     }
 }
@@ -63,7 +63,7 @@ pub struct Servers {
     pub ranges: [(usize, Option<usize>); RANGES],
     /// The primary that the first sentinel goes on naming.
     pub stale_sentinel: Option<usize>,
-    pub counters: Memory,
+    pub scripts: Scripts,
 }
 
 pub fn address(server: usize) -> Address {
@@ -79,13 +79,7 @@ impl Servers {
     pub fn new(topology: Topology) -> Self {
         let ranges =
             std::array::from_fn(|range| (if topology == Topology::Cluster { range % 3 } else { 0 }, None));
-        Self {
-            topology,
-            each: Default::default(),
-            ranges,
-            stale_sentinel: None,
-            counters: Memory::new(100_000),
-        }
+        Self { topology, each: Default::default(), ranges, stale_sentinel: None, scripts: Scripts::new() }
     }
 
     pub fn map(&self, source: usize) -> Map {
@@ -104,39 +98,27 @@ impl Servers {
             && (self.topology == Topology::Cluster || self.ranges[0].0 == server)
     }
 
-    pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Verdict {
-        let (request, policy) = (&call.request, call.request.policy());
-        if let Some(redirect) = self.redirect(server, call) {
-            return redirect;
-        }
-        let mut fixed = policy.tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
-        if !self.each[server].has_script {
-            return Verdict::NoScript;
-        }
-        if fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window)) {
-            return Verdict::Stale;
-        }
-        let mut verdict = Verdict::Failed;
-        if self.accepts_writes(server) {
-            self.counters
-                .run(request, time, &mut |reply| verdict = Verdict::Done(reply.map(|&lent| lent.clone())));
-        }
-        verdict
-    }
-
-    /// Runs a peek, whatever the servers' health.
-    pub fn read(&mut self, peek: &Request, time: Millis) -> Reading {
-        let mut found = None;
-        self.counters.run(peek, time, &mut |reply| {
-            if let Reply::Peek { reading, .. } = reply {
-                found = Some(reading.clone());
+    /// One verdict for each job.
+    pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Verdict> {
+        let request = &call.request;
+        let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
+        let is_stale = !matches!(request.command, Command::Place(_) | Command::Renew | Command::Release)
+            && fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window));
+        let verdict = match self.redirect(server, call) {
+            Some(redirect) => redirect,
+            None if !self.each[server].has_script => Verdict::NoScript,
+            None if is_stale => Verdict::Stale,
+            None if !self.accepts_writes(server) => Verdict::Failed,
+            None => {
+                let replies = self.scripts.run(request, call.jobs.len(), call.bucket_time, time);
+                return replies.into_iter().map(Verdict::Done).collect();
             }
-        });
-        found.expect("it is a peek")
+        };
+        vec![verdict; call.jobs.len()]
     }
 
     fn redirect(&self, server: usize, call: &Call) -> Option<Verdict> {
-        let (limiter, mut key) = (&call.request.limiter, Vec::new());
+        let mut key = Vec::new();
         (self.topology == Topology::Cluster)
             .then(|| call.request.write_key(&mut key, "rl", 0, call.bucket_time))?;
         let slot = discovery::slot(&key);
@@ -145,7 +127,7 @@ impl Servers {
             (owner, _) if owner != server => Some(Verdict::Moved(slot, address(owner))),
             (_, None) => None,
             // Half of the keys have moved.
-            (_, Some(_)) if limiter.scope.policy.key_count() > 1 => Some(Verdict::TryAgain),
+            (_, Some(_)) if call.request.key_count() > 1 => Some(Verdict::TryAgain),
             (_, Some(importer)) => (slot % 2 == 1).then(|| Verdict::Ask(address(importer))),
         }
     }

@@ -1,12 +1,14 @@
 //! The virtual clock, the network, and the processes that run the product.
 
-use super::oracle::Oracle;
+use super::callers::Caller;
+use super::oracle::{Kind, Oracle};
 use super::process::{Process, Seen, Tap};
+use super::scripts::Scripts;
 use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, number};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, Request};
-use crate::engine::leases::SWEEP_EVERY;
-use crate::key::{Client, Subject};
+use crate::command::Request;
+use crate::engine::{Engine, Now};
+use crate::key::Subject;
 use crate::store::Event;
 use crate::store::redis::discovery::Survey;
 use crate::store::redis::dispatcher::{Input, LinkId, MAX_EVENTS, Transmit};
@@ -23,7 +25,7 @@ const START: Micros = Micros(1_790_000_000_000_000);
 const EXCUSED_FOR: Micros = Micros(2_000_000);
 /// How late a timer may fire, as in tokio.
 const TIMER_SLOP: Micros = Micros(1000);
-const EVENTS_PRINTED: usize = 300;
+const EVENTS_PRINTED: usize = 100;
 
 struct Link {
     server: usize,
@@ -37,7 +39,7 @@ struct Link {
 enum Step {
     Run(LinkId, usize, Vec<Call>, bool, Micros),
     /// A reply comes with its jobs, and with when they were sent.
-    Deliver(Input, Vec<u64>, Micros),
+    Deliver(Input, Vec<usize>, Micros),
     Answer(Vec<Endpoint>),
 }
 
@@ -52,6 +54,8 @@ pub struct World {
     pub servers: Servers,
     pub processes: Vec<Process>,
     pub oracle: Oracle,
+    /// By ticket.
+    pub callers: Vec<Caller>,
     tap: Rc<RefCell<Tap>>,
     pub outages: usize,
     /// Until when each server may be reported down.
@@ -74,18 +78,20 @@ impl World {
         let mut settings = Settings::new(serde_json::from_value(options).unwrap(), None).unwrap();
         settings.topology = topology.clone();
         let settings = Arc::new(settings);
-        let tap = Rc::default();
+        let tap = Rc::new(RefCell::new(Tap::default()));
+        tap.borrow_mut().now = START;
         Self {
             seed,
             rng: fastrand::Rng::with_seed(seed),
             now: START,
-            processes: (0..processes).map(|_| Process::new(&settings, &tap, START)).collect(),
+            processes: (0..processes).map(|index| Process::new(index, &settings, &tap, START)).collect(),
             tap,
             oracle: Oracle::new(processes, settings.timing.timeout, START),
             settings,
             distance,
             nanos_per_weight: 1000,
             servers: Servers::new(topology),
+            callers: Vec::new(),
             outages: 0,
             excused: [Micros::ZERO; SERVERS],
             links: BTreeMap::new(),
@@ -101,28 +107,30 @@ impl World {
     }
 
     /// It leaves with the next `run_for`. Returns its ticket.
-    pub fn ask(&mut self, process: usize, limiter: &Arc<Limiter>, client: &str, command: Command) -> usize {
-        let id = limiter.scope.identify(Subject::Text(client.as_bytes()));
-        self.ask_as(process, client, Request::new(0, limiter.clone(), id, command), None)
+    pub fn submit(&mut self, caller: &Caller, mut request: Request, kind: Kind) -> usize {
+        let (subject, ticket) = (Subject::Text(caller.client.as_bytes()), self.oracle.records.len());
+        request.ticket = ticket as u64;
+        self.callers.push(caller.clone());
+        self.oracle.asked(caller.process, &request, kind);
+        self.call(caller.process, |engine, now| match kind {
+            Kind::Wait(timeout) => engine.wait(&mut request, subject, ticket as u64, timeout, now),
+            Kind::Plain | Kind::Settles(_) => engine.submit(&mut request, subject, now),
+        });
+        ticket
     }
 
-    /// A settlement names the admission that it `settles`.
-    pub fn ask_as(&mut self, index: usize, client: &str, request: Request, settles: Option<usize>) -> usize {
-        let (subject, ticket) = (Subject::Text(client.as_bytes()), self.oracle.records.len());
-        let mut request = Request { client: Client::new(), ticket: ticket as u64, ..request };
-        self.oracle.asked(index, &request, settles);
+    /// What is answered within the call is judged at that time, even if the process stalls next.
+    pub fn call(&mut self, index: usize, work: impl FnOnce(&mut Engine<Rc<RefCell<Tap>>>, Now)) {
         let process = &mut self.processes[index];
         process.dispatcher.borrow_mut().advance(self.now);
-        process.engine.submit(&mut request, subject, self.now);
+        work(&mut process.engine, Now { store: self.now, timers: self.now });
         process.timer = Some(self.now);
-        // What is answered within the call is judged at that time, even if the process stalls next.
         self.judge(index);
-        ticket
     }
 
     /// Shows the oracle what a process has just done. True if it has submitted a job.
     fn judge(&mut self, index: usize) -> bool {
-        let events = std::mem::take(self.processes[index].engine.events());
+        let events = std::mem::take(&mut self.processes[index].engine.context().events);
         self.oracle.told(index, &events);
         events.into_iter().for_each(|event| self.judge_event(index, event));
         let (seen, mut has_submitted) = (std::mem::take(&mut self.tap.borrow_mut().seen), false);
@@ -158,7 +166,7 @@ impl World {
     }
 
     fn set_clock(&mut self, now: Micros) {
-        (self.now, self.oracle.now) = (now, now);
+        (self.now, self.oracle.now, self.tap.borrow_mut().now) = (now, now, now);
     }
 
     pub fn run_for(&mut self, span: Micros) {
@@ -199,15 +207,27 @@ impl World {
         self.run_for(self.settings.timing.timeout + EXCUSED_FOR * 2);
         assert!(self.oracle.none_is_overdue());
         let time = self.now.millis() + self.oracle.skew;
-        self.oracle.balance(|peek| self.servers.read(peek, time));
-        for process in &self.processes {
-            let dispatcher = process.dispatcher.borrow();
-            assert_eq!(
-                (dispatcher.deadline(), dispatcher.sizes().0),
-                (None, 0),
-                "invariant 5: an idle store has work"
-            );
+        self.oracle.balance(|peek| self.servers.scripts.read(peek, time));
+        for process in self.processes.iter_mut().filter(|process| process.stalled_until != Micros::MAX) {
+            let (dispatcher, in_use) = (process.dispatcher.borrow(), process.engine.sizes().0);
+            let cx = process.engine.context();
+            let work =
+                (dispatcher.deadline(), cx.deadline(), dispatcher.sizes().0, in_use, cx.pending, cx.waiters);
+            assert_eq!(work, (None, None, 0, 0, 0, 0), "invariant 5: an idle store has work");
         }
+    }
+
+    /// It never runs again. What it has sent still arrives.
+    pub fn kill(&mut self, index: usize) {
+        self.processes[index].stalled_until = Micros::MAX;
+        self.oracle.died(index);
+    }
+
+    /// The server comes back at once, with no data.
+    pub fn restart(&mut self, server: usize) {
+        (self.servers.each[server].has_script, self.servers.scripts) = (false, Scripts::new());
+        self.oracle.wiped();
+        self.cut(server, false);
     }
 
     pub fn stall(&mut self, index: usize, span: Micros) {
@@ -263,13 +283,12 @@ impl World {
             Step::Answer(sources) => self.answer_lookup(process, &sources),
             Step::Deliver(Input::Replied(id, _), ..)
                 if self.links.get(&(process, id)).is_none_or(|link| link.silent) => {}
-            Step::Deliver(input, tickets, sent_at) => {
+            Step::Deliver(input, jobs, sent_at) => {
                 if let Input::Replied(_, response) = &input {
                     self.oracle.measured(process, self.now - sent_at);
-                    tickets
-                        .iter()
+                    jobs.iter()
                         .zip(&response.verdicts)
-                        .for_each(|(ticket, verdict)| self.oracle.replied(*ticket as usize, verdict));
+                        .for_each(|(job, verdict)| self.oracle.replied(*job, verdict));
                 }
                 self.drive(process, Some(input));
             }
@@ -295,22 +314,22 @@ impl World {
         let (done, time) = (state.busy_until + state.delay, self.now.millis() + self.oracle.skew);
         let mut response =
             Response { time: self.servers.each[server].has_script.then_some(time), ..Response::default() };
-        for call in calls {
-            let verdict = self.servers.run(server, call, time);
-            match &verdict {
-                Verdict::Done(reply) => self.oracle.ran(call.request.ticket as usize, reply),
+        let jobs: Vec<_> = calls.iter().flat_map(|call| &call.jobs).copied().collect();
+        response.verdicts = calls.iter().flat_map(|call| self.servers.run(server, call, time)).collect();
+        for (&job, verdict) in jobs.iter().zip(&response.verdicts) {
+            match verdict {
+                Verdict::Done(reply) => self.oracle.ran(job, reply),
                 Verdict::Failed => {
                     (response.server_fault, _) =
                         (Some(self.fault(Cause::Refused, server)), self.excuse(server))
                 }
                 _ => {}
             }
-            response.verdicts.push(verdict);
         }
         let Some(link) = self.links.get_mut(&(process, id)) else { return };
         link.arrivals[1] = link.arrivals[1].max(done + self.distance / 2);
-        let (at, tickets) = (link.arrivals[1], calls.iter().map(|call| call.request.ticket).collect());
-        self.schedule(at, process, Step::Deliver(Input::Replied(id, response), tickets, sent_at));
+        let at = link.arrivals[1];
+        self.schedule(at, process, Step::Deliver(Input::Replied(id, response), jobs, sent_at));
     }
 
     fn answer_lookup(&mut self, process: usize, sources: &[Endpoint]) {
@@ -350,14 +369,14 @@ impl World {
         let (queued, nodes, events) = dispatcher.sizes();
         drop(dispatcher);
         let process = &mut self.processes[index];
+        process.engine.exchange(Now { store: self.now, timers: self.now });
+        let (pending, due) = (process.engine.context().pending, process.engine.context().deadline());
+        assert!(due.is_none_or(|due| due > self.now), "invariant 5: the engine asks to be run for ever");
         // Real timers are up to a millisecond late.
-        process.timer = deadline.map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
-        process.engine.exchange(self.now);
-        let sweep = process.engine.has_leases().then(|| self.now + SWEEP_EVERY);
-        process.timer = [process.timer, sweep].into_iter().flatten().min();
-        let is_bounded =
-            queued <= process.engine.pending() + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
-        assert!(is_bounded && process.engine.is_bounded(), "invariant 5: {queued} queued for {nodes} nodes");
+        process.timer =
+            deadline.into_iter().chain(due).min().map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
+        let is_bounded = queued <= pending + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
+        assert!(is_bounded, "invariant 5: {queued} queued for {nodes} nodes");
         if self.judge(index) {
             self.processes[index].timer = Some(self.now);
         }
@@ -386,9 +405,12 @@ impl World {
                 self.schedule(self.now + self.distance, process, Step::Deliver(input, Vec::new(), self.now));
             }
             Transmit::Send(id, batch, jobs) => {
-                let calls: Vec<Call> = batch.jobs.iter().map(|&id| (&jobs.pending[id]).into()).collect();
-                calls.iter().for_each(|call| self.oracle.sent(call.request.ticket as usize));
-                let first = calls.first().map(|call| call.request.ticket);
+                let mut sent = batch.jobs.iter().map(|&id| &jobs.pending[id]);
+                let entries =
+                    batch.repeats.iter().map(|&count| sent.by_ref().take(count.into()).collect::<Vec<_>>());
+                let calls: Vec<Call> = entries.map(|jobs| Call::new(&jobs)).collect();
+                calls.iter().flat_map(|call| &call.jobs).for_each(|&job| self.oracle.sent(job));
+                let first = calls.first().map(|call| call.jobs[0]);
                 self.note(format!("process {process} sends {} on {id:?}, from {first:?}", batch.jobs.len()));
                 let link = self.links.get_mut(&(process, id)).unwrap();
                 link.arrivals[0] =
@@ -411,7 +433,8 @@ impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.log.iter().for_each(|(at, event)| eprintln!("{:>10} µs  {event}", at.0));
-            let (at, topology) = ((self.now - START).0, &self.servers.topology);
+            self.oracle.print_history(START);
+let (at, topology) = ((self.now - START).0, &self.servers.topology);
             eprintln!(
                 "It failed at {at} µs: {topology:?}, {:?} away. Repeat it with SIM_SEED={}",
                 self.distance, self.seed

@@ -5,20 +5,21 @@
 //!
 //! A fault may lose these, and nothing else:
 //!
-//! - A check whose reply was lost stays charged, once. Its slot is free by `ttl`.
+//! - A check whose reply was lost stays charged, once. `holds` says what becomes of its slot.
 //! - A settlement, block or reset that met an outage runs once or not at all.
 //! - A share whose reply was lost, or that could not be given back, stays charged. `shares` bounds its size.
+//! - A process that dies loses what it was about to give back.
 
 use super::ledger::{Counter, Ledger};
-use super::{Answer, Job, Oracle, Run};
+use super::{Answer, Job, Kind, Oracle, Run};
 use crate::algorithm::Meter as _;
-use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::clock::Millis;
+use crate::command::{Command, Locking, Reply, Request};
 use crate::decision::Reading;
 use crate::engine::Source;
 use crate::key::Id;
 use crate::policy::Claim;
-use crate::store::Failure;
+
 use std::collections::{BTreeMap, HashMap};
 
 #[derive(Default)]
@@ -32,20 +33,17 @@ pub struct Books {
     locks: HashMap<Id, Millis>,
     /// The ticket of a check for each client and part, with which to read its counters at the end.
     checks: BTreeMap<(Id, Vec<Id>), usize>,
-    /// By cap and hold: until when its process has been told that it stands.
-    promised: HashMap<Counter, HashMap<u64, Micros>>,
-    wiped_at: Micros,
+    /// By process and serial: admissions whose replies have come, and that are neither handed to a caller nor undone.
+    unclaimed: BTreeMap<(usize, u64), usize>,
+    /// By process and client: how many provisional charges are not confirmed.
+    provisional: HashMap<(usize, Id), usize>,
 }
 
 impl Books {
-    pub fn wipe(&mut self, now: Micros) {
+    pub fn wipe(&mut self) {
         self.ledger.wipe();
-        (self.locks, self.promised, self.wiped_at) = (HashMap::new(), HashMap::new(), now);
+        self.locks.clear();
     }
-}
-
-fn caps(request: &Request) -> impl Iterator<Item = Counter> {
-    Counter::all(request).filter(|counter| request.policy().tiers[counter.place].is_concurrent())
 }
 
 impl Oracle {
@@ -57,24 +55,80 @@ impl Oracle {
                 books.ledger.meters(request, claims);
                 books.checks.insert((request.id, request.part_ids().collect()), ticket);
             }
-            Command::Reset { .. } => {
-                books.resets.extend(Counter::cleared_by(request).map(|counter| ((process, counter), ticket)))
-            }
-            Command::Settle(_) => {
-                let is_void = |counter| books.resets.get(&(process, counter)).copied() > record.settles;
-                books.voided.insert(ticket, Counter::all(request).map(is_void).collect());
-            }
-            Command::Release => {
-                caps(request).for_each(|cap| _ = books.promised.entry(cap).or_default().remove(&request.hold))
+            Command::Reset => {
+                books.resets.extend(Counter::cleared_by(request).map(|counter| ((process, counter), ticket)));
+                self.shares.reset_by(process, request.id, self.jobs.len());
             }
             _ => {}
         }
+        if let Kind::Settles(admission) = record.kind {
+            let voided =
+                Counter::all(request).map(|counter| self.is_reset_since(admission, counter)).collect();
+            self.books.voided.insert(ticket, voided);
+        }
+    }
+
+    fn is_reset_since(&self, admission: usize, counter: Counter) -> bool {
+        let record = &self.records[admission];
+        self.books.resets.get(&(record.process, counter)).is_some_and(|reset| *reset >= record.precedes)
+    }
+
+    pub(super) fn charge_confirmed(&mut self, number: usize) {
+        self.books.unclaimed.insert((self.jobs[number].process, self.jobs[number].request.serial), number);
+    }
+
+    /// A settlement of the engine's own undoes an admission that nobody wants, or else returns units of a share.
+    pub(super) fn return_submitted(&mut self, number: usize) {
+        let job = &self.jobs[number];
+        let Command::Settle(settlement) = &job.request.command else { unreachable!("it is a settlement") };
+        let Some(admission) = self.books.unclaimed.remove(&(job.process, settlement.receipt.serial)) else {
+            return self.share_sent_back(number);
+        };
+        let Job { request, run, .. } = &self.jobs[admission];
+        let (run, claims) = (run.as_ref().expect("it was admitted"), request.command.claims());
+        for (counter, meter) in Counter::all(request)
+            .zip(&run.meters)
+            .filter(|(of, meter)| !meter.is_cap() && claims[of.place].cost > 0)
+        {
+            let (surplus, cost) = (settlement.surplus(counter.place), claims[counter.place].cost);
+            let is_whole = surplus.units == cost && surplus.ends == meter.end_of_charge(run.at);
+            let is_void = surplus.units == 0 && self.books.resets.contains_key(&(job.process, counter));
+            require!(12, is_whole || is_void, "job {number} undoes {surplus:?} of job {admission}");
+        }
+    }
+
+    pub(super) fn book_admission(&mut self, answer: &Answer) {
+        let record = &self.records[answer.ticket];
+        if answer.source == Some(Source::Store) {
+            let is_charged = self.books.unclaimed.remove(&(record.process, answer.serial)).is_some();
+            require!(3, is_charged, "{} is admitted on no charge of its own", self.describe(answer.ticket));
+        }
+        if record.request.locking == Locking::Provisional {
+            *self.books.provisional.entry((record.process, record.request.id)).or_default() += 1;
+        }
+    }
+
+    /// A provisional charge is final. Returns its key.
+    pub fn confirmed(&mut self, ticket: usize) -> Id {
+        let record = &self.records[ticket];
+        self.books.provisional.entry((record.process, record.request.id)).and_modify(|count| *count -= 1);
+        record.request.id
+    }
+
+    /// For a job whose refusal would start a lock.
+    pub(super) fn require_leave_to_lock(&self, number: usize) {
+        let Job { process, request, .. } = &self.jobs[number];
+        let may_be_refunded =
+            self.books.provisional.get(&(*process, request.id)).is_some_and(|count| *count > 0);
+        let is_asked_to = self.records[request.ticket as usize].request.locking != Locking::Never;
+        require!(10, is_asked_to && !may_be_refunded, "job {number} would start a lock, though it may not");
     }
 
     /// For each tier of a settlement: what it should return, when that charge ends, and its debt with the tier's `max`.
     pub(super) fn corrections(&self, ticket: usize) -> Vec<(u64, Millis, Claim)> {
         let record = &self.records[ticket];
-        let (Command::Settle(settlement), Some(admission)) = (&record.request.command, record.settles) else {
+        let (Command::Settle(settlement), Kind::Settles(admission)) = (&record.request.command, record.kind)
+        else {
             unreachable!("it is a settlement")
         };
         let admission = &self.records[admission];
@@ -90,19 +144,33 @@ impl Oracle {
 
     pub(super) fn book_run(&mut self, job: usize, reply: &Reply) -> Run {
         let (at, Job { command, request, .. }) = (self.time(), &self.jobs[job]);
-        let (command, request) =
-            (*command, command.map_or(request, |ticket| &self.records[ticket].request).clone());
-        let mut run =
-            Run { at, yes: true, meters: vec![], locked_until: Millis::ZERO, is_due_to_shares: false };
+        let (command, mut request) = (*command, request.clone());
+        let mut run = Run {
+            at,
+            yes: true,
+            meters: vec![],
+            locked_until: Millis::ZERO,
+            is_due_to_shares: false,
+            is_kept: false,
+            units: 0,
+        };
+        if let (Some(ticket), Command::Acquire(claims, _)) = (command, &mut request.command) {
+            *claims = self.records[ticket].request.command.claims().into();
+        }
         match (&request.command, reply) {
             (Command::Acquire(claims, _), &Reply::Acquire { admitted: true, .. }) => {
                 self.require_room(job, &request, claims);
-                if command.is_none() {
-                    self.share_taken(job, claims[0].cost);
-                }
                 let ends = self.books.ledger.charge(&request, claims, at);
                 command.into_iter().for_each(|ticket| self.records[ticket].ends = ends.clone());
             }
+            (Command::Share { claims, .. }, &Reply::Share { units, .. }) => {
+                let claims: Vec<_> = claims.iter().map(|claim| Claim { cost: units, ..*claim }).collect();
+                self.books.ledger.meters(&request, &claims);
+                self.share_taken(job, units);
+                self.books.ledger.charge(&request, &claims, at);
+                run.units = units;
+            }
+            (Command::Place(_), _) => {}
             (_, Reply::Acquire { admitted: yes, .. } | Reply::Peek { fits: yes, .. }) => run.yes = *yes,
             (Command::Settle(settlement), &Reply::Settle { returned, .. }) => {
                 run.yes = returned;
@@ -120,7 +188,7 @@ impl Oracle {
                 };
                 settle(&mut self.books.ledger, &request, &corrections, at);
             }
-            (Command::Reset { .. }, _) => {
+            (Command::Reset, _) => {
                 self.books.ledger.reset(&request);
                 if request.parts.is_none() {
                     self.books.locks.remove(&request.id);
@@ -134,12 +202,27 @@ impl Oracle {
             (Command::Release, _) => self.books.ledger.edit_caps(&request, |cap| cap.release(request.hold)),
             _ => unreachable!("{reply:?} answers {:?}", request.command),
         }
-        if let Reply::Acquire { reading, .. } | Reply::Peek { reading, .. } | Reply::Block { reading } = reply
+        if let Reply::Acquire { reading, .. }
+        | Reply::Peek { reading, .. }
+        | Reply::Block { reading }
+        | Reply::Share { reading, .. } = reply
         {
             self.compare(&request, reading);
             run.meters = self.books.ledger.meters(&request, request.command.claims());
             run.locked_until = reading.locked_until;
-            run.is_due_to_shares = !run.yes && self.shares.explain(&request, &run, self.now);
+            let has_room = run
+                .meters
+                .iter()
+                .zip(request.command.claims())
+                .all(|(meter, claim)| meter.fits(claim.cost, at));
+            run.is_kept = !run.yes && has_room && reading.locked_until <= at;
+            require!(
+                10,
+                !run.is_kept || request.command.turn().is_some(),
+                "job {job} is refused with room for it"
+            );
+            run.is_due_to_shares =
+                !run.yes && request.limiter.leases && self.shares.explain(&request, &run, self.now);
             let earlier = self.books.locks.insert(request.id, reading.locked_until).unwrap_or_default();
             if reading.locked_until > earlier.max(at) && matches!(reply, Reply::Acquire { .. }) {
                 require!(10, !run.is_due_to_shares, "job {job} is locked out by units that shares hold");
@@ -153,11 +236,6 @@ impl Oracle {
         let at = self.time();
         for (meter, claim) in self.books.ledger.meters(check, claims).iter().zip(claims) {
             require!(3, meter.fits(claim.cost, at), "job {job} is admitted past max: {meter:?}");
-        }
-        for cap in caps(check) {
-            let promised = self.books.promised.entry(cap).or_default();
-            promised.retain(|_, until| *until > self.now);
-            require!(7, (promised.len() as u64) < claims[cap.place].max, "job {job} takes a slot too many");
         }
     }
 
@@ -175,49 +253,40 @@ impl Oracle {
         }
     }
 
-    pub(super) fn book_answer(&mut self, answer: &Answer) {
-        let (ticket, record) = (answer.ticket, &self.records[answer.ticket]);
-        let (request, job) = (&record.request, self.job_of(ticket));
-        let is_confirmed = job.is_some_and(|job| job.outcome == Some(Ok(())));
-        match &request.command {
-            Command::Acquire(..) if is_confirmed && record.admitted == Some(true) => {
-                let is_told = answer.yes && answer.source == Some(Source::Store);
-                require!(12, is_told, "{} is charged, and not told so", self.describe(ticket));
+    /// A change is never dropped, unless it has nothing to do.
+    pub(super) fn book_change(&mut self, &Answer { ticket, .. }: &Answer) {
+        let is_void = match &self.records[ticket].request.command {
+            Command::Settle(settlement) => {
+                settlement.receipt.local
+                    || self.corrections(ticket).iter().all(|(surplus, _, debt)| surplus + debt.cost == 0)
             }
-            Command::Acquire(..) | Command::Peek(_) => {}
-            Command::Settle(settlement) if settlement.receipt.local => {}
-            Command::Settle(_) if job.is_none() => {
-                let is_due =
-                    self.corrections(ticket).iter().any(|(surplus, _, debt)| surplus + debt.cost > 0);
-                require!(12, !is_due, "{} is dropped", self.describe(ticket));
-            }
-            _ => {
-                let is_tried = is_confirmed || self.failure_of(ticket) == Some(Failure::Outage);
-                require!(12, is_tried, "{} is shed", self.describe(ticket));
-            }
-        }
-        let keeps = matches!(request.command, Command::Acquire(..) | Command::Renew);
-        if keeps && is_confirmed && answer.yes && record.asked_at > self.books.wiped_at {
-            for cap in caps(request) {
-                let ttl = request.policy().tiers[cap.place].window - Millis(1);
-                self.books
-                    .promised
-                    .entry(cap)
-                    .or_default()
-                    .insert(request.hold, record.asked_at + ttl.micros());
-            }
-        }
+            _ => false,
+        };
+        let is_tried = self.job_of(ticket).is_some_and(|job| job.outcome.is_some());
+        require!(12, is_void || is_tried, "{} is dropped", self.describe(ticket));
     }
 
     /// When all is quiet: every counter is the sum of what was kept, no share is held, and no slot is taken.
     pub fn balance(&self, mut read: impl FnMut(&Request) -> Reading) {
         for check in self.books.checks.values().map(|ticket| &self.records[*ticket].request) {
-            let peek = Request { command: Command::Peek(check.command.claims().into()), ..check.clone() };
-            self.compare(check, &read(&peek));
-            let taken = caps(check).filter_map(|cap| self.books.ledger.get(cap)?.holds(self.time()).next());
-            require!(12, taken.count() == 0, "a slot of {:x} is still taken", check.id);
+            self.compare(check, &read(check));
         }
-        self.shares.require_none_held(self.time());
+        for job in self.books.unclaimed.values().map(|&number| &self.jobs[number]) {
+            let is_void = |counter: Counter| {
+                job.request.policy().tiers[counter.place].is_concurrent()
+                    || job.request.command.claims()[counter.place].cost == 0
+                    || self.is_reset_since(job.request.ticket as usize, counter)
+            };
+            let is_lost = self.processes[job.process].is_dead || Counter::all(&job.request).all(is_void);
+            require!(
+                12,
+                is_lost,
+                "{} is charged, and not admitted",
+                self.describe(job.request.ticket as usize)
+            );
+        }
+        self.require_no_slot_taken();
+        self.require_no_share_held();
     }
 }
 

@@ -1,46 +1,71 @@
 //! Each command is answered once and in time, and nothing that may have run is sent again.
 
-use super::{Answer, Oracle};
+use super::{Answer, Kind, Oracle, Record};
 use crate::clock::Micros;
+use crate::decision::Cause;
 use crate::engine::Source;
 use crate::store::redis::job::Verdict;
 
 impl Oracle {
     /// A stall moves the deadlines of its process.
     pub fn stalled(&mut self, process: usize, span: Micros) {
-        let records = self.records[self.oldest..].iter_mut();
-        records.filter(|record| record.process == process).for_each(|record| record.due += span);
+        for ticket in self
+            .waiting()
+            .filter(|ticket| *ticket < self.oldest)
+            .chain(self.oldest..self.records.len())
+            .collect::<Vec<_>>()
+        {
+            let record = &mut self.records[ticket];
+            record.due =
+                record.due.saturating_add(if record.process == process { span } else { Micros::ZERO });
+        }
+        self.processes[process].awake_at = self.now + span;
+        self.waiters.stalled(process, span);
+        self.holds.stalled(process, span);
     }
 
+    /// Only a waiter has several jobs, and only one at a time.
     pub(super) fn link(&mut self, ticket: usize, job: usize) {
-        let earlier = self.records[ticket].job.replace(job);
-        require!(2, earlier.is_none(), "{} is submitted again", self.describe(ticket));
+        let (next, record) = (self.records.len(), &mut self.records[ticket]);
+        let (earlier, is_waiter) = (record.job.replace(job), matches!(record.kind, Kind::Wait(_)));
+        let is_due = earlier.is_none_or(|earlier| is_waiter && self.jobs[earlier].outcome.is_some());
+        if is_waiter {
+            record.precedes = next;
+            self.waiter_tried(ticket);
+        }
+        require!(2, is_due, "{} is submitted again", self.describe(ticket));
     }
 
     pub fn sent(&mut self, job: usize) {
         require!(2, !self.jobs[job].may_have_run, "job {job} is sent again");
-        (self.jobs[job].may_have_run, self.jobs[job].sent_at) = (true, self.now);
+        self.jobs[job].may_have_run = true;
     }
 
     pub fn replied(&mut self, job: usize, verdict: &Verdict) {
         self.jobs[job].may_have_run = matches!(verdict, Verdict::Done(_) | Verdict::Failed);
     }
 
-    pub(super) fn judge_delivery(&mut self, &Answer { ticket, source, .. }: &Answer) {
-        let earlier = self.records[ticket].answered.replace((self.now, source));
+    pub(super) fn judge_delivery(&mut self, answer @ &Answer { ticket, source, .. }: &Answer) {
+        let earlier = self.records[ticket].answer.replace(answer.clone());
         let record = &self.records[ticket];
         require!(1, earlier.is_none(), "{} is answered twice", self.describe(ticket));
         require!(1, self.now <= record.due, "{} is answered late", self.describe(ticket));
         let must_count = self.counts_from.is_some_and(|from| record.asked_at >= from);
-        let is_uncounted = matches!(source, Some(Source::Outage | Source::Overload));
+        let is_uncounted = matches!(source, Some(Source::Outage | Source::Overload))
+            && answer.cause != Some(Cause::LineFull);
         require!(6, !(must_count && is_uncounted), "{} is not counted", self.describe(ticket));
     }
 
     /// True if all are answered.
     pub fn none_is_overdue(&mut self) -> bool {
-        let answered = self.records[self.oldest..].iter().take_while(|record| record.answered.is_some());
-        self.oldest += answered.count();
-        let Some(record) = self.records.get(self.oldest) else { return true };
+        self.require_lines_to_move();
+        let is_done = |record: &&Record| {
+            record.answer.is_some()
+                || matches!(record.kind, Kind::Wait(_))
+                || self.processes[record.process].is_dead
+        };
+        self.oldest += self.records[self.oldest..].iter().take_while(is_done).count();
+        let Some(record) = self.records.get(self.oldest) else { return self.waiters.is_empty() };
         require!(1, self.now <= record.due, "{} has no answer", self.describe(self.oldest));
         false
     }

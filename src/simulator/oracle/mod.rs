@@ -8,6 +8,8 @@
 //! | `delivery` | Each command is answered once and in time, and runs once   |
 //! | `books`    | The servers count what the callers kept, and no more       |
 //! | `shares`   | Each unit of a share is used or given back                 |
+//! | `holds`    | No slot is given twice, and each is renewed and released   |
+//! | `waiters`  | A wait ends on time, and the first to come is served first |
 //! | `refusals` | A refusal is deserved, and stands through an outage        |
 //! | `outages`  | `onStoreError` decides as it should, and the user is told  |
 
@@ -22,23 +24,48 @@ macro_rules! require {
 
 mod books;
 mod delivery;
+mod history;
+mod holds;
 mod ledger;
 mod outages;
 mod refusals;
 mod shares;
+mod waiters;
 
 use super::process::Answer;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::command::{Command, OnRefusal, Reply, Request, Sender};
+use crate::decision::Cause;
 use crate::engine::Source;
+use crate::key::Id;
 use crate::store::Failure;
 use ledger::Meter;
 use std::rc::Rc;
 
 const SECOND: Micros = Micros(1_000_000);
 
+/// For timers that fire late, and for times that are rounded to milliseconds.
+const SLOP: Micros = Micros(3000);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Plain,
+    /// With its timeout.
+    Wait(Micros),
+    /// With the ticket of its admission.
+    Settles(usize),
+}
+
+#[derive(Clone, Default)]
+struct Process {
+    is_dead: bool,
+    /// When its last stall ended, and when its last job did.
+    awake_at: Micros,
+    finished_at: Micros,
+}
+
 pub fn broken(invariant: u8, place: &str, message: String) {
-    if std::env::var("SURVEY").is_ok() {
+    if std::env::var("SURVEY").is_ok() && std::env::var("STOP").map_or(true, |stop| !message.contains(&stop)) {
         return println!("BROKEN {invariant} {place} {message}");
     } // SURVEY
     panic!("invariant {invariant}: {message} ({place})");
@@ -50,15 +77,16 @@ pub struct Record {
     pub request: Request,
     pub asked_at: Micros,
     due: Micros,
-    /// For a settlement, the ticket of its admission.
-    settles: Option<usize>,
+    kind: Kind,
+    /// Commands from this ticket on came after its charge was asked for.
+    precedes: usize,
     /// Its latest job.
     job: Option<usize>,
     /// When each tier's charge leaves by itself.
     ends: Vec<Millis>,
     /// Whether a server admitted it, once one has run it.
     pub admitted: Option<bool>,
-    pub answered: Option<(Micros, Option<Source>)>,
+    pub answer: Option<Answer>,
 }
 
 /// One job's life.
@@ -68,7 +96,7 @@ struct Job {
     /// The ticket of the command that it serves, if any.
     command: Option<usize>,
     submitted_at: Micros,
-    sent_at: Micros,
+    finished_at: Micros,
     /// It was sent, and no reply has proved that it did not run.
     may_have_run: bool,
     run: Option<Run>,
@@ -85,6 +113,10 @@ struct Run {
     locked_until: Millis,
     /// It was refused only because of units that live processes hold in shares.
     is_due_to_shares: bool,
+    /// It had room, which was kept for another process.
+    is_kept: bool,
+    /// The size of a share.
+    units: u64,
 }
 
 pub struct Oracle {
@@ -92,6 +124,11 @@ pub struct Oracle {
     /// How far Redis's clock is ahead of the processes'.
     pub skew: Millis,
     timeout: Micros,
+/// The key that is being judged.
+focus: Id,
+/// The longest that any job has taken, stalls included.
+    longest_wait: Micros,
+    processes: Vec<Process>,
     pub records: Vec<Record>,
     jobs: Vec<Job>,
     /// All before this ticket are answered.
@@ -99,6 +136,8 @@ pub struct Oracle {
     /// Checks from then on must reach Redis.
     pub counts_from: Option<Micros>,
     books: books::Books,
+    holds: holds::Holds,
+    pub waiters: waiters::Waiters,
     pub shares: shares::Shares,
     knowledge: refusals::Knowledge,
     outages: Vec<outages::Outages>,
@@ -109,7 +148,10 @@ impl Oracle {
         Self {
             now,
             skew: Millis::ZERO,
-            timeout,
+            timeout, focus: 0, longest_wait: Micros::ZERO,
+            processes: vec![Process::default(); processes],
+            holds: Default::default(),
+            waiters: Default::default(),
             records: Vec::new(),
             jobs: Vec::new(),
             oldest: 0,
@@ -136,97 +178,161 @@ impl Oracle {
         )
     }
 
-    pub fn asked(&mut self, process: usize, request: &Request, settles: Option<usize>) {
+    pub fn asked(&mut self, process: usize, request: &Request, kind: Kind) {
         let ticket = self.records.len();
+self.focus = request.id;
+        // A release waits for its hold's renewal, if that is in flight.
+        let patience = match kind {
+            Kind::Wait(timeout) => timeout.saturating_add(SLOP),
+            _ if request.command == Command::Release => self.timeout,
+            _ => Micros::ZERO,
+        };
         self.records.push(Record {
             process,
             request: request.clone(),
             asked_at: self.now,
-            due: self.now + self.timeout,
-            settles,
+            due: (self.now + self.timeout).saturating_add(patience),
+            kind,
+            precedes: ticket + 1,
             job: None,
             ends: Vec::new(),
             admitted: None,
-            answered: None,
+            answer: None,
         });
         self.book_command(ticket);
-        self.mirror_command(ticket);
-        if let Command::Reset { .. } = request.command {
-            self.knowledge.lift(process, request, self.jobs.len());
+        self.mirror(process, request);
+        match (kind, &request.command) {
+            (Kind::Wait(timeout), _) => self.join_line(ticket, timeout),
+            (_, Command::Reset) => self.knowledge.lift(process, request, self.jobs.len()),
+            (_, Command::Release) => self.hold_touched(process, request),
+            _ => {}
         }
     }
 
     /// The engine has handed its store a job. Jobs are numbered in this order.
     pub fn submitted(&mut self, process: usize, request: Request) {
-        let (job, command) = (self.jobs.len(), usize::try_from(request.ticket).ok());
-        let command = command.filter(|ticket| *ticket < self.records.len());
+        let job = self.jobs.len();
+self.focus = request.id;
+        let command = (request.sender != Sender::Engine).then_some(request.ticket as usize);
         self.jobs.push(Job {
             process,
-            request,
+            request: request.clone(),
             command,
             submitted_at: self.now,
-            sent_at: self.now,
+            finished_at: Micros::MAX,
             may_have_run: false,
             run: None,
             outcome: None,
         });
         self.outages[process].note_backlog(1, self.now);
-        match command {
-            Some(ticket) => self.link(ticket, job),
-            None => self.share_job_submitted(job),
+        command.into_iter().for_each(|ticket| self.link(ticket, job));
+        match request.command {
+            Command::Acquire(_, OnRefusal::Lock) => self.require_leave_to_lock(job),
+            Command::Settle(_) if command.is_none() => self.return_submitted(job),
+            Command::Share { .. } => self.shares.calls += 1,
+            Command::Renew | Command::Release => {
+                (request.command == Command::Release).then(|| self.release_submitted(job));
+                self.hold_touched(process, &request);
+                self.mirror(process, &request);
+            }
+            _ => {}
         }
     }
 
     pub fn ran(&mut self, job: usize, reply: &Reply) {
+self.focus = self.jobs[job].request.id;
         require!(2, self.jobs[job].run.is_none(), "job {job} ran twice");
         let run = self.book_run(job, reply);
         if let Some(ticket) = self.jobs[job].command {
             self.records[ticket].admitted = Some(run.yes);
         }
+        if self.jobs[job].request.hold != 0 && run.yes {
+            self.hold_ran(job);
+        }
+        if self.jobs[job].request.command.turn().is_some() {
+            self.turn_taken(job, run.is_kept);
+        }
         self.jobs[job].run = Some(run);
     }
 
     /// The store has handed the engine a job's outcome, which it got `at` that time.
-    pub fn finished(&mut self, job: usize, outcome: Result<(), Failure>, at: Micros) {
-        require!(1, self.jobs[job].outcome.replace(outcome).is_none(), "job {job} finished twice");
-        self.outages[self.jobs[job].process].note_backlog(-1, self.now);
-        match outcome {
-            Ok(()) => self.learn(job, at),
-            Err(failure) => self.judge_failure(job, failure),
+    pub fn finished(&mut self, number: usize, outcome: Result<(), Failure>, at: Micros) {
+        let job = &mut self.jobs[number];
+self.focus = job.request.id;
+        require!(1, job.outcome.replace(outcome).is_none(), "job {number} finished twice");
+        (job.finished_at, self.processes[job.process].finished_at) = (self.now, self.now);
+        self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
+        self.outages[job.process].note_backlog(-1, self.now);
+        if let Some(ticket) = job.command.filter(|_| job.request.sender == Sender::Line) {
+            self.waiter_job_finished(number, ticket);
         }
-        if self.jobs[job].command.is_none() {
-            self.share_job_finished(job);
+        if let Err(failure) = outcome {
+            return self.judge_failure(number, failure);
+        }
+        self.learn(number, at);
+        match self.jobs[number].request.command {
+            Command::Acquire(..) if self.jobs[number].run.as_ref().is_some_and(|run| run.yes) => {
+                self.charge_confirmed(number);
+                self.hold_confirmed(number);
+            }
+            Command::Renew => self.hold_confirmed(number),
+            Command::Share { .. } => self.share_received(number),
+            _ => {}
         }
     }
 
     pub fn answered(&mut self, answer: &Answer) {
-        self.judge_delivery(answer);
-        self.book_answer(answer);
-        if self.is_stored_admission(answer) {
-            self.mirror_hold(answer.ticket);
-        }
-        match answer.source {
-            Some(Source::Store) => self.judge_reply(answer),
-            Some(Source::Cache) => self.judge_remembered(answer),
-            Some(Source::Lease) => self.judge_leased(answer),
-            Some(Source::Outage) => {
+        self.focus = self.records[answer.ticket].request.id;
+self.judge_delivery(answer);
+        let record = &self.records[answer.ticket];
+        let (is_waiter, is_acquire) =
+            (matches!(record.kind, Kind::Wait(_)), matches!(record.request.command, Command::Acquire(..)));
+        let was_behind = is_waiter && self.judge_wait(answer);
+        match (answer.source, answer.cause) {
+            (None, _) if is_waiter => {}
+            (None, _) => {
+                self.book_change(answer);
+                self.mirror_change(answer);
+            }
+            (_, Some(Cause::LineFull)) => {}
+            (_, Some(Cause::PlaceInLine(_))) => self.judge_place_in_line(answer, was_behind),
+            (Some(Source::Store), Some(_)) if is_waiter => self.judge_remembered(answer),
+            (Some(Source::Store), _) => self.judge_reply(answer),
+            (Some(Source::Cache), _) => self.judge_remembered(answer),
+            (Some(Source::Lease), _) => self.judge_leased(answer),
+            (Some(Source::Outage), _) => {
                 self.require_no_known_refusal(answer);
                 self.judge_fallback(answer);
             }
-            Some(Source::Overload) => self.judge_overload(answer),
-            None => self.mirror_change(answer),
+            (Some(Source::Overload), _) => self.judge_overload(answer),
         }
+        if is_acquire && answer.yes {
+            self.book_admission(answer);
+            self.hold_given(answer);
+            self.mirror_hold(answer);
+        }
+    }
+
+    pub fn died(&mut self, process: usize) {
+        self.processes[process].is_dead = true;
+        self.waiters.died(process);
     }
 
     /// The servers have lost their counters.
     pub fn wiped(&mut self) {
-        self.books.wipe(self.now);
+        self.books.wipe();
+        self.holds.wipe(self.now);
         self.shares.wipe();
     }
 
     /// The latest job of a command.
     fn job_of(&self, ticket: usize) -> Option<&Job> {
         self.records[ticket].job.map(|job| &self.jobs[job])
+    }
+
+    fn can_fit(&self, ticket: usize) -> bool {
+        let request = &self.records[ticket].request;
+        request.policy().terms(request.command.claims()).all(|terms| terms.cost <= terms.capacity)
     }
 
     fn failure_of(&self, ticket: usize) -> Option<Failure> {

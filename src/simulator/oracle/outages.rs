@@ -1,16 +1,17 @@
 //! What a process decides without Redis, and whether it had cause to.
 
 use super::books::settle;
-use super::ledger::Ledger;
+use super::ledger::{Counter, Ledger, Meter};
 use super::refusals::ADVICE;
-use super::{Answer, Oracle};
+use super::{Answer, Kind, Oracle, SECOND};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnStoreError};
+use crate::command::{Command, Locking, OnStoreError, Request, Sender};
 use crate::decision::NEVER;
-use crate::engine::Source;
+
 use crate::key::Id;
 use crate::store::{Event, Failure};
 use std::collections::HashMap;
+use std::rc::Rc;
 
 /// Lateness is reported at most this often, so one report covers this long.
 const LATENESS_COVERS: Micros = Micros(60_000_000);
@@ -35,9 +36,27 @@ pub struct Outages {
     ledger: Ledger,
     /// By client: the latest that a lock can end which began here.
     locks: HashMap<Id, Millis>,
+    /// By client: when a waiter's try last failed.
+    failed_tries: HashMap<Id, Micros>,
+    /// The local count as the last such try left it.
+    seen_by_waiters: HashMap<Counter, Rc<Meter>>,
 }
 
 impl Outages {
+    fn fits(&mut self, check: &Request, now: Millis) -> bool {
+        let claims = check.command.claims();
+        self.ledger.meters(check, claims).iter().zip(claims).all(|(meter, claim)| meter.fits(claim.cost, now))
+    }
+
+    fn lock(&mut self, key: Id, until: Millis) {
+        self.locks.entry(key).and_modify(|end| *end = until.max(*end)).or_insert(until);
+    }
+
+    fn show_waiters(&mut self, check: &Request) {
+        let meters = self.ledger.meters(check, check.command.claims());
+        self.seen_by_waiters.extend(Counter::all(check).zip(meters));
+    }
+
     pub fn note_backlog(&mut self, change: isize, now: Micros) {
         self.pending = self.pending.strict_add_signed(change);
         if self.pending >= BACKLOG {
@@ -68,9 +87,23 @@ impl Oracle {
         }
     }
 
-    pub(super) fn judge_failure(&self, number: usize, failure: Failure) {
-        let job = &self.jobs[number];
-        let outages = &self.outages[job.process];
+    pub(super) fn judge_failure(&mut self, number: usize, failure: Failure) {
+        let (job, now) = (&self.jobs[number], self.now.millis());
+        let (request, outages) = (&job.request, &mut self.outages[job.process]);
+        require!(
+            12,
+            failure == Failure::Outage || request.command.is_check(),
+            "job {number} is shed: {:?}",
+            request.command
+        );
+        if request.sender == Sender::Line {
+            outages.failed_tries.insert(request.id, self.now);
+            outages.show_waiters(request);
+        }
+        // If it is refused here, it locks here.
+        if let Some(span) = request.lockout().filter(|_| !outages.fits(request, now)) {
+            outages.lock(request.id, now + span);
+        }
         let is_slow = self.now <= outages.slow_at + SLOWNESS_LASTS;
         match failure {
             Failure::Overload => {
@@ -91,15 +124,25 @@ impl Oracle {
         }
     }
 
+    /// Whether a try of any waiter for this command's key has failed within the last second.
+    pub(super) fn has_just_failed(&self, ticket: usize) -> bool {
+        let record = &self.records[ticket];
+        self.outages[record.process]
+            .failed_tries
+            .get(&record.request.id)
+            .is_some_and(|at| self.now <= *at + SECOND)
+    }
+
+    fn has_met(&self, ticket: usize, failure: Failure) -> bool {
+        self.failure_of(ticket).map_or(self.is_cut_off(ticket), |own| {
+            own == failure || matches!(self.records[ticket].kind, Kind::Wait(_))
+        })
+    }
+
     pub(super) fn judge_overload(&self, answer: &Answer) {
         let (ticket, name) = (answer.ticket, || self.describe(answer.ticket));
         let is_full = self.outages[self.records[ticket].process].pending >= 100_000;
-        require!(
-            10,
-            is_full || self.failure_of(ticket) == Some(Failure::Overload),
-            "{} met no overload",
-            name()
-        );
+        require!(10, is_full || self.has_met(ticket, Failure::Overload), "{} met no overload", name());
         require!(
             10,
             !answer.yes && [ADVICE, NEVER].contains(&answer.wait()),
@@ -109,24 +152,23 @@ impl Oracle {
     }
 
     /// The local count includes this process's holds and resets, whether or not Redis is down.
-    pub(super) fn mirror_command(&mut self, ticket: usize) {
-        let (record, now) = (&self.records[ticket], self.now.millis());
-        let (request, outages) = (&record.request, &mut self.outages[record.process]);
+    pub(super) fn mirror(&mut self, process: usize, request: &Request) {
+        let (ledger, now) = (&mut self.outages[process].ledger, self.now.millis());
         match request.command {
-            Command::Reset { .. } => outages.ledger.reset(request),
-            Command::Renew => {
-                outages.ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now)))
-            }
-            Command::Release => outages.ledger.edit_caps(request, |cap| cap.release(request.hold)),
+            Command::Reset => ledger.reset(request),
+            Command::Renew => ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now))),
+            Command::Release => ledger.edit_caps(request, |cap| cap.release(request.hold)),
             _ => {}
         }
     }
 
-    pub(super) fn mirror_hold(&mut self, ticket: usize) {
-        let (record, now) = (&self.records[ticket], self.now.millis());
+    pub(super) fn mirror_hold(&mut self, answer: &Answer) {
+        let (record, now) = (&self.records[answer.ticket], self.now.millis());
         let (request, ledger) = (&record.request, &mut self.outages[record.process].ledger);
-        ledger.meters(request, request.command.claims());
-        ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now)));
+        if answer.hold != 0 {
+            ledger.meters(request, request.command.claims());
+            ledger.edit_caps(request, |cap| cap.keep(answer.hold, cap.end_of_charge(now)));
+        }
     }
 
     /// A change that did not reach Redis acts on this process alone.
@@ -144,10 +186,9 @@ impl Oracle {
             }
             Command::Block { span, .. } if has_failed => {
                 self.knowledge.block_here(process, request.id, self.now + span.micros());
-                let until = self.outages[process].locks.entry(request.id).or_default();
-                *until = (*until).max(now + *span);
+                self.outages[process].lock(request.id, now + *span);
             }
-            Command::Reset { .. } if has_failed => {
+            Command::Reset if has_failed => {
                 self.outages[process].ledger.reset(request);
                 self.knowledge.lift(process, request, self.jobs.len());
             }
@@ -156,55 +197,48 @@ impl Oracle {
     }
 
     pub(super) fn judge_fallback(&mut self, answer: &Answer) {
-        let (ticket, now) = (answer.ticket, self.now.millis());
-        let (process, request) = (self.records[ticket].process, self.records[ticket].request.clone());
-        let claims = request.command.claims();
-        let can_fit = request.policy().terms(claims).all(|terms| terms.cost <= terms.capacity);
-        require!(
-            9,
-            self.failure_of(ticket) == Some(Failure::Outage),
-            "{} met no outage",
-            self.describe(ticket)
-        );
-        let is_right = match request.limiter.on_store_error {
+        let (ticket, can_fit) = (answer.ticket, self.can_fit(answer.ticket));
+        let on_store_error = self.records[ticket].request.limiter.on_store_error;
+        require!(9, self.has_met(ticket, Failure::Outage), "{} met no outage", self.describe(ticket));
+        let is_right = match on_store_error {
             OnStoreError::Allow => answer.yes == can_fit,
             OnStoreError::Deny => !answer.yes && answer.wait() == if can_fit { ADVICE } else { NEVER },
-            OnStoreError::Local => {
-                let Outages { ledger, locks, .. } = &mut self.outages[process];
-                let meters = ledger.meters(&request, claims);
-                let fits = meters.iter().zip(claims).all(|(meter, claim)| meter.fits(claim.cost, now));
-                let lock = locks.entry(request.id).or_default();
-                if let Some(span) = request.lockout().filter(|_| !fits) {
-                    *lock = (*lock).max(now + span);
-                }
-                let may_be_locked = *lock > now;
-                let is_own = meters
-                    .iter()
-                    .zip(&answer.tiers)
-                    .all(|(meter, tier)| tier.remaining == meter.remaining(now));
-                if answer.yes && matches!(request.command, Command::Acquire(..)) {
-                    self.records[ticket].ends = ledger.charge(&request, claims, now);
-                }
-                require!(
-                    3,
-                    fits || !answer.yes,
-                    "{} is admitted here past {meters:?}",
-                    self.describe(ticket)
-                );
-                answer.yes || may_be_locked || !fits && is_own
-            }
+            OnStoreError::Local if answer.yes => self.count_locally(answer),
+            OnStoreError::Local => self.is_refused_locally(answer),
         };
-        require!(
-            10,
-            is_right,
-            "{} gets {answer:?} from {:?}",
-            self.describe(ticket),
-            request.limiter.on_store_error
-        );
+        require!(10, is_right, "{} gets {answer:?} from {on_store_error:?}", self.describe(ticket));
     }
 
-    pub(super) fn is_stored_admission(&self, answer: &Answer) -> bool {
-        let is_acquire = matches!(self.records[answer.ticket].request.command, Command::Acquire(..));
-        is_acquire && answer.yes && answer.source == Some(Source::Store)
+    /// Charges an admission to the local count. True if it had room there.
+    fn count_locally(&mut self, answer: &Answer) -> bool {
+        let (record, now) = (&mut self.records[answer.ticket], self.now.millis());
+        let (request, outages) =
+            (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);
+        let fits = outages.fits(&request, now);
+        if let Command::Acquire(claims, _) = &request.command {
+            record.ends = outages.ledger.charge(&request, claims, now);
+        }
+        if let Kind::Wait(_) = record.kind {
+            outages.show_waiters(&request);
+        }
+        fits
+    }
+
+    fn is_refused_locally(&mut self, answer: &Answer) -> bool {
+        let (record, now) = (&self.records[answer.ticket], self.now.millis());
+        let (request, outages) = (&record.request, &mut self.outages[record.process]);
+        let (claims, mut meters) =
+            (request.command.claims(), outages.ledger.meters(request, request.command.claims()));
+        if let Kind::Wait(_) = record.kind {
+            let seen = Counter::all(request).filter_map(|counter| outages.seen_by_waiters.get(&counter));
+            meters = seen.cloned().collect();
+        }
+        let is_full = meters.iter().zip(claims).any(|(meter, claim)| !meter.fits(claim.cost, now));
+        let is_own =
+            meters.iter().zip(&answer.tiers).all(|(meter, tier)| tier.remaining == meter.remaining(now));
+        let may_start_lock =
+            request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
+        outages.locks.get(&request.id).is_some_and(|until| *until > now)
+            || is_full && (is_own || may_start_lock)
     }
 }

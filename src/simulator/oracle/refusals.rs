@@ -1,10 +1,12 @@
 //! Every refusal is deserved and has that client's own figures. One that a process knows of stands through an outage.
 
+use super::holds::caps;
 use super::ledger::{Counter, Meter};
-use super::{Answer, Oracle, SECOND};
+use super::{Answer, Kind, Oracle, Record, SECOND};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Request};
-use crate::decision::NEVER;
+use crate::command::{Command, Locking, Request};
+use crate::decision::{Cause, NEVER};
+use crate::engine::Source;
 use crate::key::Id;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -89,6 +91,13 @@ impl Knowledge {
         }
     }
 
+    pub fn has_full_part(&self, process: usize, check: &Request) -> bool {
+        Counter::all(check).filter(|counter| counter.part.is_some()).any(|counter| {
+            let last = self.counters.get(&(process, counter)).and_then(|known| known.sights.0.back());
+            last.is_some_and(|last| !last.state.fits(check.command.claims()[counter.place].cost, last.at))
+        })
+    }
+
     pub fn block_here(&mut self, process: usize, key: Id, until: Micros) {
         let lock = self.locks.entry((process, key)).or_default();
         lock.blocked_until = lock.blocked_until.max(until);
@@ -101,7 +110,7 @@ impl Oracle {
         let (job, known) = (&self.jobs[number], &mut self.knowledge);
         let (request, run) = (&job.request, job.run.as_ref().expect("a job that has a reply has run"));
         match &request.command {
-            Command::Reset { .. } => return known.lift(job.process, request, self.jobs.len()),
+            Command::Reset => return known.lift(job.process, request, self.jobs.len()),
             // The reply does not say what the count now is.
             Command::Settle(_) if run.yes => {
                 for counter in Counter::all(request) {
@@ -131,24 +140,57 @@ impl Oracle {
         }
     }
 
+    /// A refusal that is sure to start a lock tells of it at once. This is that lock's length, if there may be one.
+    fn promised_lock(&self, answer: &Answer) -> Option<Millis> {
+        let request = &self.records[answer.ticket].request;
+        let is_over = matches!(answer.cause, Some(Cause::Rate(_) | Cause::Slot(_)))
+            && request.locking != Locking::Never;
+        request.policy().lockout.filter(|span| {
+            is_over && answer.tiers.iter().all(|tier| tier.remaining == 0 && tier.wait >= *span)
+        })
+    }
+
+    /// Redis has lost holds, and this process's own fill a cap.
+    fn has_filled_a_cap(&self, answer: &Answer) -> bool {
+        let Record { process, request, .. } = &self.records[answer.ticket];
+        let is_full =
+            |cap: Counter| self.holds.count(*process, cap) >= request.command.claims()[cap.place].max;
+        matches!(answer.cause, Some(Cause::Slot(_))) && caps(request).any(is_full)
+    }
+
     /// An answer from Redis says what the true count said when the check ran.
     pub(super) fn judge_reply(&self, answer: &Answer) {
         let (ticket, name) = (answer.ticket, || self.describe(answer.ticket));
-        let run = self.job_of(ticket).and_then(|job| job.run.as_ref()).filter(|run| run.yes == answer.yes);
-        let Some(run) = run else {
-            return require!(3, false, "{} got an answer that no server gave", name());
+        let run = self.job_of(ticket).and_then(|job| job.run.as_ref());
+        let Some(run) = run.filter(|run| run.yes == answer.yes) else {
+            return require!(
+                3,
+                self.has_filled_a_cap(answer),
+                "{} got an answer that no server gave",
+                name()
+            );
         };
-        let (request, lock) = (&self.records[ticket].request, run.locked_until.saturating_sub(run.at));
+        let request = &self.records[ticket].request;
+        let lock =
+            run.locked_until.saturating_sub(run.at).max(self.promised_lock(answer).unwrap_or_default());
         let tiers = || run.meters.iter().zip(request.command.claims());
         for ((meter, _), figures) in tiers().zip(&answer.tiers) {
             let remaining = if lock > Millis::ZERO { 0 } else { meter.remaining(run.at) };
             let is_own = (figures.limit, figures.remaining) == (meter.capacity, remaining);
             require!(10, is_own, "{} is told {figures:?} of {meter:?}", name());
         }
-        if answer.yes {
-            return;
-        }
-        let wait = answer.wait();
+        let (Some(cause), wait) = (answer.cause, answer.wait()) else { return };
+        let is_cause = match cause {
+            Cause::Rate(tier) | Cause::Slot(tier) => {
+                let meter = &run.meters[tier];
+                !meter.fits(request.command.claims()[tier].cost, run.at)
+                    && meter.is_cap() == (cause == Cause::Slot(tier))
+            }
+            Cause::Lock => lock > Millis::ZERO,
+            Cause::Shares => request.limiter.leases,
+            _ => false,
+        };
+        require!(10, is_cause, "{} is refused for {cause:?} by {:?}", name(), run.meters);
         let fits_after = |wait: Millis| {
             let has_room = |meter: &Meter, cost| match meter.is_cap() {
                 true => wait >= ADVICE || meter.fits(cost, run.at),
@@ -156,11 +198,15 @@ impl Oracle {
             };
             wait >= lock && tiers().all(|(meter, claim)| has_room(meter, claim.cost))
         };
-        require!(10, !fits_after(Millis::ZERO), "{} is refused with room for it", name());
-        if tiers().any(|(meter, claim)| claim.cost > meter.capacity) {
+        if !self.can_fit(ticket) {
             require!(10, wait == NEVER, "{} can never fit, and is told {wait:?}", name());
-        } else if run.is_due_to_shares && lock == Millis::ZERO {
-            require!(10, wait <= ADVICE, "{} is refused for shares, and told {wait:?}", name());
+        } else if cause == Cause::Shares || run.is_due_to_shares && run.locked_until <= run.at {
+            require!(
+                10,
+                wait <= ADVICE && lock == Millis::ZERO,
+                "{} is refused for shares, and told {wait:?}",
+                name()
+            );
         } else {
             let is_exact =
                 wait > Millis::ZERO && wait != NEVER && fits_after(wait) && !fits_after(wait - Millis(1));
@@ -168,42 +214,93 @@ impl Oracle {
         }
     }
 
-    /// A refusal from memory rests on a reply about that very client and part. The reply is at most a second old, unless
-    /// Redis has just failed the check.
-    pub(super) fn judge_remembered(&self, answer: &Answer) {
-        let (ticket, now, name) = (answer.ticket, self.now, || self.describe(answer.ticket));
-        let (record, is_cut_off) = (&self.records[ticket], self.failure_of(ticket).is_some());
-        let (request, claims) = (&record.request, record.request.command.claims());
-        require!(3, !answer.yes, "{} is admitted by the cache", name());
-        let is_locked_after = |wait: Millis| {
-            self.knowledge.locks.get(&(record.process, request.id)).is_some_and(|lock| {
-                lock.blocked_until + Millis(1).micros() > now + wait.micros()
-                    || lock.sights.usable(now, is_cut_off).any(|sight| sight.state > sight.time(now) + wait)
-            })
-        };
-        let sights = |counter| {
-            let known = self.knowledge.counters.get(&(record.process, counter));
-            known.into_iter().flat_map(|known| known.sights.usable(now, is_cut_off))
-        };
-        let is_refused_after = |wait: Millis| {
-            is_locked_after(wait)
-                || Counter::all(request).any(|counter| {
-                    sights(counter)
-                        .any(|sight| !sight.state.fits(claims[counter.place].cost, sight.time(now) + wait))
+    /// The replies that an answer may rest on. They are at most a second old, unless Redis has just failed the check.
+    fn sights(&self, ticket: usize, counter: Counter) -> impl Iterator<Item = &Sight<Rc<Meter>>> {
+        let known = self.knowledge.counters.get(&(self.records[ticket].process, counter));
+        known.into_iter().flat_map(move |known| known.sights.usable(self.now, self.is_cut_off(ticket)))
+    }
+
+    /// A waiter may be given the outcome of another's try.
+    pub(super) fn is_cut_off(&self, ticket: usize) -> bool {
+        let record = &self.records[ticket];
+        self.failure_of(ticket).is_some()
+            || matches!(record.kind, Kind::Wait(_)) && self.has_just_failed(ticket)
+    }
+
+    fn is_known_locked(&self, ticket: usize, after: Millis) -> bool {
+        let (record, now) = (&self.records[ticket], self.now);
+        self.knowledge.locks.get(&(record.process, record.request.id)).is_some_and(|lock| {
+            lock.blocked_until + Millis(1).micros() > now + after.micros()
+                || lock
+                    .sights
+                    .usable(now, self.is_cut_off(ticket))
+                    .any(|sight| sight.state > sight.time(now) + after)
+        })
+    }
+
+    fn is_known_refused(&self, ticket: usize, after: Millis) -> bool {
+        let request = &self.records[ticket].request;
+        self.is_known_locked(ticket, after)
+            || Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
+                let time = |sight: &Sight<Rc<Meter>>| {
+                    if sight.state.is_cap() { sight.at } else { sight.time(self.now) + after }
+                };
+                self.sights(ticket, counter).any(|sight| {
+                    !sight.state.fits(claim.cost, time(sight)) && (after < ADVICE || !sight.state.is_cap())
                 })
+            })
+    }
+
+    /// A refusal from memory rests on replies about that very client and part.
+    pub(super) fn judge_remembered(&self, answer: &Answer) {
+        let (ticket, wait, name) = (answer.ticket, answer.wait(), || self.describe(answer.ticket));
+        let promised_lock = self.promised_lock(answer);
+        let is_advice = match answer.cause {
+            Some(Cause::Turn(_)) => self.has_met_a_turn(ticket),
+            _ => self.has_filled_a_cap(answer),
         };
-        require!(10, is_refused_after(Millis::ZERO), "{} is refused from memory without cause", name());
-        let wait = answer.wait();
-        let is_true = match request.policy().terms(claims).any(|terms| terms.cost > terms.capacity) {
-            true => wait == NEVER,
-            false => wait > Millis::ZERO && wait != NEVER && is_refused_after(wait - Millis(1)),
+        let is_deserved = !answer.yes && (is_advice || self.is_known_refused(ticket, Millis::ZERO));
+        require!(10, is_deserved, "{} is refused from memory without cause: {answer:?}", name());
+        let is_true = match self.can_fit(ticket) {
+            false => wait == NEVER,
+            true if is_advice && wait == ADVICE || promised_lock == Some(wait) => true,
+            true => wait > Millis::ZERO && wait != NEVER && self.is_known_refused(ticket, wait - Millis(1)),
         };
-        require!(10, is_true, "{} is told from memory to wait {wait:?}", name());
-        for (counter, figures) in Counter::all(request).zip(&answer.tiers) {
+        require!(10, is_true || !is_deserved, "{} is told from memory to wait {wait:?}: {answer:?}", name());
+        if promised_lock.is_none() && !self.has_filled_a_cap(answer) {
+            self.require_own_figures(answer);
+        }
+    }
+
+    /// It had room, so it stood behind another waiter, or was refused within the last second.
+    pub(super) fn judge_place_in_line(&self, answer: &Answer, was_behind: bool) {
+        let (ticket, request) = (answer.ticket, &self.records[answer.ticket].request);
+        let was_refused = Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
+            self.sights(ticket, counter).any(|sight| !sight.state.fits(claim.cost, sight.at))
+        });
+        let is_deserved =
+            was_behind || was_refused || self.has_met_a_turn(ticket) || self.has_just_failed(ticket);
+        require!(10, is_deserved, "{} is refused for its place behind nobody", self.describe(ticket));
+        if answer.source != Some(Source::Outage) {
+            self.require_own_figures(answer);
+        }
+    }
+
+    /// No tier shows less left than a reply has shown for that client and part.
+    fn require_own_figures(&self, answer: &Answer) {
+        let ticket = answer.ticket;
+        for (counter, figures) in Counter::all(&self.records[ticket].request).zip(&answer.tiers) {
             let is_own = figures.remaining == figures.limit
-                || is_locked_after(Millis::ZERO)
-                || sights(counter).any(|sight| sight.state.remaining(sight.at) <= figures.remaining);
-            require!(10, is_own, "{} is told {figures:?}, which is not its own", name());
+                || self.is_known_locked(ticket, Millis::ZERO)
+                || self
+                    .sights(ticket, counter)
+                    .any(|sight| sight.state.remaining(sight.at) <= figures.remaining);
+            require!(
+                10,
+                is_own,
+                "{} is told {figures:?}, which is not its own: {answer:?}",
+                self.describe(ticket)
+            );
         }
     }
 

@@ -5,7 +5,7 @@ use super::{Answer, Oracle, Run, SECOND};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
 use crate::key::Id;
-use crate::store::Failure;
+
 use std::collections::{BTreeMap, HashMap};
 
 /// A share is at most this fraction of what was left.
@@ -30,6 +30,8 @@ pub struct Shares {
     accounts: HashMap<Id, BTreeMap<(usize, Vec<Millis>), Account>>,
     /// By key: from when to when a block must stop every lease.
     blocks: HashMap<Id, (Micros, Micros)>,
+    /// By process and key: jobs before this number came before its last reset.
+    resets: HashMap<(usize, Id), usize>,
     /// How many shares were asked for or given back.
     pub calls: usize,
 }
@@ -61,6 +63,15 @@ impl Shares {
         }
     }
 
+    /// A process gives back nothing that it took before its own reset, even if that reset never reaches Redis.
+    pub fn reset_by(&mut self, process: usize, key: Id, next_job: usize) {
+        self.resets.insert((process, key), next_job);
+        let accounts = self.accounts.get_mut(&key).into_iter().flatten();
+        accounts
+            .filter(|(of, _)| of.0 == process)
+            .for_each(|(_, account)| (account.held, account.unused) = (0, 0));
+    }
+
     pub fn wipe(&mut self) {
         self.blocks.clear();
         self.accounts.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.reset(key));
@@ -81,26 +92,25 @@ impl Shares {
         excesses().any(|excess| excess > 0)
             && excesses().enumerate().all(|(place, excess)| excess <= unused(place))
     }
+}
 
-    pub fn require_none_held(&self, now: Millis) {
-        for (key, accounts) in &self.accounts {
-            for ((process, ends), account) in accounts {
-                let is_settled = account.held == 0 || account.is_void || ends.iter().all(|end| *end <= now);
+impl Oracle {
+    pub(super) fn require_no_share_held(&self) {
+        for (key, accounts) in &self.shares.accounts {
+            for ((process, _), account) in accounts {
+                let is_settled = account.held == 0 || account.is_void || self.processes[*process].is_dead;
                 require!(12, is_settled, "process {process} keeps {account:?} of {key:x}");
             }
         }
     }
-}
 
-impl Oracle {
-    pub(super) fn share_job_submitted(&mut self, job: usize) {
+    pub(super) fn share_sent_back(&mut self, job: usize) {
         let (process, request) = (self.jobs[job].process, &self.jobs[job].request);
         self.shares.calls += 1;
-        if let Some((ends, units)) = returned(request) {
-            let account = self.shares.account(request.id, process, ends);
-            require!(3, units <= account.held, "job {job} gives back {units} of {account:?}");
-            account.held = account.held.saturating_sub(units);
-        }
+        let (ends, units) = returned(request).expect("it is a settlement");
+        let account = self.shares.account(request.id, process, ends);
+        require!(3, units <= account.held, "job {job} gives back {units} of {account:?}");
+        account.held = account.held.saturating_sub(units);
     }
 
     /// A server is about to charge a share.
@@ -108,11 +118,12 @@ impl Oracle {
         let (at, process, request) = (self.time(), self.jobs[job].process, &self.jobs[job].request);
         let left =
             Counter::all(request).filter_map(|counter| Some(self.books.ledger.get(counter)?.remaining(at)));
+        let Command::Share { held, .. } = request.command else { unreachable!("it is a share") };
         let (left, account) =
             (left.min().unwrap(), self.shares.account(request.id, process, window_ends(request, at)));
         require!(
             8,
-            units <= (left + account.held) / FRACTION,
+            units <= left && units <= (left + held) / FRACTION,
             "job {job} takes a share of {units} with {left} left"
         );
         account.unused += units;
@@ -121,26 +132,21 @@ impl Oracle {
     pub(super) fn share_returned(&mut self, job: usize) {
         let (process, request) = (self.jobs[job].process, &self.jobs[job].request);
         let (ends, units) = returned(request).expect("it is a settlement");
-        let account = self.shares.account(request.id, process, ends);
-        account.unused = account.unused.saturating_sub(units);
+        if let Some(account) =
+            self.shares.accounts.get_mut(&request.id).and_then(|all| all.get_mut(&(process, ends)))
+        {
+            account.unused = account.unused.saturating_sub(units);
+        }
     }
 
-    pub(super) fn share_job_finished(&mut self, number: usize) {
+    pub(super) fn share_received(&mut self, number: usize) {
         let job = &self.jobs[number];
-        match (&job.request.command, job.outcome, &job.run) {
-            (Command::Acquire(claims, _), Some(Ok(())), Some(run)) if run.yes => {
-                let account =
-                    self.shares.account(job.request.id, job.process, window_ends(&job.request, run.at));
-                (account.held, account.asked_at) = (account.held + claims[0].cost, job.submitted_at);
-            }
-            (Command::Settle(_), outcome, _) => {
-                require!(
-                    12,
-                    outcome != Some(Err(Failure::Overload)),
-                    "job {number}, a share's return, is shed"
-                )
-            }
-            _ => {}
+        let is_current =
+            self.shares.resets.get(&(job.process, job.request.id)).is_none_or(|reset| number >= *reset);
+        if let Some(run) = job.run.as_ref().filter(|_| is_current) {
+            let account = self.shares.account(job.request.id, job.process, window_ends(&job.request, run.at));
+            (account.held, account.asked_at) =
+                (account.held + run.units, job.submitted_at.max(account.asked_at));
         }
     }
 

@@ -35,10 +35,10 @@ impl Scripts {
         Self { counters: Memory::new(100_000), markers: HashMap::new(), lines: Lines::default() }
     }
 
-    /// Runs one entry of a batch, which stands for `times` equal requests.
-    pub fn run(&mut self, request: &Request, times: usize, now: Millis) -> Vec<Reply> {
+    /// Runs one entry of a batch, which stands for `times` equal requests. Its keys were `named` by that time.
+    pub fn run(&mut self, request: &Request, times: usize, named: Millis, now: Millis) -> Vec<Reply> {
         if let Command::Place(placing) = &request.command {
-            self.lines.place(request, placing, now);
+            self.lines.place(request, placing, named, now);
             return vec![Reply::Placed];
         }
         let has_shares = request.has_marker()
@@ -49,20 +49,24 @@ impl Scripts {
         let turns = request.command.turn().map(|turn| {
             let before = self.read(request, now);
             let tiers = before.tiers(request.policy(), request.command.claims());
-            let rooms: Vec<_> =
-                tiers.map(|(usage, terms)| terms.capacity as i64 - usage.used(terms.window, now) as i64).collect();
+            let rooms: Vec<_> = tiers
+                .map(|(usage, terms)| terms.capacity as i64 - usage.used(terms.window, now) as i64)
+                .collect();
             self.lines.take(request, turn, times as i64, &rooms, before.is_locked(), now)
         });
         // A refusal that shares may have caused starts no lock.
         let spared = match &request.command {
-            Command::Acquire(claims, OnRefusal::Lock) if has_shares => {
-                Some(Request { command: Command::Acquire(claims.clone(), OnRefusal::Nothing), ..request.clone() })
-            }
+            Command::Acquire(claims, OnRefusal::Lock) if has_shares => Some(Request {
+                command: Command::Acquire(claims.clone(), OnRefusal::Nothing),
+                ..request.clone()
+            }),
             _ => None,
         };
         let run = |n| {
             let mut reply = match &turns {
-                Some((granted, _)) if n >= *granted => Reply::Acquire { admitted: false, reading: self.read(request, now) },
+                Some((granted, _)) if n >= *granted => {
+                    Reply::Acquire { admitted: false, reading: self.read(request, now) }
+                }
                 _ => self.count(spared.as_ref().unwrap_or(request), now),
             };
             match &mut reply {
@@ -84,7 +88,9 @@ impl Scripts {
 
     /// What a check would find.
     pub fn read(&mut self, check: &Request, now: Millis) -> Reading {
-        match self.count(&Request { command: Command::Peek(check.command.claims().into()), ..check.clone() }, now) {
+        match self
+            .count(&Request { command: Command::Peek(check.command.claims().into()), ..check.clone() }, now)
+        {
             Reply::Peek { reading, .. } => reading,
             reply => unreachable!("{reply:?} answers a peek"),
         }

@@ -65,15 +65,19 @@ impl Line {
             waiting: self.own.waiting as u64,
             turns: self.own.turns as u64,
             others: self.others.len() as u64,
-            ahead: self.others.iter().filter(|other| other.waiting > 0 && other.turns < self.own.turns).count() as u64,
+            ahead: self
+                .others
+                .iter()
+                .filter(|other| other.waiting > 0 && other.turns < self.own.turns)
+                .count() as u64,
             quiet_for: now.saturating_sub(moved),
         }
     }
 }
 
 impl Lines {
-    fn read(&self, request: &Request, tiers: Vec<usize>, now: Millis) -> Line {
-        let key = side_key(request, usize::from(request.has_marker()) + tiers[0], now);
+    fn read(&self, request: &Request, tiers: Vec<usize>, named: Millis, now: Millis) -> Line {
+        let key = side_key(request, usize::from(request.has_marker()) + tiers[0], named);
         let mut others: Vec<_> =
             self.0.get(&key).into_iter().flatten().filter(|entry| entry.lapses > now).cloned().collect();
         let is_stored = !others.is_empty();
@@ -103,9 +107,10 @@ impl Lines {
     ) -> (usize, Box<[Place]>) {
         let (policy, costs) = (request.policy(), costs(request));
         let tiers = 0..costs.len();
-        let (parts, whole): (Vec<_>, Vec<_>) = tiers.clone().partition(|&tier| policy.tiers[tier].per.is_some());
+        let (parts, whole): (Vec<_>, Vec<_>) =
+            tiers.clone().partition(|&tier| policy.tiers[tier].per.is_some());
         let groups = parts.into_iter().map(|tier| vec![tier]).chain((!whole.is_empty()).then_some(whole));
-        let mut lines: Vec<_> = groups.map(|tiers| self.read(request, tiers, now)).collect();
+        let mut lines: Vec<_> = groups.map(|tiers| self.read(request, tiers, now, now)).collect();
 
         let has_room = |n: i64| !is_locked && tiers.clone().all(|tier| rooms[tier] >= n * costs[tier]);
         let (mut granted, mut kept_in) = ((1..=asked).take_while(|&n| has_room(n)).count() as i64, None);
@@ -118,14 +123,17 @@ impl Lines {
                     policy.tiers[tier].algorithm == Algorithm::FixedWindow && other.costs[tier] > rooms[tier]
                 });
             }
-            if let Some((n, tier)) = (1..=granted).find_map(|n| Some((n, line.keeper(&costs, rooms, n, now)?))) {
+            if let Some((n, tier)) =
+                (1..=granted).find_map(|n| Some((n, line.keeper(&costs, rooms, n, now)?)))
+            {
                 (granted, kept_in) = (n - 1, Some(tier));
             }
         }
 
         let line_of = |lines: &[Line], tier| lines.iter().position(|line| line.tiers.contains(&tier));
-        let is_full =
-            |line: &Line| granted < asked && line.tiers.iter().any(|&tier| rooms[tier] < (granted + 1) * costs[tier]);
+        let is_full = |line: &Line| {
+            granted < asked && line.tiers.iter().any(|&tier| rooms[tier] < (granted + 1) * costs[tier])
+        };
         let can_fit = policy.terms(request.command.claims()).all(|terms| terms.can_fit());
         let refuser = kept_in.and_then(|tier| line_of(&lines, tier)).or(lines.iter().position(is_full));
         let refuser = refuser.filter(|_| can_fit && !is_locked);
@@ -147,8 +155,14 @@ impl Lines {
         (granted as usize, tiers.map(report).collect())
     }
 
-    pub fn place(&mut self, request: &Request, Placing { turn, tier, turns, .. }: &Placing, now: Millis) {
-        let mut line = self.read(request, vec![*tier], now);
+    pub fn place(
+        &mut self,
+        request: &Request,
+        Placing { turn, tier, turns, .. }: &Placing,
+        named: Millis,
+        now: Millis,
+    ) {
+        let mut line = self.read(request, vec![*tier], named, now);
         if line.is_stored || turn.behind[*tier] > 0 {
             line.own.turns = line.own.turns.max(*turns as i64);
             self.write(&mut line, request, now + turn.lasts, turn.behind[*tier]);

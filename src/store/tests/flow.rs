@@ -53,7 +53,8 @@ fn play(pair: &mut Pair, steps: &[Step]) {
                 (pair.user, pair.hold) = (Some(user), number as u64 + 1);
                 let costs: Vec<_> =
                     policy.tiers.iter().map(|tier| if tier.is_concurrent() { 1 } else { cost }).collect();
-                let seen = pair.run(Command::Acquire(pair.claims(&costs), on_refusal.clone()), 1).remove(0).unwrap();
+                let seen =
+                    pair.run(Command::Acquire(pair.claims(&costs), on_refusal.clone()), 1).remove(0).unwrap();
                 holds.extend(seen.allowed.then_some((pair.hold, user, pair.now + TTL)));
                 for (tier, figures) in policy
                     .tiers

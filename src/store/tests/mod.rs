@@ -51,7 +51,12 @@ fn parts_of(scope: &Scope, user: Option<u8>) -> Option<Box<[Option<Part>]>> {
 
 fn figures(request: &Request, reading: &Reading, allowed: bool) -> Vec<Figures> {
     let tiers = reading.tiers(request.policy(), request.command.claims());
-    tiers.map(|(usage, terms)| Figures { refill: reading.refill(usage, terms), ..reading.figures(usage, terms, allowed) }).collect()
+    tiers
+        .map(|(usage, terms)| Figures {
+            refill: reading.refill(usage, terms),
+            ..reading.figures(usage, terms, allowed)
+        })
+        .collect()
 }
 
 /// One client of one limiter, in both stores.
@@ -90,7 +95,8 @@ impl<'a> Pair<'a> {
         let request = Request {
             client: b"unknown"[..].into(),
             hold: self.hold,
-            parts: parts_of(&self.limiter.scope, self.user), ..Request::new(0, self.limiter.clone(), 1, command)
+            parts: parts_of(&self.limiter.scope, self.user),
+            ..Request::new(0, self.limiter.clone(), 1, command)
         };
         let (now, mut in_rust) = (Millis(self.now), Vec::new());
         for _ in 0..times {
@@ -111,7 +117,7 @@ impl<'a> Pair<'a> {
             Reply::Block { reading } => (false, reading),
             Reply::Settle { returned, charged } => return Err(*returned || *charged),
             Reply::Reset | Reply::Held { .. } => return Err(true),
-Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with no lease"),
+            Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with no lease"),
         };
         let (policy, claims) = (request.policy(), request.command.claims());
         let resets =
@@ -127,7 +133,7 @@ Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with
             *until = (reading.at + span).max(*until);
         }
         let tiers = figures(request, reading, allowed);
-Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
+        Ok(Seen { allowed, tiers, at: reading.at.0, costs: claims.iter().map(|claim| claim.cost).collect() })
     }
 
     /// The last cost goes for the tiers after it too.

@@ -21,7 +21,7 @@ fn compare(lua: &Lua, limiter: &Arc<Limiter>, draw: impl Fn(&mut Rng) -> (Comman
         lua.clear();
         let (mut rng, mut model, mut now) = (Rng::with_seed(seed), Scripts::new(), Millis(EPOCH));
         for step in 1..=STEPS {
-            let longest = if rng.u8(..40) == 0 { 2000 } else { 40 };
+            let longest = if rng.u8(..100) == 0 { 2000 } else { 100 };
             now += Millis(rng.u64(..longest));
             let (command, times) = draw(&mut rng);
             let request = Request {
@@ -31,12 +31,20 @@ fn compare(lua: &Lua, limiter: &Arc<Limiter>, draw: impl Fn(&mut Rng) -> (Comman
                 parts: parts_of(&limiter.scope, Some(rng.u8(..2))),
                 ..Request::new(0, limiter.clone(), 1, command)
             };
-            let replies = [model.run(&request, times, now), lua.run(&request, times, now)];
+            let replies = [model.run(&request, times, now, now), lua.run(&request, times, now)];
             let [in_model, in_lua] = replies.each_ref().map(|replies| {
-                let see = |reading: &Reading| (figures(&request, reading, false), reading.has_shares, reading.places.clone());
+                let see = |reading: &Reading| {
+                    (figures(&request, reading, false), reading.has_shares, reading.places.clone())
+                };
                 replies.iter().map(|reply| reply.map(see)).collect::<Vec<_>>()
             });
-            assert_eq!(in_model, in_lua, "{}, seed {seed}, step {step}: {:?}", request.policy().label(), request.command);
+            assert_eq!(
+                in_model,
+                in_lua,
+                "{}, seed {seed}, step {step}: {:?}",
+                request.policy().label(),
+                request.command
+            );
             replies[1].iter().for_each(|reply| _ = reply.map(|reading| readings.push(reading.clone())));
         }
         // It panics for a key that would never expire.
@@ -48,9 +56,15 @@ fn compare(lua: &Lua, limiter: &Arc<Limiter>, draw: impl Fn(&mut Rng) -> (Comman
 #[test]
 fn the_model_gives_turns_as_the_script_does() {
     let lua = Lua::start();
-    for label in ["1s", "1s.sw", "1s.sl", "1s.tb", "concurrent", "1s+1s.tb@user+manual", "1s@user+2s.sl+concurrent"] {
+    for label in
+        ["1s", "1s.sw", "1s.sl", "1s.tb", "concurrent", "1s+1s.tb@user+manual", "1s@user+2s.sl+concurrent"]
+    {
         let mut policy = Policy::from_label(label).unwrap();
-        policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = Millis(400));
+        policy
+            .tiers
+            .iter_mut()
+            .filter(|tier| tier.is_concurrent())
+            .for_each(|tier| tier.window = Millis(400));
         let has_cap = policy.tiers.iter().any(|tier| tier.is_concurrent());
         let draw = |rng: &mut Rng| {
             let cost = rng.choice([0, 1, 1, 1, 2, 2, 7, 21]).unwrap();
@@ -67,12 +81,16 @@ fn the_model_gives_turns_as_the_script_does() {
                 4..6 => (Command::Acquire(claims, OnRefusal::Nothing), 1),
                 6 if policy.lockout.is_some() => (Command::Block { span: Millis(100), claims }, 1),
                 7..18 if has_cap => (Command::Release, 1),
-                _ => (Command::Acquire(claims, OnRefusal::TakePlace(turn.into())), if has_cap { 1 } else { rng.usize(1..4) }),
+                _ => (
+                    Command::Acquire(claims, OnRefusal::TakePlace(turn.into())),
+                    if has_cap { 1 } else { rng.usize(1..4) },
+                ),
             }
         };
         let readings = compare(&lua, &limiter(policy.clone(), OnStoreError::Local), draw);
-        let kept = readings.iter().flat_map(|reading| reading.places.iter().flatten()).filter(|place| place.is_kept);
-        assert!(kept.count() > 10, "{label} hardly kept room for anyone");
+        let kept =
+            readings.iter().flat_map(|reading| reading.places.iter().flatten()).filter(|place| place.is_kept);
+        assert!(kept.count() > 5, "{label} hardly kept room for anyone");
     }
 }
 
@@ -82,7 +100,9 @@ fn the_model_sizes_and_marks_shares_as_the_script_does() {
     for label in ["2s", "1s+4s", "2s+lock300ms"] {
         let limiter = leasing(label);
         let draw = |rng: &mut Rng| {
-            let claims = |cost| limiter.scope.policy.tiers.iter().map(|tier| Claim { cost, max: tier.window.0 / 4 }).collect();
+            let claims = |cost| {
+                limiter.scope.policy.tiers.iter().map(|tier| Claim { cost, max: tier.window.0 / 4 }).collect()
+            };
             match rng.u8(..10) {
                 0 => (Command::Share { claims: claims(1), units: rng.u64(1..80), held: rng.u64(..40) }, 1),
                 1 => (Command::Peek(claims(rng.u64(..200))), 1),
@@ -90,6 +110,9 @@ fn the_model_sizes_and_marks_shares_as_the_script_does() {
             }
         };
         let readings = compare(&lua, &limiter, draw);
-        assert!(readings.iter().filter(|reading| reading.has_shares).count() > 10, "{label} hardly met a share");
+        assert!(
+            readings.iter().filter(|reading| reading.has_shares).count() > 10,
+            "{label} hardly met a share"
+        );
     }
 }

@@ -1,0 +1,131 @@
+//! What a caller can do, as the JS layer would do it.
+
+use super::oracle::Kind;
+use super::process::Answer;
+use super::world::World;
+use crate::clock::Micros;
+use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Part, Receipt, Request, Settlement};
+use crate::engine::Source;
+use crate::key::Subject;
+use crate::policy::{Claim, PerTier, Tier};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// One client of one limiter, in one process.
+#[derive(Clone)]
+pub struct Caller {
+    pub process: usize,
+    pub limiter: Arc<Limiter>,
+    pub client: Rc<str>,
+    /// Whom the tiers with `per` count.
+    pub user: Option<u32>,
+    pub max: PerTier<u64>,
+    /// For `consume`, `Never` is only for a limiter that starts no lock.
+    pub locking: Locking,
+}
+
+impl Caller {
+    /// The last `max` goes for the tiers after it too.
+    pub fn new(limiter: &Arc<Limiter>, client: impl ToString, max: &[u64]) -> Self {
+        let max = (0..limiter.scope.policy.tiers.len()).map(|tier| max[tier.min(max.len() - 1)]).collect();
+        let (limiter, client) = (limiter.clone(), client.to_string().into());
+        Self { process: 0, limiter, client, user: None, max, locking: Locking::AtOnce }
+    }
+
+    pub fn on(&self, process: usize) -> Self {
+        Self { process, ..self.clone() }
+    }
+
+    pub fn by(&self, user: u32) -> Self {
+        Self { user: Some(user), ..self.clone() }
+    }
+
+    /// A hold is always one slot.
+    pub fn claims(&self, cost: u64) -> PerTier<Claim> {
+        let tiers = self.limiter.scope.policy.tiers.iter().zip(&self.max);
+        tiers.map(|(tier, &max)| Claim { cost: if tier.is_concurrent() { 1 } else { cost }, max }).collect()
+    }
+
+    pub fn request(&self, command: Command) -> Request {
+        let scope = &self.limiter.scope;
+        let id = scope.identify(Subject::Text(self.client.as_bytes()));
+        let part = |(place, tier): (usize, &Tier)| {
+            let text = format!("={}", self.user.filter(|_| tier.per.is_some())?).into_bytes();
+            Some(Part { id: scope.identify_part(id, place, &text), text: text[..].into() })
+        };
+        let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
+        let locking = if let Command::Acquire(..) = command { self.locking } else { Locking::Never };
+        let parts = parts.iter().any(Option::is_some).then_some(parts);
+        Request { parts, locking, ..Request::new(0, self.limiter.clone(), id, command) }
+    }
+}
+
+/// Each returns its command's ticket.
+impl World {
+    pub fn ask(&mut self, caller: &Caller, command: Command) -> usize {
+        self.submit(caller, caller.request(command), Kind::Plain)
+    }
+
+    pub fn consume(&mut self, caller: &Caller, cost: u64) -> usize {
+        let on_refusal = if caller.locking == Locking::Never { OnRefusal::Nothing } else { OnRefusal::Lock };
+        self.ask(caller, Command::Acquire(caller.claims(cost), on_refusal))
+    }
+
+    pub fn wait(&mut self, caller: &Caller, cost: u64, timeout: Micros) -> usize {
+        let request = caller.request(Command::Acquire(caller.claims(cost), OnRefusal::Nothing));
+        self.submit(caller, request, Kind::Wait(timeout))
+    }
+
+    pub fn settle(&mut self, admission: &Answer, cost: u64) -> usize {
+        let (caller, check) =
+            (self.callers[admission.ticket].clone(), &self.oracle.records[admission.ticket].request);
+        let tiers = check.command.claims().iter().zip(&admission.tiers);
+        let charges = tiers.map(|(claim, tier)| Charge { units: claim.cost, ends: tier.ends }).collect();
+        let receipt =
+            Receipt { charges, local: admission.source == Some(Source::Outage), serial: admission.serial };
+        let settlement = Settlement { receipt, claims: caller.claims(cost) };
+        self.submit(
+            &caller,
+            caller.request(Command::Settle(Box::new(settlement))),
+            Kind::Settles(admission.ticket),
+        )
+    }
+
+    pub fn release(&mut self, admission: &Answer) -> usize {
+        let caller = self.callers[admission.ticket].clone();
+        self.submit(
+            &caller,
+            Request { hold: admission.hold, ..caller.request(Command::Release) },
+            Kind::Plain,
+        )
+    }
+
+    /// A waiter hangs up.
+    pub fn leave(&mut self, ticket: usize) {
+        let id = self.oracle.left(ticket);
+        self.call(self.callers[ticket].process, |engine, _| engine.leave(id, ticket as u64));
+    }
+
+    /// A provisional charge is final.
+    pub fn confirm(&mut self, ticket: usize) {
+        let id = self.oracle.confirmed(ticket);
+        self.call(self.callers[ticket].process, |engine, now| engine.confirm(id, now));
+    }
+
+    /// It panics if there is none yet.
+    pub fn answer(&self, ticket: usize) -> Answer {
+        self.oracle.records[ticket].answer.clone().expect("it is answered")
+    }
+
+    /// What each tier has left in Redis, read behind the processes' backs.
+    pub fn stored_remaining(&mut self, caller: &Caller) -> Vec<u64> {
+        let peek = caller.request(Command::Peek(caller.claims(1)));
+        let reading = self.servers.scripts.read(&peek, self.now.millis() + self.oracle.skew);
+        let tiers = reading.tiers(peek.policy(), peek.command.claims());
+        tiers.map(|(usage, terms)| reading.unlocked_figures(usage, terms, true).remaining).collect()
+    }
+
+    pub fn took(&self, ticket: usize) -> Micros {
+        self.answer(ticket).given_at - self.oracle.records[ticket].asked_at
+    }
+}
