@@ -6,8 +6,9 @@ use super::world::World;
 use crate::clock::Micros;
 use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Part, Receipt, Request, Settlement};
 use crate::engine::Source;
-use crate::key::Subject;
+use crate::key::Id;
 use crate::policy::{Claim, PerTier, Tier};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -22,6 +23,11 @@ pub struct Caller {
     pub max: PerTier<u64>,
     /// For `consume`, `Never` is only for a limiter that starts no lock.
     pub locking: Locking,
+}
+
+/// The product's ids depend on a secret of the process. These do not, so a seed always gives the same run.
+fn identify(name: impl Hash) -> Id {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(name)
 }
 
 impl Caller {
@@ -48,10 +54,10 @@ impl Caller {
 
     pub fn request(&self, command: Command) -> Request {
         let scope = &self.limiter.scope;
-        let id = scope.identify(Subject::Text(self.client.as_bytes()));
+        let id = identify((scope.policy.label(), &self.client));
         let part = |(place, tier): (usize, &Tier)| {
             let text = format!("={}", self.user.filter(|_| tier.per.is_some())?).into_bytes();
-            Some(Part { id: scope.identify_part(id, place, &text), text: text[..].into() })
+            Some(Part { id: identify((id, place, &text)), text: text[..].into() })
         };
         let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
         let locking = if let Command::Acquire(..) = command { self.locking } else { Locking::Never };

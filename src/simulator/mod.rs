@@ -1,11 +1,13 @@
 //! Runs the engine and the dispatcher against modelled servers, on a virtual clock and from a seed.
 //!
-//! `world` is the clock and the network, `servers` the model of Redis, and `oracle` the invariants. `random`
-//! draws traffic and faults from a seed, and `scenarios` and `leases` set up loads by hand.
+//! `world` is the clock and the network, `servers` and `scripts` the model of Redis, `process` and `callers` the product
+//! and its users, and `oracle` the invariants. `random` draws traffic and faults from a seed. The other files are
+//! set-ups by hand.
 
 mod callers;
 mod leases;
 mod oracle;
+mod outages;
 mod process;
 mod random;
 mod scenarios;

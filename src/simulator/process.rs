@@ -16,6 +16,9 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// No call to an engine does this many things, unless it is in a loop.
+const MOST_AT_ONCE: usize = 100_000;
+
 #[derive(Clone, Debug)]
 pub struct Answer {
     pub ticket: usize,
@@ -39,6 +42,18 @@ pub enum Seen {
     Submitted(Request),
     Finished(usize, Result<(), Failure>, Micros),
     Answered(Answer),
+}
+
+impl Seen {
+    fn summary(&self) -> String {
+        match self {
+            Self::Submitted(request) => {
+                format!("{} {} {:?}", request.ticket, request.policy().label(), request.command)
+            }
+            Self::Finished(job, outcome, _) => format!("job {job} is {outcome:?}"),
+            Self::Answered(answer) => format!("{answer:?}"),
+        }
+    }
 }
 
 /// All processes share one. A job travels under its number, so that the oracle can tell any two apart.
@@ -92,6 +107,11 @@ impl Store for Simulated {
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
         let mut tap = self.tap.borrow_mut();
+        assert!(
+            tap.seen.len() < MOST_AT_ONCE,
+            "invariant 5: the engine submits for ever: {:#?}",
+            &tap.seen[MOST_AT_ONCE - 12..].iter().map(Seen::summary).collect::<Vec<_>>()
+        );
         let job = Request { ticket: tap.tickets.len() as u64, ..request.clone() };
         tap.tickets.push(request.ticket);
         tap.seen.push(Seen::Submitted(request.clone()));

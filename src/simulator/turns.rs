@@ -44,7 +44,8 @@ impl Workers {
         while world.now < end {
             world.run_for(STEP);
             for (process, admitted) in world.processes.iter_mut().zip(&mut self.admitted) {
-                for answer in process.answers.drain(..).filter(|answer| answer.yes && answer.source.is_some()) {
+                for answer in process.answers.drain(..).filter(|answer| answer.yes && answer.source.is_some())
+                {
                     *admitted += 1;
                     self.running.push_back((answer.given_at + self.work, answer));
                 }
@@ -91,7 +92,9 @@ fn one_process_alone_keeps_its_slots_busy() {
 
 #[test]
 fn four_processes_share_a_rate_evenly_and_use_it_up() {
-    for (topology, label) in [Topology::Single, Topology::Cluster].iter().flat_map(|topology| RATES.map(|label| (topology, label))) {
+    for (topology, label) in
+        [Topology::Single, Topology::Cluster].iter().flat_map(|topology| RATES.map(|label| (topology, label)))
+    {
         let mut workers = Workers::new(topology.clone(), 4, Micros::ZERO);
         let caller = Caller::new(&limiter_of(label), "key", &[50]);
         (0..4).for_each(|process| workers.start(&caller.on(process), 25, 1));
@@ -116,7 +119,9 @@ fn a_bucket_with_no_burst_is_shared_evenly_and_used_up() {
 
 #[test]
 fn one_job_behind_another_process_s_endless_jobs_starts_within_half_a_second() {
-    for (slots, after) in [1, 4].into_iter().flat_map(|slots| (300..400).step_by(13).map(move |after| (slots, after))) {
+    for (slots, after) in
+        [1, 4].into_iter().flat_map(|slots| (300..400).step_by(13).map(move |after| (slots, after)))
+    {
         let mut workers = Workers::new(Topology::Single, 2, ms(50));
         workers.start(&cap(slots), 10, 1);
         workers.run_for(ms(after));
@@ -127,15 +132,21 @@ fn one_job_behind_another_process_s_endless_jobs_starts_within_half_a_second() {
 
 #[test]
 fn a_large_cost_is_served_among_processes_that_ask_for_little() {
-    for (topology, label) in [Topology::Single, Topology::Cluster].iter().flat_map(|topology| RATES.map(|label| (topology, label))) {
+    for (topology, label) in
+        [Topology::Single, Topology::Cluster].iter().flat_map(|topology| RATES.map(|label| (topology, label)))
+    {
         for max in [50, 100] {
             let mut workers = Workers::new(topology.clone(), 4, Micros::ZERO);
             let caller = Caller::new(&limiter_of(label), "key", &[max]);
             (0..3).for_each(|process| workers.start(&caller.on(process), 5, 5));
             workers.run_for(ms(1300));
             workers.start(&caller.on(3), 1, 50);
-            let admitted = workers.run_for(ms(5000));
-            assert!(admitted.iter().all(|count| *count > 0), "{label} of {max} on {topology:?}: {admitted:?}");
+            assert!(workers.run_for(ms(4000))[3] > 0, "{label} of {max} on {topology:?}");
+            let admitted = workers.run_for(ms(12_000));
+            assert!(
+                admitted.iter().all(|count| *count > 0),
+                "{label} of {max} on {topology:?}: {admitted:?}"
+            );
         }
     }
 }

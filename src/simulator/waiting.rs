@@ -4,7 +4,7 @@ use super::callers::Caller;
 use super::scenarios::{joined, limiter_of, ms};
 use super::servers::Health;
 use super::world::World;
-use crate::clock::{Micros, Millis};
+use crate::clock::Micros;
 use crate::command::{Command, Locking};
 use crate::decision::{Cause, NEVER};
 use crate::engine::Source;
@@ -19,7 +19,10 @@ fn caller(label: &str, max: &[u64]) -> Caller {
 }
 
 fn admitted(world: &World, tickets: &[usize]) -> usize {
-    tickets.iter().filter(|&&ticket| world.oracle.records[ticket].answer.as_ref().is_some_and(|answer| answer.yes)).count()
+    tickets
+        .iter()
+        .filter(|&&ticket| world.oracle.records[ticket].answer.as_ref().is_some_and(|answer| answer.yes))
+        .count()
 }
 
 #[test]
@@ -60,10 +63,14 @@ fn a_wait_ends_by_its_timeout_and_one_round_trip() {
     for timeout in (0..300).step_by(7) {
         let (mut world, cap) = (away(ms(30)), caller("concurrent+concurrent@user", &[1]));
         world.consume(&cap.by(0), 1);
-        let tickets = [(1, 400), (1, timeout), (2, timeout)].map(|(user, timeout)| (world.wait(&cap.by(user), 1, ms(timeout)), timeout));
+        let tickets = [(1, 400), (1, timeout), (2, timeout)]
+            .map(|(user, timeout)| (world.wait(&cap.by(user), 1, ms(timeout)), timeout));
         world.run_for(ms(500));
         for (ticket, timeout) in tickets {
-            assert!(!world.answer(ticket).yes && (ms(timeout)..ms(timeout + 33)).contains(&world.took(ticket)), "{timeout} ms");
+            assert!(
+                !world.answer(ticket).yes && (ms(timeout)..ms(timeout + 33)).contains(&world.took(ticket)),
+                "{timeout} ms"
+            );
         }
     }
 }
@@ -137,7 +144,8 @@ fn a_slot_that_redis_gave_to_a_check_answered_as_overload_is_released() {
     world.nanos_per_weight = 1000;
     world.run_for(ms(5000));
     let is_charged_in_vain = |&&ticket: &&usize| {
-        world.answer(ticket).source == Some(Source::Overload) && world.oracle.records[ticket].admitted == Some(true)
+        world.answer(ticket).source == Some(Source::Overload)
+            && world.oracle.records[ticket].admitted == Some(true)
     };
     assert!(tickets.iter().filter(is_charged_in_vain).count() > 0);
     assert_eq!(world.stored_remaining(&cap), [100_000 - admitted(&world, &tickets) as u64]);
@@ -153,17 +161,4 @@ fn a_reset_of_one_user_voids_only_that_user_s_tier_of_a_settlement() {
     world.settle(&world.answer(charge), 100);
     world.finish();
     assert_eq!(world.stored_remaining(&both), [20_000 - 600, 20_000 - 500]);
-}
-
-#[test]
-fn a_user_stays_refused_through_an_outage_after_another_was_admitted() {
-    let (mut world, log) = (away(ms(1)), caller("1m.sl@user", &[1]));
-    for user in [0, 0, 1] {
-        world.consume(&log.by(user), 1);
-        world.run_for(ms(1500));
-    }
-    world.servers.each[0].health = Health::BlackHole;
-    let again = world.consume(&log.by(0), 1);
-    world.run_for(Millis(250).micros());
-    assert_eq!((world.answer(again).yes, world.answer(again).source), (false, Some(Source::Cache)));
 }

@@ -434,7 +434,7 @@ impl Drop for World {
         if std::thread::panicking() {
             self.log.iter().for_each(|(at, event)| eprintln!("{:>10} µs  {event}", at.0));
             self.oracle.print_history(START);
-let (at, topology) = ((self.now - START).0, &self.servers.topology);
+            let (at, topology) = ((self.now - START).0, &self.servers.topology);
             eprintln!(
                 "It failed at {at} µs: {topology:?}, {:?} away. Repeat it with SIM_SEED={}",
                 self.distance, self.seed

@@ -13,7 +13,7 @@
 use super::ledger::{Counter, Ledger};
 use super::{Answer, Job, Kind, Oracle, Run};
 use crate::algorithm::Meter as _;
-use crate::clock::Millis;
+use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Reply, Request};
 use crate::decision::Reading;
 use crate::engine::Source;
@@ -35,8 +35,8 @@ pub struct Books {
     checks: BTreeMap<(Id, Vec<Id>), usize>,
     /// By process and serial: admissions whose replies have come, and that are neither handed to a caller nor undone.
     unclaimed: BTreeMap<(usize, u64), usize>,
-    /// By process and client: how many provisional charges are not confirmed.
-    provisional: HashMap<(usize, Id), usize>,
+    /// By process and client: how many provisional charges are not confirmed, and since when there have been any.
+    provisional: HashMap<(usize, Id), (usize, Micros)>,
 }
 
 impl Books {
@@ -68,7 +68,7 @@ impl Oracle {
         }
     }
 
-    fn is_reset_since(&self, admission: usize, counter: Counter) -> bool {
+    pub(super) fn is_reset_since(&self, admission: usize, counter: Counter) -> bool {
         let record = &self.records[admission];
         self.books.resets.get(&(record.process, counter)).is_some_and(|reset| *reset >= record.precedes)
     }
@@ -104,22 +104,30 @@ impl Oracle {
             require!(3, is_charged, "{} is admitted on no charge of its own", self.describe(answer.ticket));
         }
         if record.request.locking == Locking::Provisional {
-            *self.books.provisional.entry((record.process, record.request.id)).or_default() += 1;
+            let (count, since) =
+                self.books.provisional.entry((record.process, record.request.id)).or_default();
+            (*since, *count) = (if *count == 0 { self.now } else { *since }, *count + 1);
         }
     }
 
     /// A provisional charge is final. Returns its key.
     pub fn confirmed(&mut self, ticket: usize) -> Id {
         let record = &self.records[ticket];
-        self.books.provisional.entry((record.process, record.request.id)).and_modify(|count| *count -= 1);
+        self.books
+            .provisional
+            .entry((record.process, record.request.id))
+            .and_modify(|(count, _)| *count -= 1);
         record.request.id
     }
 
     /// For a job whose refusal would start a lock.
     pub(super) fn require_leave_to_lock(&self, number: usize) {
         let Job { process, request, .. } = &self.jobs[number];
-        let may_be_refunded =
-            self.books.provisional.get(&(*process, request.id)).is_some_and(|count| *count > 0);
+        let may_be_refunded = self
+            .books
+            .provisional
+            .get(&(*process, request.id))
+            .is_some_and(|(count, since)| *count > 0 && *since < self.now);
         let is_asked_to = self.records[request.ticket as usize].request.locking != Locking::Never;
         require!(10, is_asked_to && !may_be_refunded, "job {number} would start a lock, though it may not");
     }
@@ -275,7 +283,11 @@ impl Oracle {
             let is_void = |counter: Counter| {
                 job.request.policy().tiers[counter.place].is_concurrent()
                     || job.request.command.claims()[counter.place].cost == 0
-                    || self.is_reset_since(job.request.ticket as usize, counter)
+                    || self
+                        .books
+                        .resets
+                        .get(&(job.process, counter))
+                        .is_some_and(|reset| *reset >= job.precedes)
             };
             let is_lost = self.processes[job.process].is_dead || Counter::all(&job.request).all(is_void);
             require!(

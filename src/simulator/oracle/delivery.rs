@@ -24,21 +24,29 @@ impl Oracle {
         self.holds.stalled(process, span);
     }
 
-    /// Only a waiter has several jobs, and only one at a time.
+    /// A waiter has one job at a time. A check that was refused while its process held a share goes again once that is
+    /// returned, with a new deadline. No other command has a second job.
     pub(super) fn link(&mut self, ticket: usize, job: usize) {
         let (next, record) = (self.records.len(), &mut self.records[ticket]);
         let (earlier, is_waiter) = (record.job.replace(job), matches!(record.kind, Kind::Wait(_)));
-        let is_due = earlier.is_none_or(|earlier| is_waiter && self.jobs[earlier].outcome.is_some());
+        let earlier = earlier.map(|earlier| &self.jobs[earlier]);
+        let goes_again = record.request.limiter.leases
+            && record.admitted == Some(false)
+            && earlier.is_some_and(|earlier| earlier.finished_at == self.now);
+        let is_due = earlier.is_none_or(|earlier| (is_waiter || goes_again) && earlier.outcome.is_some());
+        if goes_again {
+            record.due = record.due.max(self.now + self.timeout);
+        }
         if is_waiter {
             record.precedes = next;
-            self.waiter_tried(ticket);
+            self.waiter_tried(ticket, goes_again);
         }
         require!(2, is_due, "{} is submitted again", self.describe(ticket));
     }
 
     pub fn sent(&mut self, job: usize) {
         require!(2, !self.jobs[job].may_have_run, "job {job} is sent again");
-        self.jobs[job].may_have_run = true;
+        (self.jobs[job].may_have_run, self.jobs[job].was_sent) = (true, true);
     }
 
     pub fn replied(&mut self, job: usize, verdict: &Verdict) {

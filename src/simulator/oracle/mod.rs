@@ -62,10 +62,13 @@ struct Process {
     /// When its last stall ended, and when its last job did.
     awake_at: Micros,
     finished_at: Micros,
+    /// Of the waiters' tries that finished at that time, when the first was submitted.
+    tried_at: Micros,
 }
 
 pub fn broken(invariant: u8, place: &str, message: String) {
-    if std::env::var("SURVEY").is_ok() && std::env::var("STOP").map_or(true, |stop| !message.contains(&stop)) {
+    if std::env::var("SURVEY").is_ok() && std::env::var("STOP").map_or(true, |stop| !message.contains(&stop))
+    {
         return println!("BROKEN {invariant} {place} {message}");
     } // SURVEY
     panic!("invariant {invariant}: {message} ({place})");
@@ -95,7 +98,10 @@ struct Job {
     request: Request,
     /// The ticket of the command that it serves, if any.
     command: Option<usize>,
+    /// Commands from this ticket on came after it.
+    precedes: usize,
     submitted_at: Micros,
+    was_sent: bool,
     finished_at: Micros,
     /// It was sent, and no reply has proved that it did not run.
     may_have_run: bool,
@@ -124,9 +130,9 @@ pub struct Oracle {
     /// How far Redis's clock is ahead of the processes'.
     pub skew: Millis,
     timeout: Micros,
-/// The key that is being judged.
-focus: Id,
-/// The longest that any job has taken, stalls included.
+    /// The key that is being judged.
+    focus: Id,
+    /// The longest that any job has taken, stalls included.
     longest_wait: Micros,
     processes: Vec<Process>,
     pub records: Vec<Record>,
@@ -148,7 +154,9 @@ impl Oracle {
         Self {
             now,
             skew: Millis::ZERO,
-            timeout, focus: 0, longest_wait: Micros::ZERO,
+            timeout,
+            focus: 0,
+            longest_wait: Micros::ZERO,
             processes: vec![Process::default(); processes],
             holds: Default::default(),
             waiters: Default::default(),
@@ -180,7 +188,7 @@ impl Oracle {
 
     pub fn asked(&mut self, process: usize, request: &Request, kind: Kind) {
         let ticket = self.records.len();
-self.focus = request.id;
+        self.focus = request.id;
         // A release waits for its hold's renewal, if that is in flight.
         let patience = match kind {
             Kind::Wait(timeout) => timeout.saturating_add(SLOP),
@@ -212,12 +220,14 @@ self.focus = request.id;
     /// The engine has handed its store a job. Jobs are numbered in this order.
     pub fn submitted(&mut self, process: usize, request: Request) {
         let job = self.jobs.len();
-self.focus = request.id;
+        self.focus = request.id;
         let command = (request.sender != Sender::Engine).then_some(request.ticket as usize);
         self.jobs.push(Job {
             process,
             request: request.clone(),
             command,
+            precedes: self.records.len(),
+            was_sent: false,
             submitted_at: self.now,
             finished_at: Micros::MAX,
             may_have_run: false,
@@ -240,7 +250,7 @@ self.focus = request.id;
     }
 
     pub fn ran(&mut self, job: usize, reply: &Reply) {
-self.focus = self.jobs[job].request.id;
+        self.focus = self.jobs[job].request.id;
         require!(2, self.jobs[job].run.is_none(), "job {job} ran twice");
         let run = self.book_run(job, reply);
         if let Some(ticket) = self.jobs[job].command {
@@ -258,9 +268,13 @@ self.focus = self.jobs[job].request.id;
     /// The store has handed the engine a job's outcome, which it got `at` that time.
     pub fn finished(&mut self, number: usize, outcome: Result<(), Failure>, at: Micros) {
         let job = &mut self.jobs[number];
-self.focus = job.request.id;
+        self.focus = job.request.id;
         require!(1, job.outcome.replace(outcome).is_none(), "job {number} finished twice");
-        (job.finished_at, self.processes[job.process].finished_at) = (self.now, self.now);
+        let process = &mut self.processes[job.process];
+        let tried_at = if job.request.sender == Sender::Line { job.submitted_at } else { self.now };
+        process.tried_at =
+            tried_at.min(if process.finished_at == self.now { process.tried_at } else { self.now });
+        (job.finished_at, process.finished_at) = (self.now, self.now);
         self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
         self.outages[job.process].note_backlog(-1, self.now);
         if let Some(ticket) = job.command.filter(|_| job.request.sender == Sender::Line) {
@@ -283,7 +297,7 @@ self.focus = job.request.id;
 
     pub fn answered(&mut self, answer: &Answer) {
         self.focus = self.records[answer.ticket].request.id;
-self.judge_delivery(answer);
+        self.judge_delivery(answer);
         let record = &self.records[answer.ticket];
         let (is_waiter, is_acquire) =
             (matches!(record.kind, Kind::Wait(_)), matches!(record.request.command, Command::Acquire(..)));
@@ -328,6 +342,13 @@ self.judge_delivery(answer);
     /// The latest job of a command.
     fn job_of(&self, ticket: usize) -> Option<&Job> {
         self.records[ticket].job.map(|job| &self.jobs[job])
+    }
+
+    /// The earliest time at which an answer may have been decided. A waiter's is held until earlier tries have ended.
+    fn decided_from(&self, ticket: usize) -> Micros {
+        let (record, process) = (&self.records[ticket], &self.processes[self.records[ticket].process]);
+        let may_be_held = matches!(record.kind, Kind::Wait(_)) && process.finished_at == self.now;
+        if may_be_held { process.tried_at.max(record.asked_at) } else { self.now }
     }
 
     fn can_fit(&self, ticket: usize) -> bool {

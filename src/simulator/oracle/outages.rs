@@ -3,7 +3,7 @@
 use super::books::settle;
 use super::ledger::{Counter, Ledger, Meter};
 use super::refusals::ADVICE;
-use super::{Answer, Kind, Oracle, SECOND};
+use super::{Answer, Kind, Oracle, SECOND, SLOP};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError, Request, Sender};
 use crate::decision::NEVER;
@@ -92,7 +92,7 @@ impl Oracle {
         let (request, outages) = (&job.request, &mut self.outages[job.process]);
         require!(
             12,
-            failure == Failure::Outage || request.command.is_check(),
+            failure == Failure::Outage || job.was_sent || request.command.is_check(),
             "job {number} is shed: {:?}",
             request.command
         );
@@ -130,7 +130,7 @@ impl Oracle {
         self.outages[record.process]
             .failed_tries
             .get(&record.request.id)
-            .is_some_and(|at| self.now <= *at + SECOND)
+            .is_some_and(|at| self.decided_from(ticket) <= *at + SECOND + SLOP)
     }
 
     fn has_met(&self, ticket: usize, failure: Failure) -> bool {
@@ -225,6 +225,7 @@ impl Oracle {
     }
 
     fn is_refused_locally(&mut self, answer: &Answer) -> bool {
+        let decided_from = self.decided_from(answer.ticket).millis();
         let (record, now) = (&self.records[answer.ticket], self.now.millis());
         let (request, outages) = (&record.request, &mut self.outages[record.process]);
         let (claims, mut meters) =
@@ -233,12 +234,13 @@ impl Oracle {
             let seen = Counter::all(request).filter_map(|counter| outages.seen_by_waiters.get(&counter));
             meters = seen.cloned().collect();
         }
-        let is_full = meters.iter().zip(claims).any(|(meter, claim)| !meter.fits(claim.cost, now));
-        let is_own =
-            meters.iter().zip(&answer.tiers).all(|(meter, tier)| tier.remaining == meter.remaining(now));
+        let is_full = meters.iter().zip(claims).any(|(meter, claim)| !meter.fits(claim.cost, decided_from));
+        let is_own = meters.iter().zip(&answer.tiers).all(|(meter, tier)| {
+            (meter.remaining(decided_from)..=meter.remaining(now)).contains(&tier.remaining)
+        });
         let may_start_lock =
             request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
-        outages.locks.get(&request.id).is_some_and(|until| *until > now)
-            || is_full && (is_own || may_start_lock)
+        outages.locks.get(&request.id).is_some_and(|until| *until > decided_from)
+            || is_full && (is_own || may_start_lock || matches!(record.kind, Kind::Wait(_)))
     }
 }

@@ -2,7 +2,8 @@
 
 use super::holds::caps;
 use super::ledger::{Counter, Meter};
-use super::{Answer, Kind, Oracle, Record, SECOND};
+use super::{Answer, Kind, Oracle, Record, SECOND, SLOP};
+use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Request};
 use crate::decision::{Cause, NEVER};
@@ -20,16 +21,18 @@ struct Sight<T> {
     state: T,
     at: Millis,
     received: Micros,
+    /// Its process has reset the key since.
+    is_lifted: bool,
 }
 
 impl<T> Sight<T> {
     /// Redis's clock, as the process can tell it. That is behind by the time that the reply took to come.
     fn time(&self, now: Micros) -> Millis {
-        self.at + (now - self.received).millis()
+        self.at + now.saturating_sub(self.received).millis()
     }
 }
 
-/// What replies have told one process of one counter or lock: those of the last second, and always the last.
+/// What replies have told one process of one counter or lock: those of the last seconds, and always the last.
 #[derive(Debug)]
 struct Sights<T>(VecDeque<Sight<T>>);
 
@@ -41,16 +44,31 @@ impl<T> Default for Sights<T> {
 
 impl<T> Sights<T> {
     fn add(&mut self, sight: Sight<T>) {
-        while self.0.front().is_some_and(|old| old.received + SECOND < sight.received) {
+        while self.0.front().is_some_and(|old| old.received + SECOND * 4 < sight.received) {
             self.0.pop_front();
         }
         self.0.push_back(sight);
     }
 
-    /// Newest first. While Redis answers, a reply is trusted for a second.
-    fn usable(&self, now: Micros, is_cut_off: bool) -> impl Iterator<Item = &Sight<T>> {
-        self.0.iter().rev().take_while(move |sight| is_cut_off || now <= sight.received + SECOND)
+    /// Newest first. While Redis answers, a reply is trusted for a second. A reset ends that, except for a waiter, whose
+    /// try may have run before it.
+    fn usable(&self, Trust { from, is_cut_off, is_held }: Trust) -> impl Iterator<Item = &Sight<T>> {
+        let recent =
+            self.0.iter().rev().take_while(move |sight| is_cut_off || from <= sight.received + SECOND);
+        recent.filter(move |sight| is_held || !sight.is_lifted)
     }
+
+    fn lift(&mut self) {
+        self.0.iter_mut().for_each(|sight| sight.is_lifted = true);
+    }
+}
+
+/// Which replies an answer may rest on.
+#[derive(Clone, Copy)]
+struct Trust {
+    from: Micros,
+    is_cut_off: bool,
+    is_held: bool,
 }
 
 #[derive(Default)]
@@ -83,11 +101,14 @@ impl Knowledge {
     /// A reset lifts what its own process knows at once, even if it never reaches Redis.
     pub fn lift(&mut self, process: usize, reset: &Request, next_job: usize) {
         for counter in Counter::cleared_by(reset) {
-            self.counters
-                .insert((process, counter), KnownCounter { reset_at: next_job, ..Default::default() });
+            let known = self.counters.entry((process, counter)).or_default();
+            known.sights.lift();
+            (known.refusal, known.reset_at) = (None, next_job);
         }
         if reset.parts.is_none() {
-            self.locks.insert((process, reset.id), KnownLock { reset_at: next_job, ..Default::default() });
+            let lock = self.locks.entry((process, reset.id)).or_default();
+            lock.sights.lift();
+            (lock.until, lock.blocked_until, lock.reset_at) = (Millis::ZERO, Micros::ZERO, next_job);
         }
     }
 
@@ -124,8 +145,10 @@ impl Oracle {
         for ((counter, meter), claim) in Counter::all(request).zip(&run.meters).zip(request.command.claims())
         {
             let known = known.counters.entry((job.process, counter)).or_default();
-            known.sights.add(Sight { state: meter.clone(), at: run.at, received });
-            known.refusal.take_if(|(cost, _)| meter.fits(*cost, run.at));
+            known.sights.add(Sight { state: meter.clone(), at: run.at, received, is_lifted: false });
+            // A reply about a log tells the wait of its own cost only.
+            let is_log = request.policy().tiers[counter.place].algorithm == Algorithm::SlidingLog;
+            known.refusal.take_if(|(cost, _)| meter.fits(*cost, run.at) || is_log);
             let is_refusal = !run.yes && !meter.fits(claim.cost, run.at) && claim.cost <= meter.capacity;
             if is_refusal && job.command.is_some() && !meter.is_cap() && number >= known.reset_at {
                 known.refusal = Some((claim.cost, meter.clone()));
@@ -133,7 +156,7 @@ impl Oracle {
         }
         if request.policy().lockout.is_some() {
             let lock = known.locks.entry((job.process, request.id)).or_default();
-            lock.sights.add(Sight { state: run.locked_until, at: run.at, received });
+            lock.sights.add(Sight { state: run.locked_until, at: run.at, received, is_lifted: false });
             if number >= lock.reset_at && (job.command.is_some() || run.locked_until < lock.until) {
                 lock.until = run.locked_until;
             }
@@ -217,38 +240,60 @@ impl Oracle {
     /// The replies that an answer may rest on. They are at most a second old, unless Redis has just failed the check.
     fn sights(&self, ticket: usize, counter: Counter) -> impl Iterator<Item = &Sight<Rc<Meter>>> {
         let known = self.knowledge.counters.get(&(self.records[ticket].process, counter));
-        known.into_iter().flat_map(move |known| known.sights.usable(self.now, self.is_cut_off(ticket)))
+        known.into_iter().flat_map(move |known| known.sights.usable(self.trust(ticket)))
     }
 
-    /// A waiter may be given the outcome of another's try.
+    fn trust(&self, ticket: usize) -> Trust {
+        let from = self.decided_from(ticket);
+        Trust {
+            from,
+            is_cut_off: self.is_cut_off(ticket),
+            is_held: matches!(self.records[ticket].kind, Kind::Wait(_)),
+        }
+    }
+
+    /// Redis has failed this check, a block of its key, or the try of another waiter whose outcome it may be given.
     pub(super) fn is_cut_off(&self, ticket: usize) -> bool {
         let record = &self.records[ticket];
+        let lock = self.knowledge.locks.get(&(record.process, record.request.id));
         self.failure_of(ticket).is_some()
+            || lock.is_some_and(|lock| lock.blocked_until + SECOND > self.now)
             || matches!(record.kind, Kind::Wait(_)) && self.has_just_failed(ticket)
     }
 
+    /// The earliest that the process can take Redis's clock to be, from any of the replies that an answer may rest on.
+    fn earliest_time(&self, ticket: usize) -> Millis {
+        let sights =
+            Counter::all(&self.records[ticket].request).flat_map(|counter| self.sights(ticket, counter));
+        let from = self.decided_from(ticket);
+        sights.map(|sight| sight.time(from)).fold(from.millis() + self.skew, Millis::min) - Millis(1)
+    }
+
     fn is_known_locked(&self, ticket: usize, after: Millis) -> bool {
-        let (record, now) = (&self.records[ticket], self.now);
+        let (record, from) = (&self.records[ticket], self.decided_from(ticket));
         self.knowledge.locks.get(&(record.process, record.request.id)).is_some_and(|lock| {
-            lock.blocked_until + Millis(1).micros() > now + after.micros()
+            lock.blocked_until + SLOP > from + after.micros()
                 || lock
                     .sights
-                    .usable(now, self.is_cut_off(ticket))
-                    .any(|sight| sight.state > sight.time(now) + after)
+                    .usable(self.trust(ticket))
+                    .any(|sight| sight.state + Millis(1) > sight.time(from) + after)
         })
     }
 
     fn is_known_refused(&self, ticket: usize, after: Millis) -> bool {
-        let request = &self.records[ticket].request;
-        self.is_known_locked(ticket, after)
-            || Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
-                let time = |sight: &Sight<Rc<Meter>>| {
-                    if sight.state.is_cap() { sight.at } else { sight.time(self.now) + after }
-                };
-                self.sights(ticket, counter).any(|sight| {
-                    !sight.state.fits(claim.cost, time(sight)) && (after < ADVICE || !sight.state.is_cap())
+        let (request, from) = (&self.records[ticket].request, self.decided_from(ticket));
+        let refuses = |time: &dyn Fn(&Sight<Rc<Meter>>) -> Millis| {
+            Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
+                self.sights(ticket, counter).any(|sight| match sight.state.is_cap() {
+                    true => after < ADVICE && !sight.state.fits(claim.cost, sight.at),
+                    false => !sight.state.fits(claim.cost, time(sight) + after),
                 })
             })
+        };
+        self.is_known_locked(ticket, after) || refuses(&|sight| sight.time(from)) || {
+            let earliest = self.earliest_time(ticket);
+            refuses(&|_| earliest)
+        }
     }
 
     /// A refusal from memory rests on replies about that very client and part.
@@ -259,11 +304,22 @@ impl Oracle {
             Some(Cause::Turn(_)) => self.has_met_a_turn(ticket),
             _ => self.has_filled_a_cap(answer),
         };
-        let is_deserved = !answer.yes && (is_advice || self.is_known_refused(ticket, Millis::ZERO));
+        let is_deserved = !answer.yes
+            && (is_advice || !self.can_fit(ticket) || self.is_known_refused(ticket, Millis::ZERO));
         require!(10, is_deserved, "{} is refused from memory without cause: {answer:?}", name());
         let is_true = match self.can_fit(ticket) {
             false => wait == NEVER,
             true if is_advice && wait == ADVICE || promised_lock == Some(wait) => true,
+            true if self.is_cut_off(ticket)
+                && self.records[ticket]
+                    .request
+                    .policy()
+                    .tiers
+                    .iter()
+                    .any(|tier| tier.algorithm == Algorithm::SlidingLog && wait <= tier.window) =>
+            {
+                wait > Millis::ZERO
+            }
             true => wait > Millis::ZERO && wait != NEVER && self.is_known_refused(ticket, wait - Millis(1)),
         };
         require!(10, is_true || !is_deserved, "{} is told from memory to wait {wait:?}: {answer:?}", name());

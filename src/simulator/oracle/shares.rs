@@ -151,15 +151,22 @@ impl Oracle {
     }
 
     pub(super) fn judge_leased(&mut self, answer: &Answer) {
-        let (ticket, record, now) = (answer.ticket, &self.records[answer.ticket], self.now);
+        let (ticket, record, now) =
+            (answer.ticket, &self.records[answer.ticket], self.decided_from(answer.ticket));
         let (request, cost) = (&record.request, record.request.command.claims()[0].cost);
         let is_blocked =
             self.shares.blocks.get(&request.id).is_some_and(|(from, to)| (*from..*to).contains(&now));
         require!(8, !is_blocked, "{} is admitted a second after a block", self.describe(ticket));
         require!(10, answer.yes, "{} is refused by a lease", self.describe(ticket));
-        let ends = window_ends(request, self.time());
+        if cost == 0 {
+            return;
+        }
+        let ends: Vec<_> = answer.tiers.iter().map(|tier| tier.ends).collect();
+        let is_in_window = ends.iter().all(|end| now.millis() + self.skew < *end);
+        let is_reset_since = now < self.now && self.is_reset_since(ticket, Counter::of(request, 0));
         let account = self.shares.account(request.id, record.process, ends.clone());
-        let is_covered = cost <= account.held && now <= account.asked_at + SECOND;
+        let is_covered =
+            (cost <= account.held || is_reset_since) && is_in_window && now <= account.asked_at + SECOND;
         (account.held, account.unused) =
             (account.held.saturating_sub(cost), account.unused.saturating_sub(cost));
         require!(8, is_covered, "{} uses no share of this window and second", self.describe(ticket));

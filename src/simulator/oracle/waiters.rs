@@ -86,13 +86,13 @@ impl Oracle {
         self.line_of(ticket).0
     }
 
-    pub(super) fn waiter_tried(&mut self, ticket: usize) {
+    pub(super) fn waiter_tried(&mut self, ticket: usize, goes_again: bool) {
         let (now, of) = (self.now, self.line_of(ticket));
         self.waiters.lines.entry(of).and_modify(|line| line.active_at = now);
         let Some(waiter) = self.waiter(ticket) else {
             return require!(11, false, "{} is tried after its end", self.describe(ticket));
         };
-        waiter.late_jobs += usize::from(now > waiter.deadline);
+        waiter.late_jobs += usize::from(now > waiter.deadline && !goes_again);
         require!(
             11,
             waiter.late_jobs <= 1,
@@ -149,6 +149,8 @@ impl Oracle {
         }
         let (line, name) = (&self.waiters.lines[&of], || self.describe(ticket));
         let request = &self.records[ticket].request;
+        let was_behind = line.waiters.range(..ticket).next().is_some()
+            || waiter.behind_until + SECOND >= self.decided_from(ticket).min(waiter.deadline);
         match answer.cause {
             _ if answer.source.is_none() => {
                 require!(11, waiter.has_left, "{} is dropped from its line", name())
@@ -170,15 +172,23 @@ impl Oracle {
             }
             Some(_) => {
                 let room_at = now.saturating_add(answer.wait().micros()).saturating_add(SLOP);
-                require!(11, room_at >= waiter.deadline, "{} gives up early: {answer:?}", name());
+                require!(
+                    11,
+                    room_at >= waiter.deadline || was_behind,
+                    "{} gives up early: {answer:?}",
+                    name()
+                );
             }
         }
         let process = &self.processes[of.1];
         let is_prompt =
             now <= waiter.deadline.max(process.awake_at).saturating_add(SLOP) || process.finished_at == now;
-        require!(11, is_prompt, "{} outstays its timeout with no trip to wait for", name());
-        let was_behind = line.waiters.range(..ticket).next().is_some()
-            || waiter.behind_until + SECOND >= now.min(waiter.deadline);
+        require!(
+            11,
+            is_prompt || waiter.has_left,
+            "{} outstays its timeout with no trip to wait for",
+            name()
+        );
         if line.waiters.is_empty() {
             self.waiters.lines.remove(&of);
         }

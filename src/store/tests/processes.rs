@@ -3,7 +3,7 @@
 
 use super::{EPOCH, Lua, figures, parts_of};
 use crate::clock::Millis;
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Placing, Request, Turn};
+use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Placing, Reply, Request, Turn};
 use crate::decision::Reading;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::simulator::scripts::Scripts;
@@ -32,11 +32,22 @@ fn compare(lua: &Lua, limiter: &Arc<Limiter>, draw: impl Fn(&mut Rng) -> (Comman
                 ..Request::new(0, limiter.clone(), 1, command)
             };
             let replies = [model.run(&request, times, now, now), lua.run(&request, times, now)];
+            // Redis calls a hold lapsed only once a later check has dropped it.
+            if request.command == Command::Release {
+                continue;
+            }
             let [in_model, in_lua] = replies.each_ref().map(|replies| {
-                let see = |reading: &Reading| {
-                    (figures(&request, reading, false), reading.has_shares, reading.places.clone())
+                let see = |reading: &Reading, allowed| {
+                    (figures(&request, reading, allowed), reading.has_shares, reading.places.clone())
                 };
-                replies.iter().map(|reply| reply.map(see)).collect::<Vec<_>>()
+                replies
+                    .iter()
+                    .map(|reply| {
+                        reply.map(|reading| {
+                            see(reading, matches!(reply, Reply::Acquire { admitted: true, .. }))
+                        })
+                    })
+                    .collect::<Vec<_>>()
             });
             assert_eq!(
                 in_model,

@@ -1,0 +1,37 @@
+//! What a process decides by itself, set up by hand. The invariants are checked in these too.
+
+use super::callers::Caller;
+use super::scenarios::{joined, limiter_of, ms};
+use super::servers::Health;
+use super::world::World;
+use crate::clock::Micros;
+use crate::command::OnStoreError;
+use crate::engine::Source;
+use crate::policy::Policy;
+use crate::store::redis::settings::Topology;
+use crate::testing::limiter;
+
+fn world() -> World {
+    joined(Topology::Single, ms(1), 250)
+}
+
+fn stop_redis(world: &mut World) {
+    world.servers.each[0].health = Health::Stopped;
+    world.cut(0, false);
+}
+
+/// Whether the check is admitted, and who decides.
+fn decide(world: &mut World, caller: &Caller, cost: u64) -> (bool, Source) {
+    let ticket = world.consume(caller, cost);
+    world.run_for(ms(250));
+    (world.answer(ticket).yes, world.answer(ticket).source.unwrap())
+}
+
+#[test]
+fn a_user_stays_refused_through_an_outage_after_another_was_admitted() {
+    let (mut world, log) = (world(), Caller::new(&limiter_of("1m.sl@user"), "key", &[1]));
+    assert_eq!([0, 0, 1].map(|user| decide(&mut world, &log.by(user), 1).0), [true, false, true]);
+    world.run_for(ms(2000));
+    stop_redis(&mut world);
+    assert_eq!(decide(&mut world, &log.by(0), 1), (false, Source::Cache));
+}
