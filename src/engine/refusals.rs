@@ -9,7 +9,7 @@ use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request, Sender};
 use crate::decision::Reading;
 use crate::key::Id;
-use crate::policy::PerTier;
+use crate::policy::{Claim, PerTier};
 use crate::table::Standing;
 use std::collections::BTreeMap;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -44,6 +44,8 @@ struct Notes {
 
 struct Known {
     reading: Reading,
+    /// The largest costs that were refused. The reading is kept for as long as it refuses them.
+    refused: PerTier<Claim>,
     /// The reading's time on the store's clock, and on ours.
     read_at: Millis,
     received: Micros,
@@ -57,6 +59,12 @@ struct Known {
 impl Notes {
     fn expires(&self) -> Millis {
         self.known.as_ref().map_or(Millis::ZERO, |known| known.expires).max(self.reset.1)
+    }
+
+    fn replace(&mut self, mut known: Box<Known>) {
+        let earlier = self.known.iter().flat_map(|earlier| &earlier.refused);
+        known.refused.iter_mut().zip(earlier).for_each(|(new, old)| new.cost = new.cost.max(old.cost));
+        self.known = Some(known);
     }
 
     /// What is known, brought up to now.
@@ -145,7 +153,13 @@ impl Remembered {
             return self.remember(request, reading, at);
         }
         if self.whole.known.is_some() {
-            self.each(request, |notes| notes.known = None);
+            // A smaller cost may fit while a refusal still stands.
+            let stands = |known: &Known| !reading.admits(request.policy(), &known.refused);
+            self.each(request, |notes| _ = notes.known.take_if(|known| !stands(known)));
+            let is_known = |id| self.parts.get(&id).is_some_and(|(notes, _)| notes.known.is_some());
+            if self.whole.known.is_some() || request.part_ids().any(is_known) {
+                return self.remember(request, reading, at);
+            }
             if self.parts_expire <= at.millis() {
                 self.parts.clear();
             }
@@ -164,10 +178,10 @@ impl Remembered {
         };
         for id in request.part_ids() {
             let known = self.known(request, reading, standing, at);
-            let expires = known.expires;
-            self.part(id, expires, at.millis()).known = Some(known);
+            self.part(id, known.expires, at.millis()).replace(known);
         }
-        self.whole.known = Some(self.known(request, reading, standing, at));
+        let known = self.known(request, reading, standing, at);
+        self.whole.replace(known);
     }
 
     fn known(
@@ -182,6 +196,7 @@ impl Remembered {
         reading.forget_tiers(policy, |tier| policy.tiers[tier].is_concurrent());
         let lasts = reading.reset(policy).max(reading.lock()).max(TRUSTED_FOR.millis()) + Millis(1);
         Box::new(Known {
+            refused: request.command.claims().into(),
             read_at: reading.at,
             received,
             renewed_at: received + RENEWED_AFTER,

@@ -35,3 +35,12 @@ fn a_user_stays_refused_through_an_outage_after_another_was_admitted() {
     stop_redis(&mut world);
     assert_eq!(decide(&mut world, &log.by(0), 1), (false, Source::Cache));
 }
+
+#[test]
+fn a_cost_stays_refused_through_an_outage_after_a_smaller_one_was_admitted() {
+    let (mut world, plain) = (world(), Caller::new(&limiter_of("1d"), "key", &[10]));
+    assert_eq!([8, 3, 1].map(|cost| decide(&mut world, &plain, cost).0), [true, false, true]);
+    world.run_for(ms(2000));
+    stop_redis(&mut world);
+    assert_eq!(decide(&mut world, &plain, 3), (false, Source::Cache));
+}
