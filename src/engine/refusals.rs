@@ -118,10 +118,18 @@ impl Remembered {
     pub fn standing_refusal(&mut self, request: &Request, now: Micros) -> Option<Reading> {
         self.whole.known.as_ref()?;
         self.join(request, now);
-        self.joined
-            .take()
-            .map(|reading| *reading)
-            .filter(|reading| !reading.admits(request.policy(), request.command.claims()))
+        let (mut reading, policy, claims) =
+            (*self.joined.take()?, request.policy(), request.command.claims());
+        // A log's summary keeps its whole count. It refuses for certain only until the entry that it names has left.
+        for (usage, terms) in reading.usage.iter_mut().zip(policy.terms(claims)) {
+            let excess = usage.excess(terms, reading.at);
+            if let Usage::Log(log) = usage {
+                let last =
+                    if (1..=excess).contains(&log.blocker_place.into()) { log.blocker } else { log.oldest };
+                (last + terms.window <= reading.at).then(|| log.count = 0);
+            }
+        }
+        (!reading.admits(policy, claims)).then_some(reading)
     }
 
     /// Puts together the reading for the request's parts. True if all those are known, and trusted.

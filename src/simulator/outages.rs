@@ -44,3 +44,15 @@ fn a_cost_stays_refused_through_an_outage_after_a_smaller_one_was_admitted() {
     stop_redis(&mut world);
     assert_eq!(decide(&mut world, &plain, 3), (false, Source::Cache));
 }
+
+#[test]
+fn a_log_s_refusal_ends_on_time_in_an_outage() {
+    let (mut world, log) = (world(), Caller::new(&limiter_of("10s.sl"), "key", &[2]));
+    decide(&mut world, &log, 1);
+    world.run_for(ms(7000));
+    assert_eq!([1, 1].map(|cost| decide(&mut world, &log, cost).0), [true, false]);
+    stop_redis(&mut world);
+    assert_eq!(decide(&mut world, &log, 1), (false, Source::Cache));
+    world.run_for(ms(2100));
+    assert_eq!(decide(&mut world, &log, 1), (true, Source::Outage));
+}
