@@ -142,8 +142,11 @@ impl Remembered {
         {
             let known = request.part(place).and_then(|part| self.parts.get_mut(&part.id)?.0.at(request, now));
             is_trusted &= known.as_ref().is_some_and(|known| now < known.trusted_until);
-            reading.usage[place] =
-                known.map_or(Usage::none(tier.algorithm), |known| known.reading.usage[place]);
+            reading.usage[place] = known.map_or(Usage::none(tier.algorithm), |known| {
+                // A slower reply leaves a reading further behind Redis's clock, perhaps in the window before.
+                known.reading.advance(request.policy(), reading.at);
+                known.reading.usage[place]
+            });
         }
         self.joined = Some(Box::new(reading));
         is_trusted

@@ -56,3 +56,15 @@ fn a_log_s_refusal_ends_on_time_in_an_outage() {
     world.run_for(ms(2100));
     assert_eq!(decide(&mut world, &log, 1), (true, Source::Outage));
 }
+
+#[test]
+fn a_part_s_refusal_is_not_carried_into_the_next_window() {
+    let (mut world, plain) = (world(), Caller::new(&limiter_of("1s@user"), "key", &[1]));
+    assert_eq!([0, 1].map(|user| decide(&mut world, &plain.by(user), 1).0), [true, true]);
+    // This reply is slow, so it tells of a time that is long past.
+    world.servers.each[0].delay = ms(200);
+    assert!(!decide(&mut world, &plain.by(0), 1).0);
+    world.servers.each[0].delay = Micros::ZERO;
+    assert!(!decide(&mut world, &plain.by(1), 1).0);
+    assert_eq!(decide(&mut world, &plain.by(0), 1), (true, Source::Store));
+}
