@@ -91,6 +91,8 @@ impl Holds {
         let lapses = cx.now.timers + request.policy().ttls().max().unwrap_or_default().micros();
         let mut hold = Hold { request, is_in_flight, is_stored, lapses };
         hold.set_timer(Micros::MAX, cx);
+        // The slot is free here at once, even if the release must wait for a renewal.
+        cx.mirror(&hold.request);
         hold.send(cx);
         cx.releases += 1;
         self.released.insert(hold.request.hold, hold);

@@ -68,3 +68,17 @@ fn a_part_s_refusal_is_not_carried_into_the_next_window() {
     assert!(!decide(&mut world, &plain.by(1), 1).0);
     assert_eq!(decide(&mut world, &plain.by(0), 1), (true, Source::Store));
 }
+
+#[test]
+fn a_slot_is_free_here_at_once_while_its_release_waits_for_a_renewal() {
+    let (mut world, cap) = (world(), Caller::new(&limiter_of("concurrent"), "key", &[1]));
+    let first = world.consume(&cap, 1);
+    world.run_for(ms(9990));
+    world.servers.each[0].health = Health::BlackHole;
+    // It fails just before the renewal that follows it.
+    let second = world.consume(&cap, 1);
+    world.run_for(ms(100));
+    world.release(&world.answer(first));
+    world.run_for(ms(200));
+    assert_eq!((world.answer(second).yes, world.answer(second).source), (true, Some(Source::Outage)));
+}
