@@ -308,7 +308,10 @@ impl Record {
         let overtaken = queues_of(request).find(|id| line.queues.get(id).is_some_and(is_overtaken));
         let is_woken = queues_of(request)
             .any(|id| line.queues.get(&id).is_some_and(|queue| queue.woken >= request.serial));
-        queues_of(request).for_each(|id| line.touch(id, cx, |queue| queue.last = Some(outcome.clone())));
+        // What such a try found must not send the earlier waiter again, or the two could go round for ever.
+        if overtaken.is_none() || verdict.refusal.is_some() {
+            queues_of(request).for_each(|id| line.touch(id, cx, |queue| queue.last = Some(outcome.clone())));
+        }
         let (id, mut reading) = match verdict.refusal {
             None if overtaken.is_none() && line.remove(number, cx).is_some() => {
                 return self.answer(request, reading, *verdict, cx);

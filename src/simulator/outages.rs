@@ -82,3 +82,17 @@ fn a_slot_is_free_here_at_once_while_its_release_waits_for_a_renewal() {
     world.run_for(ms(200));
     assert_eq!((world.answer(second).yes, world.answer(second).source), (true, Some(Source::Outage)));
 }
+
+#[test]
+fn a_waiter_who_fits_stays_behind_a_known_refusal_and_does_not_spin() {
+    let allowing = limiter(Policy::from_label("5s.sl").unwrap(), OnStoreError::Allow);
+    let (mut world, log) = (world(), Caller::new(&allowing, "key", &[8]));
+    assert_eq!([6, 3].map(|cost| decide(&mut world, &log, cost).0), [true, false]);
+    stop_redis(&mut world);
+    world.run_for(ms(1000));
+    decide(&mut world, &log, 0);
+    let [large, small] = [3, 1].map(|cost| world.wait(&log, cost, Micros::MAX));
+    world.run_for(ms(5000));
+    assert!(world.answer(large).yes && world.answer(small).yes);
+    assert!(world.answer(large).given_at <= world.answer(small).given_at && world.took(large) > ms(3000));
+}
