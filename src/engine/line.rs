@@ -225,7 +225,7 @@ impl Record {
         } else if deadline <= now.max(room_at) {
             self.time_out(soonest, id, false, cx);
         } else if queue.trying == 0 {
-            queue.reserve(id, &waiter.request, room_at, cx);
+            queue.reserve(id, &waiter.request, cx);
             cx.set_timer(line.id, Timer::Queue(id), retry_at.min(deadline), first);
         } else {
             cx.set_timer(line.id, Timer::Queue(id), deadline, first);

@@ -2,6 +2,7 @@
 
 use super::context::{Answers, Context};
 use super::queue::{LONGEST_SLEEP, Outcome, POLL_EVERY, Queue, QueueId, tiers_of};
+use crate::algorithm::fixed_window;
 use crate::clock::Micros;
 use crate::command::{Command, Placing, Request, Turn};
 use crate::decision::Place;
@@ -13,9 +14,9 @@ const QUICKEST_POLL: Micros = Micros(4000);
 /// How late a process may ask again before it loses its place.
 const GRACE: Micros = Micros(250_000);
 
-/// The window in which a queue has reserved a place, and for how many waiters.
+/// The window in which a queue has reserved a place, for how many waiters, and after how many turns.
 #[derive(Default)]
-pub struct Reservation(u64, u64);
+pub struct Reservation(u64, u64, u64);
 
 /// The pause before the next try, for room that another process frees or is kept.
 pub fn poll_after(place: Place) -> Micros {
@@ -32,16 +33,18 @@ pub fn turn(request: &Request, stays: bool, behind: PerTier<u64>, round_trip: Mi
 }
 
 impl Queue {
-    /// A lone fixed window has a new line in each window. A queue that sleeps until then takes its place in advance, or
+    /// A lone fixed window has a new line in each window. A queue that may sleep until then takes its place in advance, or
     /// the first process to wake would take the whole window.
-    pub fn reserve(&mut self, id: QueueId, first: &Request, room_at: Micros, cx: &mut Context<impl Answers>) {
+    pub fn reserve(&mut self, id: QueueId, first: &Request, cx: &mut Context<impl Answers>) {
         let Some(last) = self.last.as_ref().filter(|_| first.policy().is_lone_fixed_window()) else { return };
-        let (window, waiting) =
-            (last.reading.at.bucket(first.policy().tiers[0].window) + 1, self.waiters.len() as u64);
-        let is_last_sleep =
-            (cx.now.timers..=last.received + LONGEST_SLEEP).contains(&room_at) && room_at > last.received;
-        if is_last_sleep && (window != self.reservation.0 || waiting >= 2 * self.reservation.1) {
-            self.reservation = Reservation(window, waiting);
+        let (span, at) = (first.policy().tiers[0].window, last.reading.at);
+        let (window, waiting, turns) =
+            (at.bucket(span) + 1, self.waiters.len() as u64, last.reading.place(0).turns);
+        let left = fixed_window::left(span, at).micros();
+        let is_ending = left <= LONGEST_SLEEP + last.round_trip && cx.now.timers < last.received + left;
+        let Reservation(reserved, for_waiters, after_turns) = self.reservation;
+        if is_ending && (window != reserved || waiting >= 2 * for_waiters || turns > after_turns) {
+            self.reservation = Reservation(window, waiting, turns);
             write_place(last, id, first, waiting, true, cx);
         }
     }
