@@ -88,6 +88,8 @@ pub struct Lease {
     /// What it aims to hold, and what Redis last said was left.
     size: u64,
     room: u64,
+    /// When the shortest window ends, as Redis last told it.
+    turns_at: Micros,
     /// The serial of the share that is on its way.
     asking: Option<u64>,
     asked_at: Micros,
@@ -143,7 +145,11 @@ impl Lease {
             self.demand.recent.saturating_mul(LASTS_FOR.0) / now.saturating_sub(self.asked_at).0.max(1);
         let wanted = if self.size == 0 { FIRST_SHARE * cost } else { by_rate.min(self.size * GROWTH) };
         self.demand.total = self.demand.total.saturating_add(std::mem::take(&mut self.demand.recent));
-        let modest = (self.demand.total / 2).max(self.room / FRACTION_IGNORED);
+        // Units that outlast the window would refuse other processes' checks at its end.
+        let left = Some(self.turns_at.saturating_sub(now)).filter(|left| (1..LASTS_FOR.0).contains(&left.0));
+        let in_window = by_rate.saturating_mul(left.unwrap_or(LASTS_FOR).0) / LASTS_FOR.0;
+        let needed = if now > self.asked_at { in_window } else { wanted };
+        let modest = (self.demand.total / 2).min(needed).max(self.room / FRACTION_IGNORED);
         (self.size, self.asked_at) = (wanted.min(modest).min((self.room + held) / FRACTION_HELD), now);
         if self.size < SMALLEST_SHARE * cost {
             // The key has slowed down, or its budget is nearly gone. It starts afresh in a while, or when a window turns.
@@ -153,6 +159,12 @@ impl Lease {
         }
         let share = Command::Share { claims: self.costing(1), units: self.size.saturating_sub(held), held };
         (self.asking, self.paused_until) = (Some(cx.send(self.model.follow_up(share))), now + SHORTEST_PAUSE);
+    }
+
+    fn learn(&mut self, reading: &Reading, now: Micros) {
+        let policy = self.model.policy();
+        self.room = reading.room(policy, self.model.command.claims());
+        self.turns_at = now + left(policy.tiers[0].window, reading.at).micros();
     }
 
     fn costing(&self, cost: u64) -> PerTier<Claim> {
@@ -171,7 +183,7 @@ impl Record {
         reading: &Reading,
         cx: &mut Context<impl Answers>,
     ) -> bool {
-        let (policy, now) = (request.policy(), cx.now.store);
+        let now = cx.now.store;
         if (self.lease.is_none() && !request.limiter.leases)
             || !matches!(request.command, Command::Acquire(..))
         {
@@ -187,7 +199,7 @@ impl Record {
             }
             return false;
         };
-        lease.room = reading.room(policy, lease.model.command.claims());
+        lease.learn(reading, now);
         if allowed || lease.share.as_ref().is_none_or(|share| share.units == 0) {
             return false;
         }
@@ -218,6 +230,7 @@ impl Record {
             demand,
             size: 0,
             room,
+            turns_at: now,
             asking: None,
             asked_at: now,
             paused_until: now,
@@ -247,7 +260,7 @@ impl Record {
             return self.end_lease(cx);
         }
         let (policy, asked_at) = (request.policy(), lease.asked_at);
-        lease.room = reading.room(policy, request.command.claims());
+        lease.learn(reading, cx.now.store);
         let counted =
             reading.usage.iter().map(|usage| usage.used(Millis::ZERO, reading.at)).min().unwrap_or(0);
         let is_of_these_windows = |old: &mut Share| {
