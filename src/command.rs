@@ -1,6 +1,7 @@
 //! What can be asked of a store, and what it replies.
 
 use crate::algorithm::Algorithm;
+use crate::algorithm::Terms;
 use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::Reading;
@@ -296,6 +297,11 @@ impl Request {
         })
     }
 
+    pub fn terms(&self, tier: usize) -> Terms {
+        self.policy().tiers[tier].terms(self.command.claims()[tier])
+    }
+
+    #[inline]
     pub fn policy(&self) -> &Policy {
         &self.limiter.scope.policy
     }

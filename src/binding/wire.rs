@@ -8,8 +8,8 @@
 use crate::address::Address;
 use crate::clock::{Micros, Millis};
 use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Receipt, Request, Settlement};
-use crate::decision::{Cause, Figures, NEVER};
-use crate::engine::{Answers, Source, Verdict};
+use crate::decision::{Cause, Figures, NEVER, Reading};
+use crate::engine::{Answers, Source, Verdict, figures};
 use crate::key::{Id, Subject, append_wtf8};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
@@ -303,17 +303,18 @@ fn row(figures: Figures) -> RowFields {
 
 /// The tightest figures, and then each tier's in the caller's order.
 #[inline(never)]
-fn put_tiers(rows: &mut [RowFields], places: &[usize], tiers: impl Iterator<Item = Figures>) {
-    let placed = tiers.zip(places).map(|(tier, place)| {
-        rows[1 + place] = row(tier);
-        tier
+fn put_tiers(rows: &mut [RowFields], places: &[usize], figures_of: impl Fn(usize) -> Figures) {
+    let placed = places.iter().enumerate().map(|(tier, place)| {
+        let figures = figures_of(tier);
+        rows[1 + place] = row(figures);
+        figures
     });
     rows[0] = row(placed.reduce(Figures::tighter).unwrap_or_default());
 }
 
 impl Answers for Writer {
     #[inline]
-    fn decided(&mut self, request: &Request, verdict: Verdict, mut tiers: impl Iterator<Item = Figures>) {
+    fn decided(&mut self, request: &Request, reading: &Reading, verdict: Verdict) {
         let kind = match verdict.refusal {
             None => Kind::Admitted,
             Some(Cause::LineFull) => Kind::LineFull,
@@ -321,11 +322,11 @@ impl Answers for Writer {
         };
         match &request.limiter.places[..] {
             [_] => {
-                let figures = tiers.next().unwrap_or_default();
+                let figures = figures(request, reading, verdict, 0);
                 self.append(request, kind, verdict.source, 1, |rows| rows[0] = row(figures));
             }
             places => self.append(request, kind, verdict.source, 1 + places.len(), |rows| {
-                put_tiers(rows, places, tiers)
+                put_tiers(rows, places, |tier| figures(request, reading, verdict, tier))
             }),
         }
     }

@@ -1,6 +1,6 @@
 //! Settlements, resets and blocks.
 
-use super::context::{Answers, Context, Source};
+use super::context::{Context, Source};
 use super::record::Record;
 use crate::command::{Charge, Command, Receipt, Reply, Request, Sender, Settlement};
 use crate::decision::Reading;
@@ -8,7 +8,7 @@ use crate::policy::Claim;
 use crate::store::Finished;
 
 impl Record {
-    pub fn change(&mut self, mut request: Request, cx: &mut Context<impl Answers>) {
+    pub fn change(&mut self, mut request: Request, cx: &mut Context) {
         cx.stamp(&mut request);
         let resets = self.remembered.resets(&request);
         match &mut request.command {
@@ -38,11 +38,7 @@ impl Record {
         cx.outbox.push_back(request);
     }
 
-    pub fn changed(
-        &mut self,
-        &Finished { request, outcome, at, .. }: &Finished,
-        cx: &mut Context<impl Answers>,
-    ) {
+    pub fn changed(&mut self, &Finished { request, outcome, at, .. }: &Finished, cx: &mut Context) {
         self.remembered.changes_in_flight -= 1;
         match (&request.command, outcome) {
             (_, Ok(Reply::Block { reading })) if cx.is_remote() => {
@@ -65,7 +61,9 @@ impl Record {
             // Again, since the checks before it have only now been answered, or counted here.
             (Command::Reset, _) => {
                 self.remembered.lift(request);
-                outcome.is_err().then(|| cx.mirror(request));
+                if outcome.is_err() {
+                    cx.mirror(request);
+                }
             }
             _ => {}
         }
@@ -73,19 +71,12 @@ impl Record {
     }
 
     /// Undoes an admission that nobody wants. `reading` is the state just after it.
-    pub fn give_back(
-        &mut self,
-        request: &Request,
-        reading: &Reading,
-        source: Source,
-        cx: &mut Context<impl Answers>,
-    ) {
+    pub fn give_back(&mut self, request: &Request, reading: &Reading, source: Source, cx: &mut Context) {
         let (mut charges, mut claims) = (Vec::new(), Vec::new());
-        for ((usage, terms), tier) in
-            reading.tiers(request.policy(), request.command.claims()).zip(&request.policy().tiers)
-        {
-            charges
-                .push(Charge { units: terms.cost, ends: reading.unlocked_figures(usage, terms, true).ends });
+        for (place, tier) in request.policy().tiers.iter().enumerate() {
+            let terms = request.terms(place);
+            let ends = reading.unlocked_figures(&reading.usage[place], terms, true).ends;
+            charges.push(Charge { units: terms.cost, ends });
             claims.push(Claim { cost: if tier.is_concurrent() { terms.cost } else { 0 }, max: terms.max });
         }
         let receipt =
@@ -103,7 +94,7 @@ fn has_changed(reply: &Reply<&Reading>) -> bool {
     !matches!(reply, Reply::Settle { returned: false, charged: false })
 }
 
-pub fn answer(request: &Request, changed: bool, cx: &mut Context<impl Answers>) {
+pub fn answer(request: &Request, changed: bool, cx: &mut Context) {
     if request.sender == Sender::Caller {
         cx.answers.changed(request, changed);
     }

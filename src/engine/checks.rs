@@ -1,6 +1,6 @@
 //! A check's way: a share or a remembered refusal answers it, else the store, else `onStoreError`.
 
-use super::context::{Answers, Context, Source, Verdict};
+use super::context::{Context, Source, Verdict};
 use super::record::Record;
 use crate::clock::Millis;
 use crate::command::{Command, Locking, OnRefusal, OnStoreError, Reply, Request, Sender};
@@ -26,7 +26,7 @@ impl Provisional {
 impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline]
-    pub fn check(&mut self, request: &mut Request, cx: &mut Context<impl Answers>) -> bool {
+    pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
         let may_be_refunded =
             !self.provisional.is_empty() || self.lease.as_ref().is_some_and(|lease| lease.has_units());
         if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
@@ -65,7 +65,7 @@ impl Record {
     }
 
     #[inline]
-    pub fn checked(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+    pub fn checked(&mut self, finished: &Finished, cx: &mut Context) {
         let request = finished.request;
         self.provisional.in_flight -= u32::from(request.locking == Locking::Provisional);
         let (allowed, reading) = match finished.outcome {
@@ -80,12 +80,8 @@ impl Record {
             }
             if allowed && let Some(corrected) = self.holds.over_the_cap(request, reading, cx) {
                 self.give_back(request, reading, Source::Store, cx);
-                return self.conclude(
-                    request,
-                    &corrected,
-                    Verdict::of(request, false, &corrected, Source::Store),
-                    cx,
-                );
+                let verdict = Verdict::of(request, false, &corrected, Source::Store);
+                return self.conclude(request, &corrected, verdict, cx);
             }
             self.remembered.learn(request, allowed, reading, finished.at);
         }
@@ -102,7 +98,7 @@ impl Record {
 
     /// Decides a check that the store did not. A refusal that is known stands to its end, whatever `onStoreError` says.
     #[cold]
-    fn stand_in(&mut self, finished: &Finished, failure: Failure, cx: &mut Context<impl Answers>) {
+    fn stand_in(&mut self, finished: &Finished, failure: Failure, cx: &mut Context) {
         let (request, now) = (finished.request, cx.now.store.millis());
         let mut reading = Reading::unused(request.policy(), now);
         let known = self.remembered.standing_refusal(request, cx.now.store);
@@ -136,13 +132,7 @@ impl Record {
 
     /// Hands a check's verdict to whoever sent it.
     #[inline]
-    pub fn conclude(
-        &mut self,
-        request: &Request,
-        reading: &Reading,
-        verdict: Verdict,
-        cx: &mut Context<impl Answers>,
-    ) {
+    pub fn conclude(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         if request.hold != 0 && verdict.refusal.is_none() {
             self.holds.add(request, verdict.source == Source::Store, cx);
         }
@@ -156,13 +146,7 @@ impl Record {
 
     /// Answers a caller. If its refusal should have started a lock and has not, another check is sent to start it.
     #[inline]
-    pub fn answer(
-        &mut self,
-        request: &Request,
-        reading: &Reading,
-        verdict: Verdict,
-        cx: &mut Context<impl Answers>,
-    ) {
+    pub fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         let (policy, claims) = (request.policy(), request.command.claims());
         self.provisional.admitted +=
             u32::from(request.locking == Locking::Provisional && verdict.refusal.is_none());
@@ -181,12 +165,12 @@ impl Record {
         cx.answer(request, &Reading { locked_until, ..reading.clone() }, verdict);
     }
 
-    pub fn confirm(&mut self, cx: &mut Context<impl Answers>) {
+    pub fn confirm(&mut self, cx: &mut Context) {
         self.provisional.admitted = self.provisional.admitted.saturating_sub(1);
         self.start_lock(cx);
     }
 
-    fn start_lock(&mut self, cx: &mut Context<impl Answers>) -> bool {
+    fn start_lock(&mut self, cx: &mut Context) -> bool {
         let Some(mut check) = self.provisional.lock.take_if(|_| self.provisional.admitted == 0) else {
             return false;
         };

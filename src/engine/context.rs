@@ -58,7 +58,7 @@ impl Verdict {
 /// Where answers go.
 pub trait Answers {
     /// For a check. An admission's receipt is the request's serial and costs, with each tier's `ends`.
-    fn decided(&mut self, request: &Request, verdict: Verdict, tiers: impl Iterator<Item = Figures>);
+    fn decided(&mut self, request: &Request, reading: &Reading, verdict: Verdict);
     /// For any other command: whether it changed anything in the store. A wait that is ended early gets `false`.
     fn changed(&mut self, request: &Request, changed: bool);
     /// False if the caller has stopped listening.
@@ -74,8 +74,7 @@ pub enum Timer {
     Lease,
 }
 
-pub struct Context<A> {
-    pub answers: A,
+pub struct Context<A: ?Sized = dyn Answers> {
     pub events: Vec<Event>,
     /// Requests that wait for the store, and whether some wait for an `exchange` to send them.
     pub pending: usize,
@@ -99,10 +98,14 @@ pub struct Context<A> {
     pub(super) sightings: Sightings,
     /// By when they are due, and then by rank.
     timers: KeyedPriorityQueue<(Id, Timer), Reverse<(Micros, u64)>>,
+    pub answers: A,
 }
 
-impl<A: Answers> Context<A> {
-    pub(super) fn new(local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self {
+impl<A: Answers + ?Sized> Context<A> {
+    pub(super) fn new(local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self
+    where
+        A: Sized,
+    {
         Self {
             answers,
             events: Vec::new(),
@@ -177,16 +180,13 @@ impl<A: Answers> Context<A> {
     }
 
     pub(super) fn refuse_uncounted(&mut self, request: &Request, cause: Cause) {
-        self.answer(
-            request,
-            &Reading::unused(request.policy(), self.now.store.millis()),
-            Verdict::uncounted(cause),
-        );
+        let reading = Reading::unused(request.policy(), self.now.store.millis());
+        self.answer(request, &reading, Verdict::uncounted(cause));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict) {
-        let (Verdict { source, refusal }, limiter) = (verdict, &request.limiter);
+        let Verdict { source, refusal } = verdict;
         if let Command::Acquire(..) = request.command {
             self.counts.checks += 1;
             self.counts.refusals += u64::from(refusal.is_some());
@@ -194,18 +194,22 @@ impl<A: Answers> Context<A> {
             self.counts.outage_decisions += u64::from(source == Source::Outage);
             self.counts.overload_decisions += u64::from(source == Source::Overload);
         }
-        let figures = reading.tiers(request.policy(), request.command.claims()).map(|(usage, terms)| {
-            let mut figures = match limiter.sees_past_locks {
-                true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
-                false => reading.figures(usage, terms, refusal.is_none()),
-            };
-            if limiter.tells_refills {
-                figures.refill = reading.refill(usage, terms);
-            }
-            refusal.map_or(figures, |cause| cause.advise(figures))
-        });
-        self.answers.decided(request, verdict, figures);
+        self.answers.decided(request, reading, verdict);
     }
+}
+
+/// What a caller is told of one tier.
+#[inline(always)]
+pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usize) -> Figures {
+    let (usage, terms) = (&reading.usage[tier], request.terms(tier));
+    let mut figures = match request.limiter.sees_past_locks {
+        true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
+        false => reading.figures(usage, terms, verdict.refusal.is_none()),
+    };
+    if request.limiter.tells_refills {
+        figures.refill = reading.refill(usage, terms);
+    }
+    verdict.refusal.map_or(figures, |cause| cause.advise(figures))
 }
 
 /// The pause before each of `count` things is tried again.

@@ -1,7 +1,7 @@
 //! Renews this process's holds, and sees their releases through.
 
 use super::changes::answer;
-use super::context::{Answers, Context, Timer, paced};
+use super::context::{Context, Timer, paced};
 use super::record::Record;
 use crate::algorithm::holds::Held;
 use crate::algorithm::{Meter, Usage};
@@ -37,23 +37,23 @@ struct Hold {
 }
 
 impl Hold {
-    fn send(&mut self, cx: &mut Context<impl Answers>) {
+    fn send(&mut self, cx: &mut Context) {
         if !std::mem::replace(&mut self.is_in_flight, true) {
             cx.mirror(&self.request);
             cx.send(self.request.clone());
         }
     }
 
-    fn set_timer(&self, due: Micros, cx: &mut Context<impl Answers>) {
+    fn set_timer(&self, due: Micros, cx: &mut Context) {
         cx.set_timer(self.request.id, Timer::Hold(self.request.hold), due, 0);
     }
 
-    fn renew_later(&self, is_written: bool, cx: &mut Context<impl Answers>) {
+    fn renew_later(&self, is_written: bool, cx: &mut Context) {
         let interval = self.request.policy().ttls().min().unwrap_or_default().micros() / RENEWALS_PER_TTL;
         self.set_timer(cx.now.timers + if is_written { interval } else { interval.min(RETRY_AFTER) }, cx);
     }
 
-    fn take_reply(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+    fn take_reply(&mut self, finished: &Finished, cx: &mut Context) {
         let had_lapsed = matches!(finished.outcome, Ok(Reply::Held { had_lapsed: true }));
         if had_lapsed && self.is_stored && self.request.hold > cx.cleared {
             cx.events.push(Event::Lapsed { limiter: self.request.limiter.scope.name.clone() });
@@ -71,7 +71,7 @@ impl Holds {
     }
 
     /// One that was admitted in an outage is written to the store as soon as that is back.
-    pub fn add(&mut self, check: &Request, is_stored: bool, cx: &mut Context<impl Answers>) {
+    pub fn add(&mut self, check: &Request, is_stored: bool, cx: &mut Context) {
         let hold = Hold {
             request: check.follow_up(Command::Renew),
             is_in_flight: false,
@@ -84,7 +84,7 @@ impl Holds {
     }
 
     /// Releases a hold, or one that the store may have given to a check whose reply never came.
-    pub fn let_go(&mut self, request: Request, cx: &mut Context<impl Answers>) {
+    pub fn let_go(&mut self, request: Request, cx: &mut Context) {
         let live = self.live.remove(&request.hold);
         let (is_in_flight, is_stored) =
             live.map_or((false, false), |hold| (hold.is_in_flight, hold.is_stored));
@@ -98,11 +98,13 @@ impl Holds {
         self.released.insert(hold.request.hold, hold);
     }
 
-    pub fn send(&mut self, id: u64, cx: &mut Context<impl Answers>) {
-        self.live.get_mut(&id).or(self.released.get_mut(&id)).into_iter().for_each(|hold| hold.send(cx));
+    pub fn send(&mut self, id: u64, cx: &mut Context) {
+        if let Some(hold) = self.live.get_mut(&id).or(self.released.get_mut(&id)) {
+            hold.send(cx);
+        }
     }
 
-    pub fn released(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+    pub fn released(&mut self, finished: &Finished, cx: &mut Context) {
         answer(finished.request, finished.outcome.is_ok(), cx);
         let Some(hold) = self.released.get_mut(&finished.request.hold) else { return };
         hold.take_reply(finished, cx);
@@ -116,7 +118,7 @@ impl Holds {
     }
 
     /// For when the store may have lost its data.
-    pub fn write_again(&mut self, cx: &mut Context<impl Answers>) {
+    pub fn write_again(&mut self, cx: &mut Context) {
         self.live.values_mut().for_each(|hold| hold.send(cx));
     }
 
@@ -127,25 +129,30 @@ impl Holds {
         &mut self,
         request: &Request,
         reading: &Reading,
-        cx: &mut Context<impl Answers>,
+        cx: &mut Context,
     ) -> Option<Reading> {
         self.live.keys().next().filter(|oldest| request.hold != 0 && **oldest > cx.cleared)?;
         let tier =
             request.policy().tiers.iter().position(|tier| tier.is_concurrent() && tier.per.is_none())?;
         let (count, claims) = (self.live.len() as u64, request.command.claims());
-        (reading.usage[tier].used(Millis::ZERO, reading.at) <= count).then(|| self.write_again(cx))?;
+        if reading.usage[tier].used(Millis::ZERO, reading.at) > count {
+            return None;
+        }
+        self.write_again(cx);
         let mut corrected = reading.clone();
         corrected.uncharge(claims);
         corrected.usage[tier] = Usage::Holds(Held { count });
         (count >= claims[tier].max).then_some(corrected)
     }
 
-    pub fn abandon(&mut self, id: u64, cx: &mut Context<impl Answers>) {
-        self.live.remove(&id).into_iter().for_each(|hold| hold.set_timer(Micros::MAX, cx));
+    pub fn abandon(&mut self, id: u64, cx: &mut Context) {
+        if let Some(hold) = self.live.remove(&id) {
+            hold.set_timer(Micros::MAX, cx);
+        }
     }
 
     /// Stops renewing the handle's holds, and tries its releases a last time.
-    pub fn close(&mut self, handle: u32, cx: &mut Context<impl Answers>) {
+    pub fn close(&mut self, handle: u32, cx: &mut Context) {
         let is_own = |hold: &Hold| hold.request.limiter.handle == handle;
         self.live
             .extract_if(.., |_, hold| is_own(hold))
@@ -158,7 +165,7 @@ impl Holds {
 }
 
 impl Record {
-    pub fn release(&mut self, request: &Request, cx: &mut Context<impl Answers>) {
+    pub fn release(&mut self, request: &Request, cx: &mut Context) {
         if !self.holds.live.contains_key(&request.hold) {
             return answer(request, false, cx);
         }
@@ -166,7 +173,7 @@ impl Record {
         self.wake(request, cx);
     }
 
-    pub fn renewed(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+    pub fn renewed(&mut self, finished: &Finished, cx: &mut Context) {
         let request = finished.request;
         if let Some(hold) = self.holds.live.get_mut(&request.hold) {
             hold.take_reply(finished, cx);

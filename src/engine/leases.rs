@@ -3,7 +3,7 @@
 //! A share is charged before it is used. What is left of it goes back as an ordinary settlement. A check that no share
 //! covers takes the ordinary path.
 
-use super::context::{Answers, Context, Source, Timer, Verdict};
+use super::context::{Context, Source, Timer, Verdict};
 use super::record::Record;
 use crate::algorithm::Meter;
 use crate::algorithm::fixed_window::{FRACTION_HELD, left};
@@ -105,7 +105,7 @@ impl Lease {
 
     /// Admits the check from the share, if that covers it, and asks for more before it runs out.
     #[inline]
-    pub fn spend(&mut self, request: &Request, cx: &mut Context<impl Answers>) -> Option<&Reading> {
+    pub fn spend(&mut self, request: &Request, cx: &mut Context) -> Option<&Reading> {
         let (claims, now) = (request.command.claims(), cx.now.store);
         if !request.limiter.leases
             || matches!(request.command, Command::Peek(_))
@@ -137,7 +137,7 @@ impl Lease {
 
     /// Asks for what the key's rate calls for. The store cuts that down to a fraction of what is really left.
     #[cold]
-    fn top_up(&mut self, cx: &mut Context<impl Answers>) {
+    fn top_up(&mut self, cx: &mut Context) {
         let (now, cost) = (cx.now.store, self.demand.cost.max(1));
         let usable = self.share.as_ref().filter(|share| now < share.usable_until);
         let held = usable.map_or(0, |share| share.units);
@@ -181,7 +181,7 @@ impl Record {
         request: &Request,
         allowed: bool,
         reading: &Reading,
-        cx: &mut Context<impl Answers>,
+        cx: &mut Context,
     ) -> bool {
         let now = cx.now.store;
         if (self.lease.is_none() && !request.limiter.leases)
@@ -215,7 +215,7 @@ impl Record {
         true
     }
 
-    fn start_lease(&mut self, request: &Request, reading: &Reading, cx: &mut Context<impl Answers>) {
+    fn start_lease(&mut self, request: &Request, reading: &Reading, cx: &mut Context) {
         let (claims, now) = (request.command.claims(), cx.now.store);
         let demand = Demand {
             cost: claims[0].cost,
@@ -240,11 +240,7 @@ impl Record {
         self.review_lease(cx);
     }
 
-    pub fn take_share(
-        &mut self,
-        &Finished { request, outcome, .. }: &Finished,
-        cx: &mut Context<impl Answers>,
-    ) {
+    pub fn take_share(&mut self, &Finished { request, outcome, .. }: &Finished, cx: &mut Context) {
         let Some(lease) = self.lease.as_mut().filter(|lease| lease.asking == Some(request.serial)) else {
             // Its lease has ended meanwhile.
             if let Ok(Reply::Share { units, reading }) = outcome {
@@ -285,11 +281,13 @@ impl Record {
         let in_window = policy.tiers.iter().map(|tier| left(tier.window, reading.at) - Millis(1)).min();
         share.usable_until += in_window.unwrap_or_default().micros().min(USABLE_FOR);
         self.return_share(cx);
-        self.lease.iter_mut().zip([share]).for_each(|(lease, share)| lease.share = Some(share));
+        if let Some(lease) = &mut self.lease {
+            lease.share = Some(share);
+        }
     }
 
     /// Ends a lease whose key has gone quiet, returns a share that may no longer be used, and tops up one that is a quarter spent.
-    pub fn review_lease(&mut self, cx: &mut Context<impl Answers>) {
+    pub fn review_lease(&mut self, cx: &mut Context) {
         let now = cx.now.store;
         let Some(lease) = self.lease.as_mut().filter(|lease| now < lease.demand.seen_at + LASTS_FOR) else {
             return self.end_lease(cx);
@@ -303,7 +301,7 @@ impl Record {
         }
     }
 
-    pub fn end_lease(&mut self, cx: &mut Context<impl Answers>) {
+    pub fn end_lease(&mut self, cx: &mut Context) {
         self.return_share(cx);
         if let Some(lease) = self.lease.take() {
             cx.sightings.leases -= 1;
@@ -311,7 +309,7 @@ impl Record {
         }
     }
 
-    fn return_share(&mut self, cx: &mut Context<impl Answers>) {
+    fn return_share(&mut self, cx: &mut Context) {
         let Some(lease) = &mut self.lease else { return };
         let Some(mut share) = lease.share.take() else { return };
         share.reading.charge(lease.model.policy(), &lease.costing(share.units));
@@ -320,19 +318,9 @@ impl Record {
     }
 
     /// `request` took the units, and `reading` counts them.
-    fn return_units(
-        &mut self,
-        request: &Request,
-        units: u64,
-        reading: &Reading,
-        cx: &mut Context<impl Answers>,
-    ) {
+    fn return_units(&mut self, request: &Request, units: u64, reading: &Reading, cx: &mut Context) {
         let claims = request.command.claims().iter().map(|claim| Claim { cost: units, ..*claim }).collect();
-        self.give_back(
-            &request.follow_up(Command::Acquire(claims, OnRefusal::Nothing)),
-            reading,
-            Source::Store,
-            cx,
-        );
+        let admission = request.follow_up(Command::Acquire(claims, OnRefusal::Nothing));
+        self.give_back(&admission, reading, Source::Store, cx);
     }
 }

@@ -13,6 +13,7 @@ mod queue;
 mod record;
 mod refusals;
 mod turns;
+mod waiting;
 
 use crate::clock::Micros;
 use crate::command::{Command, Locking, Request};
@@ -21,7 +22,7 @@ use crate::key::{Id, Subject};
 use crate::stats::Stats;
 use crate::store::{Failure, Finished, LocalStore, Store};
 use context::Context;
-pub use context::{Answers, Now, Source, Verdict};
+pub use context::{Answers, Now, Source, Verdict, figures};
 use record::{Record, Records};
 
 /// Checks that may wait for a remote store at once. It is more than Redis answers within the default timeout.
@@ -36,7 +37,7 @@ pub struct Engine<A> {
     cx: Context<A>,
 }
 
-impl<A: Answers> Engine<A> {
+impl<A: Answers + 'static> Engine<A> {
     /// A store that can fail needs a `local` one to stand in for it. `process` is a random number below 2^52.
     pub fn new(store: Box<dyn Store>, local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self {
         Self { store, records: Records::new(), cx: Context::new(local, process, answers) }
@@ -97,7 +98,10 @@ impl<A: Answers> Engine<A> {
             _ if own < MAX_WAITERS_OF_KEY => return true,
             _ => None,
         };
-        self.visit(crowded.unwrap_or(request.id), |record, cx| record.displace_for(request, cx))
+        let displaced = self.visit(crowded.unwrap_or(request.id), |record, cx| {
+            record.line.as_mut()?.displace_for(request, cx)
+        });
+        displaced.inspect(|waiter| self.cx.refuse_uncounted(waiter, Cause::LineFull)).is_some()
     }
 
     /// Ends a wait with no decision. The others move up at the next `exchange`, since they may be about to leave too.
@@ -209,11 +213,11 @@ impl<A: Answers> Engine<A> {
     }
 
     #[inline]
-    fn visit<R>(&mut self, id: Id, work: impl FnOnce(&mut Record, &mut Context<A>) -> R) -> R {
+    fn visit<R>(&mut self, id: Id, work: impl FnOnce(&mut Record, &mut Context) -> R) -> R {
         self.records.visit(id, self.cx.now.store.millis(), |record| work(record, &mut self.cx))
     }
 
-    fn visit_all(&mut self, work: impl Fn(&mut Record, &mut Context<A>)) {
+    fn visit_all(&mut self, work: impl Fn(&mut Record, &mut Context)) {
         self.records.in_use().into_iter().for_each(|id| self.visit(id, &work));
     }
 }
@@ -227,7 +231,7 @@ fn is_plain_check(request: &Request) -> bool {
 }
 
 #[inline]
-fn receive(records: &mut Records, finished: Finished, cx: &mut Context<impl Answers>) {
+fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
     cx.pending -= 1;
     records.visit(finished.request.id, cx.now.store.millis(), |record| record.receive(&finished, cx));
 }

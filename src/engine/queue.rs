@@ -27,13 +27,14 @@ pub fn queue_of(request: &Request, tier: usize) -> QueueId {
     request.part(tier).map(|part| part.id)
 }
 
+/// In the order in which a waiter passes them.
+pub fn queues_of(request: &Request) -> impl Iterator<Item = QueueId> {
+    request.part_ids().map(Some).chain([WHOLE])
+}
+
 /// The tiers that a queue waits for.
 pub fn tiers_of(request: &Request, queue: QueueId) -> impl Iterator<Item = usize> {
     (0..request.policy().tiers.len()).filter(move |&tier| queue_of(request, tier) == queue)
-}
-
-fn terms(request: &Request, tier: usize) -> Terms {
-    request.policy().tiers[tier].terms(request.command.claims()[tier])
 }
 
 /// How a waiter's try ended. Times are on the timers' clock.
@@ -64,7 +65,7 @@ impl Outcome {
         let rates =
             tiers.filter(|&tier| !request.policy().tiers[tier].is_concurrent() && !self.reading.has_shares);
         let waits =
-            rates.filter_map(|tier| self.reading.exact_wait(&self.reading.usage[tier], terms(request, tier)));
+            rates.filter_map(|tier| self.reading.exact_wait(&self.reading.usage[tier], request.terms(tier)));
         // The wait began in the store and ends there, so a check that is sent a round trip early is on time.
         waits.fold(self.reading.lock(), Millis::max).micros().saturating_sub(self.round_trip)
     }
@@ -85,6 +86,21 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn add(&mut self, number: u64, deadline: Micros) {
+        self.waiters.insert(number);
+        self.deadlines.insert((deadline, number));
+    }
+
+    pub fn remove(&mut self, number: u64, deadline: Micros) {
+        self.waiters.remove(&number);
+        self.deadlines.remove(&(deadline, number));
+    }
+
+    /// The last outcome, unless this process has made room since that try left.
+    pub fn current(&self) -> Option<&Outcome> {
+        self.last.as_deref().filter(|last| last.request.serial > self.woken)
+    }
+
     pub fn has_earlier_than(&self, number: u64) -> bool {
         self.waiters.first().is_some_and(|first| *first < number)
     }
@@ -92,12 +108,12 @@ impl Queue {
     /// Whether those who are being tried could use a whole tier by themselves.
     pub fn is_saturated(&self, id: QueueId, request: &Request) -> bool {
         let is_full = |terms: Terms| terms.cost.saturating_mul(self.trying + 1) > terms.capacity;
-        self.trying > 0 && tiers_of(request, id).any(|tier| is_full(terms(request, tier)))
+        self.trying > 0 && tiers_of(request, id).any(|tier| is_full(request.terms(tier)))
     }
 
     /// When its first waiter is tried again, and until when that one certainly has no room. The key has `queues` in all.
     pub fn schedule(&self, id: QueueId, first: &Request, queues: usize) -> (Micros, Micros) {
-        let Some(last) = self.last.as_ref().filter(|last| last.request.serial > self.woken) else {
+        let Some(last) = self.current() else {
             return Default::default();
         };
         if last.verdict.refusal.is_some_and(Cause::is_uncounted) {
@@ -107,7 +123,7 @@ impl Queue {
         let mut pause = certain.min(LONGEST_SLEEP);
         for tier in tiers_of(first, id) {
             let (place, is_full) =
-                (reading.place(tier), !reading.usage[tier].fits(terms(first, tier), reading.at));
+                (reading.place(tier), !reading.usage[tier].fits(first.terms(tier), reading.at));
             if place.is_kept || is_full && (first.policy().tiers[tier].is_concurrent() || reading.has_shares)
             {
                 pause = pause.max(paced(turns::poll_after(place), queues).min(LONGEST_SLEEP));
@@ -125,11 +141,11 @@ impl Queue {
         let mut fits = |number: &u64| {
             let (request, Some(reading)) = (request_of(*number), &mut reading) else { return false };
             let has_room = |tier: usize| {
-                reading.usage[tier].fits(terms(request, tier), reading.at) && !reading.place(tier).is_kept
+                reading.usage[tier].fits(request.terms(tier), reading.at) && !reading.place(tier).is_kept
             };
             let fits = !reading.is_locked() && tiers_of(request, id).all(has_room);
             tiers_of(request, id)
-                .for_each(|tier| reading.usage[tier].charge(terms(request, tier), reading.at));
+                .for_each(|tier| reading.usage[tier].charge(request.terms(tier), reading.at));
             fits
         };
         let count = self.waiters.iter().take_while(|number| fits(number)).count();

@@ -1,7 +1,7 @@
 //! All that this process knows of one key, and the tables that keep it.
 
 use super::checks::Provisional;
-use super::context::{Answers, Context, Timer};
+use super::context::{Context, Timer};
 use super::holds::Holds;
 use super::leases::Lease;
 use super::line::Line;
@@ -28,7 +28,7 @@ pub struct Record {
 
 impl Record {
     /// Takes a caller's request.
-    pub fn submit(&mut self, request: &mut Request, cx: &mut Context<impl Answers>) {
+    pub fn submit(&mut self, request: &mut Request, cx: &mut Context) {
         match request.command {
             Command::Acquire(..) => {
                 if self.check(request, cx) {
@@ -43,7 +43,7 @@ impl Record {
 
     /// Takes the store's reply, or its failure.
     #[inline]
-    pub fn receive(&mut self, finished: &Finished, cx: &mut Context<impl Answers>) {
+    pub fn receive(&mut self, finished: &Finished, cx: &mut Context) {
         match finished.request.command {
             Command::Acquire(..) | Command::Peek(_) => self.checked(finished, cx),
             Command::Block { .. } | Command::Settle(_) | Command::Reset => self.changed(finished, cx),
@@ -54,7 +54,7 @@ impl Record {
         }
     }
 
-    pub fn on_timer(&mut self, timer: Timer, cx: &mut Context<impl Answers>) {
+    pub fn on_timer(&mut self, timer: Timer, cx: &mut Context) {
         match timer {
             Timer::Queue(queue) => self.serve(queue, cx),
             Timer::Hold(hold) => self.holds.send(hold, cx),
@@ -62,10 +62,12 @@ impl Record {
         }
     }
 
-    pub fn clear(&mut self, cx: &mut Context<impl Answers>) {
+    pub fn clear(&mut self, cx: &mut Context) {
         self.remembered.forget();
         self.end_lease(cx);
-        self.line.iter_mut().for_each(|line| line.wake_all(cx));
+        if let Some(line) = &mut self.line {
+            line.wake(line.queues.keys().copied().collect::<Vec<_>>(), cx);
+        }
     }
 
     /// Such a record is never forgotten. Each thing that it can be in use for has a bound of its own.
@@ -129,7 +131,9 @@ impl Records {
                 (result, (blank.is_in_use() || blank.remembered.expires() > now).then(|| Box::new(blank)))
             }
         };
-        moved.into_iter().for_each(|record| self.keep(id, record, now));
+        if let Some(record) = moved {
+            self.keep(id, record, now);
+        }
         result
     }
 

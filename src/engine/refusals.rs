@@ -126,7 +126,9 @@ impl Remembered {
             if let Usage::Log(log) = usage {
                 let last =
                     if (1..=excess).contains(&log.blocker_place.into()) { log.blocker } else { log.oldest };
-                (last + terms.window <= reading.at).then(|| log.count = 0);
+                if last + terms.window <= reading.at {
+                    log.count = 0;
+                }
             }
         }
         (!reading.admits(policy, claims)).then_some(reading)
@@ -268,9 +270,11 @@ impl Remembered {
     /// Runs `change` on the notes of the whole key, and of the request's parts.
     fn each(&mut self, request: &Request, change: impl Fn(&mut Notes)) {
         change(&mut self.whole);
-        request
-            .part_ids()
-            .for_each(|id| self.parts.get_mut(&id).into_iter().for_each(|(notes, _)| change(notes)));
+        for id in request.part_ids() {
+            if let Some((notes, _)) = self.parts.get_mut(&id) {
+                change(notes);
+            }
+        }
     }
 
     /// A part's notes, which will be needed until `expires`.

@@ -1,6 +1,6 @@
 //! This process's side of taking turns with others. algorithm/turns.lua has the rules.
 
-use super::context::{Answers, Context};
+use super::context::Context;
 use super::queue::{LONGEST_SLEEP, Outcome, POLL_EVERY, Queue, QueueId, tiers_of};
 use crate::algorithm::fixed_window;
 use crate::clock::Micros;
@@ -35,7 +35,7 @@ pub fn turn(request: &Request, stays: bool, behind: PerTier<u64>, round_trip: Mi
 impl Queue {
     /// A lone fixed window has a new line in each window. A queue that may sleep until then takes its place in advance, or
     /// the first process to wake would take the whole window.
-    pub fn reserve(&mut self, id: QueueId, first: &Request, cx: &mut Context<impl Answers>) {
+    pub fn reserve(&mut self, id: QueueId, first: &Request, cx: &mut Context) {
         let Some(last) = self.last.as_ref().filter(|_| first.policy().is_lone_fixed_window()) else { return };
         let (span, at) = (first.policy().tiers[0].window, last.reading.at);
         let (window, waiting, turns) =
@@ -50,7 +50,7 @@ impl Queue {
     }
 
     /// Gives up the places of a queue whose last waiters have left unserved.
-    pub fn give_up_place(&self, id: QueueId, cx: &mut Context<impl Answers>) {
+    pub fn give_up_place(&self, id: QueueId, cx: &mut Context) {
         let Some(last) = &self.last else { return };
         write_place(last, id, &last.request, 0, false, cx);
         if self.reservation.0 > last.reading.at.bucket(last.request.policy().tiers[0].window) {
@@ -66,7 +66,7 @@ fn write_place(
     request: &Request,
     waiting: u64,
     in_next_window: bool,
-    cx: &mut Context<impl Answers>,
+    cx: &mut Context,
 ) {
     let Some(tier) = tiers_of(request, id).find(|&tier| last.reading.place(tier).waiting > 0) else { return };
     let claims: PerTier<_> = request.command.claims().into();

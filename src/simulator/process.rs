@@ -2,8 +2,8 @@
 
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
-use crate::decision::{Cause, Figures};
-use crate::engine::{Answers, Engine, Source, Verdict};
+use crate::decision::{Cause, Figures, Reading};
+use crate::engine::{Answers, Engine, Source, Verdict, figures};
 use crate::key::{Client, Id, Subject};
 use crate::policy::PerTier;
 use crate::stats::Traffic;
@@ -85,7 +85,8 @@ impl Tap {
 }
 
 impl Answers for Rc<RefCell<Tap>> {
-    fn decided(&mut self, request: &Request, verdict: Verdict, tiers: impl Iterator<Item = Figures>) {
+    fn decided(&mut self, request: &Request, reading: &Reading, verdict: Verdict) {
+        let tiers = (0..reading.usage.len()).map(|tier| figures(request, reading, verdict, tier));
         self.borrow_mut().answer(request, verdict.refusal.is_none(), Some(verdict), tiers.collect());
     }
 

@@ -305,9 +305,6 @@ fn the_invariants_hold_under_random_faults() {
     let wanted = setting("SIM_COMMANDS").unwrap_or(if first.is_some() { 1 } else { 500_000 });
     let (mut seeds, mut commands) = (0, 0);
     while commands < wanted {
-        if std::env::var("SURVEY").is_ok() {
-            println!("SEED {}", first.unwrap_or(0) + seeds);
-        } // SURVEY
         commands += simulate((first.unwrap_or(0) + seeds) as u64);
         seeds += 1;
     }

@@ -182,3 +182,21 @@ fn a_dead_process_s_place_lapses_within_half_a_second() {
     let pause = held_up_by(|world, _| world.kill(1));
     assert!((ms(100)..ms(500)).contains(&pause), "{pause:?}");
 }
+
+#[test]
+fn a_user_who_waits_for_its_own_part_does_not_cost_the_other_users_their_turn() {
+    for head_start in [1, 20, 50, 80] {
+        let caps = Caller::new(&limiter_of("concurrent+concurrent@user"), "key", &[2, 1]);
+        let mut workers = Workers::new(Topology::Single, 2, ms(50));
+        // User 0 holds its one slot for good, and asks for another.
+        workers.world.consume(&caps.by(0), 1);
+        workers.world.run_for(ms(5));
+        workers.world.processes[0].answers.clear();
+        (1..5).for_each(|user| workers.start(&caps.by(user).on(1), 1, 1));
+        workers.start(&caps.by(0), 1, 1);
+        workers.run_for(ms(head_start));
+        workers.start(&caps.by(5), 1, 1);
+        let admitted = workers.run_for(ms(5000));
+        assert!(admitted[0] * 5 >= admitted[1], "after {head_start} ms: {admitted:?}");
+    }
+}

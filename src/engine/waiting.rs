@@ -1,0 +1,202 @@
+//! Serves the callers who wait for one key, first come first served.
+//!
+//! A waiter passes the queue of each of its parts, then the whole key's, and is then tried. It stops at a queue that
+//! has an earlier waiter, and a refusal puts it in the queue of whatever refused it. So with room for all nobody stops,
+//! and a waiter who is held up by its own part holds up nobody else.
+
+use super::context::{Context, Source, Timer, Verdict};
+use super::line::{Line, Try, Waiter};
+use super::queue::{Outcome, Queue, QueueId, WHOLE, queue_of, queues_of};
+use super::record::Record;
+use crate::clock::Micros;
+use crate::command::{Command, Request};
+use crate::decision::{Cause, Reading};
+use std::rc::Rc;
+
+impl Record {
+    fn line(&mut self) -> &mut Line {
+        self.line.get_or_insert_default()
+    }
+
+    pub fn wait(&mut self, request: Request, number: u64, timeout: Micros, cx: &mut Context) {
+        let can_fit = request.policy().terms(request.command.claims()).all(|terms| terms.can_fit());
+        let deadline = if can_fit { cx.now.timers.saturating_add(timeout) } else { Micros::ZERO };
+        self.line().add(number, request, deadline, cx);
+        self.advance(number, true, cx);
+    }
+
+    /// Moves a waiter on, to the next queue at which it must stop or else to the store.
+    fn advance(&mut self, number: u64, is_new: bool, cx: &mut Context) {
+        let line = self.line();
+        if let Some(id) = line.stop_for(number, is_new) {
+            return line.shift(number, Some(id), id == WHOLE, cx);
+        }
+        let mut check = line.start_try(number, false, cx);
+        if is_new {
+            return self.submit(&mut check, cx);
+        }
+        // A retry leaves a round trip before its wait ends, so only the store can judge it.
+        self.note_sent(&mut check);
+        cx.outbox.push_back(check);
+    }
+
+    /// Does the next thing that is due in a queue, and otherwise sets its timer.
+    pub fn serve(&mut self, id: QueueId, cx: &mut Context) {
+        let (Some(line), now) = (self.line.as_deref_mut(), cx.now.timers) else { return };
+        let count = line.queues.len();
+        let Some(queue) = line.queues.get_mut(&id) else { return };
+        let Some((&first, &(deadline, soonest))) = queue.waiters.first().zip(queue.deadlines.first()) else {
+            if queue.trying == 0 {
+                queue.give_up_place(id, cx);
+                line.queues.remove(&id);
+                self.line.take_if(|line| line.queues.is_empty());
+            }
+            return;
+        };
+        let waiter = &line.waiters[&first];
+        let (retry_at, room_at) = queue.schedule(id, &waiter.request, count);
+        // The first goes first, since those behind it may need less.
+        if waiter.deadline <= now.max(room_at) {
+            let is_due = retry_at <= now && (queue.trying == 0 || queue.last.is_none());
+            self.time_out(first, id, is_due, cx);
+        } else if queue.trying == 0 && retry_at <= now {
+            let batch = queue.batch(id, |number| &line.waiters[&number].request);
+            batch.iter().for_each(|&number| line.shift(number, None, id == WHOLE, cx));
+            batch.iter().for_each(|&number| self.advance(number, false, cx));
+        } else if deadline <= now.max(room_at) {
+            self.time_out(soonest, id, false, cx);
+        } else if queue.trying == 0 {
+            queue.reserve(id, &waiter.request, cx);
+            cx.set_timer(line.id, Timer::Queue(id), retry_at.min(deadline), first);
+        } else {
+            cx.set_timer(line.id, Timer::Queue(id), deadline, first);
+        }
+    }
+
+    /// Ends a wait that cannot succeed in time. It has a last try if it is due for one. Otherwise it is refused with its
+    /// own figures, for which the store may have to be asked.
+    fn time_out(&mut self, number: u64, id: QueueId, is_due: bool, cx: &mut Context) {
+        let line = self.line();
+        line.shift(number, None, false, cx);
+        line.waiters.entry(number).and_modify(|waiter| waiter.deadline = Micros::ZERO);
+        if is_due && line.stop_for(number, false).is_none() {
+            return self.advance(number, false, cx);
+        }
+        let (queue, request) = (&line.queues[&id], &line.waiters[&number].request);
+        if let Some(last) = queue.current().filter(|last| last.serial >= request.serial)
+            && let Some(reading) = last.reading_for(request, cx.now.timers)
+        {
+            let verdict = last.verdict;
+            return self.refuse(number, &reading, verdict, cx);
+        }
+        let mut peek = line.start_try(number, true, cx);
+        if self.check(&mut peek, cx) {
+            cx.outbox.push_back(peek);
+        }
+    }
+
+    /// `verdict` came with the reading, perhaps for another waiter.
+    fn refuse(&mut self, number: u64, reading: &Reading, verdict: Verdict, cx: &mut Context) {
+        let line = self.line();
+        let Some(request) = line.remove(number, cx) else { return };
+        let uncounted = verdict.refusal.filter(|cause| cause.is_uncounted());
+        let cause = uncounted.or_else(|| reading.cause(request.policy(), request.command.claims()));
+        let refusal = Some(cause.unwrap_or_else(|| line.advice(&request, cx.now.timers)));
+        let source = if verdict.source == Source::Lease { Source::Store } else { verdict.source };
+        self.answer(&request, reading, Verdict { source, refusal }, cx);
+    }
+
+    /// Takes the verdict of a waiter's try.
+    pub fn tried(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
+        let (line, received, serial) = (self.line(), cx.now.timers, cx.serial);
+        let Ok(place) = line.tries.binary_search_by_key(&request.serial, |each| each.serial) else { return };
+        if verdict.source == Source::Store && cx.is_remote() {
+            cx.round_trip = received.saturating_sub(line.tries[place].sent_at);
+        }
+        let round_trip = if verdict.source == Source::Outage { Micros::ZERO } else { cx.round_trip };
+        let (request, reading) = (request.clone(), reading.clone());
+        line.tries[place].outcome = Some(Outcome { request, reading, verdict, received, serial, round_trip });
+        while let Some(Try { number, outcome: Some(outcome), .. }) =
+            self.line().tries.pop_front_if(|each| each.outcome.is_some())
+        {
+            self.take_outcome(number, Rc::new(outcome), cx);
+        }
+    }
+
+    fn take_outcome(&mut self, number: u64, outcome: Rc<Outcome>, cx: &mut Context) {
+        let (line, serial) = (self.line(), cx.serial);
+        let Outcome { request, reading, verdict, .. } = &*outcome;
+        line.touch(WHOLE, cx, |queue| queue.trying -= 1);
+        if let Command::Peek(_) = request.command {
+            return self.refuse(number, reading, *verdict, cx);
+        }
+        // An earlier waiter was refused while this try was on its way, and must not be passed.
+        let overtaken = line.find_queue(request, |_, queue| {
+            queue.refused >= request.serial && queue.has_earlier_than(number)
+        });
+        let is_woken = line.find_queue(request, |_, queue| queue.woken >= request.serial).is_some();
+        let blocker = match verdict.refusal {
+            Some(Cause::Rate(tier) | Cause::Slot(tier) | Cause::Turn(tier)) => Some(queue_of(request, tier)),
+            Some(_) => Some(overtaken.unwrap_or(WHOLE)),
+            None => overtaken,
+        };
+        let Some(id) = blocker else {
+            queues_of(request).for_each(|id| line.touch(id, cx, |queue| queue.last = Some(outcome.clone())));
+            return match line.remove(number, cx) {
+                Some(_) => self.answer(request, reading, *verdict, cx),
+                None => self.give_back(request, reading, verdict.source, cx),
+            };
+        };
+        let (mut reading, mut wait) = (reading.clone(), Micros::ZERO);
+        if verdict.refusal.is_none() {
+            self.give_back(request, &reading, verdict.source, cx);
+            reading.uncharge(request.command.claims());
+        } else {
+            // Another queue that sleeps after a refusal keeps its retry time, or a busy part would put it off for ever.
+            let sleeps = |queue: &Queue| queue.current().is_some_and(|last| last.verdict.refusal.is_some());
+            for each in queues_of(request) {
+                if each == id || !line.queues.get(&each).is_some_and(sleeps) {
+                    line.touch(each, cx, |queue| queue.last = Some(outcome.clone()));
+                }
+            }
+            if !is_woken {
+                wait = outcome.certain_wait(request, 0..reading.usage.len());
+            }
+        }
+        let line = self.line();
+        let Some(&Waiter { deadline, is_closing, .. }) = line.waiters.get(&number) else { return };
+        if is_closing {
+            self.leave(number, cx);
+        } else if deadline <= cx.now.timers.saturating_add(wait) {
+            self.refuse(number, &reading, *verdict, cx);
+        } else {
+            line.shift(number, Some(id), id == WHOLE, cx);
+            line.touch(id, cx, |queue| queue.refused = serial);
+        }
+    }
+
+    /// Called after a release, a settlement or a reset. Retries the waiters that the key or these parts held up.
+    pub fn wake(&mut self, request: &Request, cx: &mut Context) {
+        if let Some(line) = &mut self.line {
+            line.wake(queues_of(request), cx);
+        }
+    }
+
+    pub fn leave(&mut self, number: u64, cx: &mut Context) {
+        if let Some(request) = self.line.as_mut().and_then(|line| line.remove(number, cx)) {
+            cx.answers.changed(&request, false);
+        }
+    }
+
+    /// Ends the waits of one handle, or all with `None`. A handle's waiter that is being tried gets its answer first.
+    pub fn end_waits(&mut self, handle: Option<u32>, cx: &mut Context) {
+        let mut leavers = Vec::new();
+        for (&number, waiter) in self.line.iter_mut().flat_map(|line| &mut line.waiters) {
+            waiter.is_closing |= handle == Some(waiter.request.limiter.handle);
+            if handle.is_none() || waiter.is_closing && waiter.queue.is_some() {
+                leavers.push(number);
+            }
+        }
+        leavers.into_iter().for_each(|number| self.leave(number, cx));
+    }
+}
