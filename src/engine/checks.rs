@@ -57,8 +57,14 @@ impl Record {
         false
     }
 
+    /// Sends a check to the store, whatever is known here.
+    pub fn send(&mut self, mut check: Request, cx: &mut Context) {
+        self.note_sent(&mut check);
+        cx.outbox.push_back(check);
+    }
+
     #[inline]
-    pub fn note_sent(&mut self, request: &mut Request) {
+    fn note_sent(&mut self, request: &mut Request) {
         self.provisional.in_flight += u32::from(request.locking == Locking::Provisional);
         let takes_slot = request.policy().has_holds() && matches!(request.command, Command::Acquire(..));
         request.hold = if takes_slot { request.serial } else { 0 };
@@ -175,9 +181,8 @@ impl Record {
             return false;
         };
         cx.stamp(&mut check);
-        self.note_sent(&mut check);
         self.remembered.outdate(&check);
-        cx.outbox.push_back(*check);
+        self.send(*check, cx);
         true
     }
 }

@@ -209,9 +209,7 @@ impl Record {
         }
         lease.paused_until = now + REVIEWED_EVERY;
         self.return_share(cx);
-        let mut again = request.clone();
-        self.note_sent(&mut again);
-        cx.outbox.push_back(again);
+        self.send(request.clone(), cx);
         true
     }
 

@@ -125,8 +125,9 @@ impl Line {
 
     /// Makes the waiter's next check: an acquire, or a peek that only gets its figures.
     pub fn start_try(&mut self, number: u64, is_peek: bool, cx: &mut Context) -> Request {
-        self.shift(number, None, true, cx);
-        self.touch(WHOLE, cx, |queue| queue.trying += 1);
+        // A peek takes no room, so no queue waits for it.
+        self.shift(number, None, !is_peek, cx);
+        self.touch(WHOLE, cx, |queue| queue.trying += u64::from(!is_peek));
         let Waiter { request, deadline, .. } = &self.waiters[&number];
         let claims = request.command.claims();
         let mut check = request.follow_up(Command::Peek(claims.into()));

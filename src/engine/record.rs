@@ -7,7 +7,7 @@ use super::leases::Lease;
 use super::line::Line;
 use super::refusals::Remembered;
 use crate::clock::Millis;
-use crate::command::{Command, Request};
+use crate::command::{Command, Request, Sender};
 use crate::key::Id;
 use crate::store::Finished;
 use crate::table::{Entry, Priority, Table};
@@ -27,15 +27,15 @@ pub struct Record {
 }
 
 impl Record {
-    /// Takes a caller's request.
+    /// Takes a caller's request, or a waiter's try.
     pub fn submit(&mut self, request: &mut Request, cx: &mut Context) {
         match request.command {
-            Command::Acquire(..) => {
+            Command::Peek(_) if request.sender == Sender::Caller => cx.outbox.push_back(request.clone()),
+            Command::Acquire(..) | Command::Peek(_) => {
                 if self.check(request, cx) {
                     cx.outbox.push_back(request.clone());
                 }
             }
-            Command::Peek(_) => cx.outbox.push_back(request.clone()),
             Command::Release => self.release(request, cx),
             _ => self.change(request.clone(), cx),
         }

@@ -36,8 +36,7 @@ impl Record {
             return self.submit(&mut check, cx);
         }
         // A retry leaves a round trip before its wait ends, so only the store can judge it.
-        self.note_sent(&mut check);
-        cx.outbox.push_back(check);
+        self.send(check, cx);
     }
 
     /// Does the next thing that is due in a queue, and otherwise sets its timer.
@@ -49,7 +48,7 @@ impl Record {
             if queue.trying == 0 {
                 queue.give_up_place(id, cx);
                 line.queues.remove(&id);
-                self.line.take_if(|line| line.queues.is_empty());
+                self.line.take_if(|line| line.queues.is_empty() && line.tries.is_empty());
             }
             return;
         };
@@ -73,26 +72,23 @@ impl Record {
         }
     }
 
-    /// Ends a wait that cannot succeed in time. It has a last try if it is due for one. Otherwise it is refused with its
-    /// own figures, for which the store may have to be asked.
+    /// Ends a wait that cannot succeed in time. Unless a try is due, a recent outcome may give it its own figures.
+    /// Otherwise it has a last try, or only a peek if it would pass an earlier waiter.
     fn time_out(&mut self, number: u64, id: QueueId, is_due: bool, cx: &mut Context) {
         let line = self.line();
         line.shift(number, None, false, cx);
         line.waiters.entry(number).and_modify(|waiter| waiter.deadline = Micros::ZERO);
-        if is_due && line.stop_for(number, false).is_none() {
-            return self.advance(number, false, cx);
-        }
         let (queue, request) = (&line.queues[&id], &line.waiters[&number].request);
-        if let Some(last) = queue.current().filter(|last| last.serial >= request.serial)
+        let is_behind = line.stop_for(number, false).is_some();
+        if let Some(last) =
+            queue.current().filter(|last| last.serial >= request.serial && (is_behind || !is_due))
             && let Some(reading) = last.reading_for(request, cx.now.timers)
         {
             let verdict = last.verdict;
             return self.refuse(number, &reading, verdict, cx);
         }
-        let mut peek = line.start_try(number, true, cx);
-        if self.check(&mut peek, cx) {
-            cx.outbox.push_back(peek);
-        }
+        let mut check = line.start_try(number, is_behind, cx);
+        if is_due && !is_behind { self.send(check, cx) } else { self.submit(&mut check, cx) }
     }
 
     /// `verdict` came with the reading, perhaps for another waiter.
@@ -126,8 +122,9 @@ impl Record {
     fn take_outcome(&mut self, number: u64, outcome: Rc<Outcome>, cx: &mut Context) {
         let (line, serial) = (self.line(), cx.serial);
         let Outcome { request, reading, verdict, .. } = &*outcome;
-        line.touch(WHOLE, cx, |queue| queue.trying -= 1);
-        if let Command::Peek(_) = request.command {
+        let is_peek = matches!(request.command, Command::Peek(_));
+        line.touch(WHOLE, cx, |queue| queue.trying -= u64::from(!is_peek));
+        if is_peek {
             return self.refuse(number, reading, *verdict, cx);
         }
         // An earlier waiter was refused while this try was on its way, and must not be passed.

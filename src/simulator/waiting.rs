@@ -162,3 +162,15 @@ fn a_reset_of_one_user_voids_only_that_user_s_tier_of_a_settlement() {
     world.finish();
     assert_eq!(world.stored_remaining(&both), [20_000 - 600, 20_000 - 500]);
 }
+
+#[test]
+fn waiters_who_give_up_behind_the_first_do_not_keep_it_from_being_tried() {
+    let (mut world, log) = (away(ms(30)), caller("500ms.sl", &[1]));
+    world.consume(&log, 1);
+    let first = world.wait(&log, 1, Micros::MAX);
+    for _ in 0..60 {
+        world.run_for(ms(10));
+        world.wait(&log, 1, ms(1));
+    }
+    assert_eq!(admitted(&world, &[first]), 1);
+}

@@ -4,6 +4,7 @@ use super::Oracle;
 use crate::clock::Micros;
 use crate::command::{Command, Request};
 
+/// A seed that is run again by itself prints all.
 const LINES_PRINTED: usize = 200;
 
 fn summary(request: &Request) -> String {
@@ -54,7 +55,8 @@ impl Oracle {
             lines.push((job.finished_at.min(self.now), 1, job.process, finished));
         }
         lines.sort_by_key(|line| (line.0, line.1));
-        for (at, _, process, line) in &lines[lines.len().saturating_sub(LINES_PRINTED)..] {
+        let printed = if std::env::var("SIM_SEED").is_ok() { lines.len() } else { LINES_PRINTED };
+        for (at, _, process, line) in &lines[lines.len().saturating_sub(printed)..] {
             eprintln!("{:>10} µs  process {process} {line}", (*at - start).0);
         }
     }

@@ -67,10 +67,6 @@ struct Process {
 }
 
 pub fn broken(invariant: u8, place: &str, message: String) {
-    if std::env::var("SURVEY").is_ok() && std::env::var("STOP").map_or(true, |stop| !message.contains(&stop))
-    {
-        return println!("BROKEN {invariant} {place} {message}");
-    } // SURVEY
     panic!("invariant {invariant}: {message} ({place})");
 }
 

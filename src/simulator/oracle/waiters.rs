@@ -90,7 +90,7 @@ impl Oracle {
         let (now, of) = (self.now, self.line_of(ticket));
         self.waiters.lines.entry(of).and_modify(|line| line.active_at = now);
         let Some(waiter) = self.waiter(ticket) else {
-            return require!(11, false, "{} is tried after its end", self.describe(ticket));
+            return require!(11, goes_again, "{} is tried after its end", self.describe(ticket));
         };
         waiter.late_jobs += usize::from(now > waiter.deadline && !goes_again);
         require!(
