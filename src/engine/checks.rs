@@ -27,8 +27,7 @@ impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
-        let may_be_refunded =
-            !self.provisional.is_empty() || self.lease.as_ref().is_some_and(|lease| lease.has_units());
+        let may_be_refunded = !self.provisional.is_empty() || self.has_share();
         if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
             && may_be_refunded
         {
@@ -92,11 +91,9 @@ impl Record {
             self.remembered.learn(request, allowed, reading, finished.at);
         }
         let mut verdict = Verdict::of(request, allowed, reading, Source::Store);
-        // This process's own share may be on its way back.
-        if request.limiter.leases
-            && self.remembered.changes_in_flight > 0
-            && matches!(verdict.refusal, Some(Cause::Rate(_)))
-        {
+        // This process's own share may be on its way back, and a peek does not send it back.
+        let is_shared = self.remembered.changes_in_flight > 0 || self.has_share();
+        if request.limiter.leases && is_shared && matches!(verdict.refusal, Some(Cause::Rate(_))) {
             verdict.refusal = Some(Cause::Shares);
         }
         self.conclude(request, reading, verdict, cx);

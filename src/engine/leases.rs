@@ -97,12 +97,6 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Whether this process holds units of the key, or is about to.
-    #[inline]
-    pub fn has_units(&self) -> bool {
-        self.asking.is_some() || self.share.as_ref().is_some_and(|share| share.units > 0)
-    }
-
     /// Admits the check from the share, if that covers it, and asks for more before it runs out.
     #[inline]
     pub fn spend(&mut self, request: &Request, cx: &mut Context) -> Option<&Reading> {
@@ -173,6 +167,14 @@ impl Lease {
 }
 
 impl Record {
+    /// Whether this process holds units of the key, or is about to.
+    #[inline]
+    pub fn has_share(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| {
+            lease.asking.is_some() || lease.share.as_ref().is_some_and(|share| share.units > 0)
+        })
+    }
+
     /// Shows the lease what Redis has said to a check, and starts one for a busy key. This process's own share must
     /// refuse nobody. So it is true if the share has admitted a refused check, or has gone back for the check to be sent again.
     #[inline]

@@ -16,7 +16,7 @@ pub struct Line {
     /// By number, which is the order of arrival.
     pub waiters: BTreeMap<u64, Waiter>,
     pub queues: BTreeMap<QueueId, Queue>,
-    /// In the order of sending. Outcomes are taken in that order too, even if the store runs one try twice.
+    /// In the order of sending.
     pub tries: VecDeque<Try>,
     /// The waiters of each group, and how many those are. A group is those with the same parts.
     members: BTreeSet<(Id, u64)>,
@@ -38,7 +38,8 @@ pub struct Try {
     pub number: u64,
     pub serial: u64,
     pub sent_at: Micros,
-    pub outcome: Option<Outcome>,
+    /// It stands only once the earlier tries have ended, since it must not pass a waiter who is refused.
+    pub admission: Option<Outcome>,
 }
 
 fn group_of(request: &Request) -> Id {
@@ -140,7 +141,7 @@ impl Line {
         }
         check.sender = Sender::Line;
         cx.stamp(&mut check);
-        self.tries.push_back(Try { number, serial: check.serial, sent_at: cx.now.timers, outcome: None });
+        self.tries.push_back(Try { number, serial: check.serial, sent_at: cx.now.timers, admission: None });
         check
     }
 

@@ -110,10 +110,16 @@ impl Record {
             cx.round_trip = received.saturating_sub(line.tries[place].sent_at);
         }
         let round_trip = if verdict.source == Source::Outage { Micros::ZERO } else { cx.round_trip };
+        let is_admission = verdict.refusal.is_none() && matches!(request.command, Command::Acquire(..));
         let (request, reading) = (request.clone(), reading.clone());
-        line.tries[place].outcome = Some(Outcome { request, reading, verdict, received, serial, round_trip });
-        while let Some(Try { number, outcome: Some(outcome), .. }) =
-            self.line().tries.pop_front_if(|each| each.outcome.is_some())
+        let outcome = Outcome { request, reading, verdict, received, serial, round_trip };
+        if is_admission {
+            line.tries[place].admission = Some(outcome);
+        } else if let Some(Try { number, .. }) = line.tries.remove(place) {
+            self.take_outcome(number, Rc::new(outcome), cx);
+        }
+        while let Some(Try { number, admission: Some(outcome), .. }) =
+            self.line().tries.pop_front_if(|each| each.admission.is_some())
         {
             self.take_outcome(number, Rc::new(outcome), cx);
         }

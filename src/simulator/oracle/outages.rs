@@ -227,9 +227,14 @@ impl Oracle {
     fn is_refused_locally(&mut self, answer: &Answer) -> bool {
         let decided_from = self.decided_from(answer.ticket).millis();
         let (record, now) = (&self.records[answer.ticket], self.now.millis());
+        let kept_back = [0, 1, 2].map(|tier| self.kept_back(record.process, record.request.id, tier));
         let (request, outages) = (&record.request, &mut self.outages[record.process]);
         let (claims, mut meters) =
             (request.command.claims(), outages.ledger.meters(request, request.command.claims()));
+        let may_be_full = meters.iter().zip(claims).zip(kept_back).any(|((meter, claim), kept_back)| {
+            !meter.fits(claim.cost + kept_back, now)
+                && (kept_back > 0 || matches!(record.kind, Kind::Wait(_)))
+        });
         if let Kind::Wait(_) = record.kind {
             let seen = Counter::all(request).filter_map(|counter| outages.seen_by_waiters.get(&counter));
             meters = seen.cloned().collect();
@@ -240,7 +245,8 @@ impl Oracle {
         });
         let may_start_lock =
             request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
-        outages.locks.get(&request.id).is_some_and(|until| *until > decided_from)
+        may_be_full
+            || outages.locks.get(&request.id).is_some_and(|until| *until > decided_from)
             || is_full && (is_own || may_start_lock || matches!(record.kind, Kind::Wait(_)))
     }
 }

@@ -223,7 +223,11 @@ impl Oracle {
         };
         if !self.can_fit(ticket) {
             require!(10, wait == NEVER, "{} can never fit, and is told {wait:?}", name());
-        } else if cause == Cause::Shares || run.is_due_to_shares && run.locked_until <= run.at {
+        } else if cause == Cause::Shares
+            || run.is_due_to_shares
+                && run.locked_until <= run.at
+                && self.kept_back(self.records[ticket].process, request.id, 0) == 0
+        {
             require!(
                 10,
                 wait <= ADVICE && lock == Millis::ZERO,

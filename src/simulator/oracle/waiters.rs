@@ -30,8 +30,19 @@ struct Line {
     active_at: Micros,
 }
 
+/// One process's tries for one key.
+#[derive(Default)]
+struct Tries {
+    in_flight: usize,
+    ended_at: Micros,
+    /// For each tier: the costs of all who have waited since there was last no line and no try.
+    costs: [u64; 4],
+}
+
 #[derive(Default)]
 pub struct Waiters {
+    /// By key and process.
+    tries: HashMap<(Id, usize), Tries>,
     /// By key and process. None is empty.
     lines: BTreeMap<(Id, usize), Line>,
     /// By key and process: when a server last ran a job that may have written its place.
@@ -70,6 +81,11 @@ impl Oracle {
     pub(super) fn join_line(&mut self, ticket: usize, timeout: Micros) {
         let (request, of) = (&self.records[ticket].request, self.line_of(ticket));
         let is_part_full = self.knowledge.has_full_part(of.1, request);
+        let tries = self.waiters.tries.entry(of).or_default();
+        if tries.in_flight == 0 && !self.waiters.lines.contains_key(&of) {
+            tries.costs.fill(0);
+        }
+        tries.costs.iter_mut().zip(request.command.claims()).for_each(|(sum, claim)| *sum += claim.cost);
         let line =
             self.waiters.lines.entry(of).or_insert_with(|| Line { active_at: self.now, ..Line::default() });
         let has_same_part = |other: &usize| self.records[*other].request.parts == request.parts;
@@ -89,6 +105,7 @@ impl Oracle {
     pub(super) fn waiter_tried(&mut self, ticket: usize, goes_again: bool) {
         let (now, of) = (self.now, self.line_of(ticket));
         self.waiters.lines.entry(of).and_modify(|line| line.active_at = now);
+        self.waiters.tries.entry(of).or_default().in_flight += 1;
         let Some(waiter) = self.waiter(ticket) else {
             return require!(11, goes_again, "{} is tried after its end", self.describe(ticket));
         };
@@ -128,7 +145,18 @@ impl Oracle {
             None => true,
         };
         self.waiters.lines.entry(self.line_of(ticket)).and_modify(|line| line.active_at = now);
+        let tries = self.waiters.tries.entry(self.line_of(ticket)).or_default();
+        (tries.in_flight, tries.ended_at) = (tries.in_flight - 1, now);
         self.waiter(ticket).into_iter().for_each(|waiter| waiter.may_be_passed |= is_part_full);
+    }
+
+    /// What this process may have admitted for a key without telling anyone yet. A waiter's admission is kept back until the
+    /// earlier tries have ended, so it is the costs of the waiters behind a try that is on its way.
+    pub(super) fn kept_back(&self, process: usize, key: Id, tier: usize) -> u64 {
+        let tries = self.waiters.tries.get(&(key, process));
+        tries
+            .filter(|tries| tries.in_flight > 0 || tries.ended_at == self.now)
+            .map_or(0, |tries| tries.costs[tier])
     }
 
     /// Whether another process's turn has lately held up a waiter of this one's key.
