@@ -63,6 +63,7 @@ impl Record {
                 self.remembered.lift(request);
                 if outcome.is_err() {
                     cx.mirror(request);
+                    self.wake(request, cx);
                 }
             }
             _ => {}

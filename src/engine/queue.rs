@@ -2,7 +2,7 @@
 //!
 //! A queue lets one batch through at a time. After a refusal it sleeps until the retry time.
 
-use super::context::{Verdict, paced};
+use super::context::{Source, Verdict, paced};
 use super::refusals::TRUSTED_FOR;
 use super::turns;
 use crate::algorithm::{Meter, Terms};
@@ -56,7 +56,8 @@ impl Outcome {
         let is_exact = |(usage, terms)| reading.exact_wait(usage, terms).is_some();
         let is_own = self.request.parts == request.parts
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
-        (is_own && age <= TRUSTED_FOR).then_some(reading)
+        // A remembered refusal was old already when it came.
+        (is_own && age <= TRUSTED_FOR && self.verdict.source != Source::Cache).then_some(reading)
     }
 
     /// For how long after this outcome the tiers certainly have no room for the request. Slots and shares may come

@@ -267,9 +267,11 @@ impl Oracle {
 
     /// The earliest that the process can take Redis's clock to be, from any of the replies that an answer may rest on.
     fn earliest_time(&self, ticket: usize) -> Millis {
-        let sights =
-            Counter::all(&self.records[ticket].request).flat_map(|counter| self.sights(ticket, counter));
-        let from = self.decided_from(ticket);
+        let Record { process, request, .. } = &self.records[ticket];
+        // A reset lifts a reply's count, and leaves what it told of the time.
+        let (from, trust) = (self.decided_from(ticket), Trust { is_held: true, ..self.trust(ticket) });
+        let known = Counter::all(request).filter_map(|counter| self.knowledge.counters.get(&(*process, counter)));
+        let sights = known.flat_map(|known| known.sights.usable(trust));
         sights.map(|sight| sight.time(from)).fold(from.millis() + self.skew, Millis::min) - Millis(1)
     }
 
