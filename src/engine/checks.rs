@@ -45,13 +45,15 @@ impl Record {
             return true;
         };
         let verdict = Verdict::of(request, allowed, reading, source);
-        let may_start_lock = !allowed && request.policy().lockout.is_some() && !reading.is_locked();
-        if request.sender == Sender::Caller && request.locking != Locking::Provisional && !may_start_lock {
-            // `conclude` would do the same, with a copy of the reading.
-            cx.answer(request, reading, verdict);
-        } else {
+        if request.sender != Sender::Caller || request.locking == Locking::Provisional {
             let reading = reading.clone();
             self.conclude(request, &reading, verdict, cx);
+        } else if missed_lock(request, reading, verdict).is_none() {
+            cx.answer(request, reading, verdict);
+        } else {
+            // A plain check has no `client` until it is sent, so no other request may be made from it before.
+            self.note_sent(request);
+            return true;
         }
         false
     }
@@ -150,20 +152,13 @@ impl Record {
     /// Answers a caller. If its refusal should have started a lock and has not, another check is sent to start it.
     #[inline]
     pub fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
-        let (policy, claims) = (request.policy(), request.command.claims());
         self.provisional.admitted +=
             u32::from(request.locking == Locking::Provisional && verdict.refusal.is_none());
-        let lockout = policy.lockout.filter(|span| {
-            matches!(verdict.refusal, Some(Cause::Rate(_) | Cause::Slot(_)))
-                && *span > Millis::ZERO
-                && request.locking != Locking::Never
-                && request.lockout().is_none()
-                && reading.locked_until == Millis::ZERO
-                && reading.is_over_rate(policy, claims)
-        });
-        let Some(span) = lockout else { return cx.answer(request, reading, verdict) };
-        self.provisional.lock =
-            Some(Box::new(request.follow_up(Command::Acquire(claims.into(), OnRefusal::Lock))));
+        let Some(span) = missed_lock(request, reading, verdict) else {
+            return cx.answer(request, reading, verdict);
+        };
+        let claims = request.command.claims().into();
+        self.provisional.lock = Some(Box::new(request.follow_up(Command::Acquire(claims, OnRefusal::Lock))));
         let locked_until = if self.start_lock(cx) { reading.at + span } else { Millis::ZERO };
         cx.answer(request, &Reading { locked_until, ..reading.clone() }, verdict);
     }
@@ -182,4 +177,17 @@ impl Record {
         self.send(*check, cx);
         true
     }
+}
+
+/// The lock that a caller's refusal calls for, if its check was not sent to start one.
+#[inline]
+fn missed_lock(request: &Request, reading: &Reading, verdict: Verdict) -> Option<Millis> {
+    request.policy().lockout.filter(|span| {
+        matches!(verdict.refusal, Some(Cause::Rate(_) | Cause::Slot(_)))
+            && *span > Millis::ZERO
+            && request.locking != Locking::Never
+            && request.lockout().is_none()
+            && reading.locked_until == Millis::ZERO
+            && reading.is_over_rate(request.policy(), request.command.claims())
+    })
 }

@@ -157,9 +157,11 @@ impl Remembered {
     /// Takes in what Redis has said to a check.
     #[inline]
     pub fn learn(&mut self, request: &Request, allowed: bool, reading: &Reading, at: Micros) {
-        // The next waiter learns its wait here, unless it must ask to keep its place among other processes.
+        // The next waiter learns its wait here. It must ask instead to keep its place among other processes, or to hear
+        // of their shares, which only a refusal tells.
         let is_last_admitted = || {
             !reading.admits(request.policy(), request.command.claims())
+                && !request.limiter.leases
                 && reading.places.iter().flatten().all(|place| place.others == 0)
         };
         if !allowed || request.sender == Sender::Line && is_last_admitted() {

@@ -107,6 +107,7 @@ impl Store for Simulated {
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
+        assert!(!request.client.is_empty(), "a request names no client: {request:?}");
         let mut tap = self.tap.borrow_mut();
         assert!(
             tap.seen.len() < MOST_AT_ONCE,

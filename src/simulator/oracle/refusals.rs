@@ -270,7 +270,8 @@ impl Oracle {
         let Record { process, request, .. } = &self.records[ticket];
         // A reset lifts a reply's count, and leaves what it told of the time.
         let (from, trust) = (self.decided_from(ticket), Trust { is_held: true, ..self.trust(ticket) });
-        let known = Counter::all(request).filter_map(|counter| self.knowledge.counters.get(&(*process, counter)));
+        let known =
+            Counter::all(request).filter_map(|counter| self.knowledge.counters.get(&(*process, counter)));
         let sights = known.flat_map(|known| known.sights.usable(trust));
         sights.map(|sight| sight.time(from)).fold(from.millis() + self.skew, Millis::min) - Millis(1)
     }
