@@ -83,6 +83,7 @@ impl Record {
         if let Some(last) =
             queue.current().filter(|last| last.serial >= request.serial && (is_behind || !is_due))
             && let Some(reading) = last.reading_for(request, cx.now.timers)
+            && (is_behind || cause_of(request, &reading, last.verdict).is_some())
         {
             let verdict = last.verdict;
             return self.refuse(number, &reading, verdict, cx);
@@ -95,8 +96,7 @@ impl Record {
     fn refuse(&mut self, number: u64, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         let line = self.line();
         let Some(request) = line.remove(number, cx) else { return };
-        let uncounted = verdict.refusal.filter(|cause| cause.is_uncounted());
-        let cause = uncounted.or_else(|| reading.cause(request.policy(), request.command.claims()));
+        let cause = cause_of(&request, reading, verdict);
         let refusal = Some(cause.unwrap_or_else(|| line.advice(&request, cx.now.timers)));
         let source = if verdict.source == Source::Lease { Source::Store } else { verdict.source };
         self.answer(&request, reading, Verdict { source, refusal }, cx);
@@ -202,4 +202,9 @@ impl Record {
         }
         leavers.into_iter().for_each(|number| self.leave(number, cx));
     }
+}
+
+fn cause_of(request: &Request, reading: &Reading, verdict: Verdict) -> Option<Cause> {
+    let uncounted = verdict.refusal.filter(|cause| cause.is_uncounted());
+    uncounted.or_else(|| reading.cause(request.policy(), request.command.claims()))
 }

@@ -169,7 +169,10 @@ impl Oracle {
             (Command::Acquire(claims, _), &Reply::Acquire { admitted: true, .. }) => {
                 self.require_room(job, &request, claims);
                 let ends = self.books.ledger.charge(&request, claims, at);
-                command.into_iter().for_each(|ticket| self.records[ticket].ends = ends.clone());
+                // A job may run after its process has given up on it, and has counted the check by itself.
+                if let Some(ticket) = command.filter(|_| self.jobs[job].outcome.is_none()) {
+                    self.records[ticket].ends = ends;
+                }
             }
             (Command::Share { claims, .. }, &Reply::Share { units, .. }) => {
                 let claims: Vec<_> = claims.iter().map(|claim| Claim { cost: units, ..*claim }).collect();
@@ -275,7 +278,7 @@ impl Oracle {
     }
 
     /// When all is quiet: every counter is the sum of what was kept, no share is held, and no slot is taken.
-    pub fn balance(&self, mut read: impl FnMut(&Request) -> Reading) {
+    pub fn balance(&mut self, mut read: impl FnMut(&Request) -> Reading) {
         for check in self.books.checks.values().map(|ticket| &self.records[*ticket].request) {
             self.compare(check, &read(check));
         }

@@ -7,7 +7,6 @@ use super::{Answer, Kind, Oracle, SECOND, SLOP};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError, Request, Sender};
 use crate::decision::NEVER;
-
 use crate::key::Id;
 use crate::store::{Event, Failure};
 use std::collections::HashMap;
@@ -40,12 +39,23 @@ pub struct Outages {
     failed_tries: HashMap<Id, Micros>,
     /// The local count as the last such try left it.
     seen_by_waiters: HashMap<Counter, Rc<Meter>>,
+    /// How many resets the local count has had, and the number of each counter's last.
+    resets: u64,
+    last_resets: HashMap<Counter, u64>,
+    /// By ticket, when a waiter's try last failed: the number of resets, and whether it fitted. Its answer may come later.
+    at_try: HashMap<u64, (u64, bool)>,
 }
 
 impl Outages {
     fn fits(&mut self, check: &Request, now: Millis) -> bool {
         let claims = check.command.claims();
         self.ledger.meters(check, claims).iter().zip(claims).all(|(meter, claim)| meter.fits(claim.cost, now))
+    }
+
+    fn reset(&mut self, request: &Request) {
+        self.ledger.reset(request);
+        self.resets += 1;
+        self.last_resets.extend(Counter::cleared_by(request).map(|counter| (counter, self.resets)));
     }
 
     fn lock(&mut self, key: Id, until: Millis) {
@@ -99,6 +109,8 @@ impl Oracle {
         if request.sender == Sender::Line {
             outages.failed_tries.insert(request.id, self.now);
             outages.show_waiters(request);
+            let fits = outages.fits(request, now);
+            outages.at_try.insert(request.ticket, (outages.resets, fits));
         }
         // If it is refused here, it locks here.
         if let Some(span) = request.lockout().filter(|_| !outages.fits(request, now)) {
@@ -155,7 +167,7 @@ impl Oracle {
     pub(super) fn mirror(&mut self, process: usize, request: &Request) {
         let (ledger, now) = (&mut self.outages[process].ledger, self.now.millis());
         match request.command {
-            Command::Reset => ledger.reset(request),
+            Command::Reset => self.outages[process].reset(request),
             Command::Renew => ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now))),
             Command::Release => ledger.edit_caps(request, |cap| cap.release(request.hold)),
             _ => {}
@@ -189,7 +201,7 @@ impl Oracle {
                 self.outages[process].lock(request.id, now + *span);
             }
             Command::Reset if has_failed => {
-                self.outages[process].ledger.reset(request);
+                self.outages[process].reset(request);
                 self.knowledge.lift(process, request, self.jobs.len());
             }
             _ => {}
@@ -212,9 +224,17 @@ impl Oracle {
     /// Charges an admission to the local count. True if it had room there.
     fn count_locally(&mut self, answer: &Answer) -> bool {
         let (record, now) = (&mut self.records[answer.ticket], self.now.millis());
-        let (request, outages) =
+        let (mut request, outages) =
             (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);
-        let fits = outages.fits(&request, now);
+        let (resets, did_fit) = outages.at_try.remove(&(answer.ticket as u64)).unwrap_or((u64::MAX, false));
+        // While a waiter's admission is held, a reset may wipe its charge, and other holds may be confirmed.
+        let is_wiped =
+            |counter: &Counter| outages.last_resets.get(counter).is_some_and(|last| *last > resets);
+        let wiped: Vec<_> = Counter::all(&request).filter(is_wiped).collect();
+        if let Command::Acquire(claims, _) = &mut request.command {
+            wiped.iter().for_each(|counter| claims[counter.place].cost = 0);
+        }
+        let fits = outages.fits(&request, now) || did_fit && answer.hold != 0;
         if let Command::Acquire(claims, _) = &request.command {
             record.ends = outages.ledger.charge(&request, claims, now);
         }

@@ -95,8 +95,9 @@ impl Shares {
 }
 
 impl Oracle {
-    pub(super) fn require_no_share_held(&self) {
+    pub(super) fn require_no_share_held(&mut self) {
         for (key, accounts) in &self.shares.accounts {
+            self.focus = *key;
             for ((process, _), account) in accounts {
                 let is_settled = account.held == 0 || account.is_void || self.processes[*process].is_dead;
                 require!(12, is_settled, "process {process} keeps {account:?} of {key:x}");
@@ -147,6 +148,8 @@ impl Oracle {
             let account = self.shares.account(job.request.id, job.process, window_ends(&job.request, run.at));
             (account.held, account.asked_at) =
                 (account.held + run.units, job.submitted_at.max(account.asked_at));
+            // A refund from before another process's reset may have taken the count below what is held.
+            account.is_void |= run.meters.iter().any(|meter| meter.used(run.at) < account.held);
         }
     }
 
