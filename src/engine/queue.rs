@@ -5,7 +5,7 @@
 use super::context::{Source, Verdict, paced};
 use super::refusals::TRUSTED_FOR;
 use super::turns;
-use crate::algorithm::{Meter, Terms};
+use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
 use crate::decision::{ADVISED_WAIT, Cause, Reading};
@@ -53,7 +53,12 @@ impl Outcome {
     pub fn reading_for(&self, request: &Request, now: Micros) -> Option<Reading> {
         let (mut reading, age) = (self.reading.clone(), now.saturating_sub(self.received));
         reading.advance(request.policy(), reading.at + age.millis());
-        let is_exact = |(usage, terms)| reading.exact_wait(usage, terms).is_some();
+        // A log's summary still looks full when its wait is over.
+        let is_exact = |(usage, terms): (&Usage, Terms)| {
+            reading
+                .exact_wait(usage, terms)
+                .is_some_and(|wait| wait > Millis::ZERO || usage.fits(terms, reading.at))
+        };
         let is_own = self.request.parts == request.parts
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
         // A remembered refusal was old already when it came.
