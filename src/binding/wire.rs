@@ -176,7 +176,7 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn times(&self) -> (Option<Millis>, Option<Micros>) {
         let clock = self.ask[Ask::Clock as usize];
-        ((clock >= 0.0).then(|| Millis(clock as u64)), micros(self.ask[Ask::Timers as usize]))
+        ((clock >= 0.0).then_some(Millis(clock as u64)), micros(self.ask[Ask::Timers as usize]))
     }
 
     pub fn number(&self) -> u64 {

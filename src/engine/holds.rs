@@ -154,9 +154,8 @@ impl Holds {
     /// Stops renewing the handle's holds, and tries its releases a last time.
     pub fn close(&mut self, handle: u32, cx: &mut Context) {
         let is_own = |hold: &Hold| hold.request.limiter.handle == handle;
-        self.live
-            .extract_if(.., |_, hold| is_own(hold))
-            .for_each(|(_, hold)| hold.set_timer(Micros::MAX, cx));
+        self.live.values_mut().filter(|hold| is_own(hold)).for_each(|hold| hold.set_timer(Micros::MAX, cx));
+        self.live.retain(|_, hold| !is_own(hold));
         for hold in self.released.values_mut().filter(|hold| is_own(hold)) {
             hold.lapses = Micros::ZERO;
             hold.send(cx);

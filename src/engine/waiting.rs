@@ -118,8 +118,8 @@ impl Record {
         } else if let Some(Try { number, .. }) = line.tries.remove(place) {
             self.take_outcome(number, Rc::new(outcome), cx);
         }
-        while let Some(Try { number, admission: Some(outcome), .. }) =
-            self.line().tries.pop_front_if(|each| each.admission.is_some())
+        while let Some(outcome) = self.line().tries.front_mut().and_then(|first| first.admission.take())
+            && let Some(Try { number, .. }) = self.line().tries.pop_front()
         {
             self.take_outcome(number, Rc::new(outcome), cx);
         }

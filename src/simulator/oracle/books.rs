@@ -19,7 +19,6 @@ use crate::decision::Reading;
 use crate::engine::Source;
 use crate::key::Id;
 use crate::policy::Claim;
-
 use std::collections::{BTreeMap, HashMap};
 
 #[derive(Default)]

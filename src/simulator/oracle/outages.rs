@@ -68,7 +68,7 @@ impl Outages {
     }
 
     pub fn note_backlog(&mut self, change: isize, now: Micros) {
-        self.pending = self.pending.strict_add_signed(change);
+        self.pending = self.pending.checked_add_signed(change).unwrap();
         if self.pending >= BACKLOG {
             self.backlog_at = now;
         }
