@@ -187,6 +187,8 @@ impl Oracle {
         self.focus = request.id;
         // A release waits for its hold's renewal, if that is in flight.
         let patience = match kind {
+            // An earlier waiter's try may go twice, and this one's answer waits for it.
+            Kind::Wait(timeout) if request.limiter.leases => timeout.saturating_add(SLOP + self.timeout),
             Kind::Wait(timeout) => timeout.saturating_add(SLOP),
             _ if request.command == Command::Release => self.timeout,
             _ => Micros::ZERO,

@@ -227,9 +227,11 @@ impl Oracle {
         let (mut request, outages) =
             (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);
         let (resets, did_fit) = outages.at_try.remove(&(answer.ticket as u64)).unwrap_or((u64::MAX, false));
-        // While a waiter's admission is held, a reset may wipe its charge, and other holds may be confirmed.
-        let is_wiped =
-            |counter: &Counter| outages.last_resets.get(counter).is_some_and(|last| *last > resets);
+        // While a waiter's admission is held, a reset or a window's end may wipe its charge, and other holds may be confirmed.
+        let is_wiped = |counter: &Counter| {
+            outages.last_resets.get(counter).is_some_and(|last| *last > resets)
+                || resets != u64::MAX && answer.tiers[counter.place].ends <= now
+        };
         let wiped: Vec<_> = Counter::all(&request).filter(is_wiped).collect();
         if let Command::Acquire(claims, _) = &mut request.command {
             wiped.iter().for_each(|counter| claims[counter.place].cost = 0);

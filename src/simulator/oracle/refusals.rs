@@ -176,8 +176,10 @@ impl Oracle {
     /// Redis has lost holds, and this process's own fill a cap.
     fn has_filled_a_cap(&self, answer: &Answer) -> bool {
         let Record { process, request, .. } = &self.records[answer.ticket];
-        let is_full =
-            |cap: Counter| self.holds.count(*process, cap) >= request.command.claims()[cap.place].max;
+        let is_full = |cap: Counter| {
+            let own = self.holds.count(*process, cap) + self.kept_back(*process, request.id, cap.place);
+            own >= request.command.claims()[cap.place].max
+        };
         matches!(answer.cause, Some(Cause::Slot(_))) && caps(request).any(is_full)
     }
 
