@@ -25,7 +25,7 @@ impl Provisional {
 
 impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
         let may_be_refunded = !self.provisional.is_empty() || self.has_share();
         if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
@@ -150,7 +150,7 @@ impl Record {
     }
 
     /// Answers a caller. If its refusal should have started a lock and has not, another check is sent to start it.
-    #[inline]
+    #[inline(always)]
     pub fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         self.provisional.admitted +=
             u32::from(request.locking == Locking::Provisional && verdict.refusal.is_none());

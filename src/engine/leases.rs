@@ -98,7 +98,7 @@ pub struct Lease {
 
 impl Lease {
     /// Admits the check from the share, if that covers it, and asks for more before it runs out.
-    #[inline]
+    #[inline(always)]
     pub fn spend(&mut self, request: &Request, cx: &mut Context) -> Option<&Reading> {
         let (claims, now) = (request.command.claims(), cx.now.store);
         if !request.limiter.leases

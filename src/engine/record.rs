@@ -97,11 +97,13 @@ pub struct Records {
     /// An id is already a keyed hash, so it is its own hash here.
     in_use: HashTable<(Id, Box<Record>)>,
     idle: Table<Option<Box<Record>>>,
+    /// Lent to each key that has no record, since most leave it blank.
+    blank: Option<Box<Record>>,
 }
 
 impl Records {
     pub fn new() -> Self {
-        Self { in_use: HashTable::new(), idle: Table::new(MOST_IDLE) }
+        Self { in_use: HashTable::new(), idle: Table::new(MOST_IDLE), blank: None }
     }
 
     #[inline]
@@ -126,9 +128,13 @@ impl Records {
         }) {
             Ok(done) => done,
             Err(work) => {
-                let mut blank = Record::default();
-                let result = work(&mut blank);
-                (result, (blank.is_in_use() || blank.remembered.expires() > now).then(|| Box::new(blank)))
+                let mut record = self.blank.take().unwrap_or_default();
+                let result = work(&mut record);
+                if !record.is_in_use() && record.remembered.expires() == Millis::ZERO {
+                    self.blank = Some(record);
+                    return result;
+                }
+                (result, Some(record))
             }
         };
         if let Some(record) = moved {
