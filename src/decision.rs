@@ -51,8 +51,8 @@ pub struct Reading {
     pub usage: PerTier<Usage>,
     /// Set in a refusal if another process may hold a share.
     pub has_shares: bool,
-    /// One for each tier, in the reply to a check that takes turns.
-    pub places: Option<Box<[Place]>>,
+    /// One for each tier, in the reply to a check that takes turns. A thin pointer keeps a reply small enough to be moved inline.
+    pub places: Option<Box<PerTier<Place>>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,8 +78,19 @@ impl Reading {
         Self { at, locked_until: Millis::ZERO, usage, has_shares: false, places: None }
     }
 
+    pub fn places(&self) -> &[Place] {
+        self.places.as_ref().map_or(&[], |places| places)
+    }
+
+    /// An admitted check was not kept from anything.
+    #[inline]
+    pub fn admit(&mut self) {
+        self.has_shares = false;
+        self.places.iter_mut().flat_map(|places| places.iter_mut()).for_each(|place| place.is_kept = false);
+    }
+
     pub fn place(&self, tier: usize) -> Place {
-        self.places.as_ref().map(|places| places[tier]).unwrap_or_default()
+        self.places().get(tier).copied().unwrap_or_default()
     }
 
     /// What refuses these claims, if anything. A lock comes first, then a part's tier, then the whole key's.
@@ -94,7 +105,7 @@ impl Reading {
             Some(tier) if policy.tiers[tier].is_concurrent() => Some(Cause::Slot(tier)),
             Some(_) if self.has_shares => Some(Cause::Shares),
             Some(tier) => Some(Cause::Rate(tier)),
-            None => self.places.as_ref()?.iter().position(|place| place.is_kept).map(Cause::Turn),
+            None => self.places().iter().position(|place| place.is_kept).map(Cause::Turn),
         }
     }
 

@@ -99,13 +99,13 @@ export class Queue {
       // The clock is the user's function, which may itself use the wire.
       const clock = this.clock === undefined ? NO_TIME : this.clock();
       const time = request.op === Acquire && !request.target.hasHolds ? NO_TIME : this.timer.now();
-      const ticket =
-        this.#freeTickets.length > 0 ? (this.#freeTickets.at(-1) as number) : this.#waiting.length;
+      const free = this.#freeTickets;
+      const ticket = free.length > 0 ? (free[free.length - 1] as number) : this.#waiting.length;
       wire.write(ticket, request);
       wire.swap(this.#cross, clock, time);
       const { flags } = wire;
       if (wire.hasAnswer && wire.ticket === ticket) answer = wire.read(request);
-      else this.#waiting[this.#freeTickets.pop() ?? ticket] = request;
+      else this.#waiting[free.pop() ?? ticket] = request;
       if (this.#hasNews(flags)) this.#takeNews(clock, time);
       answer ??= this.#promise(ticket, request);
       if (flags & HasUnsent) this.#batch();
@@ -248,8 +248,9 @@ export class Queue {
         while (wire.hasAnswer) {
           const { ticket } = wire;
           const request = this.#waiting[ticket] as Request;
-          answers.push(wire.read(request));
-          settlers.push(this.#takeSettler(ticket, request, answers.at(-1) as Answer));
+          const answer = wire.read(request);
+          answers.push(answer);
+          settlers.push(this.#takeSettler(ticket, request, answer));
         }
         if ((wire.flags & MoreAnswers) === 0) break;
         writeExchange();

@@ -162,7 +162,7 @@ impl Remembered {
         let is_last_admitted = || {
             !reading.admits(request.policy(), request.command.claims())
                 && !request.limiter.leases
-                && reading.places.iter().flatten().all(|place| place.others == 0)
+                && reading.places().iter().all(|place| place.others == 0)
         };
         if !allowed || request.sender == Sender::Line && is_last_admitted() {
             return self.remember(request, reading, at);

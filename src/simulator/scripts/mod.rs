@@ -71,9 +71,9 @@ impl Scripts {
             };
             match &mut reply {
                 Reply::Acquire { admitted: yes, reading } | Reply::Peek { fits: yes, reading } => {
-                    reading.has_shares = has_shares && !*yes;
-                    reading.places = turns.as_ref().map(|(_, places)| places.clone());
-                    reading.places.iter_mut().flatten().for_each(|place| place.is_kept &= !*yes);
+                    reading.has_shares = has_shares;
+                    reading.places = turns.as_ref().map(|(_, places)| Box::new(places[..].into()));
+                    yes.then(|| reading.admit());
                 }
                 Reply::Share { units: 1.., .. } => {
                     let holder = if has_shares { SEVERAL } else { request.process };

@@ -382,7 +382,7 @@ fn reading(
                 quiet_for: Millis(quiet_for?),
             })
         };
-        reading.places = Some(claims.iter().map(place).collect::<Option<_>>()?);
+        reading.places = Some(Box::new(claims.iter().map(place).collect::<Option<_>>()?));
     }
     Some(reading)
 }
@@ -392,8 +392,8 @@ fn reading(
 fn unmerge(claims: &[Claim], mut reading: Reading, place: usize, granted: usize) -> Reply {
     let admitted = place < granted;
     if admitted {
-        (reading.locked_until, reading.has_shares) = (Millis::ZERO, false);
-        reading.places.iter_mut().flatten().for_each(|place| place.is_kept = false);
+        reading.locked_until = Millis::ZERO;
+        reading.admit();
         let later = (granted - place - 1) as u64;
         for (usage, claim) in reading.usage.iter_mut().zip(claims).filter(|_| later > 0) {
             usage.uncharge(later * claim.cost);

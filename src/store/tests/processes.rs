@@ -99,8 +99,7 @@ fn the_model_gives_turns_as_the_script_does() {
             }
         };
         let readings = compare(&lua, &limiter(policy.clone(), OnStoreError::Local), draw);
-        let kept =
-            readings.iter().flat_map(|reading| reading.places.iter().flatten()).filter(|place| place.is_kept);
+        let kept = readings.iter().flat_map(|reading| reading.places()).filter(|place| place.is_kept);
         assert!(kept.count() > 5, "{label} hardly kept room for anyone");
     }
 }
