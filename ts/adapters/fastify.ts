@@ -1,6 +1,7 @@
 import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface } from "fastify";
-import { believesAnyChain, header, onHangUp, send, watch } from "../http/incoming.js";
+import { nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { watchReply } from "../http/outgoing.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "fastify" {
@@ -22,12 +23,7 @@ export type RateLimitConfig<Req extends AnyRequest = FastifyRequest> = RateLimit
 >;
 
 const fastify: Framework<AnyRequest, AnyReply> = {
-  peer: (req) => req.socket?.remoteAddress,
-  hungUp: (req) => req.socket?.destroyed,
-  ip: (req) => req.ip,
-  trustsAll: (req) => believesAnyChain(req, (raw) => ({ ...raw, raw })),
-  header,
-  onHangUp: (req, leave) => onHangUp(req.raw, leave),
+  ...nodeHost,
   get: (reply, name) => reply.getHeader(name),
   set: (reply, name, value) => reply.header(name, value),
 };
@@ -53,7 +49,8 @@ export function rateLimit<Req extends AnyRequest = FastifyRequest>(
     mount.writeHeaders(reply, verdict);
     if (verdict.refusal) return void refuse(req, reply, verdict).catch(done);
     if (verdict.decision) req.rateLimit = verdict.decision;
-    watch(reply.raw, reply as FastifyReply, mount.ending(req, verdict));
+    const ending = mount.ending(req, verdict);
+    if (ending) watchReply(reply as FastifyReply, ending);
     done();
   }
   return (req, reply, done) => {

@@ -1,7 +1,10 @@
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
-import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo, watch } from "../http/web.js";
+import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo } from "../http/web.js";
+import { watch } from "../http/web-ending.js";
 import { Given } from "../options/read.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+
+export { type ClientIpOptions, clientIp } from "../http/client-ip.js";
 
 declare global {
   interface Request {

@@ -1,6 +1,7 @@
 import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
-import { hasHungUp, isResponse, onHangUp, peerOf, watch } from "../http/web.js";
+import { hasHungUp, isResponse, onHangUp, peerOf } from "../http/web.js";
+import { watch } from "../http/web-ending.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
@@ -52,7 +53,12 @@ export function rateLimit<E extends Env = Env>(
     if (decision) c.set("rateLimit", decision);
     const ending = mount.ending(c, verdict);
     const watched = await (ending ? watch(c.req.raw, c.env, ending, () => next().then(() => c.res)) : next());
-    if (ending && watched && watched !== c.res) c.res = watched;
-    mount.writeHeaders(c, verdict);
+    try {
+      if (ending && watched && watched !== c.res) c.res = watched;
+      mount.writeHeaders(c, verdict);
+    } catch (error) {
+      // An outer middleware, such as `timeout()`, may have answered already.
+      if (!c.res.bodyUsed && !c.res.body?.locked) throw error;
+    }
   };
 }

@@ -1,6 +1,8 @@
 import type { Middleware, ParameterizedContext } from "koa";
-import { header, isGone, onHangUp, watch } from "../http/incoming.js";
-import { type Ending, type Framework, Mount } from "../http/mount.js";
+import { header, onHangUp } from "../http/incoming.js";
+import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { ResponseWatch } from "../http/outgoing.js";
+import { LIMIT_HEADERS, type Refusal } from "../http/response.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
 declare module "koa" {
@@ -31,17 +33,32 @@ const koa: Framework<Context, Context> = {
   set: (ctx, name, value) => ctx.set(name, value),
 };
 
-/** The body is a Node stream, a web stream or a `Response`. */
-function streams(ctx: Context): boolean {
-  const { pipe, getReader, clone } = Object(ctx.body);
-  return [pipe, getReader, clone].some((method) => typeof method === "function");
+/** Koa's error handler removes every header, and restores those of the error. It is left as it was: it may be shared. */
+function keepHeaders(ctx: Context, names: readonly string[]): void {
+  const { onerror } = ctx;
+  const set = names.filter((name) => ctx.res.hasHeader(name));
+  const ours = Object.fromEntries(set.map((name) => [name, ctx.res.getHeader(name)]));
+  ctx.onerror = (error: Error & { headers?: object }) => {
+    const own = Object.getOwnPropertyDescriptor(Object(error), "headers");
+    Reflect.set(Object(error), "headers", { ...ours, ...error?.headers });
+    try {
+      onerror.call(ctx, error);
+    } finally {
+      if (own) Reflect.defineProperty(error, "headers", own);
+      else Reflect.deleteProperty(Object(error), "headers");
+    }
+  };
 }
 
-/** Not every version of Koa ends the response of a client that has left. */
-function endWithClient(ctx: Context, ending: Ending<Context["response"]>): void {
-  if (ctx.respond === false || streams(ctx)) return;
-  if (isGone(ctx.res)) ending.handlerEnded();
-  else ctx.res.once("close", () => ending.handlerEnded());
+async function refuse(ctx: Context, refusal: Refusal, handle: Verdict["handle"]): Promise<void> {
+  if (ctx.headerSent) return void ctx.res.end();
+  ctx.status = refusal.status;
+  ctx.set(handle ? { "Retry-After": String(refusal.headers["Retry-After"]) } : refusal.headers);
+  if (!handle) return void Object.assign(ctx, { body: refusal.body });
+  await handle(ctx).catch((error) => {
+    keepHeaders(ctx, ["Retry-After", ...LIMIT_HEADERS]);
+    throw error;
+  });
 }
 
 /** A Koa middleware. Its functions get the context as the request. */
@@ -57,16 +74,19 @@ export function rateLimit<Ctx extends Context = Context>(
     const verdict = judged instanceof Promise ? await judged : judged;
     const { refusal, handle, decision } = verdict;
     mount.writeHeaders(ctx, verdict);
-    if (!refusal) {
-      if (decision) ctx.state.rateLimit = decision;
-      const ending = mount.ending(ctx, verdict);
-      watch(ctx.res, ctx.response, ending, () => streams(ctx));
-      return ending?.outlivesResponse ? next().finally(() => endWithClient(ctx, ending)) : next();
+    if (refusal) return refuse(ctx, refusal, handle);
+    if (decision) ctx.state.rateLimit = decision;
+    const ending = mount.ending(ctx, verdict);
+    const watch = ending && new ResponseWatch(ctx.res, ctx.response, ending, "running");
+    try {
+      return await next();
+    } catch (error) {
+      keepHeaders(ctx, LIMIT_HEADERS);
+      // Koa neither ends such a response nor closes it.
+      if (ctx.headerSent || !ctx.writable) ending?.freeSlot();
+      throw error;
+    } finally {
+      watch?.handlerReturned(ctx.respond === false ? "hidden" : "returned");
     }
-    if (ctx.headerSent) return void ctx.res.end();
-    ctx.status = refusal.status;
-    ctx.set(handle ? { "Retry-After": String(refusal.headers["Retry-After"]) } : refusal.headers);
-    if (handle) await handle(ctx);
-    else ctx.body = refusal.body;
   };
 }

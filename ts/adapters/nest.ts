@@ -1,122 +1,110 @@
-// A storage for @nestjs/throttler. Nest's own guard picks the key and the limit, and answers the request.
-import { Counter } from "../counter.js";
-import { shown, warnOnce } from "../errors.js";
-import { seconds } from "../http/response.js";
-import {
-  describePolicy,
-  LIMIT_OPTIONS,
-  type Limit,
-  readLimit,
-  readMax,
-  readName,
-  SPANS,
-  type TierPolicy,
-} from "../options/limit.js";
-import { argument, duration, fields, Given } from "../options/read.js";
-import { Form } from "../request.js";
-import type { Algorithm, Decision, LimitOptions } from "../types.js";
+import { RateLimitError, shown } from "../errors.js";
+import { type AnyResponse, type NodeRequest, nodeHost } from "../http/incoming.js";
+import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { ResponseWatch, watchReply } from "../http/outgoing.js";
+import type { Refusal } from "../http/response.js";
+import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
-export interface ThrottlerStorageOptions extends Pick<LimitOptions, "store" | "onStoreError"> {
-  /** Default `"fixed-window"`. Nest's own storage counts as `"sliding-log"` does. */
-  algorithm?: Algorithm | undefined;
+export {
+  type ThrottlerStorage,
+  type ThrottlerStorageOptions,
+  type ThrottlerStorageRecord,
+  throttlerStorage,
+} from "./nest-storage.js";
+
+// biome-ignore lint/suspicious/noExplicitAny: Nest types its platform's request and response so too.
+type OfPlatform = any;
+
+/** It may throw an exception, return a body, or answer by itself. */
+type Handler<Req, Res> = (req: Req, res: Res, decision: Decision) => unknown;
+
+export type RateLimitConfig<Req = OfPlatform, Res = OfPlatform> = RateLimitOptions<
+  Req,
+  HttpOutcome<Res>,
+  Handler<Req, Res>
+>;
+
+/** For `@UseGuards`, `app.useGlobalGuards`, or the `useValue` of `APP_GUARD`. */
+export interface RateLimitGuard {
+  canActivate(context: {
+    getType(): string;
+    switchToHttp(): { getRequest(): OfPlatform; getResponse(): OfPlatform };
+  }): Promise<boolean>;
 }
 
-/** What Nest's guard reads. Its times are in seconds. */
-export interface ThrottlerStorageRecord {
-  totalHits: number;
-  timeToExpire: number;
-  isBlocked: boolean;
-  timeToBlockExpire: number;
+type Request = NodeRequest & { rateLimit?: Decision };
+
+/** Express's response, or Fastify's reply. */
+interface Response {
+  raw?: AnyResponse;
+  statusCode: number;
+  getHeader(name: string): unknown;
+  header(name: string, value: string): unknown;
 }
 
-/** For the `storage` option of `ThrottlerModule`. `ttl` and `blockDuration` are in milliseconds. */
-export interface ThrottlerStorage {
-  increment(
-    key: string,
-    ttl: number,
-    limit: number,
-    blockDuration: number,
-    throttlerName: string,
-  ): Promise<ThrottlerStorageRecord>;
-}
+type HttpExceptionClass = new (body: unknown, status: number) => Error;
 
-const OPTIONS = ["store", "algorithm", "onStoreError"] as const;
-const HINTS = {
-  ttl: "ttl in ThrottlerModule's throttlers",
-  window: "ttl in ThrottlerModule's throttlers",
-  limit: "limit in ThrottlerModule's throttlers",
-  max: "limit in ThrottlerModule's throttlers",
-  lockout: "blockDuration in ThrottlerModule's throttlers",
+const nest: Framework<Request, Response> = {
+  ...nodeHost,
+  get: (res, name) => res.getHeader(name),
+  set: (res, name, value) => res.header(name, value),
 };
 
-/** Far more mixes of name, `ttl` and `blockDuration` than an app writes down. Only a function gives more. */
-const MOST_COUNTERS = 256;
+const rawOf = (res: Response): AnyResponse => res.raw ?? (res as unknown as AnyResponse);
 
-function readSpan(name: string, ms: number): number {
-  return duration(argument(`The throttler's ${name}`, `${Math.ceil(ms)}ms`), ...SPANS);
+/** Nest's filter sends an object as it is, and wraps a string in one. */
+function bodyOf({ headers, body }: Refusal): unknown {
+  return headers["Content-Type"] === "application/json" ? JSON.parse(body) : body;
 }
 
-/** All that the storage's counters share. Its window is a stand-in, since Nest gives one with each check. */
-function readOptions(value: unknown): Limit {
-  const example = "{ store: redisStore(url) }";
-  const own = fields(new Given("", value ?? {}), { names: OPTIONS, example, hints: HINTS });
-  const rest = fields(new Given("", { window: "1m" }), { names: LIMIT_OPTIONS, example });
-  return readLimit({ ...rest, ...own }, () => 0).limit;
-}
+/** A guard for Nest, on Express or Fastify. Put it after your own, so that its functions can read `req.user`. */
+export function rateLimit<Req = OfPlatform, Res = OfPlatform>(
+  config:
+    | RateLimitConfig<Req, Res>
+    | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>
+    | CappedOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
+): RateLimitGuard {
+  // Filters know an exception by this very class. It is loaded here, since the storage needs no Nest.
+  const { HttpException }: { HttpException: HttpExceptionClass } = require("@nestjs/common");
+  const mount = new Mount<Request, Response>(config, nest);
 
-function toRecord(decision: Decision, limit: number, ttl: number): ThrottlerStorageRecord {
-  const { allowed, remaining, resetMs, retryAfterMs } = decision;
-  return {
-    // The guard sends `limit - totalHits` as what is left. Nest's own storage counts the hit that went over.
-    totalHits: allowed ? limit - remaining : limit + 1,
-    timeToExpire: seconds(resetMs),
-    isBlocked: !allowed,
-    // With a limit of 0 no wait is long enough, but `Retry-After` must be a number.
-    timeToBlockExpire: seconds(Number.isFinite(retryAfterMs) ? retryAfterMs : ttl),
-  };
-}
-
-/** Counts for `@nestjs/throttler` 6: `ThrottlerModule.forRoot({ throttlers, storage: throttlerStorage() })`. */
-export function throttlerStorage(options?: ThrottlerStorageOptions): ThrottlerStorage {
-  const shared = readOptions(options);
-  const tier = shared.policy.tiers[0] as TierPolicy;
-  const counters = new Map<string, Counter>();
-
-  function counterFor(throttler: string, ttl: number, blockDuration: number): Counter {
-    const id = `${ttl} ${blockDuration} ${throttler}`;
-    const known = counters.get(id);
-    if (known) return known;
-    const policy = describePolicy({
-      tiers: [{ ...tier, window: readSpan("ttl", ttl) }],
-      lockout: blockDuration <= 0 ? undefined : readSpan("blockDuration", blockDuration),
-    });
-    const text = readName(argument("The throttler's name", `nest-${throttler}`));
-    // Not `Counter.named`, which warns of a second policy: `@Throttle` gives one name many.
-    const counter = new Counter({ ...shared, ...policy }, { text, derived: false });
-    if (counters.size >= MOST_COUNTERS) {
-      const message =
-        `The throttler ${shown(throttler)} has a ttl or a blockDuration that keeps changing. Each value ` +
-        "counts apart, so it may limit nobody. Let those functions choose among a few fixed values.";
-      warnOnce("WARN_RATE_LIMIT_MANY_LIMITERS", message, "nest");
-      // The counts are in the store, so a counter that is made again carries on.
-      counters.delete(counters.keys().next().value as string);
+  async function refuse(
+    req: Request,
+    res: Response,
+    refusal: Refusal,
+    handle: Verdict["handle"],
+  ): Promise<never> {
+    const wait = refusal.headers["Retry-After"];
+    if (!rawOf(res).headersSent) {
+      res.statusCode = refusal.status;
+      if (wait) res.header("Retry-After", wait);
     }
-    counters.set(id, counter);
-    return counter;
+    const own = await handle?.(req, res);
+    // Whatever else a guard does has Nest answer a second time.
+    if (handle && rawOf(res).headersSent) return new Promise(() => {});
+    throw new HttpException(
+      own === undefined || own === res ? bodyOf(refusal) : own,
+      handle ? res.statusCode : refusal.status,
+    );
   }
 
   return {
-    async increment(key, ttl, limit, blockDuration, throttlerName) {
-      if (limit === Number.POSITIVE_INFINITY) {
-        return { totalHits: 0, timeToExpire: 0, isBlocked: false, timeToBlockExpire: 0 };
+    async canActivate(context) {
+      if (context.getType() !== "http") {
+        const message = `This guard is for HTTP routes, and was used for ${shown(context.getType())}. Use createLimiter there.`;
+        throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
       }
-      const max = readMax(argument("The throttler's limit", Math.floor(limit)), tier);
-      const counter = counterFor(throttlerName, ttl, blockDuration);
-      return toRecord(
-        await counter.consume({ form: Form.text, key: String(key), cost: 1, max: [max] }),
-        max,
-        ttl,
-      );
+      const req: Request = context.switchToHttp().getRequest();
+      const res: Response = context.switchToHttp().getResponse();
+      const judged = mount.judge(req);
+      const verdict = judged instanceof Promise ? await judged : judged;
+      if (!rawOf(res).headersSent) mount.writeHeaders(res, verdict);
+      if (verdict.refusal) return refuse(req, res, verdict.refusal, verdict.handle);
+      if (verdict.decision) req.rateLimit = verdict.decision;
+      const ending = mount.ending(req, verdict);
+      if (ending && res.raw) watchReply<Response>(res as Required<Response>, ending);
+      else if (ending) new ResponseWatch(rawOf(res), res, ending);
+      return true;
     },
   };
 }

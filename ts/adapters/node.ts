@@ -1,15 +1,8 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { reasonOf, warnOnce } from "../errors.js";
-import {
-  type AnyRequest,
-  type AnyResponse,
-  believesAnyChain,
-  header,
-  onHangUp,
-  send,
-  watch,
-} from "../http/incoming.js";
+import { type AnyRequest, type AnyResponse, nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
+import { ResponseWatch } from "../http/outgoing.js";
 import { internalError } from "../http/response.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
@@ -36,13 +29,8 @@ export type RateLimitConfig<
 
 const DONE = Promise.resolve();
 
-const node: Framework<AnyRequest & { ip?: string | undefined }, AnyResponse> = {
-  peer: (req) => req.socket?.remoteAddress,
-  hungUp: (req) => req.socket?.destroyed,
-  ip: (req) => req.ip,
-  trustsAll: (req) => believesAnyChain(req, (message) => message),
-  header,
-  onHangUp,
+const node: Framework<AnyRequest, AnyResponse> = {
+  ...nodeHost,
   get: (res, name) => res.getHeader(name),
   set: (res, name, value) => res.setHeader(name, value),
 };
@@ -88,7 +76,8 @@ export function rateLimit<Req extends AnyRequest = IncomingMessage, Res extends 
     if (!res.headersSent) mount.writeHeaders(res, verdict);
     if (verdict.refusal) return refuse(req, res, next, verdict);
     if (verdict.decision) req.rateLimit = verdict.decision;
-    watch(res, res, mount.ending(req, verdict));
+    const ending = mount.ending(req, verdict);
+    if (ending) new ResponseWatch(res, res, ending);
     next();
   }
   return (req, res, next) => {

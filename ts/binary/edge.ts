@@ -13,6 +13,7 @@ function unsupported(): never {
 
 // These throw when called and not on import, as a file that both runtimes load may use them in only one.
 export {
+  unsupported as clientIp,
   unsupported as createLimiter,
   unsupported as memoryStore,
   unsupported as rateLimit,

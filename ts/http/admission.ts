@@ -1,5 +1,5 @@
 // What follows an admitted request: a refund, a correction, and the release of its hold. Each happens once.
-import { clearTimeout, setTimeout } from "node:timers";
+import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { Counter } from "../counter.js";
 import { isThenable } from "../maybe.js";
 import { native } from "../native.js";
@@ -44,10 +44,21 @@ export class Admission<Req, Outcome> {
     this.#hasEnded = true;
     clearTimeout(this.#timer);
     if (this.#answer && this.options.settle) this.#correct(this.#answer.outcome, this.#answer.reachedClient);
+    this.freeSlot();
+  }
+
+  /** The work has stopped, as far as anyone can see. `settle` still waits for the handler's end. */
+  freeSlot(): void {
     void Counter.release(this.decision);
   }
 
-  /** The work goes on, so this frees nothing. A handler that never ends is given up after `ttl`. */
+  /** `settle` runs in the next turn, so that it sees what the body's producer does when it is cancelled. */
+  bodyCancelled(): void {
+    this.freeSlot();
+    setImmediate(() => this.handlerEnded());
+  }
+
+  /** The work may go on, so this frees nothing. A handler that never ends is given up after `ttl`. */
   clientLeft(): void {
     if (this.outlivesResponse && !this.#hasEnded)
       this.#timer ??= setTimeout(() => this.handlerEnded(), this.#ttl).unref();

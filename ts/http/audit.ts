@@ -22,6 +22,10 @@ const ADDRESS_HEADERS = [
 
 const PRIVATE = new native.Ranges([...NAMED_RANGES.values()].flat());
 
+export function exactAddress(address: string): string {
+  return native.cleanAddress(address) ?? NO_ADDRESS;
+}
+
 export function warnIfNoAddress(address: string): void {
   if (native.cleanAddress(address) !== null) return;
   warnOnce(

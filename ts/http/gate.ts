@@ -10,7 +10,7 @@ import { Sampler } from "../sampler.js";
 import type { Decision } from "../types.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
-import { audit, NO_ADDRESS } from "./audit.js";
+import { audit, exactAddress, NO_ADDRESS } from "./audit.js";
 import { guarded } from "./hooks.js";
 
 /** What a framework knows of its own requests. */
@@ -175,8 +175,4 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     this.#audit(req, address);
     return { form: Form.address, key: address, cost: amounts.cost, max: amounts.max, parts: amounts.parts };
   }
-}
-
-function exactAddress(address: string): string {
-  return native.cleanAddress(address) ?? NO_ADDRESS;
 }

@@ -31,11 +31,12 @@ export interface Verdict {
 /** What an adapter tells of an admitted request. */
 export type Ending<Response> = Pick<
   Admission<unknown, HttpOutcome<Response>>,
-  "outlivesResponse" | "answered" | "handlerEnded" | "clientLeft"
+  "outlivesResponse" | "answered" | "handlerEnded" | "freeSlot" | "bodyCancelled" | "clientLeft"
 >;
 
 /** What nginx logs for a client that left before the head of the response. */
 const CLIENT_LEFT = 499;
+export const SWITCHING_PROTOCOLS = 101;
 
 export function tellStatus<Response>(
   ending: Ending<Response>,

@@ -82,6 +82,15 @@ export interface HeaderAccess<Res> {
   outermostLast?: boolean;
 }
 
+/** All that `RateLimitHeaders` may write. */
+export const LIMIT_HEADERS = [
+  "RateLimit-Policy",
+  "RateLimit",
+  "X-RateLimit-Limit",
+  "X-RateLimit-Remaining",
+  "X-RateLimit-Reset",
+];
+
 /** A structured-field string is printable ASCII. */
 function quoted(name: string): string {
   return `"${name.replace(/[^ -~]+|["\\%]/gu, encodeURIComponent)}"`;

@@ -102,7 +102,7 @@ function amount<Req, T = number>(given: Given, read: (given: Given) => T): Amoun
   return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
 }
 
-function readTrust(given: Given): Trust {
+export function readTrust(given: Given): Trust {
   const { value } = given;
   const example = 'the number of proxies in front, such as 1, or their ranges, such as ["10.0.0.0/8"]';
   const word = typeof value === "string" ? value.trim().toLowerCase() : value;
@@ -145,7 +145,7 @@ function readCost<Req>(given: Given, policy: Policy): Amount<Req, PerTier> {
   return amount(given.part("", from), read);
 }
 
-function readIpHeader(given: Given): string {
+export function readIpHeader(given: Given): string {
   const example = 'the name of a header that your proxy overwrites, such as "x-real-ip"';
   const name = text(given, example).trim().toLowerCase().replace(/:$/, "");
   return /^[\w.-]+$/.test(name) ? name : given.refuse("it is not one header's name", `Write ${example}`);
