@@ -80,7 +80,7 @@ for (const [host, framework] of Object.entries(frameworks)) {
         }
       });
 
-      test("a client that leaves a streamed body frees nothing", async (t) => {
+      test("a client that leaves a streamed body frees its slot, once the handler has ended", async (t) => {
         const site = await start(t, [{ concurrent: 2 }]);
         const during = await dial(site, "/stream");
         await once(during.socket, "data");
@@ -88,9 +88,9 @@ for (const [host, framework] of Object.entries(frameworks)) {
         const before = await dial(site, "/stream/held");
         await site.held.reached;
         await before.hangUp();
+        await site.leaves("1");
         site.held.open();
-        await until(() => site.streams.length === 2);
-        assert.equal(await site.left(), "0");
+        await site.leaves("2");
       });
 
       test("wait delays a request, and a client that hangs up leaves the line", async (t) => {

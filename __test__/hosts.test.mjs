@@ -47,27 +47,53 @@ const HOSTS = {
 const isHttp2 = (host) => /http\/?2/i.test(host);
 
 /** HTTP/2 has no upgrade, and under Node a bare fetch handler has no way to make one. */
-const hasKind = (runtime, host, kind) => kind !== "upgrade" || !(isHttp2(host) || (runtime === "node" && host === "fetch"));
+const hasKind = (runtime, host, kind) =>
+  kind !== "upgrade" || !(isHttp2(host) || (runtime === "node" && host === "fetch"));
+
+/** The cells in which a host hides what happened. docs/flow-control.md lists them. */
+function hiddenBy(runtime, host, kind) {
+  const isWeb = host === "Hono" || host === "fetch";
+  return {
+    range: isWeb && runtime === "bun" && kind === "range",
+    hangUp: isWeb && runtime !== "bun" && kind === "upgrade",
+    handlerEnd: host === "Nest on Express" && kind === "head",
+  };
+}
 
 /** `head` resolves to the response's headers, and its body if it has one. */
 function send(host, port, path, { method = "GET", headers } = {}) {
   if (isHttp2(host)) {
     const session = connect(`http://127.0.0.1:${port}`).on("error", () => {});
     const body = session.request({ ":path": path, ":method": method, ...headers }).on("error", () => {});
-    const head = new Promise((resolve) => body.on("response", (headers) => resolve({ headers: { ...headers }, body })));
+    const head = new Promise((resolve) =>
+      body.on("response", (headers) => resolve({ headers: { ...headers }, body })),
+    );
     return { head, leave: () => session.destroy() };
   }
-  const client = request({ host: "127.0.0.1", port, path, method, headers: { connection: "keep-alive", ...headers }, agent: false });
+  const client = request({
+    host: "127.0.0.1",
+    port,
+    path,
+    method,
+    headers: { connection: "keep-alive", ...headers },
+    agent: false,
+  });
   const head = new Promise((resolve) => {
-    const give = (body) => resolve({ headers: { ":status": body.statusCode, ...body.headers }, body: body.on("error", () => {}) });
-    client.on("response", give).on("upgrade", (res, socket) => give(res, socket.on("error", () => {}).destroy()));
+    const give = (body) =>
+      resolve({ headers: { ":status": body.statusCode, ...body.headers }, body: body.on("error", () => {}) });
+    client
+      .on("response", give)
+      .on("upgrade", (res, socket) => give(res, socket.on("error", () => {}).destroy()));
   });
   client.on("error", () => {}).end();
   return { head, leave: () => client.destroy() };
 }
 
 /** The headers that do not depend on a limiter, or on the time. */
-const ownHeaders = (headers) => Object.entries(headers).filter(([name]) => !/^(date|ratelimit.*)$/.test(name)).sort();
+const ownHeaders = (headers) =>
+  Object.entries(headers)
+    .filter(([name]) => !/^(date|ratelimit.*)$/.test(name))
+    .sort();
 
 async function lengthOf(body) {
   let length = 0;
@@ -77,7 +103,9 @@ async function lengthOf(body) {
 }
 
 async function startHosts(runtime) {
-  const program = start([...runtimes[runtime], "__test__/support/hosts/serve.mjs", file, ...HOSTS[runtime]], { timeout: 600_000 });
+  const program = start([...runtimes[runtime], "__test__/support/hosts/serve.mjs", file, ...HOSTS[runtime]], {
+    timeout: 600_000,
+  });
   await until(() => program.stdout.includes("\n") || "code" in program, "the hosts", 60_000);
   assert(program.stdout, program.stderr);
   return { program, ports: JSON.parse(program.stdout.split("\n")[0]) };
@@ -91,7 +119,8 @@ for (const runtime of Object.keys(HOSTS)) {
     /** Sends a request, and waits until its handler has begun. */
     async function begin(host, mode, kind) {
       const path = `/${mode}/${kind}/${freshName()}`;
-      const look = (step = "") => fetch(`http://127.0.0.1:${ports.control}${path}?${step}`).then((reply) => reply.json());
+      const look = (step = "") =>
+        fetch(`http://127.0.0.1:${ports.control}${path}?${step}`).then((reply) => reply.json());
       const client = send(host, ports[host], path, KINDS[kind]);
       await until(async () => (await look()).hasBegun, "the handler");
       const isFree = async () => (await look()).isFree;
@@ -99,7 +128,11 @@ for (const runtime of Object.keys(HOSTS)) {
       const frees = () => until(isFree, "the slot", 10_000);
       async function outcome() {
         await look("end");
-        const { counted, settled } = await until(() => look().then((cell) => cell.settled.length > 0 && cell), "settle", 10_000);
+        const { counted, settled } = await until(
+          () => look().then((cell) => cell.settled.length > 0 && cell),
+          "settle",
+          10_000,
+        );
         return { counted, settled };
       }
       return { ...client, look, isFree, frees, outcome };
@@ -117,8 +150,11 @@ for (const runtime of Object.keys(HOSTS)) {
     }
 
     for (const host of HOSTS[runtime]) {
-      for (const [kind, { status, isOpen }] of Object.entries(KINDS).filter(([kind]) => hasKind(runtime, host, kind))) {
-        const seen = { counted: [status], settled: [status] };
+      for (const [kind, { status, isOpen }] of Object.entries(KINDS).filter(([kind]) =>
+        hasKind(runtime, host, kind),
+      )) {
+        const hidden = hiddenBy(runtime, host, kind);
+        const seen = { counted: [hidden.range ? 200 : status], settled: [hidden.range ? 200 : status] };
         const isTaken = async (cell) => assert.equal(await cell.isFree(), false, "the slot is free too soon");
 
         test(`${host}: ${kind}, read whole`, { timeout: 60_000 }, async (t) => {
@@ -133,11 +169,15 @@ for (const runtime of Object.keys(HOSTS)) {
         test(`${host}: ${kind}, left before the head`, { timeout: 60_000 }, async () => {
           const cell = await begin(host, "limited", kind);
           cell.leave();
-          await until(async () => (await cell.look()).hasClientLeft, "the host to see the client leave");
+          await until(
+            async () => hidden.hangUp || (await cell.look()).hasClientLeft,
+            "the host to see the client leave",
+          );
           await isTaken(cell);
           await cell.look("head");
+          if (hidden.handlerEnd) await cell.look("end");
           await cell.frees();
-          assert.deepEqual(await cell.outcome(), { counted: [], settled: [499] });
+          assert.deepEqual(await cell.outcome(), hidden.hangUp ? seen : { counted: [], settled: [499] });
         });
 
         test(`${host}: ${kind}, left halfway`, { timeout: 60_000 }, async () => {

@@ -191,14 +191,35 @@ test("a ttl that keeps changing is warned of once, and loses no other count", as
   assert.equal((await storage.increment("k", MINUTE, 1, 0, "default")).isBlocked, true);
 });
 
-test("bad options are refused at once, and a bad throttler fails its requests", async (t) => {
+test("bad options are refused at once, and a negative limit fails its requests", async (t) => {
   stderrOf(t);
   assert.throws(() => throttlerStorage({ ttl: 1000 }), /Use ttl in ThrottlerModule/);
   assert.throws(() => throttlerStorage({ store: {} }), { option: "store" });
   assert.throws(() => throttlerStorage({ algorithm: "leaky" }), { option: "algorithm" });
   const { storage } = onClock(t);
-  await assert.rejects(storage.increment("k", 60, 1, 60, "default"), /ttl is "60ms": it is not from 100ms/);
   await assert.rejects(storage.increment("k", MINUTE, -1, 0, "default"), /limit is -1/);
+});
+
+test("a ttl that was meant as seconds is served as the shortest window, with one warning", async (t) => {
+  const [stderr, { clock, storage }] = [stderrOf(t), onClock(t)];
   const get = await serve(t, ExpressAdapter, storage, [{ ttl: 60, limit: 1 }]);
-  assert.equal((await get("plain")).status, 500);
+  assert.deepEqual(await statuses(get, "plain", 2), [200, 429]);
+  clock.now += 100;
+  assert.equal((await get("plain")).status, 200);
+  assert.deepEqual(codesIn(stderr), ["ADJUSTED"]);
+  assert.match(stderr[0], /ttl of 60, which is served as 100ms.*milliseconds/);
+});
+
+test("a ttl of years is served as the longest window", async (t) => {
+  const [stderr, { storage }] = [stderrOf(t), onClock(t)];
+  const records = await inTurn(2, () => storage.increment("k", 1e12, 1, 1e12, "years"));
+  assert.deepEqual([records[0].isBlocked, records[1].timeToBlockExpire], [false, 366 * 86_400]);
+  assert.deepEqual(codesIn(stderr), ["ADJUSTED"]);
+});
+
+test("a limit that is too large for a sliding log is counted by a sliding window, with one warning", async (t) => {
+  const [stderr, { storage }] = [stderrOf(t), onClock(t, { algorithm: "sliding-log" })];
+  const records = await together(20_001, () => storage.increment("k", MINUTE, 20_000, 0, "large"));
+  assert.equal(records.filter(({ isBlocked }) => isBlocked).length, 1);
+  assert.deepEqual(codesIn(stderr), ["ADJUSTED"]);
 });

@@ -12,11 +12,20 @@ export function nestApp(isFastify, routes, module = {}) {
     // The throttler's key holds the handler's name.
     Object.assign(Routes.prototype, { [name]: (...args) => handle(...args) });
     for (const [place, decorate] of parameters.entries()) decorate(Routes.prototype, name, place);
-    Reflect.decorate(decorators, Routes.prototype, name, Object.getOwnPropertyDescriptor(Routes.prototype, name));
+    Reflect.decorate(
+      decorators,
+      Routes.prototype,
+      name,
+      Object.getOwnPropertyDescriptor(Routes.prototype, name),
+    );
   }
   Controller()(Routes);
   class App {}
   Module({ ...module, controllers: [Routes] })(App);
   const adapter = isFastify ? new FastifyAdapter() : new ExpressAdapter();
-  return NestFactory.create(App, adapter, { logger: false, abortOnError: false, forceCloseConnections: true });
+  return NestFactory.create(App, adapter, {
+    logger: false,
+    abortOnError: false,
+    forceCloseConnections: true,
+  });
 }

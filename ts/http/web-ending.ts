@@ -50,14 +50,14 @@ class RequestWatch {
   #dropped: NodeJS.Timeout | undefined;
   readonly #stopListening: () => void;
   /** Read at once, since Bun empties a request that it has upgraded. */
-  readonly #mayUpgrade: boolean;
+  readonly #asksForSocket: boolean;
 
   constructor(
     private readonly request: Request,
     private readonly info: ServerInfo,
     private readonly ending: Ending<Response>,
   ) {
-    this.#mayUpgrade = info.upgrade !== undefined && request.headers.has("sec-websocket-key");
+    this.#asksForSocket = request.headers.has("sec-websocket-key");
     this.#hasClientLeft = hasHungUp(request, info);
     if (this.#hasClientLeft) ending.clientLeft();
     this.#stopListening = onHangUp(request, info, () => {
@@ -67,28 +67,35 @@ class RequestWatch {
     });
   }
 
-  /** It gives the response to send. A handler that gives none has failed, unless Bun has upgraded its request. */
+  /** It gives the response to send. A handler that gives none has failed, unless it has upgraded its request. */
   returned<Answer>(answer: Answer): Answer | Response {
-    const isUpgraded = isResponse(answer) ? answer.status === SWITCHING_PROTOCOLS : this.#mayUpgrade;
-    const response = isResponse(answer)
-      ? answer
-      : new Response(null, { status: isUpgraded ? SWITCHING_PROTOCOLS : 500 });
-    this.#tell(response, isUpgraded);
-    const hasBody = this.ending.outlivesResponse && !isUpgraded && this.request.method !== "HEAD";
-    if (hasBody && isResponse(answer) && !this.#hasClientLeft) return this.#watchBody(answer);
+    const status = this.#isUpgraded(answer) ? SWITCHING_PROTOCOLS : isResponse(answer) ? answer.status : 500;
+    this.#tell(status, isResponse(answer) ? answer : new Response(null, { status }));
+    const hasBody = status !== SWITCHING_PROTOCOLS && this.request.method !== "HEAD" && !this.#hasClientLeft;
+    if (hasBody && this.ending.outlivesResponse && isResponse(answer)) return this.#watchBody(answer);
     this.#end(false);
     return answer;
   }
 
   threw(error: unknown): void {
-    this.#tell(responseTo(error), false);
+    const response = responseTo(error);
+    this.#tell(response.status, response);
     this.#end(false);
   }
 
-  #tell(response: Response, isUpgraded: boolean): void {
+  /** After an upgrade, a handler under Bun returns nothing, and Hono's helper returns an empty 200. */
+  #isUpgraded(answer: unknown): boolean {
+    if (!this.#asksForSocket) return false;
+    if (!isResponse(answer)) return this.info.upgrade !== undefined;
+    return answer.status === 200 && answer.body === null;
+  }
+
+  #tell(status: number, response: Response): void {
     this.#hasReturned = true;
-    this.#hasClientLeft = !isUpgraded && (this.#hasClientLeft || hasHungUp(this.request, this.info));
-    tellStatus(this.ending, this.#hasClientLeft ? undefined : response.status, response);
+    // Deno aborts the signal of a request that it upgrades, just as if the client had left.
+    const isSignalTrue = !(this.info.completed && status === SWITCHING_PROTOCOLS);
+    this.#hasClientLeft = isSignalTrue && (this.#hasClientLeft || hasHungUp(this.request, this.info));
+    tellStatus(this.ending, this.#hasClientLeft ? undefined : status, response);
   }
 
   /** Bun and Deno take a response's type, length and ranges from its body, so there the body is not wrapped. */

@@ -73,7 +73,9 @@ function answerRaw(cell, req, res) {
   cell.end.then(() => res.end());
   if (cell.kind === "events" || cell.kind === "late-throw") {
     res.writeHead(200, { "content-type": "text/event-stream" }).write(":\n\n");
-    return cell.kind === "events" ? sendEvents(cell, res) : cell.rest.then(() => Promise.reject(new Error("failed")));
+    return cell.kind === "events"
+      ? sendEvents(cell, res)
+      : cell.rest.then(() => Promise.reject(new Error("failed")));
   }
   const { status, body, headers } = answerOf(cell);
   res.writeHead(status, headers);
@@ -82,7 +84,8 @@ function answerRaw(cell, req, res) {
   else res.end(Buffer.isBuffer(body) ? body : JSON.stringify(body));
 }
 
-const serverOf = (isHttp2, listener) => (isHttp2 ? http2.createServer(listener) : withUpgrades(http.createServer(listener)));
+const serverOf = (isHttp2, listener) =>
+  isHttp2 ? http2.createServer(listener) : withUpgrades(http.createServer(listener));
 
 const plain =
   (isHttp2) =>
@@ -173,7 +176,9 @@ const nest =
       return body instanceof Readable || Buffer.isBuffer(body) ? new StreamableFile(body) : body;
     }
     const decorators = [All("*"), HttpCode(200), UseGuards(forNest(optionsWith((req) => req.url)))];
-    const app = await nestApp(isFastify, { any: { handle, decorators, parameters: [Req(), Res({ passthrough: true })] } });
+    const app = await nestApp(isFastify, {
+      any: { handle, decorators, parameters: [Req(), Res({ passthrough: true })] },
+    });
     await app.init();
     await app.getHttpAdapter().getInstance().ready?.();
     return withUpgrades(app.getHttpServer());

@@ -30,7 +30,9 @@ function fileOf({ file, kind }) {
   // Bun answers the request's range by itself.
   if (Bun) return new Response(Bun.file(file));
   const isRange = kind === "range";
-  return new Response(Readable.toWeb(createReadStream(file, isRange ? RANGE : {})), { status: isRange ? 206 : 200 });
+  return new Response(Readable.toWeb(createReadStream(file, isRange ? RANGE : {})), {
+    status: isRange ? 206 : 200,
+  });
 }
 
 function responseOf(cell) {
@@ -55,15 +57,22 @@ async function serve(fetch, websocket = { message() {} }) {
   const [where, failed] = [{ hostname: "127.0.0.1", port: 0 }, () => new Response("failed", { status: 500 })];
   if (Bun) return Bun.serve({ ...where, fetch, websocket, error: failed, idleTimeout: 0 }).port;
   if (Deno) return Deno.serve({ ...where, onListen() {}, onError: failed }, fetch).addr.port;
-  const [{ createAdaptorServer }, { WebSocketServer }] = [await import("@hono/node-server"), await import("ws")];
+  const [{ createAdaptorServer }, { WebSocketServer }] = [
+    await import("@hono/node-server"),
+    await import("ws"),
+  ];
   return createAdaptorServer({ fetch, websocket: { server: new WebSocketServer({ noServer: true }) } });
 }
 
 export const webHosts = {
   async Hono({ optionsWith, begin }) {
-    const { upgradeWebSocket, websocket } = await import(Bun ? "hono/bun" : Deno ? "hono/deno" : "@hono/node-server");
+    const { upgradeWebSocket, websocket } = await import(
+      Bun ? "hono/bun" : Deno ? "hono/deno" : "@hono/node-server"
+    );
     // Bun empties a request that it has upgraded, but Hono has read the path by then.
-    const app = new Hono().use(forHono(optionsWith((c) => c.req.path))).onError((_, c) => c.text("failed", 500));
+    const app = new Hono()
+      .use(forHono(optionsWith((c) => c.req.path)))
+      .onError((_, c) => c.text("failed", 500));
     app.get("*", async (c) => {
       const cell = await begin(c.req.path, c.req.raw);
       return cell.kind === "upgrade" ? upgradeWebSocket(c, {}) : responseOf(cell);
@@ -74,6 +83,8 @@ export const webHosts = {
     const paths = new WeakMap();
     const route = forFetch(optionsWith((request) => paths.get(request)))(async (request, server) => {
       const cell = await begin(request.url, request);
+      // @hono/node-server answers HEAD only when the body has ended.
+      if (cell.kind === "head" && !Bun && !Deno) return new Response("first");
       if (cell.kind !== "upgrade") return responseOf(cell);
       return Deno ? Deno.upgradeWebSocket(request).response : void server.upgrade(request);
     });

@@ -33,7 +33,8 @@ impl Cause {
     /// What an error from Redis says of the whole server. `None` if it may be about one key.
     pub fn of_reply(text: &str) -> Option<Self> {
         let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
-        if has(&["AUTH", "WRONGPASS"]) {
+        // Before a login, Valkey 9 takes a long command for "Protocol error: unauthenticated multibulk length".
+        if has(&["AUTH", "WRONGPASS", "unauthenticated"]) {
             Some(Self::Password)
         } else if has(&["NOPERM", "ACL failure", "The user executing the script"]) {
             Some(Self::Acl)
