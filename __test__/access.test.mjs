@@ -1,6 +1,8 @@
 // Passwords, ACLs, databases, sockets and TLS.
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import { readFileSync } from "node:fs";
+import { createServer } from "node:net";
 import { join } from "node:path";
 import { test } from "node:test";
 import { certificates } from "./support/certificates.mjs";
@@ -46,6 +48,19 @@ test("a wrong password is named once, is never shown, and is tried again", async
   assert.deepEqual(codesIn(stderr), ["STORE_DOWN", "STORE_UP", "STORE_DOWN"]);
   for (const line of [stderr[0], stderr[2]]) assert.match(line, /rejected the username or password/);
   assert.doesNotMatch(stderr.join(), /hunter2/);
+});
+
+test("a missing password is named when the first batch is too long for a client that has not logged in", async (t) => {
+  const stderr = stderrOf(t);
+  // What Valkey 9 answers. The test server may be another version.
+  const reply = "-ERR Protocol error: unauthenticated multibulk length\r\n";
+  const server = createServer((socket) => socket.on("error", () => {}).once("data", () => socket.end(reply)));
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  t.after(() => server.close());
+  const limiter = limiterOn(storeFor(t, `127.0.0.1:${server.address().port}`));
+  await together(100, (n) => limiter.consume(n));
+  assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
+  assert.match(stderr[0], /rejected the username or password/);
 });
 
 test("a server that repeats the password in its error does not get it into the log", async (t) => {

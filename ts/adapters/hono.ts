@@ -1,6 +1,6 @@
 import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
-import { hasHungUp, isResponse, onHangUp, peerOf } from "../http/web.js";
+import { hasHungUp, isResponse, isSent, onHangUp, peerOf } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
 import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
 
@@ -57,8 +57,7 @@ export function rateLimit<E extends Env = Env>(
       if (ending && watched && watched !== c.res) c.res = watched;
       mount.writeHeaders(c, verdict);
     } catch (error) {
-      // An outer middleware, such as `timeout()`, may have answered already.
-      if (!c.res.bodyUsed && !c.res.body?.locked) throw error;
+      if (!isSent(c.res)) throw error;
     }
   };
 }

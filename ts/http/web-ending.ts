@@ -3,7 +3,7 @@ import { finished, type Readable } from "node:stream";
 import type { UnderlyingSource } from "node:stream/web";
 import { clearTimeout, setTimeout } from "node:timers";
 import { type Ending, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
-import { hasHungUp, isResponse, onHangUp, type ServerInfo, unwrapped } from "./web.js";
+import { hasHungUp, isResponse, isSent, onHangUp, type ServerInfo, unwrapped } from "./web.js";
 
 /** A body that nobody has begun to read by then was dropped, as by a timeout round the handler. */
 const DROPPED_AFTER_MS = 1000;
@@ -105,8 +105,8 @@ class RequestWatch {
       this.info.completed.then(ended, ended);
       return response;
     }
-    let { body } = response;
-    if (body === null || body.locked || response.bodyUsed) {
+    let body = isSent(response) ? null : response.body;
+    if (body === null) {
       ended();
       return response;
     }

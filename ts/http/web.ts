@@ -32,6 +32,16 @@ export function isResponse(value: unknown): value is Response {
   return typeof (value as Response | undefined)?.headers?.get === "function";
 }
 
+/** An outer middleware, such as Hono's `timeout()`, may have sent the response already. */
+export function isSent(response: Response): boolean {
+  try {
+    return response.body?.locked === true || response.bodyUsed;
+  } catch {
+    // @hono/node-server throws when asked for the body of one.
+    return true;
+  }
+}
+
 /** @hono/node-server does not abort the signal of a pipelined request, so its socket is watched instead. */
 export function onHangUp(request: Request, info: ServerInfo | undefined, leave: () => void): () => void {
   const { incoming } = unwrapped(info);
