@@ -2,34 +2,29 @@ import { cooperMiddleware } from "./adapters/cooper.js";
 import { publicLimiter } from "./limiter.js";
 import { openMemoryStore, openRedisStore } from "./store.js";
 import type {
-  CappedOptions,
   CooperHandler,
   CooperMiddleware,
   CooperOutcome,
   CooperRequest,
+  GivenLimiterOptions,
+  GivenMiddlewareOptions,
   Limiter,
-  LimiterOptions,
   MemoryStoreOptions,
-  RateLimitConfig,
   RedisStoreOptions,
   Store,
-  TieredOptions,
 } from "./types.js";
 
 export type * from "./types.js";
 
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
-export function rateLimit(
-  config:
-    | RateLimitConfig
-    | TieredOptions<CooperRequest, CooperOutcome, CooperHandler>
-    | CappedOptions<CooperRequest, CooperOutcome, CooperHandler>,
+export function rateLimit<const Text = string>(
+  config: GivenMiddlewareOptions<CooperRequest, CooperOutcome, CooperHandler, Text>,
 ): CooperMiddleware {
   return cooperMiddleware(config);
 }
 
 /** A limiter to call from your own code. */
-export function createLimiter(options: LimiterOptions): Limiter {
+export function createLimiter<const Text = string>(options: GivenLimiterOptions<Text>): Limiter {
   return publicLimiter(options);
 }
 

@@ -6,13 +6,19 @@ export type Whole = number | string;
 
 export type Algorithm = "fixed-window" | "sliding-window" | "sliding-log" | "token-bucket";
 
-export interface TierOptions<Max = Whole> {
+/**
+ * An algorithm as a function takes it. TypeScript widens a name in a plain object to `string`, so a tier that is
+ * spread from one is taken, and checked at start. A misspelt name that TypeScript can see is still an error.
+ */
+type GivenAlgorithm<Text> = Algorithm | (Text extends string ? (string extends Text ? Text : never) : never);
+
+export interface TierOptions<Max = Whole, Name = Algorithm> {
   /** From `"100ms"` to `"366d"`. */
   window: Duration;
   /** How much one client may spend in a window. 0 refuses everything. */
   max: Max;
   /** Default `"fixed-window"`. */
-  algorithm?: Algorithm | undefined;
+  algorithm?: Name | undefined;
   /** How much a token bucket holds. Default `max`. */
   burst?: Whole | undefined;
   /** What it counts, such as `"tokens"`. Each check's `cost` must then name that. Default `"requests"`. */
@@ -38,9 +44,9 @@ export type Cost = Whole | Readonly<Record<string, Whole | undefined>>;
 /** For each `per` of the limiter's tiers, the part of the key. */
 export type By<Part = string | number | bigint> = Readonly<Record<string, Part>>;
 
-export interface TierList<Max = Whole> {
+export interface TierList<Max = Whole, Name = Algorithm> {
   /** Up to 8 tiers, in place of `window`, `max`, `algorithm` and `burst`. All are charged, or none. */
-  limits: readonly (TierOptions<Max> | ConcurrentOptions<Max>)[];
+  limits: readonly (TierOptions<Max, Name> | ConcurrentOptions<Max>)[];
   window?: undefined;
   max?: undefined;
 }
@@ -60,9 +66,9 @@ export interface LimitOptions {
   onStoreError?: "local" | "allow" | "deny" | undefined;
 }
 
-export type LimiterOptions = LimitOptions & { name: string } & (
-    | ((TierOptions | ConcurrentOptions) & { limits?: undefined })
-    | TierList
+export type LimiterOptions<Name = Algorithm> = LimitOptions & { name: string } & (
+    | ((TierOptions<Whole, Name> | ConcurrentOptions) & { limits?: undefined })
+    | TierList<Whole, Name>
   );
 
 /** `ip` is the client's address, or `"unknown"`. */
@@ -112,16 +118,16 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
 }
 
 /** A middleware's options with one window. */
-export interface RateLimitOptions<Req, Outcome, Handler = never>
+export interface RateLimitOptions<Req, Outcome, Handler = never, Name = Algorithm>
   extends RequestOptions<Req, Outcome, Handler>,
-    TierOptions<Whole | FromRequest<Req, Whole>> {
+    TierOptions<Whole | FromRequest<Req, Whole>, Name> {
   limits?: undefined;
 }
 
 /** A middleware's options with `limits`. */
-export interface TieredOptions<Req, Outcome, Handler = never>
+export interface TieredOptions<Req, Outcome, Handler = never, Name = Algorithm>
   extends RequestOptions<Req, Outcome, Handler>,
-    TierList<Whole | FromRequest<Req, Whole>> {}
+    TierList<Whole | FromRequest<Req, Whole>, Name> {}
 
 /** A middleware's options with `concurrent` alone. */
 export interface CappedOptions<Req, Outcome, Handler = never>
@@ -129,6 +135,25 @@ export interface CappedOptions<Req, Outcome, Handler = never>
     ConcurrentOptions<Whole | FromRequest<Req, Whole>> {
   limits?: undefined;
 }
+
+/**
+ * No value has this type. When `window` comes from a spread, TypeScript takes the object for a cap, and so gives no
+ * type to its `algorithm` or to a function for `max`. A member of the union that lacks `window` stops that guess.
+ * `Parameters<typeof rateLimit>` has an `unknown` `Text`, and so does not show this member.
+ */
+type Undecided<Text> = unknown extends Text
+  ? never
+  : { undecided: never; limits?: readonly { undecided: never }[] | undefined };
+
+/** What `createLimiter` takes. `Text` is inferred from its `algorithm`. */
+export type GivenLimiterOptions<Text> = LimiterOptions<GivenAlgorithm<Text>> | Undecided<Text>;
+
+/** What a middleware's `rateLimit` takes. */
+export type GivenMiddlewareOptions<Req, Outcome, Handler, Text> =
+  | RateLimitOptions<Req, Outcome, Handler, GivenAlgorithm<Text>>
+  | TieredOptions<Req, Outcome, Handler, GivenAlgorithm<Text>>
+  | CappedOptions<Req, Outcome, Handler>
+  | Undecided<Text>;
 
 export interface CooperRequest {
   headers: Record<string, string | undefined>;

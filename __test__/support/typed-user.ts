@@ -6,12 +6,15 @@ import {
   type Http2ServerResponse,
 } from "node:http2";
 import {
+  type Algorithm,
   createLimiter,
   type Decision,
+  type LimiterOptions,
   memoryStore,
   type RateLimitConfig,
   rateLimit,
   redisStore,
+  type TierOptions,
 } from "cooper-rate-limit";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
@@ -89,6 +92,23 @@ export const POST = forFetch({ ...basic, name: "a" })((request, { params }: { pa
   globalThis.Response.json([request.rateLimit?.remaining, params]),
 );
 
+rateLimit({ ...basic, algorithm: "sliding-log" });
+createLimiter({ ...basic, name: "a", algorithm: "token-bucket", burst: 2 });
+// TypeScript widens this `algorithm` to `string`.
+const log = { window: "1m", max: 10, algorithm: "sliding-log" };
+createLimiter({ name: "a", limits: [basic, { ...log, max: 5 }] });
+createLimiter({ ...log, name: "a" });
+rateLimit({ ...log, max: (req) => req.path.length });
+rateLimit({ limits: [{ ...log, max: (_, ip) => ip.length }, { concurrent: 2 }] });
+// What is read from the options is still one of the four names.
+export const algorithmOf = (tier: TierOptions | RateLimitConfig): Algorithm | undefined => tier.algorithm;
+export const asOptions = (options: Parameters<typeof createLimiter>[0]): LimiterOptions => options;
+export const windowOf = (options: Parameters<typeof rateLimit>[0]): string | undefined => options.window;
+
+// @ts-expect-error No algorithm has this name.
+createLimiter({ ...basic, name: "a", algorithm: "sliding_log" });
+// @ts-expect-error A cap has no max.
+rateLimit({ concurrent: 2, max: 5 });
 // @ts-expect-error A fetch host needs a name.
 forFetch(basic);
 // @ts-expect-error A window has a unit.
