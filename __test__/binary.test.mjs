@@ -6,6 +6,7 @@ import { basename, join } from "node:path";
 import { test } from "node:test";
 import { runInNewContext } from "node:vm";
 import "cooper-rate-limit";
+import { explainLoadFailure } from "../dist/binary/explain.js";
 import { exec, root, runtimes, tool, writeFiles } from "./support/programs.mjs";
 import { scratchFolder } from "./support/servers.mjs";
 
@@ -78,6 +79,11 @@ test("a damaged binary gives the system's reason", async () => {
   writeFileSync(binary, "This is no shared library. ".repeat(10));
   for (const runtime of Object.values(runtimes))
     assertCause(await run(runtime), /could not be loaded: .*invalid ELF header/);
+});
+
+test("a reason from Windows, which ends its lines with CRLF, stays on one line", () => {
+  const cause = new Error("The specified module could not be found.\r\n\\\\?\\C:\\app\\addon.node");
+  assert.match(explainLoadFailure(cause), /could not be loaded: The specified module could not be found\.$/);
 });
 
 test("Deno is told which permissions to give, and those are enough", async () => {

@@ -10,7 +10,9 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Redis } from "ioredis";
 import { findServer, findTwemproxy } from "../../scripts/redis-server.mjs";
 
-const binary = findServer();
+let found;
+/** Not looked for until it is needed, since the portable tests import this file on Windows, which has no Redis. */
+const binary = () => (found ??= findServer());
 const running = new Set();
 const scratch = mkdtempSync(join(tmpdir(), "crl-"));
 
@@ -21,7 +23,7 @@ process.on("exit", () => {
 for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => process.exit(1));
 
 export const scratchFolder = () => mkdtempSync(join(scratch, "f"));
-export const serverVersion = () => /^.* v=\S+/.exec(spawnSync(binary, ["--version"]).stdout)[0];
+export const serverVersion = () => /^.* v=\S+/.exec(spawnSync(binary(), ["--version"]).stdout)[0];
 
 /** Ends the child when this process ends. */
 export function owned(child) {
@@ -75,11 +77,11 @@ export async function startRedis({ config = [], port, password, sentinel = false
     url: `redis://127.0.0.1:${port}`,
     async start() {
       const args = sentinel ? [file, "--sentinel"] : [file];
-      child = owned(spawn(binary, args, { stdio: ["ignore", "pipe", "inherit"] }));
+      child = owned(spawn(binary(), args, { stdio: ["ignore", "pipe", "inherit"] }));
       let log = "";
       child.stdout.on("data", (text) => (log = (log + text).slice(-2000)));
       await until(async () => {
-        if (child.exitCode !== null) throw new Error(`${binary} did not start:\n${log}`);
+        if (child.exitCode !== null) throw new Error(`${binary()} did not start:\n${log}`);
         server.admin = new Redis({
           path: socket,
           password,

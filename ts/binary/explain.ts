@@ -11,7 +11,7 @@ const ABSENT = /^(Cannot (find|require) (module|package|native binding)|Unsuppor
 /** The first line of each error in the chain. */
 function messagesOf(error: unknown): string[] {
   if (!(error instanceof Object && "message" in error)) return [];
-  const firstLine = String(error.message).split("\n", 1).join("");
+  const firstLine = String(error.message).split(/\r?\n/, 1).join("");
   return [firstLine, ...messagesOf("cause" in error ? error.cause : undefined)];
 }
 

@@ -1,6 +1,6 @@
 // Finds what silently turns limiting off in a Cooper app, and says the fix.
 import { existsSync, readFileSync } from "node:fs";
-import { join, relative, resolve } from "node:path";
+import { join, resolve } from "node:path";
 import { shown } from "../errors.js";
 import { argument } from "../options/read.js";
 import { DEFAULT_TIMEOUT_MS, readTimeout, urlFromEnvironment } from "../options/store.js";
@@ -11,6 +11,7 @@ import {
   builtInImports,
   type Finding,
   hiddenOptions,
+  pathFrom,
   readSources,
   type Source,
   unloadedGlobals,
@@ -44,7 +45,7 @@ function retryAfter(root: string, notes: string[]): Finding[] {
   return [
     {
       check: "retry-after",
-      problem: `${relative(root, bridge)} drops retryAfter, so a 429 has no Retry-After header.`,
+      problem: `${pathFrom(root, bridge)} drops retryAfter, so a 429 has no Retry-After header.`,
       fix,
     },
   ];

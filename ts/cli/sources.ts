@@ -26,6 +26,10 @@ const SDK = `["'](?:${SDK_NAMES.join("|")})`;
 
 const blanked = (text: string): string => text.replace(/[^\n]/g, " ");
 
+/** With forward slashes on Windows too, as imports have. */
+export const pathFrom = (folder: string, path: string): string =>
+  relative(folder, path).replaceAll("\\", "/");
+
 export function readSources(root: string, folder = root): Source[] {
   return readdirSync(folder, { withFileTypes: true }).flatMap((entry) => {
     const path = join(folder, entry.name);
@@ -36,7 +40,7 @@ export function readSources(root: string, folder = root): Source[] {
     if (!entry.isFile() || !/(?<!\.(d|test|spec))\.[cm]?[jt]sx?$/.test(entry.name)) return [];
     const text = readFileSync(path, "utf8");
     const code = text.replace(STRING_OR_COMMENT, (match, string) => string ?? blanked(match));
-    return { name: relative(root, path).replaceAll("\\", "/"), path, text, code };
+    return { name: pathFrom(root, path), path, text, code };
   });
 }
 
@@ -72,7 +76,7 @@ export function unloadedFiles(sources: Source[]): Source[] {
 
 /** The line that imports it from a file in services/. */
 export function preloadImport(source: Source): string {
-  const specifier = relative("services", source.name).replaceAll("\\", "/");
+  const specifier = pathFrom("services", source.name);
   return `import ${JSON.stringify(specifier.replace(/^(?!\.\.\/)/, "./"))};`;
 }
 

@@ -7,7 +7,8 @@ import { startFront } from "./server.js";
 
 /** Docker kills a process 10 s after SIGTERM. */
 const DRAIN_SECONDS = 8;
-const SIGNALS = ["SIGTERM", "SIGINT"] as const;
+/** Windows never sends SIGTERM. Its supervisors send Ctrl+C or Ctrl+Break, which are the other two. */
+const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
 
 function cannotListen(error: unknown, { port, host }: Settings): unknown {
   const { syscall, code } = error as NodeJS.ErrnoException;
@@ -18,7 +19,7 @@ function cannotListen(error: unknown, { port, host }: Settings): unknown {
   return new UsageError(`Cannot listen on port ${port} (${codeOf(error)}).${advice}`);
 }
 
-/** Serves until SIGTERM or SIGINT, and resolves when the last connection has closed. */
+/** Serves until one of `SIGNALS`, and resolves when the last connection has closed. */
 export async function front(flags: Flags): Promise<Report> {
   const settings = await readFlags(flags);
   const server = await startFront(settings).catch((error: unknown) => {

@@ -2,11 +2,18 @@
 import { existsSync, readFileSync } from "node:fs";
 import { fields, flag, type Given, text } from "./read.js";
 
+/** Windows tools may start a file with a byte order mark, and `>` in Windows PowerShell writes UTF-16. */
+function decode(file: Uint8Array): string {
+  return Buffer.from(file).toString(file[0] === 0xff && file[1] === 0xfe ? "utf16le" : "utf8");
+}
+
+const unmarked = (pem: string): string => pem.replaceAll("\ufeff", "");
+
 function readPem(given: Given): string {
   const pem = (part: unknown): string =>
-    part instanceof Uint8Array ? Buffer.from(part).toString() : text(given.part("", part), "PEM text");
+    part instanceof Uint8Array ? decode(part) : text(given.part("", part), "PEM text");
   // An environment variable often holds a certificate with its line breaks spelled out.
-  return [given.value].flat().map(pem).join("\n").replaceAll("\\n", "\n");
+  return unmarked([given.value].flat().map(pem).join("\n")).replace(/(\\r)?\\n/g, "\n");
 }
 
 export function readTls(given: Given): object | undefined {
@@ -27,6 +34,8 @@ export function runtimeRoots(): string {
   // Loaded only for a store with TLS. Node before 22.15 lists only the roots that it was built with.
   const tls: typeof import("node:tls") & { getCACertificates?(): string[] } = require("node:tls");
   const files = [process.env.NODE_EXTRA_CA_CERTS, "Deno" in globalThis ? process.env.DENO_CERT : undefined];
-  const extra = files.flatMap((file) => (file && existsSync(file) ? readFileSync(file, "utf8") : []));
+  const extra = files.flatMap((file) =>
+    file && existsSync(file) ? unmarked(decode(readFileSync(file))) : [],
+  );
   return [...(tls.getCACertificates?.() ?? tls.rootCertificates), ...extra].join("\n");
 }

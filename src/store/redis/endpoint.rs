@@ -49,6 +49,9 @@ impl Endpoint {
                 "a \"/\", \"?\", \"#\" or \"@\" in its password must be percent-encoded",
             ));
         }
+        if cfg!(windows) && scheme.contains("unix") {
+            return Err(Invalid::new("a Unix socket cannot be used on Windows"));
+        }
         let info = format!("{scheme}://{rest}").into_connection_info().map_err(|error| {
             Invalid::new(match error.to_string().contains("database") {
                 true => "its path is not a database number",
