@@ -16,7 +16,9 @@ export const manifest = JSON.parse(readFileSync(join(root, "package.json"), "utf
 
 /** A hash of all that `napi build` reads. The loader that it writes holds the version and the package names. */
 export function sourceHash() {
-  const sources = readdirSync(join(root, "src"), { recursive: true }).map((name) => join("src", name));
+  const sources = readdirSync(join(root, "src"), { recursive: true }).map(
+    (name) => `src/${name.replaceAll("\\", "/")}`,
+  );
   const files = ["Cargo.toml", "Cargo.lock", "build.rs", ...sources.sort()]
     .filter((name) => statSync(join(root, name)).isFile())
     .map((name) => [name, hashOf(root, name)]);

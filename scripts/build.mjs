@@ -5,6 +5,9 @@ import { parseArgs } from "node:util";
 import { binaryFor, currentRecord, defaultTarget, record, sourceHash } from "./binaries.mjs";
 import { install, root, run } from "./run.mjs";
 
+/** Without it, a binary from Microsoft's compiler needs the Visual C++ Redistributable, which Windows may lack. */
+const STATIC_RUNTIME = { CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS: "-C target-feature=+crt-static" };
+
 async function buildAddon(args) {
   const options = {
     target: { type: "string", short: "t" },
@@ -19,7 +22,7 @@ async function buildAddon(args) {
   if (args.length === 0 && keep) return console.error(`Keeping ${binary}, cross-built from this source.`);
 
   const output = ["--output-dir", "native", "--js", "binding.js", "--dts", "binding.d.ts", "--no-const-enum"];
-  run("napi", ["build", "--release", "--platform", ...output, ...args, "--", "--locked"]);
+  run("napi", ["build", "--release", "--platform", ...output, ...args, "--", "--locked"], STATIC_RUNTIME);
   record([binary, ...loader], { source, cross: values["cross-compile"] === true });
 }
 

@@ -5,16 +5,23 @@ import { delimiter, join } from "node:path";
 import { fileURLToPath } from "node:url";
 
 export const root = fileURLToPath(new URL("..", import.meta.url));
+const tools = join(root, "node_modules", ".bin");
 
 /** Runs a command in the project's root, and ends this script if it fails. */
 export function run(command, args, env = {}) {
-  const PATH = join(root, "node_modules", ".bin") + delimiter + process.env.PATH;
-  const { status, error } = spawnSync(command, args, {
+  const PATH = tools + delimiter + process.env.PATH;
+  // On Windows, npm and the packages' commands are batch files. Only a shell runs those, and it splits at spaces.
+  const shell =
+    process.platform === "win32" && (command === "npm" || existsSync(join(tools, `${command}.cmd`)));
+  const [program, ...rest] = shell
+    ? [[command, ...args.map((arg) => `"${arg}"`)].join(" ")]
+    : [command, ...args];
+  const { status, error } = spawnSync(program, rest, {
     cwd: root,
     // Output goes to stderr, because npm reads stdout from `prepare` in `npm pack --json`.
     stdio: ["ignore", process.env.npm_lifecycle_event === "prepare" ? 2 : 1, 2],
     env: { ...process.env, PATH, ...env },
-    shell: process.platform === "win32",
+    shell,
   });
   if (error) console.error(`Could not run ${command}: ${error.message}`);
   if (status !== 0) process.exit(status ?? 1);
@@ -26,4 +33,10 @@ export function install() {
   const current = () => statSync(installed).mtimeMs >= statSync(join(root, "package-lock.json")).mtimeMs;
   if (process.env.npm_lifecycle_event === "prepare" || (existsSync(installed) && current())) return;
   run("npm", ["ci", "--include=dev"]);
+}
+
+/** Ends this script with a message. */
+export function fail(message) {
+  console.error(message);
+  process.exit(1);
 }

@@ -1,0 +1,63 @@
+// Builds other platforms' binaries into native/, with zig as the C compiler and the linker.
+import { execFileSync, spawnSync } from "node:child_process";
+import { copyFileSync, mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { binaryFor, manifest, record, sourceHash } from "./binaries.mjs";
+import { fail, install, root, run } from "./run.mjs";
+
+/** The oldest that Rust supports. Amazon Linux 2 has 2.26, and Debian 11 has 2.31. */
+const OLDEST_GLIBC = "2.17";
+/** The first for Apple silicon, and the oldest that Node 22 supports. zig's default is 13. */
+const OLDEST_MACOS = "11.0";
+
+const works = (command, ...args) => spawnSync(command, args).status === 0;
+
+function buildWithNapi(target) {
+  run("rustup", ["target", "add", target]);
+  const versioned = target.endsWith("-linux-gnu") ? `${target}.${OLDEST_GLIBC}` : target;
+  run("node", ["scripts/build.mjs", "--target", versioned, "--cross-compile"], {
+    MACOSX_DEPLOYMENT_TARGET: OLDEST_MACOS,
+  });
+}
+
+/**
+ * With MinGW, napi insists on linking libnode, which node.exe does not come with. An empty one does, since the
+ * `dyn-symbols` feature finds Node-API in the running program.
+ */
+function emptyLibnode(folder) {
+  mkdirSync(folder, { recursive: true });
+  writeFileSync(join(folder, "libnode.dll"), "");
+  writeFileSync(join(folder, "libnode.a"), "!<arch>\n");
+  return folder;
+}
+
+/**
+ * napi would download Microsoft's SDK, whose licence must be accepted. MinGW needs none, and zig has it. Node-API is
+ * plain C, so Node loads such a binary too. It gets the msvc name, which is the one that the loader looks for.
+ */
+async function buildForWindows(target) {
+  const [mingw, source, binary] = [target.replace(/msvc$/, "gnu"), sourceHash(), await binaryFor(target)];
+  run("rustup", ["target", "add", mingw]);
+  if (!works("cargo", "zigbuild", "--help")) run("cargo", ["install", "--locked", "cargo-zigbuild"]);
+  const metadata = execFileSync("cargo", ["metadata", "--no-deps", "--format-version=1"], { cwd: root });
+  const output = join(JSON.parse(metadata).target_directory, mingw);
+  const LIBNODE_PATH = emptyLibnode(join(output, "libnode"));
+  run("cargo", ["zigbuild", "--release", "--locked", "--target", mingw], { LIBNODE_PATH });
+  mkdirSync(join(root, "native"), { recursive: true });
+  copyFileSync(join(output, "release", "cooper_rate_limit.dll"), join(root, "native", binary));
+  record([binary], { source, cross: true });
+}
+
+/** Builds the targets that the command line names, or else `defaults`. */
+export async function crossBuild(defaults) {
+  const targets = process.argv.length > 2 ? process.argv.slice(2) : defaults;
+  const known = manifest.napi.targets;
+  // Rust has more Linux targets than are released, and the loader finds those too.
+  const unknown = targets.find((target) => !known.includes(target) && !target.includes("-linux-"));
+  if (unknown) fail(`${unknown} is not a target. The targets are ${known.join(", ")}.`);
+  install();
+  const isWindows = (target) => target.includes("-windows-");
+  for (const target of targets) await (isWindows(target) ? buildForWindows : buildWithNapi)(target);
+  // Only a build through napi writes the loader and the JS.
+  if (targets.every(isWindows)) run("node", ["scripts/build.mjs"]);
+}
