@@ -4,9 +4,10 @@ import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { createServer } from "node:http";
+import { createServer, get } from "node:http";
 import { connect } from "node:net";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { after, test } from "node:test";
 import { createServer as createTlsServer } from "node:tls";
 import { certificates } from "./support/certificates.mjs";
@@ -22,7 +23,7 @@ import {
   storeFor,
   together,
 } from "./support/kit.mjs";
-import { cli, root, script, start, writeFiles } from "./support/programs.mjs";
+import { cli, exec, root, start, writeFiles } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { CLOSED, memoryFor, PATIENT, watch } from "./support/scenes.mjs";
 import { scratchFolder, startRedis, until } from "./support/servers.mjs";
@@ -128,17 +129,15 @@ test("a dropped connection is replaced, and the count goes on", PATIENT, async (
 });
 
 test("a process and its worker thread share a budget, and end by themselves", PATIENT, async () => {
-  const count = `createLimiter({ name: "n", ...${JSON.stringify(FIVE)},
-    store: redisStore({ url: "${redis.url}", prefix: "${freshPrefix()}", timeout: "10s" }) }).consume("k")`;
+  const count = `(async ({ createLimiter, redisStore }) => {
+    const store = redisStore({ url: "${redis.url}", prefix: "${freshPrefix()}", timeout: "10s" });
+    console.log(String((await createLimiter({ name: "n", store, ...${JSON.stringify(FIVE)} }).consume("k")).remaining));
+  })(require("cooper-rate-limit"))`;
   // Only the worker has loaded the addon when it ends, so the system is free to unload it.
-  const files = {
-    "worker.mjs": `import { createLimiter, redisStore } from "cooper-rate-limit"; await ${count};`,
-    "main.mjs": `import { once } from "node:events"; import { Worker } from "node:worker_threads";
-      await once(new Worker("./worker.mjs"), "exit");
-      const { createLimiter, redisStore } = await import("cooper-rate-limit");
-      console.log(JSON.stringify((await ${count}).remaining));`,
-  };
-  assert.equal((await script("", { files })).result, 3);
+  const main = `const { Worker } = require("node:worker_threads");
+    new Worker(${JSON.stringify(count)}, { eval: true }).on("exit", () => ${count});`;
+  const { code, stdout, stderr } = await exec([process.execPath, "-e", main]);
+  assert.deepEqual([code, stdout], [0, "4\n3\n"], stderr);
 });
 
 test("TLS trusts the given CA, shows a client certificate, and refuses an unknown CA", async (t) => {
@@ -221,10 +220,11 @@ test("the front lets a request finish after Ctrl+Break", PATIENT, async (t) => {
   const preload = join(writeFiles(scratchFolder(), { "raise.cjs": raise }), "raise.cjs");
   const front = start([process.execPath, "-r", preload, join(root, "dist/cli/main.js"), "front", ...flags]);
   t.after(() => front.child.kill("SIGKILL"));
-  const answer = fetch(await until(() => /Listening on (\S+),/.exec(front.stderr)?.[1]));
+  const url = await until(() => /Listening on (\S+),/.exec(front.stderr)?.[1]);
+  const answer = once(get(url, { agent: false }), "response").then(([response]) => text(response));
   await held.reached;
   front.child.stdin.end();
   await until(() => front.stderr.includes("Draining"));
   held.open();
-  assert.deepEqual([await (await answer).text(), (await front.ended).code], ["127.0.0.1", 0]);
+  assert.deepEqual([await answer, (await front.ended).code], ["127.0.0.1", 0]);
 });

@@ -14,6 +14,11 @@ const INSTALLS = [
 function findOrInstall(programs) {
   const found = programs.find(runs);
   if (found) return found;
+  if (process.platform === "win32") {
+    throw new Error(
+      `There is no ${programs[0]} for Windows. Work in WSL, or set TEST_REDIS_URL and run npm run test:portable.`,
+    );
+  }
   const [manager, command] = INSTALLS.find(([manager]) => runs(manager)) ?? INSTALLS[0];
   const sudo = manager === "brew" || process.getuid?.() === 0 ? [] : ["sudo", "-n"];
   const [program, ...args] = [...sudo, "sh", "-c", command];
