@@ -3,7 +3,8 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { roomInWindow } from "./support/kit.mjs";
+import { createLimiter, memoryStore } from "cooper-rate-limit";
+import { admitted, roomInWindow, together } from "./support/kit.mjs";
 import { exec, project, root, script, tool } from "./support/programs.mjs";
 import { startRedis } from "./support/servers.mjs";
 
@@ -119,6 +120,23 @@ test("the Bottleneck example runs jobs in order, two at once, as Bottleneck does
     const { result } = await script('await import("./app.mjs");', { files, packages: ["bottleneck"] });
     assert.deepEqual(result, { order: [0, 1, 2, 3], most: 2, results: [0, 2, 4, 6] });
   }
+});
+
+test("the algorithm that the table gives a reservoir admits no second batch at a window's edge", async () => {
+  const [, named] = /^\| `reservoirRefreshAmount`.*`algorithm: "(.*?)"`/m.exec(section("Bottleneck"));
+  async function batches(algorithm) {
+    let now = Date.UTC(2030, 0, 1) - 1;
+    const store = memoryStore({ clock: () => now });
+    const limiter = createLimiter({ name: algorithm, window: "1m", max: 5, algorithm, store });
+    const sizes = [];
+    for (const step of [0, 2, 60_000]) {
+      now += step;
+      sizes.push(admitted(await together(10, () => limiter.consume("all"))));
+    }
+    return sizes;
+  }
+  assert.deepEqual(await batches(named), [5, 0, 5]);
+  assert.deepEqual(await batches("fixed-window"), [5, 5, 5]);
 });
 
 test("the Nest example fits Nest's types, and counts in Redis", async (t) => {
