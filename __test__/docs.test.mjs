@@ -158,6 +158,16 @@ test("the OpenTelemetry recipe counts by limiter", async () => {
   ]);
 });
 
+test("the example of a JSON message gives a number, even for a cost that can never fit", async () => {
+  const [, message] = /message: (\(req.*) \}\); \/\/ as JSON/.exec(read("docs/frameworks.md"));
+  const { result } = await script(`
+    import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
+    const limit = forFetch({ name: "a", window: "1m", max: 5, cost: 6, key: () => "a", message: ${message} });
+    const response = await limit(() => new Response())(new Request("http://app.example"));
+    console.log(JSON.stringify([response.status, Object.values(await response.json())]));`);
+  assert.deepEqual([result[0], result[1].map((value) => typeof value)], [429, ["number"]]);
+});
+
 test("the reference has every option and every code, and no others", (t) => {
   const [reference, stderr] = [read("docs/reference.md"), stderrOf(t)];
   const codes = (text) => [...new Set(text.match(/(ERR|WARN)_RATE_LIMIT_\w+/g))].sort();
