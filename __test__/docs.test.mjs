@@ -159,7 +159,7 @@ test("the OpenTelemetry recipe counts by limiter", async () => {
 });
 
 test("the example of a JSON message gives a number, even for a cost that can never fit", async () => {
-  const [, message] = /message: (\(req.*) \}\); \/\/ as JSON/.exec(read("docs/frameworks.md"));
+  const [, message] = /message: (\(req.*),\n\}\); \/\/ as JSON/.exec(read("docs/frameworks.md"));
   const { result } = await script(`
     import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
     const limit = forFetch({ name: "a", window: "1m", max: 5, cost: 6, key: () => "a", message: ${message} });

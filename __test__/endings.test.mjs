@@ -2,13 +2,17 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer, get } from "node:http";
+import { connect } from "node:net";
+import { Readable } from "node:stream";
 import { test } from "node:test";
 import { createAdaptorServer } from "@hono/node-server";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
+import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
 import { rateLimit as forKoa } from "cooper-rate-limit/koa";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
+import Fastify from "fastify";
 import { Hono } from "hono";
 import { timeout } from "hono/timeout";
 import Koa3 from "koa";
@@ -31,6 +35,15 @@ function capOfOne() {
   return { options, settled, isFree, frees: () => until(isFree, "the slot") };
 }
 
+/** For longer than a quiet body would keep it. */
+async function keepsSlotWhile(cap, write) {
+  for (let n = 0; n < 12; n++) {
+    write();
+    await sleep(100);
+    assert.equal(await cap.isFree(), false);
+  }
+}
+
 /** Resolves to the server's response once its client has left. */
 async function leftBy(t, options, begin) {
   const [limit, reached] = [forNode(options), gate()];
@@ -45,11 +58,7 @@ async function leftBy(t, options, begin) {
 test("a loop that goes on writing keeps its slot, frees it once quiet, and is settled at its end", async (t) => {
   const cap = capOfOne();
   const res = await leftBy(t, cap.options, (res) => res.write("first"));
-  for (let n = 0; n < 15; n++) {
-    res.write("more");
-    await sleep(100);
-    assert.equal(await cap.isFree(), false);
-  }
+  await keepsSlotWhile(cap, () => res.write("more"));
   await cap.frees();
   assert.deepEqual(cap.settled, []);
   res.end();
@@ -88,6 +97,79 @@ for (const [kind, bodyOf] of Object.entries({ text: () => "late", "a stream": ()
     assert.deepEqual(stderr, []);
   });
 }
+
+test("a middleware after the limiter that keeps calls from a dead response hides neither writes nor the end", async (t) => {
+  const cap = capOfOne();
+  const res = await leftBy(t, cap.options, (res) => {
+    res.write("first");
+    // As compression does, once its stream is backed up.
+    Object.assign(res, { write() {}, end() {} });
+  });
+  await keepsSlotWhile(cap, () => res.write("more"));
+  res.end();
+  assert.deepEqual([await cap.isFree(), cap.settled], [true, [200]]);
+});
+
+test("a stream that Koa does not cancel keeps its slot while it sends, and ends once quiet", async (t) => {
+  const [cap, slow, body] = [capOfOne(), gate(), new Readable({ read() {} })];
+  const app = new Koa3().use((ctx, next) => (ctx.path === "/first" ? new Promise(() => {}) : next()));
+  app
+    .use(forKoa(cap.options))
+    .use(async (ctx) => Object.assign(ctx, { body: await slow.wait().then(() => body) }));
+  const server = createServer(Object.assign(app, { silent: true }).callback());
+  const client = connect(new URL(await listen(t, server)).port, "127.0.0.1");
+  // A response that is queued behind another is not told of the hang-up.
+  client.write(["/first", "/"].map((path) => `GET ${path} HTTP/1.1\r\nHost: app\r\n\r\n`).join(""));
+  const [[socket]] = await Promise.all([once(server, "connection"), slow.reached]);
+  client.destroy();
+  await new Promise((closed) => socket.on("close", closed));
+  slow.open();
+  await keepsSlotWhile(cap, () => body.push("more"));
+  await cap.frees();
+  assert.deepEqual(cap.settled, [499]);
+});
+
+test("a body that its host goes on reading after a hang-up keeps its slot while it sends", async () => {
+  const [cap, client, { readable, writable }] = [capOfOne(), new AbortController(), new TransformStream()];
+  const route = forFetch(cap.options)(() => new Response(readable));
+  const response = await route(new Request("http://localhost/", { signal: client.signal }));
+  response.body.pipeTo(new WritableStream());
+  client.abort();
+  const writer = writable.getWriter();
+  await keepsSlotWhile(cap, () => writer.write(new Uint8Array(1)));
+  await cap.frees();
+});
+
+/** Resolves once the client has left the route's handler, which then waits for `slow`. */
+async function leftInFastify(t, cap, slow, handler) {
+  const app = Fastify().addHook("onRequest", forFastify(cap.options)).get("/", handler);
+  const client = get(await listen(t, (await app.ready()).server)).on("error", () => {});
+  const [[, res]] = await Promise.all([once(app.server, "request"), slow.reached]);
+  client.destroy();
+  await once(res, "close");
+}
+
+test("Fastify: a handler that returns nothing after its client has left frees its slot", async (t) => {
+  const [cap, slow] = [capOfOne(), gate()];
+  await leftInFastify(t, cap, slow, async (_, reply) => void reply.code(await slow.wait().then(() => 204)));
+  assert.equal(await cap.isFree(), false);
+  slow.open();
+  await cap.frees();
+});
+
+test("Fastify: a handler that returns its reply keeps its slot until a callback sends that", async (t) => {
+  const [cap, slow] = [capOfOne(), gate()];
+  await leftInFastify(
+    t,
+    cap,
+    slow,
+    async (_, reply) => slow.wait().then(() => void reply.send("late")) && reply,
+  );
+  await sleep(50);
+  assert.equal(await cap.isFree(), false);
+  slow.open();
+  await cap.frees();
+});
 
 const ofNext = (digest) => Object.assign(new Error("NEXT"), { digest });
 
@@ -158,4 +240,24 @@ test("Deno: nothing is printed for a plain limiter, or for a cap under the flag 
     const { result, stderr } = await script(source(options), { runtime: "deno", flags });
     assert.deepEqual([result, stderr], ["ok", ""]);
   }
+});
+
+test("Deno: a client that resets its connection before a stream's head ends nothing but its request", async () => {
+  const source = `
+    import { connect } from "node:net";
+    import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
+    const [settled, begun] = [Promise.withResolvers(), Promise.withResolvers()];
+    const limit = forFetch({ name: "api", concurrent: 1, store: memoryStore(), settle: () => settled.resolve() });
+    const server = Deno.serve({ hostname: "127.0.0.1", port: 0, onListen() {} }, limit(async ({ signal }) => {
+      await new Promise((left) => begun.resolve(signal.addEventListener("abort", left)));
+      return new Response(new ReadableStream());
+    }));
+    const client = connect(server.addr.port, "127.0.0.1");
+    client.write("GET / HTTP/1.1\\r\\nHost: app\\r\\n\\r\\n");
+    await begun.promise;
+    client.resetAndDestroy();
+    await settled.promise;
+    await server.shutdown();
+    console.log("true");`;
+  assert.equal((await script(source, { runtime: "deno" })).result, true);
 });

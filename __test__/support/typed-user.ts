@@ -100,6 +100,14 @@ createLimiter({ name: "a", limits: [basic, { ...log, max: 5 }] });
 createLimiter({ ...log, name: "a" });
 rateLimit({ ...log, max: (req) => req.path.length });
 rateLimit({ limits: [{ ...log, max: (_, ip) => ip.length }, { concurrent: 2 }] });
+express().use(
+  forNode({ ...basic, algorithm: "sliding-log" }),
+  forNode<Request>({ ...log, max: (req) => req.ips.length }),
+);
+forFastify({ ...log, max: (request) => request.url.length });
+forHono({ ...log, max: (c) => c.req.path.length });
+forKoa({ ...log, max: (ctx) => ctx.path.length });
+forFetch({ ...log, name: "a", max: (request) => request.url.length });
 // What is read from the options is still one of the four names.
 export const algorithmOf = (tier: TierOptions | RateLimitConfig): Algorithm | undefined => tier.algorithm;
 export const asOptions = (options: Parameters<typeof createLimiter>[0]): LimiterOptions => options;

@@ -2,7 +2,7 @@ import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface
 import { nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { watchReply } from "../http/outgoing.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 declare module "fastify" {
   interface FastifyRequest {
@@ -38,11 +38,8 @@ async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Ver
 }
 
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
-export function rateLimit<Req extends AnyRequest = FastifyRequest>(
-  config:
-    | RateLimitConfig<Req>
-    | TieredOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>
-    | CappedOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>>,
+export function rateLimit<Req extends AnyRequest = FastifyRequest, const Text = string>(
+  config: GivenMiddlewareOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>, Text>,
 ): (req: NoInfer<Req>, reply: AnyReply, done: (error?: Error) => void) => void {
   const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
   function act(req: Req, reply: AnyReply, done: (error?: Error) => void, verdict: Verdict): void {

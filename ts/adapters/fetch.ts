@@ -2,7 +2,7 @@ import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
 import { Given } from "../options/read.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 export { type ClientIpOptions, clientIp } from "../http/client-ip.js";
 
@@ -38,13 +38,8 @@ const web: Framework<Request, Response> = {
  * Wraps a `(request, ...rest) => Response`: a route handler of Next's, or what `Bun.serve` or `Deno.serve` takes.
  * Bun takes no response for a request that has become a WebSocket.
  */
-export function rateLimit<Req extends Request = Request>(
-  config:
-    | RateLimitConfig<Req>
-    | ((
-        | TieredOptions<Req, HttpOutcome<Response>, Handler<Req>>
-        | CappedOptions<Req, HttpOutcome<Response>, Handler<Req>>
-      ) & { name: string }),
+export function rateLimit<Req extends Request = Request, const Text = string>(
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, Handler<Req>, Text> & { name: string },
 ): <Own extends Req, Rest extends unknown[], Answer extends Response | undefined>(
   handler: (request: Own, ...rest: Rest) => Answer | PromiseLike<Answer>,
 ) => (request: Own, ...rest: Rest) => Promise<Answer | Response> {

@@ -2,7 +2,7 @@ import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
 import { hasHungUp, isResponse, isSent, onHangUp, peerOf } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
 
@@ -31,11 +31,8 @@ const hono: Framework<Context, Context> = {
 };
 
 /** A Hono middleware. Its functions get the context as the request. */
-export function rateLimit<E extends Env = Env>(
-  config:
-    | RateLimitConfig<E>
-    | TieredOptions<Context<E>, HttpOutcome<Response>, Handler<E>>
-    | CappedOptions<Context<E>, HttpOutcome<Response>, Handler<E>>,
+export function rateLimit<E extends Env = Env, const Text = string>(
+  config: GivenMiddlewareOptions<Context<E>, HttpOutcome<Response>, Handler<E>, Text>,
 ): MiddlewareHandler<E> {
   const mount = new Mount<Context, Context, Response>(config, hono);
   return async (c: Context, next) => {

@@ -3,7 +3,7 @@ import { header, onHangUp } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch } from "../http/outgoing.js";
 import { LIMIT_HEADERS, type Refusal } from "../http/response.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 declare module "koa" {
   interface DefaultState {
@@ -62,11 +62,8 @@ async function refuse(ctx: Context, refusal: Refusal, handle: Verdict["handle"])
 }
 
 /** A Koa middleware. Its functions get the context as the request. */
-export function rateLimit<Ctx extends Context = Context>(
-  config:
-    | RateLimitConfig<Ctx>
-    | TieredOptions<Ctx, Outcome<Ctx>, Handler<Ctx>>
-    | CappedOptions<Ctx, Outcome<Ctx>, Handler<Ctx>>,
+export function rateLimit<Ctx extends Context = Context, const Text = string>(
+  config: GivenMiddlewareOptions<Ctx, Outcome<Ctx>, Handler<Ctx>, Text>,
 ): Middleware {
   const mount = new Mount<Context, Context, Context["response"]>(config, koa);
   return async (ctx, next) => {

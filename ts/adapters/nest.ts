@@ -3,7 +3,7 @@ import { type AnyResponse, type NodeRequest, nodeHost } from "../http/incoming.j
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch, watchReply } from "../http/outgoing.js";
 import type { Refusal } from "../http/response.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 export {
   type ThrottlerStorage,
@@ -58,11 +58,8 @@ function bodyOf({ headers, body }: Refusal): unknown {
 }
 
 /** A guard for Nest, on Express or Fastify. Put it after your own, so that its functions can read `req.user`. */
-export function rateLimit<Req = OfPlatform, Res = OfPlatform>(
-  config:
-    | RateLimitConfig<Req, Res>
-    | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>
-    | CappedOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
+export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = string>(
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
 ): RateLimitGuard {
   // Filters know an exception by this very class. It is loaded here, since the storage needs no Nest.
   const { HttpException }: { HttpException: HttpExceptionClass } = require("@nestjs/common");

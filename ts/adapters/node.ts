@@ -4,7 +4,7 @@ import { type AnyRequest, type AnyResponse, nodeHost, send } from "../http/incom
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch } from "../http/outgoing.js";
 import { internalError } from "../http/response.js";
-import type { CappedOptions, Decision, HttpOutcome, RateLimitOptions, TieredOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
 
 declare module "http" {
   interface IncomingMessage {
@@ -65,11 +65,12 @@ async function refuse(
 }
 
 /** A `(req, res, next)` middleware for node:http, Connect and Express. */
-export function rateLimit<Req extends AnyRequest = IncomingMessage, Res extends AnyResponse = ServerResponse>(
-  config:
-    | RateLimitConfig<Req, Res>
-    | TieredOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>
-    | CappedOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>,
+export function rateLimit<
+  Req extends AnyRequest = IncomingMessage,
+  Res extends AnyResponse = ServerResponse,
+  const Text = string,
+>(
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
 ): (req: Req, res: Res, next: Next) => Promise<void> {
   const mount = new Mount<Req, Res>(config, node);
   function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {

@@ -37,6 +37,8 @@ export type Ending<Response> = Pick<
 /** What nginx logs for a client that left before the head of the response. */
 const CLIENT_LEFT = 499;
 export const SWITCHING_PROTOCOLS = 101;
+/** A body that nobody is reading, and that has sent nothing for this long, is taken to have stopped. */
+export const QUIET_MS = 1000;
 
 export function tellStatus<Response>(
   ending: Ending<Response>,

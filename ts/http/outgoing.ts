@@ -1,16 +1,14 @@
 // How a request ends on node:http's response, under any framework.
+import { subscribe } from "node:diagnostics_channel";
 import type { ServerResponse } from "node:http";
 import type { Readable } from "node:stream";
 import { setImmediate, setTimeout } from "node:timers";
 import { type AnyResponse, isGone, onHangUp } from "./incoming.js";
-import { type Ending, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
-
-/** A handler that writes nothing for this long to a client who has left is taken to have stopped. */
-const QUIET_MS = 1000;
+import { type Ending, QUIET_MS, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
 
 /**
  * What the framework shows of the handler. Express shows nothing, so there only its calls on the response tell. Once a
- * handler has returned, the framework owns the body, and cancels it if the client leaves.
+ * handler has returned, the framework owns the body, and usually cancels it if the client leaves.
  */
 type Handler = "hidden" | "running" | "returned";
 
@@ -61,28 +59,38 @@ export class ResponseWatch<Response> {
   /** No event says that a handler has ended if its client has left, or is slow to read. Its own calls have to. */
   #watchCalls(): void {
     const { res } = this;
+    this.#watchEnd();
+    // A body that fails halfway is destroyed. So is one whose client has left, while its work may go on.
+    intercept(res, "destroy", (run) => {
+      if (!isGone(res)) this.#bodyEnded(res.headersSent);
+      return run();
+    });
+    (res as ServerResponse).on("pipe", (source: Readable) => {
+      this.#source = source;
+      source.once("close", () => this.#lookForEnd());
+      if (this.#hasClientLeft) this.#lookForEnd();
+    });
+  }
+
+  #watchEnd(): void {
+    const { res } = this;
     intercept(res, "end", (run) => {
       const hasHead = res.headersSent || !isGone(res);
       const result = run();
       this.#bodyEnded(hasHead);
       return result;
     });
-    // A body that fails halfway is destroyed. So is one whose client has left, while its work may go on.
-    intercept(res, "destroy", (run) => {
-      if (!isGone(res)) this.#bodyEnded(res.headersSent);
-      return run();
-    });
+  }
+
+  /** A later middleware, such as compression, may have wrapped these methods, and passes no call on to a dead response. */
+  #watchCallsAfterHangUp(): void {
+    this.#watchEnd();
     for (const method of ["write", "writeHead"]) {
-      intercept(res, method, (run) => {
+      intercept(this.res, method, (run) => {
         this.#restartQuiet();
         return run();
       });
     }
-    (res as ServerResponse).on("pipe", (source: Readable) => {
-      this.#source = source;
-      source.once("close", () => this.#lookForEnd());
-      if (this.#hasClientLeft) this.#lookForEnd();
-    });
   }
 
   #bodyEnded(hasHead: boolean): void {
@@ -104,26 +112,27 @@ export class ResponseWatch<Response> {
     tellStatus(ending, res.headersSent ? res.statusCode : undefined, this.response);
     this.#hasClientLeft = true;
     ending.clientLeft();
+    this.#watchCallsAfterHangUp();
     this.#lookForEnd();
   };
 
   #restartQuiet(): void {
-    if (!this.#hasClientLeft || this.handler !== "hidden") return;
-    this.#quiet ??= setTimeout(() => this.ending.freeSlot(), QUIET_MS).unref();
+    if (!this.#hasClientLeft || this.handler === "running") return;
+    const stopped = (): void => (this.handler === "hidden" ? this.ending.freeSlot() : this.#bodyEnded(false));
+    this.#quiet ??= setTimeout(stopped, QUIET_MS).unref();
     this.#quiet.refresh();
   }
 
   /** Called when the client has left, or the body's source has closed. Streams pass such news on within a turn. */
   #lookForEnd(): void {
     const { res, ending } = this;
-    if (this.#hasClientLeft && this.handler === "returned") ending.freeSlot();
-    if (res.headersSent) this.#restartQuiet();
+    if (res.headersSent || this.handler === "returned") this.#restartQuiet();
     setImmediate(() => {
-      const source = this.#source?.destroyed && !this.#source.readableEnded ? this.#source : undefined;
+      const source = this.#source?.readableEnded ? undefined : this.#source;
       const isOver = {
         running: false,
-        hidden: this.#hasClientLeft && source,
-        returned: this.#hasClientLeft || (source && res.headersSent),
+        hidden: this.#hasClientLeft && source?.destroyed,
+        returned: source ? source.destroyed && (this.#hasClientLeft || res.headersSent) : this.#hasClientLeft,
       }[this.handler];
       if (!isOver) return;
       // `settle` waits for a source that is still cleaning up.
@@ -131,6 +140,16 @@ export class ResponseWatch<Response> {
       else this.#bodyEnded(res.headersSent);
     });
   }
+}
+
+/** By Fastify's reply: what to do when its async handler has returned. */
+let returns: WeakMap<object, () => void> | undefined;
+
+/** Fastify sends no reply for an async handler that returns nothing after its client has left. It tells only this channel. */
+function watchReturns(): WeakMap<object, () => void> {
+  const watched = new WeakMap<object, () => void>();
+  subscribe("tracing:fastify.request.handler:asyncEnd", (event) => watched.get(Object(event).reply)?.());
+  return watched;
 }
 
 /** For Fastify's reply. A handler has returned when that is sent. */
@@ -141,5 +160,12 @@ export function watchReply<Reply>(reply: Reply & { raw: AnyResponse }, ending: E
     const result = run();
     watch.handlerReturned();
     return result;
+  });
+  returns ??= watchReturns();
+  returns.set(reply, () => isGone(reply.raw) && !reply.raw.headersSent && watch.handlerReturned());
+  // A handler that awaits its reply returns as soon as the client leaves, while its callbacks may still be at work.
+  intercept(reply, "then", (run) => {
+    returns?.delete(reply);
+    return run();
   });
 }

@@ -2,11 +2,8 @@
 import { finished, type Readable } from "node:stream";
 import type { UnderlyingSource } from "node:stream/web";
 import { clearTimeout, setTimeout } from "node:timers";
-import { type Ending, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
+import { type Ending, QUIET_MS, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
 import { hasHungUp, isResponse, isSent, onHangUp, type ServerInfo, unwrapped } from "./web.js";
-
-/** A body that nobody has begun to read by then was dropped, as by a timeout round the handler. */
-const DROPPED_AFTER_MS = 1000;
 
 /** The digests of what Next's `redirect()`, `notFound()`, `forbidden()` and `unauthorized()` throw. */
 const NEXT_STATUS = /^NEXT_(?:REDIRECT;.*|HTTP_ERROR_FALLBACK);([2-5]\d\d);?$/s;
@@ -20,7 +17,11 @@ function responseTo(error: unknown): Response {
 }
 
 /** Reading one chunk ahead finds the end of a body that is already whole, even if nobody reads it. */
-function readThrough(body: ReadableStream, ended: (isCancelled: boolean) => void): ReadableStream {
+function readThrough(
+  body: ReadableStream,
+  passed: () => void,
+  ended: (isCancelled: boolean) => void,
+): ReadableStream {
   const reader = body.getReader();
   let isCancelled = false;
   const source: UnderlyingSource = {
@@ -30,6 +31,7 @@ function readThrough(body: ReadableStream, ended: (isCancelled: boolean) => void
         throw error;
       });
       if (isCancelled) return;
+      passed();
       if (!done) return controller.enqueue(value);
       ended(false);
       controller.close();
@@ -43,11 +45,16 @@ function readThrough(body: ReadableStream, ended: (isCancelled: boolean) => void
   return new ReadableStream(source, { highWaterMark: 2 });
 }
 
+/** To read `completed` makes a promise, whose rejection would end the process if nobody handled it. */
+const isDeno = (info: ServerInfo): boolean => "completed" in info;
+
 /** One request, from its admission to the end of its body. */
 class RequestWatch {
   #hasClientLeft: boolean;
   #hasReturned = false;
-  #dropped: NodeJS.Timeout | undefined;
+  /** Under Node, a body's end shows in the stream that it is read through. */
+  readonly #readsThrough: boolean;
+  #quiet: NodeJS.Timeout | undefined;
   readonly #stopListening: () => void;
   /** Read at once, since Bun empties a request that it has upgraded. */
   readonly #asksForSocket: boolean;
@@ -58,11 +65,13 @@ class RequestWatch {
     private readonly ending: Ending<Response>,
   ) {
     this.#asksForSocket = request.headers.has("sec-websocket-key");
+    this.#readsThrough = !isDeno(info) && !process.versions.bun;
     this.#hasClientLeft = hasHungUp(request, info);
     if (this.#hasClientLeft) ending.clientLeft();
     this.#stopListening = onHangUp(request, info, () => {
       this.#hasClientLeft = true;
-      if (this.#hasReturned) this.#end(true);
+      this.#quiet?.refresh();
+      if (this.#hasReturned && !this.#readsThrough) this.#end(true);
       else ending.clientLeft();
     });
   }
@@ -71,8 +80,9 @@ class RequestWatch {
   returned<Answer>(answer: Answer): Answer | Response {
     const status = this.#isUpgraded(answer) ? SWITCHING_PROTOCOLS : isResponse(answer) ? answer.status : 500;
     this.#tell(status, isResponse(answer) ? answer : new Response(null, { status }));
-    const hasBody = status !== SWITCHING_PROTOCOLS && this.request.method !== "HEAD" && !this.#hasClientLeft;
-    if (hasBody && this.ending.outlivesResponse && isResponse(answer)) return this.#watchBody(answer);
+    const hasBody = status !== SWITCHING_PROTOCOLS && this.request.method !== "HEAD" && isResponse(answer);
+    const mayGoOn = this.#readsThrough || !this.#hasClientLeft;
+    if (hasBody && mayGoOn && this.ending.outlivesResponse) return this.#watchBody(answer);
     this.#end(false);
     return answer;
   }
@@ -93,7 +103,7 @@ class RequestWatch {
   #tell(status: number, response: Response): void {
     this.#hasReturned = true;
     // Deno aborts the signal of a request that it upgrades, just as if the client had left.
-    const isSignalTrue = !(this.info.completed && status === SWITCHING_PROTOCOLS);
+    const isSignalTrue = !(isDeno(this.info) && status === SWITCHING_PROTOCOLS);
     this.#hasClientLeft = isSignalTrue && (this.#hasClientLeft || hasHungUp(this.request, this.info));
     tellStatus(this.ending, this.#hasClientLeft ? undefined : status, response);
   }
@@ -110,18 +120,24 @@ class RequestWatch {
       ended();
       return response;
     }
-    this.#dropped = setTimeout(() => body?.locked || this.#end(true), DROPPED_AFTER_MS).unref();
-    if (process.versions.bun) {
+    // A host may drop a body unread, as after a timeout, or forget to cancel it when the client leaves.
+    const isRead = (): unknown => body?.locked && !this.#hasClientLeft;
+    this.#quiet = setTimeout(() => isRead() || this.#end(true), QUIET_MS).unref();
+    if (!this.#readsThrough) {
       finished(body as unknown as Readable, ended);
       return response;
     }
-    body = readThrough(body, (isCancelled) => this.#end(isCancelled));
+    body = readThrough(
+      body,
+      () => this.#hasClientLeft && this.#quiet?.refresh(),
+      (isCancelled) => this.#end(isCancelled),
+    );
     return new Response(body, response);
   }
 
   #end(isCancelled: boolean): void {
     this.#stopListening();
-    clearTimeout(this.#dropped);
+    clearTimeout(this.#quiet);
     if (isCancelled) this.ending.bodyCancelled();
     else this.ending.handlerEnded();
   }

@@ -300,6 +300,9 @@ impl Oracle {
         let (is_waiter, is_acquire) =
             (matches!(record.kind, Kind::Wait(_)), matches!(record.request.command, Command::Acquire(..)));
         let was_behind = is_waiter && self.judge_wait(answer);
+        if is_waiter && answer.source == Some(Source::Lease) {
+            self.records[answer.ticket].precedes = self.records.len();
+        }
         match (answer.source, answer.cause) {
             (None, _) if is_waiter => {}
             (None, _) => {

@@ -3,7 +3,7 @@
 use super::ledger::Counter;
 use super::{Answer, Oracle, SECOND, SLOP};
 use crate::clock::Micros;
-use crate::command::Command;
+use crate::command::{Command, OnRefusal};
 use crate::decision::Cause;
 use crate::key::Id;
 use std::collections::{BTreeMap, HashMap};
@@ -63,6 +63,11 @@ impl Waiters {
     pub fn died(&mut self, process: usize) {
         self.lines.retain(|of, _| of.1 != process);
     }
+}
+
+/// A waiter who cannot be served in time has a last try, or a peek.
+fn is_last(command: &Command) -> bool {
+    !matches!(command, Command::Acquire(_, OnRefusal::TakePlace(turn)) if turn.stays)
 }
 
 impl Oracle {
@@ -187,9 +192,7 @@ impl Oracle {
                 for (&earlier, other) in line.waiters.range(..ticket) {
                     let is_of_another_part = self.records[earlier].request.parts != request.parts;
                     let is_leaving = other.deadline <= now
-                        || self
-                            .job_of(earlier)
-                            .is_some_and(|job| matches!(job.request.command, Command::Peek(_)))
+                        || self.job_of(earlier).is_some_and(|job| is_last(&job.request.command))
                         || !self.can_fit(earlier);
                     let may_pass = is_leaving || is_of_another_part && other.may_be_passed;
                     require!(11, may_pass, "{} passes {}", name(), self.describe(earlier));
