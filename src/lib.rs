@@ -1,6 +1,7 @@
 //! The counting core of cooper-rate-limit.
 //!
-//! Imports point one way: `binding`, `engine`, `store`, `algorithm`. docs/architecture.md has the picture.
+//! Imports point one way: `binding`, `engine`, `store`, `algorithm`. `front` stands apart from the last three.
+//! docs/architecture.md has the picture.
 
 // Unit tests build without the binding, so that they need no Node.
 #![cfg_attr(test, allow(dead_code))]
@@ -16,7 +17,9 @@ mod duration;
 mod engine;
 mod error;
 mod fair_queue;
+mod front;
 mod key;
+mod net;
 mod policy;
 #[cfg(test)]
 mod simulator;

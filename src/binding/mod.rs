@@ -2,6 +2,7 @@
 
 mod bare;
 mod channel;
+mod front;
 mod parse;
 mod scanner;
 mod wire;

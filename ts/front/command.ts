@@ -1,8 +1,7 @@
 // `cooper-rate-limit front`: a reverse proxy that supplies the client's address and Retry-After.
-import { Exit, type Report, UsageError } from "../cli/report.js";
-import { shown } from "../errors.js";
-import { type Flags, readFlags, type Settings, urlOf } from "./flags.js";
-import { codeOf, log } from "./log.js";
+import { Exit, type Report } from "../cli/report.js";
+import { type Flags, readFlags, urlOf } from "./flags.js";
+import { log } from "./log.js";
 import { startFront } from "./server.js";
 
 /** Docker kills a process 10 s after SIGTERM. */
@@ -10,21 +9,10 @@ const DRAIN_SECONDS = 8;
 /** Windows never sends SIGTERM. Its supervisors send Ctrl+C or Ctrl+Break, which are the other two. */
 const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
 
-function cannotListen(error: unknown, { port, host }: Settings): unknown {
-  const { syscall, code } = error as NodeJS.ErrnoException;
-  if (syscall !== "listen" && syscall !== "getaddrinfo") return error;
-  if (code === "EADDRINUSE") return new UsageError(`Port ${port} is in use. Choose another --port.`);
-  if (code === "EACCES") return new UsageError(`This user may not listen on port ${port}.`);
-  const advice = host === undefined ? "" : ` Is --host, ${shown(host)}, an address of this machine?`;
-  return new UsageError(`Cannot listen on port ${port} (${codeOf(error)}).${advice}`);
-}
-
 /** Serves until one of `SIGNALS`, and resolves when the last connection has closed. */
 export async function front(flags: Flags): Promise<Report> {
   const settings = await readFlags(flags);
-  const server = await startFront(settings).catch((error: unknown) => {
-    throw cannotListen(error, settings);
-  });
+  const server = startFront(settings);
   let signals = 0;
   function stop(): void {
     const first = ++signals === 1;

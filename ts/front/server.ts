@@ -1,19 +1,10 @@
-// The side that faces clients: it listens, sorts what arrives, and drains.
-import { once } from "node:events";
-import { createServer } from "node:http";
-import type { AddressInfo, Socket } from "node:net";
-import { Connections } from "./connections.js";
+// Starts the proxy, which is in src/front, and words what it reports.
+import { UsageError } from "../cli/report.js";
+import { reasonOf, shown } from "../errors.js";
+import { native } from "../native.js";
+import { runtimeRoots } from "../options/tls.js";
 import { type Settings, urlOf } from "./flags.js";
-import { codeOf, log } from "./log.js";
-import { answer, answerOnSocket, BAD_TARGET, NO_TUNNELS } from "./own-answers.js";
-import { headWithoutUpgrade, isWebSocket, prepare } from "./request.js";
-import { Upstream } from "./upstream.js";
-
-/**
- * A load balancer before the front must be the one to close an idle connection, or it may send a request into
- * one that is closing. AWS keeps them for 60 s, and Google Cloud for 600 s.
- */
-const CLIENT_IDLE_MS = 620_000;
+import { log } from "./log.js";
 
 export interface Front {
   url: string;
@@ -23,51 +14,51 @@ export interface Front {
   closed: Promise<number>;
 }
 
-export async function startFront({ target, port, host }: Settings): Promise<Front> {
-  const { createProxyServer } = await import("httpxy");
-  const upstream = new Upstream(createProxyServer({ target, selfHandleResponse: true }), target);
-  const connections = new Connections();
-  const server = createServer({ keepAliveTimeout: CLIENT_IDLE_MS });
+type Trouble = { kind: "unanswered" | "notAccepted"; code: string } | { kind: "full"; connections: number };
+type Event = Trouble | { kind: "closed"; cut: number };
 
-  server.on("connection", (socket) => connections.add(socket));
-  server.on("request", (req, res) => {
-    connections.serve(req.socket, res);
-    if (!prepare(req)) answer(res, BAD_TARGET);
-    else if (res.socket) upstream.forward(req, res);
-    // A pipelined request waits for its turn, since until then it is not told when the client hangs up.
-    else res.once("socket", () => upstream.forward(req, res));
+function describe(trouble: Trouble, { target }: Settings): string {
+  switch (trouble.kind) {
+    case "unanswered":
+      return `Cooper at ${urlOf(target)} did not answer (${trouble.code}). Clients get 502 until it does.`;
+    case "notAccepted":
+      return `Could not accept a connection (${trouble.code}).`;
+    case "full":
+      return `All ${trouble.connections} connections are in use. New clients get 503 until some close.`;
+  }
+}
+
+function cannotListen(code: string, { port, host }: Settings): UsageError {
+  if (code === "EADDRINUSE") return new UsageError(`Port ${port} is in use. Choose another --port.`);
+  if (code === "EACCES") return new UsageError(`This user may not listen on port ${port}.`);
+  const advice = host === undefined ? "" : ` Is --host, ${shown(host)}, an address of this machine?`;
+  return new UsageError(`Cannot listen on port ${port} (${code}).${advice}`);
+}
+
+/** Tests shorten the `limits` of src/front/limits.rs. */
+export function startFront(settings: Settings, limits: Record<string, number> = {}): Front {
+  const { target } = settings;
+  const isTls = target.protocol === "https:";
+  const json = JSON.stringify({
+    ...settings,
+    target: { ...target, authority: new URL(urlOf(target)).host },
+    tls: isTls ? { rejectUnauthorized: process.env.NODE_TLS_REJECT_UNAUTHORIZED !== "0" } : undefined,
+    roots: isTls ? runtimeRoots() : "",
+    limits,
   });
-  server.on("upgrade", (req, socket: Socket, head) => {
-    if (!isWebSocket(req)) {
-      // Java's client and `curl --http2` offer h2c. Decline it, by parsing the request again without the offer.
-      socket.unshift(Buffer.concat([headWithoutUpgrade(req), head]));
-      server.emit("connection", socket);
-    } else if (prepare(req)) {
-      connections.tunnel(socket);
-      upstream.tunnel(req, socket, head);
-    } else answerOnSocket(socket, BAD_TARGET);
+  let close: (cut: number) => void;
+  const closed = new Promise<number>((resolve) => {
+    close = resolve;
   });
-  server.on("connect", (_, socket: Socket) => answerOnSocket(socket, NO_TUNNELS));
-
-  await once(server.listen({ port, host }), "listening");
-  server.on("error", (error) => log(`Could not accept a connection (${codeOf(error)}).`));
-  const bound = server.address() as AddressInfo;
-
-  let cut = 0;
-  return {
-    url: urlOf({ protocol: "http:", hostname: bound.address, port: bound.port }),
-    drain(limitMs) {
-      if (server.listening) server.close();
-      connections.drain();
-      setTimeout(() => {
-        cut += connections.cut();
-      }, limitMs).unref();
-    },
-    closed: new Promise((resolve) =>
-      server.once("close", () => {
-        upstream.close();
-        resolve(cut);
-      }),
-    ),
-  };
+  function report(text: string): void {
+    const event: Event = JSON.parse(text);
+    if (event.kind === "closed") close(event.cut);
+    else log(describe(event, settings));
+  }
+  try {
+    const front = new native.Front(json, report);
+    return { url: front.url, drain: (limitMs) => front.drain(limitMs), closed };
+  } catch (error) {
+    throw cannotListen(reasonOf(error), settings);
+  }
 }

@@ -2,26 +2,18 @@
 
 use super::fault::{Cause, Fault};
 use super::settings::{Address, Endpoint, Settings};
-use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, join, maybe_done, select_ok, try_join};
+use crate::net::{self, Socket};
+use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, maybe_done, try_join};
 use futures_util::{FutureExt, TryFutureExt};
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisResult, Value};
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 
-/// Keeps an idle connection in the tables of NATs and load balancers.
-const KEEPALIVE: Duration = Duration::from_secs(30);
 /// More sends than a window can hold, so that redis-rs takes each at once and keeps their order.
 const SEND_BUFFER: usize = 1 << 20;
-
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 type Replies = MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>;
 
@@ -34,22 +26,6 @@ pub struct Connection {
     replies: VecDeque<(Replies, bool)>,
 }
 
-/// Tries each address a little after the one before, so that a black hole delays the rest little (RFC 8305).
-async fn connect_any(addresses: Vec<SocketAddr>, stagger: Duration) -> io::Result<TcpStream> {
-    let mut attempts = Vec::new();
-    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
-    let mut addresses = addresses.into_iter().peekable();
-    while let Some(address) = addresses.next().filter(|_| result.is_err()) {
-        attempts.push(Box::pin(TcpStream::connect(address).fuse()));
-        attempts.retain(|attempt| !attempt.is_terminated());
-        let patience = if addresses.peek().is_some() { stagger } else { Duration::MAX };
-        if let Ok(ended) = tokio::time::timeout(patience, select_ok(&mut attempts)).await {
-            result = ended.map(|(socket, _)| socket);
-        }
-    }
-    result
-}
-
 async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box<dyn Socket>> {
     let (host, port) = match &endpoint.address {
         Address::Tcp(host, port) => (host, *port),
@@ -58,13 +34,7 @@ async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box
         #[cfg(not(unix))]
         Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
     };
-    let addresses = tokio::net::lookup_host((host.as_str(), port)).await?.collect();
-    // The roots are read while the first packet is on its way.
-    let read_roots = async { endpoint.tls.then(|| settings.tls.config()) };
-    let socket = join(connect_any(addresses, settings.timing.stagger.duration()), read_roots).await.0?;
-    socket.set_nodelay(true)?;
-    socket2::SockRef::from(&socket).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))?;
-    Ok(if endpoint.tls { Box::new(settings.tls.connect(host, socket).await?) } else { Box::new(socket) })
+    net::connect(host, port, endpoint.tls.then_some(&settings.tls), settings.timing.stagger.duration()).await
 }
 
 impl Connection {
@@ -159,30 +129,6 @@ impl Connection {
         match replies.iter().find(|reply| matches!(reply, Value::ServerError(_))) {
             Some(Value::ServerError(error)) => Err(Fault::of_error(&self.endpoint, error)),
             _ => Ok(replies),
-        }
-    }
-}
-
-#[cfg(all(test, target_os = "linux"))]
-mod tests {
-    use super::*;
-    use socket2::{Domain, Type};
-
-    #[test]
-    fn an_address_after_a_black_hole_or_a_refusal_is_reached() {
-        // Linux drops the packets for a listener whose backlog is full.
-        let full = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        full.bind(&"127.0.0.1:0".parse::<SocketAddr>().unwrap().into()).and(full.listen(0)).unwrap();
-        let black_hole = full.local_addr().unwrap().as_socket().unwrap();
-        let _filler = std::net::TcpStream::connect(black_hole).unwrap();
-        let listen = || std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let (listener, closed) = (listen(), listen().local_addr().unwrap());
-        let good = listener.local_addr().unwrap();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        for addresses in [vec![black_hole, good], vec![closed, black_hole, closed, good], vec![good, closed]]
-        {
-            let socket = runtime.block_on(connect_any(addresses, Duration::from_millis(20))).unwrap();
-            assert_eq!(socket.peer_addr().unwrap(), good);
         }
     }
 }

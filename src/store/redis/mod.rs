@@ -16,8 +16,6 @@ pub mod password;
 pub mod scan;
 pub mod script;
 pub mod settings;
-mod tls;
-mod verifier;
 
 use super::{Event, Finished, Store};
 use crate::clock::{self, Micros};

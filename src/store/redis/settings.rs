@@ -2,9 +2,9 @@
 
 pub use super::endpoint::{Address, Endpoint};
 use super::password::Passwords;
-use super::tls::{Tls, TlsOptions};
 use crate::clock::{Micros, Millis};
 use crate::error::Invalid;
+use crate::net::tls::{Tls, TlsOptions};
 use serde::Deserialize;
 use std::sync::Arc;
 
