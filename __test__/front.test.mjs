@@ -3,87 +3,30 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { Agent, createServer, request } from "node:http";
+import { Agent, createServer } from "node:http";
 import { createServer as createTlsServer } from "node:https";
-import { connect } from "node:net";
 import { join } from "node:path";
-import { buffer } from "node:stream/consumers";
 import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 import { readFlags, urlOf } from "../dist/front/flags.js";
-import { startFront } from "../dist/front/server.js";
+import {
+  command,
+  echo,
+  frontFor,
+  HOST,
+  JSON_TYPE,
+  listen,
+  pair,
+  raw,
+  refusal,
+  SWITCHED,
+  send,
+  UPGRADE,
+} from "./support/front.mjs";
 import { gate, inTurn, LONG, stderrOf } from "./support/kit.mjs";
-import { cli, root, start } from "./support/programs.mjs";
+import { cli } from "./support/programs.mjs";
 import { freePort, scratchFolder, until } from "./support/servers.mjs";
 import { app, startWorker } from "./support/worker.mjs";
-
-const HOST = "127.0.0.1";
-const JSON_TYPE = { "content-type": "application/json" };
-const UPGRADE = "GET /ws HTTP/1.1\r\nHost: app\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n";
-const SWITCHED = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
-const refusal = (message, code = "RATE_LIMITED") => JSON.stringify({ error: { code, message } });
-
-async function listen(t, server, port = 0) {
-  const sockets = [];
-  server.on("connection", (socket) => sockets.push(socket.on("error", () => {})));
-  await once(server.listen(port, HOST), "listening");
-  t.after(() => {
-    server.close();
-    for (const socket of sockets) socket.destroy();
-  });
-  return Object.assign(server, { sockets, port: server.address().port });
-}
-
-/** A front in this process, for the tests that need no signal. */
-async function frontFor(t, to) {
-  const front = await startFront(await readFlags({ to: String(to), port: "0", host: HOST }));
-  t.after(() => {
-    front.drain(0);
-    return front.closed;
-  });
-  return Object.assign(front, { port: Number(new URL(front.url).port) });
-}
-
-async function pair(t, handler) {
-  const cooper = await listen(t, createServer(handler));
-  const front = await frontFor(t, cooper.port);
-  return { cooper, front, port: front.port };
-}
-
-async function command(t, to, env) {
-  const flags = ["--to", String(to), "--port", "0", "--host", HOST];
-  const program = start([process.execPath, join(root, "dist/cli/main.js"), "front", ...flags], { env });
-  t.after(() => {
-    program.child.kill("SIGKILL");
-    return program.ended;
-  });
-  const [, port] = await until(() => /Listening on http:\S+:(\d+),/.exec(program.stderr), "the front");
-  return Object.assign(program, { port: Number(port) });
-}
-
-async function open(port, { body, ...options } = {}) {
-  const [res] = await once(request({ host: HOST, port, agent: false, ...options }).end(body), "response");
-  return res;
-}
-
-async function send(port, options) {
-  const res = await open(port, options);
-  const bytes = await buffer(res);
-  return { status: res.statusCode, headers: res.headers, bytes, text: String(bytes) };
-}
-
-/** Writes `text` to a socket, and gathers what comes back. */
-function raw(port, text) {
-  const socket = connect(port, HOST).on("error", () => {});
-  const client = { socket, text: "", closed: new Promise((resolve) => socket.on("close", resolve)) };
-  client.sees = (wanted) => until(() => client.text.includes(wanted), wanted);
-  socket.on("data", (data) => (client.text += data)).write(text, "latin1");
-  return client;
-}
-
-async function echo(req, res) {
-  res.end(JSON.stringify({ url: req.url, headers: req.headers, body: String(await buffer(req)) }));
-}
 
 const twoAddresses = { skip: process.platform === "darwin" && "macOS has only 127.0.0.1 on loopback" };
 

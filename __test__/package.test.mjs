@@ -62,10 +62,10 @@ const withoutRust = {
 };
 const app = await installed(tarball, { env: withoutRust });
 
-test("the tarball installs with its two dependencies alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
+test("the tarball installs with its one dependency alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
   assert.deepEqual(
     readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
-    ["cooper-rate-limit", "forwarded-parse", "httpxy"],
+    ["cooper-rate-limit", "forwarded-parse"],
   );
   for (const runtime of Object.values(runtimes)) {
     for (const user of Object.keys(USERS))

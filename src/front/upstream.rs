@@ -1,11 +1,12 @@
 //! One worker's connections to Cooper. Every request goes to the one target, whatever it says.
 
-use super::Shared;
 use super::body::Upload;
 use super::client::Client;
+use super::{Shared, headers};
 use crate::net::{self, Socket};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::header::UPGRADE;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use std::cell::RefCell;
@@ -123,12 +124,16 @@ impl Upstream {
     }
 }
 
+/// The copy goes on a connection of its own, since Cooper may be closing every one that is reused.
 fn copy_if_harmless(request: &Request<Upload>) -> Option<Request<Upload>> {
     let is_safe = matches!(*request.method(), Method::GET | Method::HEAD | Method::OPTIONS);
     (is_safe && request.body().is_end_stream()).then(|| {
         let mut copy = Request::<Upload>::default();
         (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
         *copy.headers_mut() = request.headers().clone();
+        if !copy.headers().contains_key(UPGRADE) {
+            headers::set_close(copy.headers_mut());
+        }
         copy
     })
 }
