@@ -1,6 +1,5 @@
 // What the front refuses, and how much memory it keeps. Each test shortens the one limit that it is about.
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { createServer, request } from "node:http";
 import { Readable } from "node:stream";
@@ -8,6 +7,7 @@ import { pipeline } from "node:stream/promises";
 import { test } from "node:test";
 import { command, echo, HOST, listen, pair, raw, SWITCHED, send, UPGRADE } from "./support/front.mjs";
 import { gate, inTurn, sleep, stderrOf } from "./support/kit.mjs";
+import { residentOf } from "./support/programs.mjs";
 import { until } from "./support/servers.mjs";
 
 const GET = "GET / HTTP/1.1\r\nHost: app\r\n\r\n";
@@ -131,9 +131,6 @@ test("when it is nearly full, silent connections make room and a stream stays", 
   events[0].write("second");
   await stream.sees("second");
 });
-
-/** In megabytes. */
-const residentOf = ({ child }) => Number(execFileSync("ps", ["-o", "rss=", "-p", `${child.pid}`])) / 1024;
 
 test("memory stays flat with 512 MB each way, when Cooper and then the client are slow to read", async (t) => {
   let [uploaded, most] = [0, 0];

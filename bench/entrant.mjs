@@ -1,17 +1,15 @@
 // One contender, warmed up, with a process and servers of its own. After each round it checks that Redis has
 // counted every check.
 import assert from "node:assert/strict";
-import { setTimeout as sleep } from "node:timers/promises";
-import { start as startProgram } from "../__test__/support/programs.mjs";
 import { serverVersion, startCluster, until } from "../__test__/support/servers.mjs";
-import { here, program, start } from "./children.mjs";
+import { program, start } from "./children.mjs";
 import { startRedisAt } from "./distance.mjs";
-import { CEILING, DIRECT, NO_LIMITER } from "./loads.mjs";
+import { viaFront } from "./front.mjs";
+import { CEILING, NO_LIMITER } from "./loads.mjs";
+import { warmUp, wrk } from "./wrk.mjs";
 
 /** Unused shares go back within a second of going quiet. The rest is for a busy machine. */
 const SHARES_BACK_MS = 3000;
-/** V8 takes longer to compile a server's hot code than a loop's. */
-const SERVER_WARM_UP = 2;
 
 const sum = async (servers, read) => (await Promise.all(servers.map(read))).reduce((a, b) => a + b, 0);
 
@@ -75,19 +73,10 @@ async function inProcess(name, load, servers) {
   return { round, admitted: async () => (await worker.ask()).admitted, stop: worker.stop };
 }
 
-async function wrk(url, { keys }, seconds) {
-  const args = ["-t1", "-c64", `-d${Math.ceil(seconds)}s`, "-s", here("clients.lua"), url, keys];
-  const output = await program("wrk", args, "Install it, or leave out http, leased-http and front.");
-  assert(!output.includes("Non-2xx"), `Some requests failed:\n${output}`);
-  // The last requests are still being served.
-  await sleep(50);
-  return JSON.parse(output.trim().split("\n").at(-1));
-}
-
 async function overHttp(name, load, servers) {
   const server = start("http-server.mjs", { name, load });
   const url = `http://127.0.0.1:${await server.next()}`;
-  await wrk(url, load, load.warmUpSeconds * SERVER_WARM_UP);
+  await warmUp(url, load);
   async function round(seconds) {
     const [earlier, before] = [await server.ask(), await redisCpu(servers)];
     const figures = await wrk(url, load, seconds);
@@ -98,24 +87,6 @@ async function overHttp(name, load, servers) {
     return { ...figures, appCpu, redisCpu: (after - before) / checks };
   }
   return { round, admitted: async () => (await server.ask()).served, stop: server.stop };
-}
-
-/** A server with no limiter, reached directly or through `cooper-rate-limit front`. */
-async function viaFront(name, load) {
-  const server = start("http-server.mjs", { name: NO_LIMITER, load });
-  let url = `http://127.0.0.1:${await server.next()}`;
-  let front;
-  if (name !== DIRECT) {
-    const flags = ["--to", url, "--port", "0", "--host", "127.0.0.1"];
-    front = startProgram([process.execPath, here("../dist/cli/main.js"), "front", ...flags], { timeout: 0 });
-    [, url] = await until(() => /Listening on (\S+),/.exec(front.stderr), "the front");
-  }
-  await wrk(url, load, load.warmUpSeconds * SERVER_WARM_UP);
-  function stop() {
-    front?.child.kill();
-    server.stop();
-  }
-  return { round: (seconds) => wrk(url, load, seconds), stop };
 }
 
 /** Pipelined INCR from a C client: what this Redis can do at best. */

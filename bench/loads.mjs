@@ -5,6 +5,7 @@ export const NO_LIMITER = "no limiter";
 export const HEADERS_ALONE = "no limiter, but its two headers";
 export const BASELINE = "baseline: ";
 export const DIRECT = "the server, directly";
+export const NGINX = "nginx, one worker";
 
 const CLUSTER_PEERS = [
   "rate-limiter-flexible, node-redis",
@@ -36,6 +37,8 @@ const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...BEST_PEERS] }
 const lone = { ...base, on: "memory", inFlight: 1, run: MEMORY };
 
 /** An entry of `run` is a contender's name, or that with a label and changes to the load. */
+const front = { ...base, on: "memory", front: true, against: NGINX, run: ["ours", NGINX, DIRECT] };
+
 export const loads = {
   leased: {
     ...far,
@@ -94,14 +97,8 @@ export const loads = {
     against: NO_LIMITER,
     run: ["ours", "ours, headers off", NO_LIMITER, "rate-limiter-flexible, node-redis"],
   },
-  front: {
-    ...base,
-    title: "Through the front, 64 connections",
-    on: "memory",
-    front: true,
-    against: DIRECT,
-    run: ["ours", DIRECT],
-  },
+  front: { ...front, title: "Through the front, 64 connections", idle: 10_000 },
+  "front-one": { ...front, title: "Through the front, 1 connection", connections: 1 },
   memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
   "memory-one": { ...lone, title: "Memory, 1 in flight", against: "rate-limiter-flexible" },
   "bun-memory-one": {

@@ -9,6 +9,8 @@ const FIGURES = {
   calls: "Calls/check",
   scriptMs: "Script ms",
   bytesPerKey: "Bytes/key",
+  busyMb: "MB",
+  idleMb: "MB, 10,000 idle",
 };
 
 function quantile(values, share) {

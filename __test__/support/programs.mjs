@@ -1,5 +1,5 @@
 // Runs the package in other processes, under each runtime.
-import { spawn } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
@@ -33,6 +33,10 @@ export function start([command, ...args], { cwd = root, env, timeout = 120_000 }
   );
   return program;
 }
+
+/** A running program's memory, in megabytes. */
+export const residentOf = ({ child }) =>
+  Number(execFileSync("ps", ["-o", "rss=", "-p", `${child.pid}`])) / 1024;
 
 export const exec = (command, options) => start(command, options).ended;
 
