@@ -3,11 +3,31 @@
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::Millis;
 use crate::policy::{Claim, PerTier, Policy};
+use strum::VariantArray;
 
 /// The wait of a cost that can never fit.
 pub const NEVER: Millis = Millis::MAX;
 /// When to try again, where nobody knows when there will be room.
 pub const ADVISED_WAIT: Millis = Millis(1000);
+
+/// Who decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+pub enum Source {
+    Store,
+    Cache,
+    Outage,
+    Overload,
+    Lease,
+    /// An outage too, but the check was never sent, so its periods will be charged later.
+    Late,
+}
+
+impl Source {
+    #[inline]
+    pub fn is_outage(self) -> bool {
+        matches!(self, Self::Outage | Self::Late)
+    }
+}
 
 /// What refused a check. A number is a tier's place in the policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

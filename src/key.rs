@@ -5,12 +5,13 @@ use crate::algorithm::Algorithm;
 use crate::clock::Millis;
 use crate::policy::Policy;
 use ipnet::Ipv6Net;
+use jiff::civil::DateTime;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
@@ -21,12 +22,18 @@ const LONGEST_PLAIN_KEY: usize = 64;
 const DIGEST_MARK: u8 = b'#';
 const PLAIN_MARK: u8 = b'=';
 const DERIVED_MARK: &str = "@";
-/// The kinds of side key: a line of processes that take turns, and the marker that says who holds shares.
+/// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, and a period's
+/// thresholds that were told.
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
+pub const TOLD: &str = "told";
 
 /// Secret to this process, so that clients cannot choose keys that collide in its tables.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+pub fn secret_hash(value: impl Hash) -> u64 {
+    SECRET.hash_one(value)
+}
 
 /// Stands for one client of one limiter inside this process.
 pub type Id = u64;
@@ -83,7 +90,11 @@ pub struct Scope {
     tails: Vec<Tail>,
     /// Its keys have a hash tag, which keeps them in one slot of a cluster.
     pub is_tagged: bool,
-    /// One for each kind of subject, so that no text can pass for an address.
+    /// Some of its tiers are named, so other scopes of the same name reach their counters.
+    pub has_names: bool,
+    /// Each tier as a policy of its own, for a store that keeps it apart.
+    pub alone: Vec<Policy>,
+    /// One for each kind of subject, so that no text can pass for an address. They depend on the name alone.
     hashers: [SipHasher13; 3],
 }
 
@@ -91,33 +102,44 @@ pub struct Scope {
 #[derive(Debug)]
 struct Tail {
     text: String,
+    /// The same with the whole policy in it, even for a named tier. Side keys have this.
+    in_policy: String,
     has_part: bool,
     /// Set if a bucket ends the key.
     window: Option<Millis>,
+    /// Turns a client's id into its id in this tier, which is the same in every scope that has the tier.
+    salt: u64,
 }
 
 impl Scope {
     pub fn new(name: &Name, policy: Policy) -> Self {
         let mark = if name.derived { DERIVED_MARK } else { "" };
-        let text =
-            format!("{mark}{}~{}", percent_encode(name.text.as_bytes(), ESCAPED_IN_NAMES), policy.label());
-        let is_tagged = policy.key_count() > 1 || policy.tiers[0].per.is_some();
-        let tails = policy.key_names().enumerate().map(|(place, name)| {
+        let escaped = format!("{mark}{}", percent_encode(name.text.as_bytes(), ESCAPED_IN_NAMES));
+        let text = format!("{escaped}~{}", policy.label());
+        let (id, has_names) = (secret_hash(&text), policy.tiers.iter().any(|tier| tier.name.is_some()));
+        let is_tagged = policy.key_count() > 1 || policy.tiers[0].per.is_some() || has_names;
+        let tails = policy.key_names().enumerate().map(|(place, label)| {
             let tier = policy.tiers.get(place);
+            let in_policy = if is_tagged { format!("}}:{text}~{label}") } else { format!(":{text}") };
+            let is_named = tier.is_some_and(|tier| tier.name.is_some());
+            let text = if is_named { format!("}}:{escaped}~{label}") } else { in_policy.clone() };
             Tail {
-                text: if is_tagged { format!("}}:{text}~{name}") } else { format!(":{text}") },
+                salt: id ^ secret_hash((0, &text)),
+                text,
+                in_policy,
                 has_part: tier.is_some_and(|tier| tier.per.is_some()),
                 window: tier.filter(|tier| tier.algorithm == Algorithm::FixedWindow).map(|tier| tier.window),
             }
         });
-        let secret = |salt: u8| SECRET.hash_one((salt, &text));
+        let secret = |salt: u8| secret_hash((salt, &escaped));
         let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
-        Self { name: name.clone(), tails: tails.collect(), is_tagged, id: secret(0), hashers, policy }
+        let alone = policy.tiers.iter().map(|tier| Policy { tiers: vec![tier.clone()], lockout: None }).collect();
+        Self { name: name.clone(), tails: tails.collect(), is_tagged, has_names, alone, id, hashers, policy }
     }
 
     pub fn identify(&self, subject: Subject) -> Id {
         let [addresses, texts, stored] = &self.hashers;
-        match subject {
+        let hash = match subject {
             Subject::Address(Address::V4(ip)) => addresses.hash(&ip.octets()),
             Subject::Address(Address::V6(net)) => {
                 let mut bytes = [net.prefix_len(); 17];
@@ -127,15 +149,23 @@ impl Scope {
             Subject::Address(Address::Unknown) => addresses.hash(&[]),
             Subject::Text(text) => texts.hash(text),
             Subject::Stored(client) => stored.hash(client),
-        }
+        };
+        hash ^ self.id
+    }
+
+    /// Stands for a client in the tier at `place`.
+    #[inline]
+    pub fn identify_in_tier(&self, client: Id, place: usize) -> Id {
+        client ^ self.tails[place].salt
     }
 
     /// Stands for one part of a client in the tier at `place`.
     pub fn identify_part(&self, client: Id, place: usize, part: &[u8]) -> Id {
-        SECRET.hash_one((self.id, client, place, part))
+        secret_hash((self.identify_in_tier(client, place), part))
     }
 
-    /// Replaces `key` with the policy's key at `place`, as it is named at `time`. `part` is for a tier with `per`.
+    /// Replaces `key` with the policy's key at `place`, as it is named at `time`. `part` is for a tier with `per`. A
+    /// period's key lacks its start, which the request knows.
     #[inline]
     pub fn write_key(
         &self,
@@ -146,7 +176,7 @@ impl Scope {
         place: usize,
         time: Millis,
     ) {
-        let Tail { text: tail, has_part, window } = &self.tails[place];
+        let Tail { text: tail, has_part, window, .. } = &self.tails[place];
         key.clear();
         key.extend_from_slice(prefix.as_bytes());
         key.extend_from_slice(if self.is_tagged { b":{" } else { b":" });
@@ -175,9 +205,12 @@ impl Scope {
     ) {
         let is_alike = |&other: &usize| !self.tails[other].has_part && !self.tails[tier].has_part;
         let time = if self.policy.is_lone_fixed_window() { time } else { Millis::ZERO };
-        self.write_key(key, prefix, client, part, (0..tier).find(is_alike).unwrap_or(tier), time);
+        let tier = (0..tier).find(is_alike).unwrap_or(tier);
+        self.write_key(key, prefix, client, part, tier, time);
         if self.is_tagged {
-            key.splice(prefix.len()..prefix.len(), [":", kind].concat().bytes());
+            let (Tail { text, in_policy, .. }, start) = (&self.tails[tier], prefix.len() + 2 + client.len());
+            key.splice(start..start + text.len(), in_policy.bytes());
+            mark_side_key(key, prefix, kind);
         } else {
             key.splice(..0, [prefix, ":", kind, ":{"].concat().bytes());
             key.push(b'}');
@@ -185,8 +218,13 @@ impl Scope {
     }
 }
 
+/// For a key with a hash tag.
+pub fn mark_side_key(key: &mut Vec<u8>, prefix: &str, kind: &str) {
+    key.splice(prefix.len()..prefix.len(), [":", kind].concat().bytes());
+}
+
 pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
-    [TURNS, SHARES].iter().any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
+    [TURNS, SHARES, TOLD].iter().any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
 }
 
 /// Whose counter a key is.
@@ -197,6 +235,8 @@ pub struct Owner {
     pub policy: Policy,
     /// For a tier with `per`: its place, and the part as it stands in the key.
     pub part: Option<(usize, String)>,
+    /// For a period: the local date and time of its start.
+    pub start: Option<String>,
 }
 
 impl Owner {
@@ -207,23 +247,26 @@ impl Owner {
         let (client, name) = head.rsplit_once(':')?;
         let client = client.trim_matches(['{', '}']);
         let (tail, bucket) = tail.split_once(':').unwrap_or((tail, "0"));
-        let bucket: u64 = bucket.parse().ok()?;
         let policy = Policy::from_label(tail.split('~').next()?)?;
+        let is_period = policy.key_count() == 1 && policy.tiers[0].period.is_some();
+        let start = bucket.parse::<DateTime>().ok().filter(|_| is_period).map(|start| start.to_string());
+        let bucket: u64 = if is_period { start.as_ref().map(|_| 0)? } else { bucket.parse().ok()? };
         let name = Name {
             text: percent_decode_str(name.trim_start_matches(DERIVED_MARK)).decode_utf8().ok()?.into_owned(),
             derived: name.starts_with(DERIVED_MARK),
         };
         let scope = Scope::new(&name, policy);
         let mut written = Vec::new();
-        let part = tail.splitn(3, '~').nth(2).unwrap_or_default();
+        let part = tail.rsplit('~').next()?;
         let place = scope.tails.iter().enumerate().position(|(place, tail)| {
             let time = Millis(bucket.saturating_mul(tail.window.unwrap_or_default().0));
             scope.write_key(&mut written, prefix, client.as_bytes(), part.as_bytes(), place, time);
+            written.extend(start.iter().flat_map(|start| b":".iter().chain(start.as_bytes())));
             written == key
         })?;
         let part = scope.tails[place].has_part.then(|| (place, part.to_owned()));
         let is_ours = is_client(client) && part.as_ref().is_none_or(|(_, part)| is_client(part));
-        is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part })
+        is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part, start })
     }
 }
 

@@ -10,6 +10,7 @@ mod address;
 mod algorithm;
 #[cfg(not(test))]
 mod binding;
+mod calendar;
 mod clock;
 mod command;
 mod decision;

@@ -1,6 +1,7 @@
 //! What a limiter counts by, and the text that stands for it in keys.
 
-use crate::algorithm::{Algorithm, Terms, holds};
+use crate::algorithm::{Algorithm, Terms, holds, period};
+use crate::calendar::Period;
 use crate::clock::Millis;
 use crate::duration;
 use crate::error::Invalid;
@@ -25,7 +26,7 @@ pub struct Claim {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Tier {
-    /// For `concurrent`, the `ttl`.
+    /// For `concurrent`, the `ttl`. For a period, its longest length.
     pub window: Millis,
     pub algorithm: Algorithm,
     #[serde(skip_serializing)]
@@ -34,9 +35,20 @@ pub struct Tier {
     pub unit: Option<String>,
     /// It counts each part of a client apart, such as each of its users.
     pub per: Option<String>,
+    /// A named tier has a counter of its own, which other policies share. A period always has a name.
+    pub name: Option<String>,
+    pub period: Option<Period>,
+    /// Those that this limiter tells, in parts of `max`.
+    #[serde(default, skip_serializing)]
+    pub thresholds: Vec<u64>,
 }
 
 impl Tier {
+    pub fn new(window: Millis, algorithm: Algorithm) -> Self {
+        let thresholds = Vec::new();
+        Self { window, algorithm, burst: None, unit: None, per: None, name: None, period: None, thresholds }
+    }
+
     pub fn terms(&self, Claim { cost, max }: Claim) -> Terms {
         let capacity = if max == 0 { 0 } else { self.burst.unwrap_or(max) };
         Terms { window: self.window, cost, max, capacity }
@@ -55,37 +67,52 @@ impl Tier {
 
     /// A `ttl` is left out, here and in the label, so that changing it keeps the cap.
     fn order(&self) -> impl Ord {
-        (if self.is_concurrent() { Millis::MAX } else { self.window }, self.algorithm, &self.unit, &self.per)
+        let window = if self.is_concurrent() { Millis::MAX } else { self.window };
+        (window, self.algorithm, &self.unit, &self.per, &self.name)
     }
 
-    /// `1m` for a fixed window, `1m.sw`, `1m.sl` or `1m.tb` for the others, or `concurrent`. Then `/tokens` for a unit,
-    /// and `@user` for a part.
+    /// `1m` for a fixed window, `1m.sw`, `1m.sl` or `1m.tb` for the others, `month`, or `concurrent`. Then `/tokens` for
+    /// a unit, and `@user` for a part. A name goes first, as in `quota=month`, unless it is the period's own.
     pub fn label(&self) -> String {
-        let window = if self.is_concurrent() { String::new() } else { duration::label(self.window) };
+        let window = match self.period {
+            Some(period) => period.to_string(),
+            None if self.is_concurrent() => String::new(),
+            None => duration::label(self.window),
+        };
+        let name = self.name.as_ref().filter(|name| **name != window).map(|name| format!("{name}="));
         let marked = |mark: char, name: &Option<String>| {
             name.as_ref().map(|name| format!("{mark}{name}")).unwrap_or_default()
         };
-        format!("{window}{}{}{}", self.algorithm.mark(), marked('/', &self.unit), marked('@', &self.per))
+        let (name, mark) = (name.unwrap_or_default(), self.algorithm.mark());
+        format!("{name}{window}{mark}{}{}", marked('/', &self.unit), marked('@', &self.per))
     }
 
-    fn from_label(mut label: &str) -> Option<Self> {
+    fn from_label(label: &str) -> Option<Self> {
+        let (name, mut label) = label.split_once('=').map_or((None, label), |(name, rest)| (Some(name), rest));
         let [per, unit] = ['@', '/'].map(|mark| {
             let (rest, name) = label.split_once(mark)?;
             label = rest;
             Some(name.to_owned())
         });
-        if label == Algorithm::Concurrent.mark() {
-            return Some(Self {
-                window: holds::DEFAULT_TTL,
-                algorithm: Algorithm::Concurrent,
-                burst: None,
-                unit,
-                per,
-            });
-        }
         let (window, mark) = label.split_at(label.find('.').unwrap_or(label.len()));
-        let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.mark() == mark)?;
-        Some(Self { window: duration::parse(window).ok()?, algorithm, burst: None, unit, per })
+        let period = label.parse::<Period>().ok();
+        let tier = match period {
+            Some(period) => Self::new(period.window(), Algorithm::Period),
+            None if label == Algorithm::Concurrent.mark() => Self::new(holds::DEFAULT_TTL, Algorithm::Concurrent),
+            None => Self::new(
+                duration::parse(window).ok()?,
+                Algorithm::ALL.into_iter().find(|algorithm| algorithm.mark() == mark)?,
+            ),
+        };
+        Some(Self { name: name.or(period.map(|_| label)).map(str::to_owned), period, unit, per, ..tier })
+    }
+
+    fn is_sound(&self) -> bool {
+        let is_word = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c));
+        self.window > Millis::ZERO
+            && self.unit.iter().chain(&self.per).chain(&self.name).all(is_word)
+            && (self.algorithm == Algorithm::Period) == (self.period.is_some() && self.name.is_some())
+            && self.thresholds.len() <= period::MAX_THRESHOLDS
     }
 }
 
@@ -105,12 +132,7 @@ impl Policy {
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
-        let is_word = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c));
-        let sound = (1..=MAX_TIERS).contains(&self.tiers.len())
-            && self
-                .tiers
-                .iter()
-                .all(|tier| tier.window > Millis::ZERO && tier.unit.iter().chain(&tier.per).all(is_word));
+        let sound = (1..=MAX_TIERS).contains(&self.tiers.len()) && self.tiers.iter().all(Tier::is_sound);
         sound.then_some(()).ok_or_else(|| Invalid::new("a policy needs 1 to 8 tiers, each with a window"))
     }
 
@@ -137,7 +159,7 @@ impl Policy {
     pub fn from_label(label: &str) -> Option<Self> {
         let mut policy = Self { tiers: Vec::new(), lockout: None };
         for part in label.split('+') {
-            match part.strip_prefix(LOCKOUT_MARK) {
+            match part.strip_prefix(LOCKOUT_MARK).filter(|_| !part.contains('=')) {
                 Some(span) => policy.lockout = Some(duration::parse(span).ok()?),
                 None if part == MANUAL_MARK => policy.lockout = Some(Millis::ZERO),
                 None => policy.tiers.push(Tier::from_label(part)?),
@@ -149,6 +171,15 @@ impl Policy {
     /// One fixed window and no lockout: what `{ window, max }` gives.
     pub fn is_plain(&self) -> bool {
         self.is_lone_fixed_window() && self.tiers[0].per.is_none()
+    }
+
+    /// One key with one integer in it, and nothing to tell.
+    pub fn is_one_counter(&self) -> bool {
+        let Tier { algorithm, per, thresholds, .. } = &self.tiers[0];
+        self.key_count() == 1
+            && matches!(algorithm, Algorithm::FixedWindow | Algorithm::Period)
+            && per.is_none()
+            && thresholds.is_empty()
     }
 
     /// Its only key is named by the window, so each window may be counted on another server.

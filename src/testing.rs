@@ -14,7 +14,6 @@ pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
         places,
         ipv6_subnet: 56,
         on_store_error,
-        sees_past_locks: false,
         tells_refills: true,
         leases: false,
         handle: 0,

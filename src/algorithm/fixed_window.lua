@@ -1,8 +1,9 @@
 -- The four steps of store/redis/plain.lua, in two halves, so that other tiers have their say in between.
 local call, format = redis.call, string.format
 
-return function(now, window)
-  local left = window - now % window
+-- A period gives `left`, which is how long its key lives.
+return function(now, window, _, _, _, left)
+  left = left or window - now % window
   local ttl, count, taken
 
   local function open(key, units)
@@ -22,7 +23,7 @@ return function(now, window)
   end
 
   local function lower(key, units)
-    count, taken = count - units, 0
+    count, taken = math.max(count - units, 0), 0
     if count > 0 then call('DECRBY', key, format('%d', units)) else call('DEL', key) end
   end
 
@@ -37,5 +38,5 @@ return function(now, window)
     return true
   end
 
-  return open, close, refund
+  return open, close, refund, nil, function() return count end
 end

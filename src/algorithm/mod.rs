@@ -6,6 +6,7 @@
 pub mod fixed_window;
 pub mod holds;
 pub mod lockout;
+pub mod period;
 pub mod sliding_log;
 pub mod sliding_window;
 pub mod token_bucket;
@@ -27,16 +28,17 @@ pub enum Algorithm {
     SlidingLog = 3,
     TokenBucket = 4,
     Concurrent = 5,
+    Period = 6,
 }
 
 impl Algorithm {
-    /// Those that count a rate.
+    /// Those that count a rate in a window.
     pub const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket];
 
     /// Follows the window in a key, or stands in its place.
     pub fn mark(self) -> &'static str {
         match self {
-            Self::FixedWindow => "",
+            Self::FixedWindow | Self::Period => "",
             Self::SlidingWindow => ".sw",
             Self::SlidingLog => ".sl",
             Self::TokenBucket => ".tb",
@@ -70,6 +72,7 @@ pub enum Usage {
     Log(sliding_log::Summary),
     Bucket(token_bucket::Bucket),
     Holds(holds::Held),
+    Period(period::Count),
 }
 
 /// What every algorithm answers. `now` is always the time that `self` is as of.
@@ -94,6 +97,7 @@ macro_rules! each {
             Usage::Log($meter) => $body,
             Usage::Bucket($meter) => $body,
             Usage::Holds($meter) => $body,
+            Usage::Period($meter) => $body,
         }
     };
 }
@@ -106,6 +110,7 @@ impl Usage {
             Algorithm::SlidingLog => Self::Log(Default::default()),
             Algorithm::TokenBucket => Self::Bucket(Default::default()),
             Algorithm::Concurrent => Self::Holds(Default::default()),
+            Algorithm::Period => Self::Period(Default::default()),
         }
     }
 

@@ -33,8 +33,6 @@ struct LimiterOptions {
     policy: Policy,
     ipv6_subnet: u8,
     on_store_error: OnStoreError,
-    #[serde(default)]
-    sees_past_locks: bool,
     tells_refills: bool,
     leases: bool,
     handle: u32,
@@ -174,6 +172,12 @@ impl Channel {
         self.with(|state| state.engine.close(handle));
     }
 
+    /// Leaves an event for the late charges that are still unsent.
+    #[napi(catch_unwind)]
+    pub fn give_up(&self) {
+        self.with(|state| state.engine.give_up());
+    }
+
     /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
@@ -196,7 +200,6 @@ impl Channel {
             mut policy,
             ipv6_subnet,
             on_store_error,
-            sees_past_locks,
             tells_refills,
             leases,
             handle,
@@ -208,7 +211,6 @@ impl Channel {
             places,
             ipv6_subnet,
             on_store_error,
-            sees_past_locks,
             tells_refills,
             leases,
             handle,

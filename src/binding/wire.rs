@@ -3,18 +3,23 @@
 //!
 //! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key and its parts lie end to end in an array of
 //! UTF-16 units. The answers' array is a [`Head`], and then answers. Each is an [`Answer`]. A decision goes on with a
-//! [`Row`] of the tightest figures and, where there are several tiers, one for each.
+//! [`Row`] of the tightest figures and, where there are several tiers, one for each. The answer to `usage` has a [`Used`]
+//! for each tier.
 
 use crate::address::Address;
+use crate::algorithm::Meter;
+use crate::algorithm::period::Quota;
+use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::{Micros, Millis};
-use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Receipt, Request, Settlement};
-use crate::decision::{Cause, Figures, NEVER, Reading};
-use crate::engine::{Answers, Source, Verdict, figures};
+use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Purpose, Receipt, Request, Settlement};
+use crate::decision::{Cause, Figures, NEVER, Reading, Source};
+use crate::engine::{Answers, Verdict, figures};
 use crate::key::{Id, Subject, append_wtf8};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
 use slab::Slab;
 use std::fmt::Debug;
+use std::sync::Arc;
 use strum::VariantArray;
 
 /// A time is in milliseconds, or -1 if there is none.
@@ -30,12 +35,12 @@ pub enum Ask {
     KeyLength,
     HasParts,
     Locking,
-    /// A waiter's number, or the serial in a receipt.
+    /// A waiter's number, the serial in a receipt, or the tier that a reset names, counted from 1.
     Number,
-    /// A wait's timeout, or a block's length.
+    /// A wait's timeout, a block's length, or the time that `usage` asks about.
     Span,
-    /// The receipt is of a check that was counted in this process.
-    IsLocal,
+    /// From the receipt.
+    Source,
     Length,
 }
 
@@ -48,6 +53,11 @@ pub enum AskTier {
     /// From the receipt.
     Units,
     Ends,
+    /// For a period. The anchor is NaN if there is none.
+    Anchor,
+    IsAnchorLocal,
+    Zone,
+    Overage,
     Length,
 }
 
@@ -90,6 +100,7 @@ pub enum Kind {
     Admitted,
     Refused,
     LineFull,
+    Measured,
 }
 
 #[napi]
@@ -101,6 +112,19 @@ pub enum Row {
     Refill,
     Ends,
     Length,
+}
+
+/// As long as a [`Row`]. Times are on the store's clock.
+#[napi]
+pub enum Used {
+    Limit,
+    Count,
+    /// NaN for a tier that has no period.
+    Starts,
+    Ends,
+    Now,
+    /// What is left of the key's lock.
+    Lock,
 }
 
 /// How a key is read.
@@ -150,6 +174,11 @@ fn whole(number: f64) -> u64 {
 }
 
 #[inline]
+fn time(millis: f64) -> Option<Millis> {
+    (millis >= 0.0).then_some(Millis(millis as u64))
+}
+
+#[inline]
 fn micros(millis: f64) -> Option<Micros> {
     (millis >= 0.0).then(|| Micros(whole(millis * 1000.0)))
 }
@@ -175,8 +204,7 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn times(&self) -> (Option<Millis>, Option<Micros>) {
-        let clock = self.ask[Ask::Clock as usize];
-        ((clock >= 0.0).then_some(Millis(clock as u64)), micros(self.ask[Ask::Timers as usize]))
+        (time(self.ask[Ask::Clock as usize]), micros(self.ask[Ask::Timers as usize]))
     }
 
     pub fn number(&self) -> u64 {
@@ -210,18 +238,25 @@ impl<'a> Reader<'a> {
             KeyForm::Address => Subject::Address(Address::parse(key, limiter.ipv6_subnet)),
             KeyForm::Stored => Subject::Stored(key),
         };
-        let claims = self.each_tier(limiter, |tier| Claim {
+        let mut claims = self.each_tier(limiter, |tier| Claim {
             cost: whole(tier[AskTier::Cost as usize]),
             max: whole(tier[AskTier::Max as usize]),
         });
+        if limiter.scope.has_names {
+            self.read_quotas(limiter, &mut request.quotas, &mut claims);
+        }
         (request.locking, request.hold) = (*Locking::VARIANTS.get(self.get(Ask::Locking) as usize)?, 0);
         let command = match op {
             Op::Acquire if request.locking != Locking::Never => Command::Acquire(claims, OnRefusal::Lock),
             Op::Acquire | Op::Wait | Op::Leave | Op::Confirm => Command::Acquire(claims, OnRefusal::Nothing),
             Op::Peek => Command::Peek(claims),
             Op::Block => Command::Block { span: Millis(self.get(Ask::Span)), claims },
-            Op::Reset => Command::Reset,
-            Op::Settle => Command::Settle(Box::new(Settlement { receipt: self.receipt(limiter), claims })),
+            Op::Usage => Command::Usage { claims, at: time(self.ask[Ask::Span as usize]) },
+            Op::Reset => Command::Reset(limiter.places.iter().position(|&place| place as u64 + 1 == self.number())),
+            Op::Settle | Op::Restore => {
+                let purpose = if op == Op::Restore { Purpose::Restore } else { Purpose::Correction };
+                Command::Settle(Box::new(Settlement { receipt: self.receipt(limiter)?, claims, purpose }))
+            }
             Op::Release | Op::Abandon => {
                 request.hold = self.process + self.number();
                 Command::Release
@@ -236,13 +271,38 @@ impl<'a> Reader<'a> {
         Some((request, subject))
     }
 
-    fn receipt(&self, limiter: &Limiter) -> Receipt {
+    /// It keeps the last request's `quotas` if they are equal, since those know their periods already.
+    fn read_quotas(&self, limiter: &Limiter, quotas: &mut Option<Arc<Vec<Option<Quota>>>>, claims: &mut [Claim]) {
+        let quota = |tier: usize| {
+            let (period, given) = (limiter.scope.policy.tiers[tier].period?, &self.tiers[limiter.places[tier]]);
+            let anchor = match given[AskTier::Anchor as usize] {
+                none if none.is_nan() => Anchor::None,
+                local if given[AskTier::IsAnchorLocal as usize] > 0.0 => Anchor::Local(local as i64),
+                instant => Anchor::Instant(instant as i64),
+            };
+            let zone = Zone(whole(given[AskTier::Zone as usize]) as usize);
+            Some((period, anchor, zone, whole(given[AskTier::Overage as usize])))
+        };
+        let (mut has_periods, mut is_equal) = (false, true);
+        for (tier, claim) in claims.iter_mut().enumerate() {
+            let Some((_, anchor, zone, overage)) = quota(tier) else { continue };
+            let last = quotas.as_ref().and_then(|quotas| quotas[tier].as_ref());
+            is_equal &= last.is_some_and(|last| (last.calendar.anchor, last.calendar.zone, last.overage) == (anchor, zone, overage));
+            (has_periods, claim.max) = (true, claim.max + overage);
+        }
+        if has_periods && !is_equal {
+            let new = |(period, anchor, zone, overage)| Quota { calendar: Calendar::new(period, anchor, zone), overage };
+            *quotas = Some(Arc::new((0..claims.len()).map(|tier| quota(tier).map(new)).collect()));
+        }
+    }
+
+    fn receipt(&self, limiter: &Limiter) -> Option<Receipt> {
         let charge = |tier: &TierFields| Charge {
             units: whole(tier[AskTier::Units as usize]),
             ends: Millis(whole(tier[AskTier::Ends as usize])),
         };
-        let (local, serial) = (self.get(Ask::IsLocal) == 1, self.process + self.number());
-        Receipt { charges: self.each_tier(limiter, charge), local, serial }
+        let source = *Source::VARIANTS.get(self.get(Ask::Source) as usize)?;
+        Some(Receipt { charges: self.each_tier(limiter, charge), source, serial: self.process + self.number() })
     }
 
     /// They are text, unless the key is one that a scan found.
@@ -329,6 +389,22 @@ impl Answers for Writer {
                 put_tiers(rows, places, |tier| figures(request, reading, verdict, tier))
             }),
         }
+    }
+
+    fn measured(&mut self, request: &Request, reading: Option<&Reading>) {
+        let Some(reading) = reading else { return self.changed(request, false) };
+        self.append(request, Kind::Measured, Source::Store, reading.usage.len(), |rows| {
+            for (tier, (usage, terms)) in reading.tiers(request.policy(), request.command.claims()).enumerate() {
+                let time = request.time_in(tier, reading.at);
+                let span = request.quota(tier).map(|quota| quota.calendar.at(time, |span| (span.starts as f64, span.ends)));
+                let (starts, ends) = span.unwrap_or((f64::NAN, reading.at + usage.reset(terms.window, reading.at)));
+                let row = &mut rows[request.limiter.places[tier]];
+                row[Used::Limit as usize] = number(span.map_or(terms.capacity, |_| request.shown_max(tier)));
+                row[Used::Count as usize] = number(usage.used(terms.window, reading.at));
+                (row[Used::Starts as usize], row[Used::Ends as usize]) = (starts, number(ends.0));
+                (row[Used::Now as usize], row[Used::Lock as usize]) = (number(reading.at.0), number(reading.lock().0));
+            }
+        });
     }
 
     #[inline]

@@ -1,10 +1,10 @@
 //! A check's way: a share or a remembered refusal answers it, else the store, else `onStoreError`.
 
-use super::context::{Context, Source, Verdict};
+use super::context::{Context, Verdict};
 use super::record::Record;
 use crate::clock::Millis;
 use crate::command::{Command, Locking, OnRefusal, OnStoreError, Reply, Request, Sender};
-use crate::decision::{Cause, Reading};
+use crate::decision::{Cause, Reading, Source};
 use crate::store::{Failure, Finished};
 
 /// With `count`, a charge is provisional until its request has ended. Such charges may all be refunded, so a refusal
@@ -81,6 +81,7 @@ impl Record {
             }
             outcome => return self.stand_in(finished, outcome.err().unwrap_or(Failure::Outage), cx),
         };
+        self.take_counts(request, reading, cx);
         if cx.is_remote() {
             if self.lease_takes_over(request, allowed, reading, cx) {
                 return;
@@ -125,7 +126,9 @@ impl Record {
                         }
                     });
                 }
-                Verdict::of(request, allowed, &reading, Source::Outage)
+                let is_owed = allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
+                let is_late = is_owed && request.quotas.is_some() && self.late.admit(request, cx);
+                Verdict::of(request, allowed, &reading, if is_late { Source::Late } else { Source::Outage })
             }
         };
         // The store may have given it a slot.

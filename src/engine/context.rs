@@ -2,16 +2,17 @@
 
 use super::leases::Sightings;
 use super::queue::QueueId;
+use super::quotas::Backlog;
+use crate::algorithm::Usage;
 use crate::clock::Micros;
 use crate::command::{Command, Reply, Request};
-use crate::decision::{Cause, Figures, Reading};
+use crate::decision::{Cause, Figures, Reading, Source};
 use crate::key::Id;
 use crate::stats::Counts;
 use crate::store::{Event, Finished, LocalStore};
 use keyed_priority_queue::KeyedPriorityQueue;
 use std::cmp::Reverse;
 use std::collections::VecDeque;
-use strum::VariantArray;
 
 /// When very many things are retried, each waits longer, so that together they make 10,000 requests a second.
 const TIME_PER_RETRY: Micros = Micros(100);
@@ -21,16 +22,6 @@ const TIME_PER_RETRY: Micros = Micros(100);
 pub struct Now {
     pub store: Micros,
     pub timers: Micros,
-}
-
-/// Who decided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
-pub enum Source {
-    Store,
-    Cache,
-    Outage,
-    Overload,
-    Lease,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +50,8 @@ impl Verdict {
 pub trait Answers {
     /// For a check. An admission's receipt is the request's serial and costs, with each tier's `ends`.
     fn decided(&mut self, request: &Request, reading: &Reading, verdict: Verdict);
+    /// For `usage`. There is no reading if the store gave none.
+    fn measured(&mut self, _: &Request, _: Option<&Reading>) {}
     /// For any other command: whether it changed anything in the store. A wait that is ended early gets `false`.
     fn changed(&mut self, request: &Request, changed: bool);
     /// False if the caller has stopped listening.
@@ -72,6 +65,7 @@ pub enum Timer {
     Queue(QueueId),
     Hold(u64),
     Lease,
+    Late,
 }
 
 pub struct Context<A: ?Sized = dyn Answers> {
@@ -96,6 +90,7 @@ pub struct Context<A: ?Sized = dyn Answers> {
     /// How long the store took over a waiter's latest try.
     pub(super) round_trip: Micros,
     pub(super) sightings: Sightings,
+    pub(super) backlog: Backlog,
     /// By when they are due, and then by rank.
     timers: KeyedPriorityQueue<(Id, Timer), Reverse<(Micros, u64)>>,
     pub answers: A,
@@ -123,6 +118,7 @@ impl<A: Answers + ?Sized> Context<A> {
             releases: 0,
             round_trip: Micros::ZERO,
             sightings: Sightings::default(),
+            backlog: Backlog::default(),
             timers: KeyedPriorityQueue::new(),
         }
     }
@@ -139,6 +135,10 @@ impl<A: Answers + ?Sized> Context<A> {
             Micros::MAX => self.timers.remove(&(id, timer)),
             _ => self.timers.push((id, timer), Reverse((due, rank))),
         };
+    }
+
+    pub(super) fn has_timer(&self, id: Id, timer: Timer) -> bool {
+        self.timers.get_priority(&(id, timer)).is_some()
     }
 
     pub(super) fn due_timer(&mut self) -> Option<(Id, Timer)> {
@@ -164,18 +164,39 @@ impl<A: Answers + ?Sized> Context<A> {
         self.serial
     }
 
-    /// Runs a command on the local counters too, so that it counts in an outage.
-    pub(super) fn mirror(&mut self, request: &Request) {
+    /// Runs a command on the local counters too, so that it counts in an outage. True if it changed them.
+    pub(super) fn mirror(&mut self, request: &Request) -> bool {
+        let mut changed = false;
         if let Some(local) = &mut self.local {
-            local.run(request, self.now.store.millis(), &mut |_| ());
+            local.run(request, self.now.store.millis(), &mut |reply| changed = reply.has_changed());
         }
+        changed
     }
 
     /// For a plain check in memory, which needs no record.
     #[inline(always)]
     pub(super) fn answer_plainly(&mut self, &Finished { request, outcome, .. }: &Finished) {
         if let Ok(Reply::Acquire { admitted, reading }) = outcome {
+            if request.quotas.is_some() {
+                self.tell_thresholds(request, reading);
+            }
             self.answer(request, reading, Verdict::of(request, admitted, reading, Source::Store));
+        }
+    }
+
+    /// They go to the caller ahead of its answer, even if that undoes the admission: the store has marked them as told.
+    pub(super) fn tell_thresholds(&mut self, request: &Request, reading: &Reading) {
+        for tier in request.telling().filter(|_| self.answers.wants(request)) {
+            let Usage::Period(counter) = reading.usage[tier] else { continue };
+            let told = (0..request.thresholds(tier).len()).filter(|bit| counter.told >> bit & 1 == 1);
+            self.events.extend(told.map(|threshold| Event::Threshold {
+                ticket: request.ticket as u32,
+                tier: request.limiter.places[tier],
+                threshold,
+                used: counter.count,
+                limit: request.shown_max(tier),
+                ends: counter.ends,
+            }));
         }
     }
 
@@ -191,7 +212,7 @@ impl<A: Answers + ?Sized> Context<A> {
             self.counts.checks += 1;
             self.counts.refusals += u64::from(refusal.is_some());
             self.counts.cache_hits += u64::from(source == Source::Cache);
-            self.counts.outage_decisions += u64::from(source == Source::Outage);
+            self.counts.outage_decisions += u64::from(source.is_outage());
             self.counts.overload_decisions += u64::from(source == Source::Overload);
         }
         self.answers.decided(request, reading, verdict);
@@ -202,12 +223,15 @@ impl<A: Answers + ?Sized> Context<A> {
 #[inline(always)]
 pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usize) -> Figures {
     let (usage, terms) = (&reading.usage[tier], request.terms(tier));
-    let mut figures = match request.limiter.sees_past_locks {
-        true => Figures { wait: reading.lock(), ..reading.unlocked_figures(usage, terms, true) },
-        false => reading.figures(usage, terms, verdict.refusal.is_none()),
-    };
+    let mut figures = reading.figures(usage, terms, verdict.refusal.is_none());
     if request.limiter.tells_refills {
         figures.refill = reading.refill(usage, terms);
+    }
+    if let Some(quota) = request.quota(tier) {
+        figures.limit -= quota.overage;
+        figures.remaining = figures.remaining.saturating_sub(quota.overage);
+        figures.ends = request.counter(tier, reading.at).ends;
+        figures.refill = figures.ends.saturating_sub(reading.at);
     }
     verdict.refusal.map_or(figures, |cause| cause.advise(figures))
 }

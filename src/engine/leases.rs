@@ -3,13 +3,13 @@
 //! A share is charged before it is used. What is left of it goes back as an ordinary settlement. A check that no share
 //! covers takes the ordinary path.
 
-use super::context::{Context, Source, Timer, Verdict};
+use super::context::{Context, Timer, Verdict};
 use super::record::Record;
 use crate::algorithm::Meter;
 use crate::algorithm::fixed_window::{FRACTION_HELD, left};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnRefusal, Reply, Request};
-use crate::decision::Reading;
+use crate::decision::{Reading, Source};
 use crate::key::Id;
 use crate::policy::{Claim, PerTier};
 use crate::store::Finished;
@@ -195,7 +195,7 @@ impl Record {
             self.end_lease(cx);
             if allowed
                 && cx.sightings.is_busy(request.id, now)
-                && self.remembered.resets(request)[0] < request.serial
+                && self.remembered.resets(request).iter().all(|reset| reset.serial < request.serial)
             {
                 self.start_lease(request, reading, cx);
             }

@@ -28,7 +28,7 @@ pub struct Waiter {
     pub deadline: Micros,
     /// `None` while it is being tried.
     pub queue: Option<QueueId>,
-    /// Its store is closing, so it leaves if it is refused.
+    /// Its store is closing, or its caller has given up, so it leaves if it is refused.
     pub is_closing: bool,
     /// The queues of its parts count it as trying.
     has_passed_parts: bool,
@@ -109,6 +109,12 @@ impl Line {
         if let Some(id) = to {
             self.touch(id, cx, |queue| queue.add(number, deadline));
         }
+    }
+
+    /// Whether the try with this serial still has its waiter.
+    pub fn awaits(&self, serial: u64) -> bool {
+        let place = self.tries.binary_search_by_key(&serial, |each| each.serial);
+        place.is_ok_and(|place| self.waiters.contains_key(&self.tries[place].number))
     }
 
     /// The first of the request's queues that passes the test.

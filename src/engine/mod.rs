@@ -10,6 +10,7 @@ mod holds;
 mod leases;
 mod line;
 mod queue;
+mod quotas;
 mod record;
 mod refusals;
 mod turns;
@@ -20,9 +21,9 @@ use crate::command::{Command, Locking, Request};
 use crate::decision::Cause;
 use crate::key::{Id, Subject};
 use crate::stats::Stats;
-use crate::store::{Failure, Finished, LocalStore, Store};
+use crate::store::{Event, Failure, Finished, LocalStore, Store};
 use context::Context;
-pub use context::{Answers, Now, Source, Verdict, figures};
+pub use context::{Answers, Now, Verdict, figures};
 use record::{Record, Records};
 
 /// Checks that may wait for a remote store at once. It is more than Redis answers within the default timeout.
@@ -106,7 +107,7 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// Ends a wait with no decision. The others move up at the next `exchange`, since they may be about to leave too.
     pub fn leave(&mut self, id: Id, number: u64) {
-        self.visit(id, |record, cx| record.leave(number, cx));
+        self.visit(id, |record, cx| record.abort(number, cx));
     }
 
     /// One of the key's provisional charges is final, or its refund has been submitted.
@@ -129,6 +130,9 @@ impl<A: Answers + 'static> Engine<A> {
             cx.has_unsent = false;
             let may_have_restarted =
                 self.store.exchange(now.store, &mut events, &mut |finished| receive(records, finished, cx));
+            if events.iter().any(|event| matches!(event, Event::Up { .. })) {
+                cx.backlog.try_all();
+            }
             cx.events.append(&mut events);
             if may_have_restarted {
                 self.visit_all(|record, cx| record.holds.write_again(cx));
@@ -148,12 +152,20 @@ impl<A: Answers + 'static> Engine<A> {
         self.visit_all(|record, cx| record.end_waits(handle, cx));
     }
 
-    /// The last step. Holds are left to their `ttl`, since their work may go on. The next `exchange` gives back all shares.
+    /// The last step. Holds are left to their `ttl`, since their work may go on. The next `exchange` gives back all shares,
+    /// and tries the late charges.
     pub fn close(&mut self, handle: u32) {
+        self.cx.backlog.try_all();
         self.visit_all(|record, cx| {
             record.holds.close(handle, cx);
             record.end_lease(cx);
         });
+    }
+
+    /// For when the process or the store ends. An event gives the total of the late charges that are left.
+    pub fn give_up(&mut self) {
+        self.visit_all(|record, cx| record.late.give_up(cx));
+        self.cx.backlog.report(&mut self.cx.events);
     }
 
     /// Forgets every count that this process knows of. Waiters try again at the next `exchange`.
@@ -186,13 +198,15 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.stamp(request);
     }
 
-    /// Sends what records have left in the outbox, and runs the timers that are due.
+    /// Sends what records have left in the outbox, runs the timers that are due, and sends late charges.
     fn run(&mut self) {
         loop {
             if let Some(request) = self.cx.outbox.pop_front() {
                 self.send(&request);
             } else if let Some((id, timer)) = self.cx.due_timer() {
                 self.visit(id, |record, cx| record.on_timer(timer, cx));
+            } else if let Some((id, counter)) = self.cx.backlog.next() {
+                self.visit(id, |record, cx| record.send_late(counter, cx));
             } else {
                 return;
             }

@@ -2,13 +2,13 @@
 //!
 //! A queue lets one batch through at a time. After a refusal it sleeps until the retry time.
 
-use super::context::{Source, Verdict, paced};
+use super::context::{Verdict, paced};
 use super::refusals::TRUSTED_FOR;
 use super::turns;
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
-use crate::decision::{ADVISED_WAIT, Cause, Reading};
+use crate::decision::{ADVISED_WAIT, Cause, Reading, Source};
 use crate::key::Id;
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -60,6 +60,7 @@ impl Outcome {
                 .is_some_and(|wait| wait > Millis::ZERO || usage.fits(terms, reading.at))
         };
         let is_own = self.request.parts == request.parts
+            && self.request.quotas == request.quotas
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
         // A remembered refusal was old already when it came.
         (is_own && age <= TRUSTED_FOR && self.verdict.source != Source::Cache).then_some(reading)

@@ -5,9 +5,10 @@ use super::context::{Context, Timer};
 use super::holds::Holds;
 use super::leases::Lease;
 use super::line::Line;
+use super::quotas::Late;
 use super::refusals::Remembered;
 use crate::clock::Millis;
-use crate::command::{Command, Request, Sender};
+use crate::command::{Command, Reply, Request, Sender};
 use crate::key::Id;
 use crate::store::Finished;
 use crate::table::{Entry, Priority, Table};
@@ -24,6 +25,7 @@ pub struct Record {
     pub lease: Option<Box<Lease>>,
     pub holds: Holds,
     pub line: Option<Box<Line>>,
+    pub late: Late,
 }
 
 impl Record {
@@ -31,6 +33,7 @@ impl Record {
     pub fn submit(&mut self, request: &mut Request, cx: &mut Context) {
         match request.command {
             Command::Peek(_) if request.sender == Sender::Caller => cx.outbox.push_back(request.clone()),
+            Command::Usage { .. } => cx.outbox.push_back(request.clone()),
             Command::Acquire(..) | Command::Peek(_) => {
                 if self.check(request, cx) {
                     cx.outbox.push_back(request.clone());
@@ -46,7 +49,12 @@ impl Record {
     pub fn receive(&mut self, finished: &Finished, cx: &mut Context) {
         match finished.request.command {
             Command::Acquire(..) | Command::Peek(_) => self.checked(finished, cx),
-            Command::Block { .. } | Command::Settle(_) | Command::Reset => self.changed(finished, cx),
+            Command::Block { .. } | Command::Settle(_) | Command::Reset(_) => self.changed(finished, cx),
+            Command::Usage { .. } => {
+                let reading = if let Ok(Reply::Peek { reading, .. }) = finished.outcome { Some(reading) } else { None };
+                reading.inspect(|reading| self.take_counts(finished.request, reading, cx));
+                cx.answers.measured(finished.request, reading);
+            }
             Command::Renew => self.renewed(finished, cx),
             Command::Release => self.holds.released(finished, cx),
             Command::Share { .. } => self.take_share(finished, cx),
@@ -59,11 +67,13 @@ impl Record {
             Timer::Queue(queue) => self.serve(queue, cx),
             Timer::Hold(hold) => self.holds.send(hold, cx),
             Timer::Lease => self.review_lease(cx),
+            Timer::Late => cx.backlog.try_one(),
         }
     }
 
     pub fn clear(&mut self, cx: &mut Context) {
         self.remembered.forget();
+        self.late.forget(None, Millis::ZERO);
         self.end_lease(cx);
         if let Some(line) = &mut self.line {
             line.wake(line.queues.keys().copied().collect::<Vec<_>>(), cx);
@@ -76,6 +86,7 @@ impl Record {
         self.lease.is_some()
             || self.line.is_some()
             || !self.holds.is_empty()
+            || !self.late.is_empty()
             || !self.provisional.is_empty()
             || self.remembered.changes_in_flight > 0
     }

@@ -38,8 +38,22 @@ pub struct Remembered {
 #[derive(Default)]
 struct Notes {
     known: Option<Box<Known>>,
-    /// The serial of the last reset, and until when that matters.
-    reset: (u64, Millis),
+    /// For each tier, the last reset that cleared it. Empty if there was none.
+    resets: Box<[Reset]>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Reset {
+    pub serial: u64,
+    at: Millis,
+    is_of_period: bool,
+}
+
+impl Reset {
+    /// Whether it has wiped a charge. It never touches the period before.
+    pub fn voids(self, serial: u64, ends: Millis) -> bool {
+        self.serial > serial && !(self.is_of_period && ends <= self.at)
+    }
 }
 
 struct Known {
@@ -58,7 +72,8 @@ struct Known {
 
 impl Notes {
     fn expires(&self) -> Millis {
-        self.known.as_ref().map_or(Millis::ZERO, |known| known.expires).max(self.reset.1)
+        let known = self.known.as_ref().map_or(Millis::ZERO, |known| known.expires);
+        self.resets.iter().map(|reset| reset.at + RESET_KEPT_FOR).fold(known, Millis::max)
     }
 
     fn replace(&mut self, mut known: Box<Known>) {
@@ -72,6 +87,7 @@ impl Notes {
     fn at(&mut self, request: &Request, now: Micros) -> Option<&mut Known> {
         let known = self.known.as_deref_mut()?;
         known.reading.advance(request.policy(), known.read_at + now.saturating_sub(known.received).millis());
+        request.align(&mut known.reading);
         Some(known)
     }
 }
@@ -246,27 +262,33 @@ impl Remembered {
     /// Forgets what a reset clears.
     pub fn lift(&mut self, request: &Request) {
         self.forget_tiers(request, |tier| request.resets(tier));
-        if let Some(known) = self.whole.known.as_mut().filter(|_| request.parts.is_none()) {
+        if let Some(known) = self.whole.known.as_mut().filter(|_| request.lifts_lock()) {
             (known.reading.locked_until, known.standing) = (Millis::ZERO, Standing::Under);
         }
     }
 
     pub fn note_reset(&mut self, request: &Request, now: Millis) {
-        let reset = (request.serial, now + RESET_KEPT_FOR);
-        request.part_ids().for_each(|id| self.part(id, reset.1, now).reset = reset);
-        if request.parts.is_none() {
-            self.whole.reset = reset;
+        let tiers = &request.policy().tiers;
+        for tier in (0..tiers.len()).filter(|&tier| request.resets(tier)) {
+            let notes = match request.part(tier) {
+                Some(part) => self.part(part.id, now + RESET_KEPT_FOR, now),
+                None => &mut self.whole,
+            };
+            if notes.resets.is_empty() {
+                notes.resets = vec![Reset::default(); tiers.len()].into();
+            }
+            notes.resets[tier] = Reset { serial: request.serial, at: now, is_of_period: tiers[tier].period.is_some() };
         }
         self.lift(request);
     }
 
-    /// For each of the request's tiers, the serial of the last reset that cleared it.
-    pub fn resets(&self, request: &Request) -> PerTier<u64> {
-        let of_tier = |tier| match request.part(tier) {
-            Some(part) => self.parts.get(&part.id).map_or(0, |(notes, _)| notes.reset.0),
-            None => self.whole.reset.0,
+    /// For each of the request's tiers, the last reset that cleared it.
+    pub fn resets(&self, request: &Request) -> PerTier<Reset> {
+        let of_tier = |tier| {
+            let notes = request.part(tier).map_or(Some(&self.whole), |part| Some(&self.parts.get(&part.id)?.0));
+            notes?.resets.get(tier).copied()
         };
-        (0..request.policy().tiers.len()).map(of_tier).collect()
+        (0..request.policy().tiers.len()).map(|tier| of_tier(tier).unwrap_or_default()).collect()
     }
 
     /// Runs `change` on the notes of the whole key, and of the request's parts.

@@ -4,13 +4,13 @@
 //! has an earlier waiter, and a refusal puts it in the queue of whatever refused it. So with room for all nobody stops,
 //! and a waiter who is held up by its own part holds up nobody else.
 
-use super::context::{Context, Source, Timer, Verdict};
+use super::context::{Context, Timer, Verdict};
 use super::line::{Line, Try, Waiter};
 use super::queue::{Outcome, Queue, QueueId, WHOLE, queue_of, queues_of};
 use super::record::Record;
 use crate::clock::Micros;
 use crate::command::{Command, Request};
-use crate::decision::{Cause, Reading};
+use crate::decision::{Cause, Reading, Source};
 use std::rc::Rc;
 
 impl Record {
@@ -109,7 +109,7 @@ impl Record {
         if verdict.source == Source::Store && cx.is_remote() {
             cx.round_trip = received.saturating_sub(line.tries[place].sent_at);
         }
-        let round_trip = if verdict.source == Source::Outage { Micros::ZERO } else { cx.round_trip };
+        let round_trip = if verdict.source.is_outage() { Micros::ZERO } else { cx.round_trip };
         let is_admission = verdict.refusal.is_none() && matches!(request.command, Command::Acquire(..));
         let (request, reading) = (request.clone(), reading.clone());
         let outcome = Outcome { request, reading, verdict, received, serial, round_trip };
@@ -185,7 +185,15 @@ impl Record {
         }
     }
 
-    pub fn leave(&mut self, number: u64, cx: &mut Context) {
+    /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can tell.
+    pub fn abort(&mut self, number: u64, cx: &mut Context) {
+        match self.line.as_mut().and_then(|line| line.waiters.get_mut(&number)) {
+            Some(waiter) if waiter.queue.is_none() && waiter.request.telling().next().is_some() => waiter.is_closing = true,
+            _ => self.leave(number, cx),
+        }
+    }
+
+    fn leave(&mut self, number: u64, cx: &mut Context) {
         if let Some(request) = self.line.as_mut().and_then(|line| line.remove(number, cx)) {
             cx.answers.changed(&request, false);
         }

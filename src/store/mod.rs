@@ -5,6 +5,7 @@ pub mod redis;
 #[cfg(test)]
 mod tests;
 
+use crate::algorithm::period::Count;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
@@ -41,6 +42,9 @@ pub trait Store {
 pub trait LocalStore: Store {
     fn run(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>));
 
+    /// Replaces the count of one of the request's periods.
+    fn set_count(&mut self, request: &Request, tier: usize, counter: Count, now: Millis);
+
     fn take_events(&mut self, events: &mut Vec<Event>);
 }
 
@@ -62,7 +66,7 @@ pub enum Failure {
     Overload,
 }
 
-/// What an operator should hear of.
+/// What an operator, or a caller's hook, should hear of.
 #[derive(Debug, Serialize)]
 #[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
 pub enum Event {
@@ -85,5 +89,19 @@ pub enum Event {
     /// A hold had lapsed while its work went on.
     Lapsed {
         limiter: Name,
+    },
+    /// The request with this ticket is the one to tell a threshold. Tiers and thresholds are in the caller's order.
+    Threshold {
+        ticket: u32,
+        tier: usize,
+        threshold: usize,
+        used: u64,
+        limit: u64,
+        ends: Millis,
+    },
+    /// Late charges of this many units never reached the store, or may not have.
+    Lost {
+        charged: u64,
+        refunded: u64,
     },
 }

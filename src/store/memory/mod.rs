@@ -1,15 +1,17 @@
 //! Counts in this process, on the caller's thread.
 
+mod periods;
 mod record;
 
 use super::{Event, Finished, LocalStore, Store};
 use crate::algorithm::fixed_window::Counter;
+use crate::algorithm::period::Count;
 use crate::algorithm::{Meter, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
 use crate::key::Id;
-use crate::policy::{Claim, Policy};
+use crate::policy::{Claim, PerTier, Policy};
 use crate::stats::Traffic;
 use crate::table::{Entry, Priority, Table};
 use record::Record;
@@ -59,8 +61,8 @@ impl Memory {
 
     #[inline]
     fn apply(&mut self, request: &Request, now: Millis, mut reply: impl FnMut(Reply<&Reading>)) {
-        if request.parts.is_some() {
-            return self.apply_with_parts(request, now, &mut reply);
+        if request.parts.is_some() || request.limiter.scope.has_names {
+            return self.apply_with_lent_tiers(request, now, &mut reply);
         }
         let mut run = |slot: &mut Slot| slot.run(request, now, &mut self.scratch, &mut reply);
         if self.table.update(request.id, now, &mut run).is_none() {
@@ -70,19 +72,38 @@ impl Memory {
         }
     }
 
-    /// Each part has an entry of its own, which lends its tier to the client's record while the command runs.
-    fn apply_with_parts(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>)) {
-        let policy = request.policy();
+    /// Each part and each named tier has an entry of its own, which it lends to the client's record while the command runs.
+    fn apply_with_lent_tiers(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>)) {
+        let (policy, alone) = (request.policy(), &request.limiter.scope.alone);
         let mut client = self.take(request.id, policy, now);
-        let named = (0..policy.tiers.len()).filter_map(|place| Some((place, request.part(place)?.id)));
-        let mut parts: Vec<_> = named.map(|(place, id)| (place, id, self.take(id, policy, now))).collect();
-        parts.iter_mut().for_each(|(place, _, part)| client.swap_tier(part, *place, policy));
-        reply(client.run(request, now));
-        for (place, id, mut part) in parts {
-            client.swap_tier(&mut part, place, policy);
-            part.priority = client.priority;
-            self.put(id, Slot::Record(part), now);
+        let (now, mut lenders) = (client.reading.at, PerTier::new());
+        for (place, tier) in policy.tiers.iter().enumerate() {
+            if tier.period.is_some() {
+                client.reading.usage[place] = Usage::Period(self.read_period(request, place, now));
+            } else if tier.name.is_some() || request.part(place).is_some() {
+                let mut lender = self.take(request.id_in_tier(place), &alone[place], now);
+                client.swap_tier(place, &mut lender);
+                lenders.push((place, lender));
+            }
         }
+        let (before, outcome) = (client.reading.usage.clone(), client.run(request, now).map(|_| ()));
+        let may_tell = matches!(outcome, Reply::Acquire { admitted: true, .. } | Reply::Settle { .. });
+        for (place, usage) in client.reading.usage.iter_mut().enumerate() {
+            let Usage::Period(counter) = usage else { continue };
+            if Usage::Period(*counter) != before[place] {
+                self.write_period(request, place, *counter, now);
+            }
+            counter.told = if may_tell { self.tell(request, place, *counter, now) } else { 0 };
+        }
+        reply(outcome.map(|()| &client.reading));
+        for (place, mut lender) in lenders {
+            client.swap_tier(place, &mut lender);
+            lender.set_expiry(&alone[place]);
+            lender.priority = client.priority;
+            self.put(request.id_in_tier(place), Slot::Record(lender), now);
+        }
+        client.reading.forget_tiers(policy, |place| policy.tiers[place].period.is_some());
+        client.set_expiry(policy);
         self.put(request.id, Slot::Record(client), now);
     }
 
@@ -134,6 +155,10 @@ impl LocalStore for Memory {
         self.apply(request, now, reply);
     }
 
+    fn set_count(&mut self, request: &Request, tier: usize, counter: Count, now: Millis) {
+        self.write_period(request, tier, counter, now);
+    }
+
     fn take_events(&mut self, events: &mut Vec<Event>) {
         if self.has_news() {
             self.reported_full = true;
@@ -149,6 +174,12 @@ fn is_plain_admission(request: &Request, count: u64) -> bool {
 
 impl Slot {
     const EMPTY: Self = Self::Counter { priority: Priority::LOWEST, expires: [0; 6], count: 0 };
+
+    #[inline]
+    fn counter(count: u64, priority: Priority, expires: Millis) -> Self {
+        let [a, b, c, d, e, f, ..] = expires.0.to_le_bytes();
+        Self::Counter { priority, expires: [a, b, c, d, e, f], count }
+    }
 
     fn unused(policy: &Policy, now: Millis) -> Self {
         if policy.is_plain() { Self::EMPTY } else { Self::Record(Box::new(Record::unused(policy, now))) }
@@ -174,13 +205,12 @@ impl Slot {
                     (now, Usage::Fixed(Counter { count: *count }));
                 reply(Reply::Acquire { admitted: true, reading: &scratch.reading });
             }
-            Self::Counter { priority, expires, count } => {
+            Self::Counter { priority, count, .. } => {
                 (scratch.reading.at, scratch.priority) = (now, *priority);
                 scratch.reading.usage[0] = Usage::Fixed(Counter { count: if live { *count } else { 0 } });
                 reply(scratch.run(request, now));
-                *priority = scratch.priority;
-                *count = scratch.reading.usage[0].used(request.policy().tiers[0].window, now);
-                expires.copy_from_slice(&scratch.expires.0.to_le_bytes()[..6]);
+                let count = scratch.reading.usage[0].used(request.policy().tiers[0].window, now);
+                *self = Self::counter(count, scratch.priority, scratch.expires);
             }
         }
     }

@@ -5,7 +5,7 @@ use crate::algorithm::lockout::Lock;
 use crate::algorithm::sliding_log::Log;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage, fixed_window};
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Reply, Request, Settlement};
+use crate::command::{Charge, Command, Purpose, Reply, Request, Settlement};
 use crate::decision::Reading;
 use crate::policy::{Claim, Policy, Tier};
 use crate::table::{Priority, Standing};
@@ -31,7 +31,7 @@ impl List {
         match tier.algorithm {
             Algorithm::SlidingLog => Self::Log(Log::default()),
             Algorithm::Concurrent => Self::Holds(Holds::default()),
-            Algorithm::FixedWindow | Algorithm::SlidingWindow | Algorithm::TokenBucket => Self::None,
+            _ => Self::None,
         }
     }
 }
@@ -59,7 +59,7 @@ impl Record {
             Command::Acquire(claims, _) => {
                 Reply::Acquire { admitted: self.acquire(request, claims, now), reading: () }
             }
-            Command::Peek(claims) => Reply::Peek { fits: self.admits(policy, claims), reading: () },
+            Command::Peek(claims) | Command::Usage { claims, .. } => Reply::Peek { fits: self.admits(policy, claims), reading: () },
             Command::Settle(settlement) => self.settle(policy, settlement, now),
             Command::Block { span, claims } => {
                 self.lock.block(*span, policy, claims, now);
@@ -78,24 +78,23 @@ impl Record {
             }
             // One process has nobody to take turns with.
             Command::Place(_) => Reply::Placed,
-            Command::Reset => self.reset(request),
+            Command::Reset(_) => self.reset(request),
             Command::Renew | Command::Release => self.renew_or_release(request, now),
         };
         self.set_expiry(policy);
         reply.map(|()| &self.reading)
     }
 
-    pub fn swap_tier(&mut self, other: &mut Self, place: usize, policy: &Policy) {
-        std::mem::swap(&mut self.reading.usage[place], &mut other.reading.usage[place]);
-        if let (Some(own), Some(others)) = (self.lists.get_mut(place), other.lists.get_mut(place)) {
-            std::mem::swap(own, others);
+    /// `lender` has that tier alone. Both need `set_expiry` afterwards.
+    pub fn swap_tier(&mut self, place: usize, lender: &mut Self) {
+        std::mem::swap(&mut self.reading.usage[place], &mut lender.reading.usage[0]);
+        if let (Some(own), Some(lent)) = (self.lists.get_mut(place), lender.lists.first_mut()) {
+            std::mem::swap(own, lent);
         }
-        self.set_expiry(policy);
-        other.set_expiry(policy);
     }
 
     #[inline]
-    fn set_expiry(&mut self, policy: &Policy) {
+    pub fn set_expiry(&mut self, policy: &Policy) {
         let holds = self
             .lists
             .iter()
@@ -138,8 +137,9 @@ impl Record {
         for (place, terms) in policy.terms(&settlement.claims).enumerate() {
             let (Charge { units, ends }, window, usage) =
                 (settlement.surplus(place), terms.window, &mut self.reading.usage[place]);
-            let debt =
-                settlement.debt(policy, place).min(DEEPEST_DEBT.saturating_sub(usage.used(window, now)));
+            let (debt, used) = (settlement.debt(policy, place), usage.used(window, now));
+            let debt = if settlement.purpose == Purpose::Restore { debt.saturating_sub(used) } else { debt };
+            let debt = debt.min(DEEPEST_DEBT.saturating_sub(used));
             charged |= debt > 0;
             match (usage, self.lists.get_mut(place)) {
                 (_, Some(List::Log(log))) if debt > 0 => log.charge(debt, now),
@@ -149,21 +149,28 @@ impl Record {
                 (Usage::Fixed(counter), _) => returned |= counter.refund(units, ends, window, now),
                 (Usage::Sliding(counters), _) => returned |= counters.refund(units, ends, window, now),
                 (Usage::Bucket(bucket), _) => returned |= bucket.refund(units, ends, window, now),
+                (Usage::Period(counter), _) => {
+                    returned |= counter.count > 0;
+                    counter.uncharge(units);
+                }
                 (Usage::Log(_) | Usage::Holds(_), _) => {}
             }
         }
         self.sum_up_lists(policy, &[]);
-        Reply::Settle { returned, charged }
+        Reply::Settle { returned, charged, reading: () }
     }
 
     fn reset(&mut self, request: &Request) -> Reply<()> {
         for (place, tier) in
             request.policy().tiers.iter().enumerate().filter(|(place, _)| request.resets(*place))
         {
-            self.reading.usage[place] = Usage::none(tier.algorithm);
+            match &mut self.reading.usage[place] {
+                Usage::Period(counter) => counter.count = 0,
+                usage => *usage = Usage::none(tier.algorithm),
+            }
             self.lists.get_mut(place).into_iter().for_each(|list| *list = List::of(tier));
         }
-        if request.parts.is_none() {
+        if request.lifts_lock() {
             (self.lock, self.priority) = (Lock::default(), Priority::LOWEST);
         }
         Reply::Reset

@@ -7,7 +7,7 @@
 -- script.rs puts the commands' numbers before this: ACQUIRE, PEEK and so on.
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
-local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT = 1, 2, 3, 4, 5
+local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT, PERIOD = 1, 2, 3, 4, 5, 6
 local STALE, FAILED, REFUSED = -1, -2, -3
 
 -- Time is Redis's, read once, so processes with wrong clocks agree.
@@ -24,21 +24,29 @@ while position <= #plan do
     decode('<dddddddddd', plan, position)
   local charges = command == ACQUIRE or command == SHARE
   local last_entry = entry + entries
-  local tiers, stale, opened = {}, false, 0
+  local tiers, stale, opened, periods, tells = {}, false, 0, nil, false
   for t = 1, tier_count do
     local kind, window, cost, max, capacity, chosen, surplus, ends
     kind, window, cost, max, capacity, chosen, surplus, ends, position = decode('<dddddddd', plan, position)
-    local algorithm = kind == FIXED_WINDOW and require('fixed_window')
-      or kind == SLIDING_WINDOW and require('sliding_window')
-      or kind == SLIDING_LOG and require('sliding_log')
-      or kind == TOKEN_BUCKET and require('token_bucket')
-      or kind == CONCURRENT and require('holds')
-      or error('unknown algorithm')
-    local open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
+    local open, close, give_back, renew
+    if kind == PERIOD then
+      local period
+      open, close, give_back, period, position = require('period')(now, t, plan, position)
+      periods, stale, tells = periods or {}, stale or period.is_stale, tells or period.tells
+      periods[#periods + 1] = period
+    else
+      local algorithm = kind == FIXED_WINDOW and require('fixed_window')
+        or kind == SLIDING_WINDOW and require('sliding_window')
+        or kind == SLIDING_LOG and require('sliding_log')
+        or kind == TOKEN_BUCKET and require('token_bucket')
+        or kind == CONCURRENT and require('holds')
+        or error('unknown algorithm')
+      open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
+    end
     -- A list, since that is quicker to read than named fields: open, close, the capacity, the cost, what is charged,
     -- and whether the tier is chosen. `max: 0` refuses even a free check.
     tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, charges and cost or 0, chosen > 0 }
-    if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW end
+    if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW or kind == PERIOD end
     if command >= SETTLE then
       local tier = tiers[t]
       tier.give_back, tier.renew, tier.surplus, tier.ends = give_back, renew, surplus, ends
@@ -52,7 +60,7 @@ while position <= #plan do
   if command == RESET then clears_lock, position = decode('<d', plan, position) end
   if command == PLACE then turns_had, position = decode('<d', plan, position) end
 
-  -- After its tiers' keys an entry has its lock, its marker and its lines, as far as it has any.
+  -- After its tiers' keys an entry has its lock, its marker, its lines and its thresholds' marks, as far as it has any.
   local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
   local read_lock, lock_after_checks, block
   if has_lock > 0 then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
@@ -104,6 +112,11 @@ while position <= #plan do
       end
       if asks_of_shares then out[n + 1], n = has_shares and 1 or 0, n + 1 end
       if turns then n = turns.report(out, n) end
+      if tells then
+        for _, period in ipairs(periods) do
+          if period.tells then out[n + 1], n = granted > 0 and period.tell(base) or 0, n + 1 end
+        end
+      end
       base = base + key_count
       entry, first_key, written = e, base, n
     end
@@ -116,14 +129,19 @@ while position <= #plan do
 
   local function change(name)
     local apply = require('changes')[name]
+    local counted = command == SETTLE and periods or {}
     return function()
-      local returned, charged = false, false
+      local base, returned, charged = first_key, false, false
+      for _, period in ipairs(counted) do period.read(base) end
       for t, tier in ipairs(tiers) do
         local gave, took = apply(tier, keys[first_key + t])
         returned, charged = returned or gave, charged or took
       end
       if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end
       finish_entry((returned and 1 or 0) + (charged and 2 or 0))
+      for _, period in ipairs(counted) do
+        out[written + 1], out[written + 2], written = period.count(), period.tell(base), written + 2
+      end
     end
   end
 

@@ -6,22 +6,23 @@
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
 //! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
-//! shares, and the places in line, each only if the request has such keys. The text of each `FAILED` comes after all the numbers.
+//! shares, the places in line, and the thresholds to tell, each only if the request has such keys. A settlement gives
+//! what it did, and then each period's count and thresholds. The text of each `FAILED` comes after all the numbers.
 
 use super::discovery::{SLOTS, announced};
 use super::fault::{Cause, Fault};
 use super::job::{Batch, Job, Jobs, Response, Verdict};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
+use crate::algorithm::period::{Count, level};
 use crate::algorithm::{
     Algorithm, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Command, Limiter, OnRefusal, Reply, Request};
+use crate::command::{Command, OnRefusal, Purpose, Reply, Request};
 use crate::decision::{Place, Reading};
 use crate::policy::{Claim, PerTier};
 use redis::{Cmd, RedisWrite, ServerError, Value};
-use std::sync::Arc;
 
 const STALE: f64 = -1.0;
 const FAILED: f64 = -2.0;
@@ -49,12 +50,12 @@ pub struct Decoder {
     /// For each entry, how many jobs it stands for.
     repeats: Vec<u8>,
     /// What entries have in common, with the first entry that it holds for.
-    runs: Vec<(usize, Arc<Limiter>, Command)>,
+    runs: Vec<(usize, Request)>,
 }
 
 fn is_plain(job: &&Job) -> bool {
     matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing) if claims[0].cost > 0)
-        && job.request.policy().is_plain()
+        && job.request.policy().is_one_counter()
 }
 
 impl Encoder {
@@ -82,7 +83,7 @@ impl Encoder {
             let anchor = match entries.first() {
                 None => batch.probe_key.clone(),
                 // A tier's key may change when its window turns, which would take the others to another server.
-                Some(job) if anchored && job.request.policy().key_count() > 1 => {
+                Some(job) if anchored && (job.request.policy().key_count() > 1 || job.request.limiter.scope.has_names) => {
                     Some([prefix.as_bytes(), b":{", &job.request.client, b"}"].concat())
                 }
                 Some(_) => None,
@@ -124,12 +125,13 @@ impl Encoder {
         call.arg(anchor);
         let mut place = first;
         for run in entries.chunk_by(|a, b| a.is_like(b)) {
-            let request @ Request { limiter, command, .. } = &*run[0].request;
-            if !decoder.runs.last().is_some_and(|last| Arc::ptr_eq(&last.1, limiter) && last.2 == *command) {
-                decoder.runs.push((place, limiter.clone(), command.clone()));
+            let request = &*run[0].request;
+            if !decoder.runs.last().is_some_and(|(_, last)| last.is_like(request)) {
+                let outline = Request::new(0, request.limiter.clone(), 0, request.command.clone());
+                decoder.runs.push((place, Request { sender: request.sender, quotas: request.quotas.clone(), ..outline }));
             }
             place += run.len();
-            self.plan_run(request, run.len() as u64, plain);
+            self.plan_run(request, run.len() as u64, plain, time);
             let key_count = request.key_count();
             for job in run {
                 for place in 0..key_count {
@@ -144,16 +146,11 @@ impl Encoder {
         call
     }
 
-    fn plan_run(&mut self, request: &Request, entries: u64, plain: bool) {
+    fn plan_run(&mut self, request: &Request, entries: u64, plain: bool, time: Millis) {
         let (policy, claims) = (request.policy(), request.command.claims());
         if plain {
-            return self.put([
-                entries,
-                claims[0].cost,
-                policy.tiers[0].window.0,
-                claims[0].max,
-                request.key_count() as u64,
-            ]);
+            self.put([entries, claims[0].cost, claims[0].max, request.key_count() as u64]);
+            return self.put(bounds(request, 0, time));
         }
         let span = match request.command {
             Command::Block { span, .. } => span,
@@ -170,15 +167,15 @@ impl Encoder {
         );
         self.put([lockout::kept_for(policy, claims).0, span.0, request.hold]);
         for (place, tier) in policy.tiers.iter().enumerate() {
-            // A tier is chosen if a refusal by it can lock, if a reset clears it, or if a place is in its line.
+            // A tier is chosen if a refusal by it can lock, if a reset clears it, if it is restored, or if a place is in its line.
             let (claim, surplus, is_chosen) = match &request.command {
                 Command::Settle(settlement) => (
                     Claim { cost: settlement.debt(policy, place), ..settlement.claims[place] },
                     settlement.surplus(place),
-                    false,
+                    settlement.purpose == Purpose::Restore,
                 ),
                 Command::Place(placing) => (claims[place], Default::default(), placing.tier == place),
-                Command::Reset => (Claim::default(), Default::default(), request.resets(place)),
+                Command::Reset(_) => (Claim::default(), Default::default(), request.resets(place)),
                 _ => {
                     (claims.get(place).copied().unwrap_or_default(), Default::default(), tier.is_whole_rate())
                 }
@@ -194,10 +191,17 @@ impl Encoder {
                 surplus.units,
                 surplus.ends.0,
             ]);
+            if tier.period.is_some() {
+                let (max, thresholds) = (request.shown_max(place), request.thresholds(place));
+                let told_key = request.telling().position(|tier| tier == place).map(|nth| request.first_told_key() + nth + 1);
+                self.put(bounds(request, place, time));
+                self.put([max, told_key.unwrap_or(0) as u64, thresholds.len() as u64]);
+                thresholds.iter().for_each(|&threshold| self.put([threshold, level(threshold, max)]));
+            }
         }
         match &request.command {
             &Command::Share { units, held, .. } => self.put([units, held]),
-            Command::Reset => self.put([request.parts.is_none().into()]),
+            Command::Reset(_) => self.put([request.lifts_lock().into()]),
             Command::Place(placing) => self.put([placing.turns]),
             _ => {}
         }
@@ -213,6 +217,19 @@ impl Encoder {
 
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
         self.plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
+    }
+}
+
+/// From when until when a counter's key is the right one, as it is named at `time`, and when it expires.
+fn bounds(request: &Request, tier: usize, time: Millis) -> [u64; 3] {
+    let Some(quota) = request.quota(tier) else {
+        let window = request.policy().tiers[tier].window;
+        let ends = time + fixed_window::left(window, time);
+        return [ends - window, ends, ends].map(|time| time.0);
+    };
+    match request.pinned_time(tier) {
+        Some(pinned) => quota.calendar.at(pinned, |span| [0, u64::MAX, span.expires.0]),
+        None => quota.calendar.at(time, |span| [span.starts.max(0) as u64, span.ends.0, span.expires.0]),
     }
 }
 
@@ -246,7 +263,8 @@ impl Decoder {
             if let Value::ServerError(error) = &reply {
                 let verdict = redirect(error, from).unwrap_or_else(|| {
                     response.server_fault = Some(Fault::of_error(from, error));
-                    Verdict::Failed
+                    // A proxy's own error, such as a timeout, does not say whether the server ran the call.
+                    Cause::of_reply(&format!("{} ", error.code())).map_or(Verdict::Failed, |_| Verdict::Rejected)
                 });
                 let jobs = self.repeats[entries].iter().map(|&count| usize::from(count)).sum();
                 response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
@@ -271,7 +289,7 @@ impl Decoder {
         let (now, mut faults) = (Millis(numbers.next()? as u64), faults.iter());
         response.time = Some(now);
         for entry in entries {
-            let (_, limiter, command) = &self.runs[self.runs.partition_point(|run| run.0 <= entry) - 1];
+            let (_, request) = &self.runs[self.runs.partition_point(|run| run.0 <= entry) - 1];
             let jobs = usize::from(self.repeats[entry]);
             let granted = match numbers.next_if(|number| *number < 0.0) {
                 None => None,
@@ -288,42 +306,50 @@ impl Decoder {
                         &mut response.key_fault
                     };
                     *blamed = Some(Fault::of_reply(from, &text));
-                    response.verdicts.extend(std::iter::repeat_n(Verdict::Failed, jobs));
+                    // A server that will not write says so at a script's first write.
+                    let is_rejected = Cause::of_reply(&text) == Some(Cause::Refused);
+                    let verdict = if is_rejected { Verdict::Rejected } else { Verdict::Failed };
+                    response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
                     continue;
                 }
                 Some(_) => return None,
             };
             let mut number = || numbers.next().map(|number| number as u64);
             let is_refused = granted.is_some();
-            let reply = match command {
-                Command::Acquire(claims, _) => {
-                    let after = reading(limiter, command, is_refused, now, number)?;
+            let reply = match &request.command {
+                Command::Acquire(..) => {
+                    let after = reading(request, is_refused, now, number)?;
                     let granted = granted.map_or(jobs, |granted| granted as usize);
                     let each = std::iter::repeat_n(after, jobs).enumerate();
                     response.verdicts.extend(
-                        each.map(|(place, after)| Verdict::Done(unmerge(claims, after, place, granted))),
+                        each.map(|(place, after)| Verdict::Done(unmerge(request, after, place, granted))),
                     );
                     continue;
                 }
-                Command::Peek(_) => Reply::Peek {
+                Command::Peek(_) | Command::Usage { .. } => Reply::Peek {
                     fits: !is_refused,
-                    reading: reading(limiter, command, is_refused, now, number)?,
+                    reading: reading(request, is_refused, now, number)?,
                 },
                 Command::Block { .. } => {
-                    Reply::Block { reading: reading(limiter, command, false, now, number)? }
+                    Reply::Block { reading: reading(request, false, now, number)? }
                 }
                 &Command::Share { units, .. } => Reply::Share {
                     units: granted.unwrap_or(units),
-                    reading: reading(limiter, command, false, now, number)?,
+                    reading: reading(request, false, now, number)?,
                 },
                 Command::Place(_) => number().map(|_| Reply::Placed)?,
                 Command::Settle(_) => {
-                    number().map(|bits| Reply::Settle { returned: bits & 1 > 0, charged: bits & 2 > 0 })?
+                    let (bits, mut reading) = (number()?, Reading::unused(request.policy(), now));
+                    for tier in request.periods() {
+                        let (count, told) = (number()?, number()? as u8);
+                        reading.usage[tier] = Usage::Period(Count { count, told, ..Count::default() });
+                    }
+                    Reply::Settle { returned: bits & 1 > 0, charged: bits & 2 > 0, reading }
                 }
                 Command::Renew | Command::Release => {
                     number().map(|bits| Reply::Held { had_lapsed: bits & 1 > 0 })?
                 }
-                Command::Reset => number().map(|_| Reply::Reset)?,
+                Command::Reset(_) => number().map(|_| Reply::Reset)?,
             };
             response.verdicts.push(Verdict::Done(reply));
         }
@@ -333,12 +359,12 @@ impl Decoder {
 
 #[inline]
 fn reading(
-    limiter: &Limiter,
-    command: &Command,
+    request: &Request,
     is_refused: bool,
     at: Millis,
     mut number: impl FnMut() -> Option<u64>,
 ) -> Option<Reading> {
+    let Request { limiter, command, .. } = request;
     let (policy, claims) = (&limiter.scope.policy, command.claims());
     let mut reading = Reading::new(at, PerTier::new());
     for (tier, terms) in policy.tiers.iter().zip(policy.terms(claims)) {
@@ -351,6 +377,7 @@ fn reading(
                 Usage::Bucket(token_bucket::Bucket { spent: number()?, credit: number()?, rate: number()? })
             }
             Algorithm::Concurrent => Usage::Holds(holds::Held { count: number()? }),
+            Algorithm::Period => Usage::Period(Count { count: number()?, ..Count::default() }),
             Algorithm::SlidingLog => {
                 let (count, oldest, newest, blocker) =
                     (number()?, Millis(number()?), Millis(number()?), Millis(number()?));
@@ -384,19 +411,34 @@ fn reading(
         };
         reading.places = Some(Box::new(claims.iter().map(place).collect::<Option<_>>()?));
     }
+    for tier in request.telling() {
+        if let Usage::Period(counter) = &mut reading.usage[tier] {
+            counter.told = number()? as u8;
+        }
+    }
     Some(reading)
 }
 
 /// One check's part of a merged entry, as if each had run alone. `reading` is the state after them all.
 #[inline]
-fn unmerge(claims: &[Claim], mut reading: Reading, place: usize, granted: usize) -> Reply {
-    let admitted = place < granted;
+fn unmerge(request: &Request, mut reading: Reading, place: usize, granted: usize) -> Reply {
+    let (admitted, claims) = (place < granted, request.command.claims());
     if admitted {
         reading.locked_until = Millis::ZERO;
         reading.admit();
         let later = (granted - place - 1) as u64;
         for (usage, claim) in reading.usage.iter_mut().zip(claims).filter(|_| later > 0) {
             usage.uncharge(later * claim.cost);
+        }
+    }
+    // The first that finds a threshold reached tells it.
+    for tier in request.telling() {
+        let Usage::Period(counter) = &mut reading.usage[tier] else { continue };
+        for (bit, &threshold) in request.thresholds(tier).iter().enumerate() {
+            let level = level(threshold, request.shown_max(tier));
+            if !(admitted && counter.count >= level && (place == 0 || counter.count - claims[tier].cost < level)) {
+                counter.told &= !(1 << bit);
+            }
         }
     }
     Reply::Acquire { admitted, reading }

@@ -11,7 +11,6 @@ use crate::fair_queue::Position;
 use crate::store::{Failure, Finished};
 use dlv_list::{Index, VecList};
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
@@ -45,6 +44,8 @@ pub struct Job {
 pub enum Verdict {
     Done(Reply),
     Failed,
+    /// The server will not count, as when it is full or read-only.
+    Rejected,
     /// Its bucket had ended.
     Stale,
     NoScript,
@@ -110,8 +111,11 @@ impl Jobs {
     }
 
     #[inline]
-    pub fn finish(&mut self, id: JobId, result: Result<Reply, Failure>, at: Micros) {
+    pub fn finish(&mut self, id: JobId, mut result: Result<Reply, Failure>, at: Micros) {
         if let Some(job) = self.pending.remove(id) {
+            if job.request.quotas.is_some() {
+                result.iter_mut().filter_map(Reply::reading_mut).for_each(|reading| job.request.name_counters(reading));
+            }
             self.finished.push_back(Outcome {
                 request: job.request,
                 result,
@@ -130,7 +134,7 @@ impl Jobs {
 fn weight(request: &Request) -> u64 {
     let (policy, claims) = (request.policy(), request.command.claims());
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
-        Algorithm::FixedWindow => 1,
+        Algorithm::FixedWindow | Algorithm::Period => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
         Algorithm::Concurrent => 5,
         Algorithm::SlidingLog => match &request.command {
@@ -151,10 +155,9 @@ impl Job {
     /// Whether the two differ in their clients at most.
     #[inline]
     pub fn is_like(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.request.limiter, &other.request.limiter)
-            && self.request.command == other.request.command
+        self.request.is_like(&other.request)
             && self.request.hold == other.request.hold
-            && (self.request.command != Command::Reset || self.request.parts == other.request.parts)
+            && (!matches!(self.request.command, Command::Reset(_)) || self.request.parts == other.request.parts)
     }
 
     /// Whether one entry of a call can stand for both.

@@ -1,5 +1,5 @@
--- Runs a batch of plain fixed-window checks: the four steps of Cooper's page. batch.lua would give the same
--- results at twice the cost to Redis. codec.rs gives the layout of the arguments and the reply.
+-- Runs a batch of checks of one fixed window or period each: the four steps of Cooper's page. batch.lua would give the
+-- same results at twice the cost to Redis. codec.rs gives the layout of the arguments and the reply.
 local try, type, format, byte, decode = redis.pcall, type, string.format, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
 local STALE, FAILED, REFUSED = -1, -2, -3
@@ -8,15 +8,14 @@ local STALE, FAILED, REFUSED = -1, -2, -3
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local named, _, process, position = decode('<ddd', plan)
-local out, written, faults, last, next_key = { now }, 1, nil, 0, 1
+local _, first_key, process, position = decode('<ddd', plan)
+local out, written, faults, last, next_key = { now }, 1, nil, 0, first_key + 1
 
 while position <= #plan do
-  local first, entries, cost, window, max, key_count, ttl = last + 1
-  entries, cost, window, max, key_count, position = decode('<ddddd', plan, position)
+  local first, entries, cost, max, key_count, starts, ends, expires, ttl = last + 1
+  entries, cost, max, key_count, starts, ends, expires, position = decode('<ddddddd', plan, position)
   last = last + entries
-  local left = window - now % window
-  local stale = named - named % window ~= now + left - window
+  local stale = now < starts or now >= ends
 
   for entry = first, last do
     -- Step 1: the key is cooper:rl:{identifier}:{window_bucket}.
@@ -25,9 +24,9 @@ while position <= #plan do
     local units = asked * cost
     -- Step 2: increment.
     local count = stale or units == 1 and try('INCR', key) or try('INCRBY', key, format('%d', units))
-    -- Step 3: the first increment sets the TTL, so the key ends with its window.
+    -- Step 3: the first increment sets the TTL, so the key ends with its window, or a while after its period.
     if count == units then
-      ttl = ttl or format('%d', left)
+      ttl = ttl or format('%d', expires - now)
       local set = try('PEXPIRE', key, ttl)
       if set ~= 1 then count = set; try('DEL', key) end
     end

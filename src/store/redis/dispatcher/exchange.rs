@@ -90,6 +90,10 @@ impl Dispatcher {
         match verdict {
             Verdict::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
             Verdict::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
+            Verdict::Rejected => {
+                self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.may_have_run = false);
+                return self.jobs.finish(id, Err(Failure::Outage), self.now);
+            }
             Verdict::Stale => {}
             Verdict::NoScript => {
                 self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.needs_source = true)

@@ -1,0 +1,222 @@
+//! Calendar periods: which one a time falls in, and the dates and zones that people write.
+
+use crate::clock::Millis;
+use crate::error::Invalid;
+use jiff::civil::{DateTime, Time, date};
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::{Offset, TimeZone};
+use jiff::{Timestamp, ToSpan, Zoned};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+const DAY: Millis = Millis(86_400_000);
+/// Without an anchor, periods are counted from a Monday that began a year.
+const DEFAULT_ORIGIN: DateTime = date(2001, 1, 1).at(0, 0, 0, 0);
+/// The years 1 and 9000, in epoch milliseconds. Between them no arithmetic on dates can overflow.
+pub const EARLIEST: i64 = -62_135_596_800_000;
+pub const LATEST: i64 = 221_845_392_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, Display, EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Period {
+    Day,
+    Week,
+    Month,
+    Year,
+}
+
+impl Period {
+    /// Its longest length, leaving changes of the clocks aside.
+    pub fn window(self) -> Millis {
+        DAY * match self {
+            Self::Day => 1,
+            Self::Week => 7,
+            Self::Month => 31,
+            Self::Year => 366,
+        }
+    }
+
+    /// How long a count outlives its period, which is past the end of the next. It is always the same, so that a key's
+    /// TTL tells the command line when its period ends.
+    pub fn kept_for(self) -> Millis {
+        self.window() + DAY
+    }
+}
+
+/// When one period began, in epoch milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Anchor {
+    #[default]
+    None,
+    Instant(i64),
+    /// What the zone's clocks showed, counted as if they were UTC's.
+    Local(i64),
+}
+
+impl Anchor {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        let pieces = Pieces::parse(text).map_err(|_| why_no_date(text))?;
+        let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
+        let in_offset = |offset: Offset| offset.to_timestamp(local).map(Timestamp::as_millisecond);
+        let anchor = match pieces.to_numeric_offset() {
+            Some(offset) => in_offset(offset).map(Self::Instant),
+            None if pieces.time_zone_annotation().is_none() => in_offset(Offset::UTC).map(Self::Local),
+            None => text.parse().map(|zoned: Zoned| Self::Instant(zoned.timestamp().as_millisecond())),
+        };
+        anchor.map_err(|_| why_no_date(text))
+    }
+
+    /// As an instant, for a calendar in that zone.
+    pub fn instant(self, zone: Zone) -> Option<i64> {
+        match self {
+            Self::None => None,
+            Self::Instant(ms) => Some(ms),
+            Self::Local(ms) => Some(resolve(&zone.rules(), TimeZone::UTC.to_datetime(timestamp(ms)))),
+        }
+    }
+}
+
+fn why_no_date(text: &str) -> Invalid {
+    let digits = || text.split(|c: char| !c.is_ascii_digit()).map(str::len);
+    Invalid::new(if text.parse::<f64>().is_ok() {
+        "a number may be seconds or milliseconds"
+    } else if digits().take(3).eq([4, 2, 2]) && text.get(4..5) == Some("-") {
+        "there is no such date or time"
+    } else if digits().take(2).all(|length| (1..=2).contains(&length)) {
+        "the day and the month could be either way round"
+    } else {
+        "it is not an ISO date"
+    })
+}
+
+/// A time zone's place among those that this process has used. There are about 600 in all, and 0 is UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Zone(pub usize);
+
+static ZONES: Mutex<Vec<TimeZone>> = Mutex::new(Vec::new());
+
+impl Zone {
+    pub fn parse(name: &str) -> Result<Self, Invalid> {
+        let name = name.split_whitespace().collect::<Vec<_>>().join("_").replace("_/_", "/");
+        let found = TimeZone::get(&name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+            Invalid::new(match name.contains(|c: char| c.is_ascii_digit()) {
+                true => "an offset does not follow summer time",
+                false => "no IANA time zone has that name",
+            })
+        })?;
+        let mut zones = ZONES.lock();
+        let known = zones.iter().position(|zone| zone.iana_name() == found.iana_name());
+        Ok(Self(known.map_or_else(
+            || {
+                zones.push(found);
+                zones.len()
+            },
+            |place| place + 1,
+        )))
+    }
+
+    fn rules(self) -> TimeZone {
+        self.0.checked_sub(1).and_then(|place| ZONES.lock().get(place).cloned()).unwrap_or(TimeZone::UTC)
+    }
+}
+
+fn timestamp(ms: i64) -> Timestamp {
+    Timestamp::from_millisecond(ms.clamp(EARLIEST, LATEST)).unwrap_or_default()
+}
+
+/// A time that the clocks skip moves forward by the gap. One that they show twice is the first.
+fn resolve(zone: &TimeZone, local: DateTime) -> i64 {
+    zone.to_timestamp(local).map_or(i64::MAX, Timestamp::as_millisecond)
+}
+
+/// One period.
+#[derive(Clone, Debug, Default)]
+pub struct Span {
+    /// In epoch milliseconds. On a test's clock it may be before 1970.
+    pub starts: i64,
+    pub ends: Millis,
+    /// When its count is forgotten.
+    pub expires: Millis,
+    /// The local date and time of its start, as it stands in keys.
+    pub label: String,
+    /// The same as a number that no client can choose.
+    pub id: u64,
+}
+
+#[derive(Debug)]
+pub struct Calendar {
+    pub period: Period,
+    pub anchor: Anchor,
+    pub zone: Zone,
+    /// The period that was last asked for. The I/O thread reads it too.
+    last: Mutex<Span>,
+}
+
+impl PartialEq for Calendar {
+    fn eq(&self, other: &Self) -> bool {
+        (self.period, self.anchor, self.zone) == (other.period, other.anchor, other.zone)
+    }
+}
+
+impl Eq for Calendar {}
+
+impl Calendar {
+    pub fn new(period: Period, anchor: Anchor, zone: Zone) -> Self {
+        Self { period, anchor, zone, last: Mutex::default() }
+    }
+
+    /// Reads the period that `time` falls in.
+    #[inline]
+    pub fn at<R>(&self, time: Millis, read: impl FnOnce(&Span) -> R) -> R {
+        let mut last = self.last.lock();
+        if time >= last.ends || (time.0 as i64) < last.starts {
+            *last = self.find(time);
+        }
+        read(&last)
+    }
+
+    /// Each period is counted from the anchor, never from the one before: 31 January gives 28 February, then 31 March.
+    fn find(&self, time: Millis) -> Span {
+        let (zone, time) = (self.zone.rules(), time.0.min(LATEST as u64) as i64);
+        let origin = match self.anchor {
+            Anchor::None => DEFAULT_ORIGIN,
+            Anchor::Instant(ms) => zone.to_datetime(timestamp(ms)),
+            Anchor::Local(ms) => TimeZone::UTC.to_datetime(timestamp(ms)),
+        };
+        let local_start = |number: i64| {
+            origin.saturating_add(match self.period {
+                Period::Day => number.days(),
+                Period::Week => number.weeks(),
+                Period::Month => number.months(),
+                Period::Year => number.years(),
+            })
+        };
+        let start = |number: i64| match self.anchor {
+            // It may be the second of two times that the clocks show alike.
+            Anchor::Instant(ms) if number == 0 => ms,
+            _ => resolve(&zone, local_start(number)),
+        };
+        let now = zone.to_datetime(timestamp(time));
+        let (years, days) = (i64::from(now.year() - origin.year()), now.duration_since(origin).as_hours() / 24);
+        let mut number = match self.period {
+            Period::Day => days,
+            Period::Week => days / 7,
+            Period::Month => years * 12 + i64::from(now.month() - origin.month()),
+            Period::Year => years,
+        };
+        let (mut starts, mut ends) = (start(number), start(number + 1));
+        while starts > time {
+            number -= 1;
+            (starts, ends) = (start(number), starts);
+        }
+        while ends <= time {
+            number += 1;
+            (starts, ends) = (ends, start(number + 1));
+        }
+        let (ends, label) = (Millis(ends as u64), local_start(number).to_string());
+        Span { starts, ends, expires: ends + self.period.kept_for(), id: crate::key::secret_hash(&label), label }
+    }
+}

@@ -1,0 +1,250 @@
+//! What can be asked of a store, and what it replies.
+
+mod request;
+
+use crate::algorithm::Algorithm;
+use crate::algorithm::sliding_log::LARGEST_LOG;
+use crate::clock::Millis;
+use crate::decision::{Reading, Source};
+use crate::policy::{Claim, PerTier, Policy};
+pub use request::{Limiter, Locking, OnStoreError, Part, Request, Sender};
+use strum::VariantArray;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Charges every tier its cost, or none.
+    Acquire(PerTier<Claim>, OnRefusal),
+    /// Tells whether such an acquire would be admitted, and changes nothing.
+    Peek(PerTier<Claim>),
+    /// Reads what is used. With `at`, periods are read as they were at that time.
+    Usage {
+        claims: PerTier<Claim>,
+        at: Option<Millis>,
+    },
+    /// Locks the client out. The claims say how long its tiers take to clear.
+    Block {
+        span: Millis,
+        claims: PerTier<Claim>,
+    },
+    /// Charges a lease up to `units`, as far as the store allows beside those that it has `held` on to. Each claim costs 1.
+    Share {
+        claims: PerTier<Claim>,
+        units: u64,
+        held: u64,
+    },
+    /// Writes this process's place in a line, with no check.
+    Place(Box<Placing>),
+    /// Corrects what an acquire took.
+    Settle(Box<Settlement>),
+    /// Forgets the client, or only its count in one named tier.
+    Reset(Option<usize>),
+    /// Gives the request's hold a new `ttl`. Like a release, it may run twice.
+    Renew,
+    Release,
+}
+
+/// The one numbering of commands. JS and the script both get it from here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+pub enum Op {
+    Acquire,
+    Peek,
+    Block,
+    Share,
+    Place,
+    Settle,
+    Reset,
+    Renew,
+    Release,
+    // No store knows the rest. They are forms of the commands above, or methods of the engine.
+    Usage,
+    Restore,
+    Wait,
+    Leave,
+    Confirm,
+    Abandon,
+    Exchange,
+}
+
+/// What the store does when it refuses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OnRefusal {
+    /// Starts the policy's lockout, if it has one.
+    Lock,
+    Nothing,
+    /// For a waiter, who takes turns with those of other processes.
+    TakePlace(Box<Turn>),
+}
+
+/// What a waiter's check tells other processes. algorithm/turns.lua has the rules.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Turn {
+    /// How long this process keeps its place without asking again.
+    pub lasts: Millis,
+    /// Whether this waiter goes on waiting if it is refused.
+    pub stays: bool,
+    /// For each tier, how many more of this process's waiters are queued for it.
+    pub behind: PerTier<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placing {
+    pub claims: PerTier<Claim>,
+    pub turn: Turn,
+    /// Names the line, and says how many turns this process has had in it.
+    pub tier: usize,
+    pub turns: u64,
+    /// A lone fixed window has a line for each window, since its keys move about a cluster.
+    pub in_next_window: bool,
+}
+
+/// Each command's reply, with the state that it left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply<R = Reading> {
+    Acquire { admitted: bool, reading: R },
+    Peek { fits: bool, reading: R },
+    Block { reading: R },
+    Share { units: u64, reading: R },
+    Placed,
+    // Its reading has the periods alone.
+    Settle { returned: bool, charged: bool, reading: R },
+    Reset,
+    // To a renewal or a release.
+    Held { had_lapsed: bool },
+}
+
+/// What an admission took from one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Charge {
+    pub units: u64,
+    /// When the units would leave by themselves, on the store's clock. It tells which window holds them.
+    pub ends: Millis,
+}
+
+/// What an admission took, and from where. The caller keeps it until it settles.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub charges: PerTier<Charge>,
+    /// In an outage it was counted in this process.
+    pub source: Source,
+    /// The serial of its check. A later reset voids it in the tiers that were cleared.
+    pub serial: u64,
+}
+
+/// A receipt with each tier's true cost. A refund settles at 0, and a `charge` settles an empty receipt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settlement {
+    pub receipt: Receipt,
+    pub claims: PerTier<Claim>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A surplus goes back to where it was charged, and a debt is charged now.
+    Correction,
+    /// What an outage kept from one period. A debt too goes to the period of the receipt.
+    Late,
+    /// Each cost is a count that its period is raised to.
+    Restore,
+}
+
+impl Command {
+    /// One for each tier, or none for a command that only gives budget back.
+    #[inline]
+    pub fn claims(&self) -> &[Claim] {
+        match self {
+            Self::Acquire(claims, _)
+            | Self::Peek(claims)
+            | Self::Usage { claims, .. }
+            | Self::Block { claims, .. }
+            | Self::Share { claims, .. } => claims,
+            Self::Place(placing) => &placing.claims,
+            Self::Settle(_) | Self::Reset(_) | Self::Renew | Self::Release => &[],
+        }
+    }
+
+    /// Only checks may be refused unsent for load. Any other command would be lost.
+    #[inline]
+    pub fn is_check(&self) -> bool {
+        matches!(self, Self::Acquire(..) | Self::Peek(_) | Self::Usage { .. })
+    }
+
+    #[inline]
+    pub fn turn(&self) -> Option<&Turn> {
+        match self {
+            Self::Acquire(_, OnRefusal::TakePlace(turn)) => Some(turn),
+            Self::Place(placing) => Some(&placing.turn),
+            _ => None,
+        }
+    }
+
+    pub fn op(&self) -> Op {
+        match self {
+            Self::Acquire(..) => Op::Acquire,
+            Self::Peek(_) | Self::Usage { .. } => Op::Peek,
+            Self::Block { .. } => Op::Block,
+            Self::Share { .. } => Op::Share,
+            Self::Place(_) => Op::Place,
+            Self::Settle(_) => Op::Settle,
+            Self::Reset(_) => Op::Reset,
+            Self::Renew => Op::Renew,
+            Self::Release => Op::Release,
+        }
+    }
+}
+
+impl Settlement {
+    /// What goes back to one tier.
+    pub fn surplus(&self, place: usize) -> Charge {
+        let charge = self.receipt.charges[place];
+        Charge { units: charge.units.saturating_sub(self.claims[place].cost), ..charge }
+    }
+
+    /// What one tier is charged now, even past its `max`. More than the largest log holds would change no decision.
+    pub fn debt(&self, policy: &Policy, place: usize) -> u64 {
+        let debt = self.claims[place].cost.saturating_sub(self.receipt.charges[place].units);
+        if policy.tiers[place].algorithm == Algorithm::SlidingLog { debt.min(LARGEST_LOG) } else { debt }
+    }
+
+    /// Gives nothing back to the chosen tiers. True if it still changes something.
+    pub fn void_surplus(&mut self, is_chosen: impl Fn(usize) -> bool) -> bool {
+        let tiers = self.claims.iter_mut().zip(&self.receipt.charges).enumerate();
+        tiers.fold(false, |any, (place, (claim, charge))| {
+            if is_chosen(place) {
+                claim.cost = claim.cost.max(charge.units);
+            }
+            any || claim.cost != charge.units
+        })
+    }
+}
+
+impl<R> Reply<R> {
+    pub fn has_changed(&self) -> bool {
+        !matches!(self, Self::Settle { returned: false, charged: false, .. })
+    }
+
+    pub fn reading_mut(&mut self) -> Option<&mut R> {
+        match self {
+            Self::Acquire { reading, .. }
+            | Self::Peek { reading, .. }
+            | Self::Block { reading }
+            | Self::Share { reading, .. }
+            | Self::Settle { reading, .. } => Some(reading),
+            Self::Placed | Self::Reset | Self::Held { .. } => None,
+        }
+    }
+
+    #[inline]
+    pub fn map<'a, S>(&'a self, change: impl FnOnce(&'a R) -> S) -> Reply<S> {
+        match *self {
+            Self::Acquire { admitted, ref reading } => Reply::Acquire { admitted, reading: change(reading) },
+            Self::Peek { fits, ref reading } => Reply::Peek { fits, reading: change(reading) },
+            Self::Settle { returned, charged, ref reading } => Reply::Settle { returned, charged, reading: change(reading) },
+            Self::Held { had_lapsed } => Reply::Held { had_lapsed },
+            Self::Share { units, ref reading } => Reply::Share { units, reading: change(reading) },
+            Self::Placed => Reply::Placed,
+            Self::Block { ref reading } => Reply::Block { reading: change(reading) },
+            Self::Reset => Reply::Reset,
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! A command with all that it is about: the limiter, the client, and the keys that those make.
+
+use super::{Command, OnRefusal, Purpose};
+use crate::algorithm::period::{Count, Quota};
+use crate::algorithm::{Terms, Usage};
+use crate::clock::Millis;
+use crate::decision::Reading;
+use crate::key::{Client, Id, SHARES, Scope, TOLD, TURNS, mark_side_key};
+use crate::policy::{PerTier, Policy};
+use serde::Deserialize;
+use std::sync::Arc;
+use strum::VariantArray;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnStoreError {
+    Local,
+    Allow,
+    Deny,
+}
+
+/// All that is constant for one limiter.
+#[derive(Debug)]
+pub struct Limiter {
+    pub scope: Scope,
+    /// Where each of the scope's tiers stands in the caller's list.
+    pub places: PerTier<usize>,
+    pub ipv6_subnet: u8,
+    pub on_store_error: OnStoreError,
+    /// For the `RateLimit` header: its decisions also tell when each tier next gains budget.
+    pub tells_refills: bool,
+    /// Its busy keys are decided from shares of their budgets.
+    pub leases: bool,
+    /// The handle that it was made on. Handles share an engine, and close one by one.
+    pub handle: u32,
+}
+
+/// Who gets the reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    Caller,
+    /// It is one of a waiter's tries.
+    Line,
+    /// Nobody waits for it.
+    Engine,
+}
+
+/// Whether a caller who is refused by a rate of the whole key starts the lockout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
+pub enum Locking {
+    Never,
+    AtOnce,
+    /// Its charge may be refunded until it is confirmed. No lock starts while the key has such charges.
+    Provisional,
+}
+
+/// A command about one client of one limiter.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Names the caller who waits for the answer.
+    pub ticket: u64,
+    pub sender: Sender,
+    /// A random number that names this process to others. Serials count up from it, in the order of sending.
+    pub process: u64,
+    pub serial: u64,
+    pub locking: Locking,
+    pub limiter: Arc<Limiter>,
+    pub id: Id,
+    /// Empty unless the store keeps its counters under keys.
+    pub client: Client,
+    pub command: Command,
+    /// Names the hold that it takes, renews or releases, in every process. It is the serial of the check that took it.
+    pub hold: u64,
+    /// One for each tier, if any part of the client is named.
+    pub parts: Option<Box<[Option<Part>]>>,
+    /// One for each tier, if any has a period.
+    pub quotas: Option<Arc<Vec<Option<Quota>>>>,
+}
+
+/// One part of a client, for a tier with `per`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub id: Id,
+    /// As it stands in a key.
+    pub text: Client,
+}
+
+impl Request {
+    pub fn new(ticket: u64, limiter: Arc<Limiter>, id: Id, command: Command) -> Self {
+        let (sender, locking, client) = (Sender::Caller, Locking::AtOnce, Client::new());
+        Self {
+            ticket,
+            sender,
+            process: 0,
+            serial: 0,
+            locking,
+            limiter,
+            id,
+            client,
+            command,
+            hold: 0,
+            parts: None,
+            quotas: None,
+        }
+    }
+
+    /// A request of the engine's own, about the same client, parts and hold.
+    pub fn follow_up(&self, command: Command) -> Self {
+        Self { command, sender: Sender::Engine, locking: Locking::Never, ..self.clone() }
+    }
+
+    /// As `clone_from`, which a small vector does one item at a time.
+    #[inline]
+    pub fn copy_from(&mut self, other: &Self) {
+        (self.ticket, self.id, self.hold) = (other.ticket, other.id, other.hold);
+        (self.sender, self.locking) = (other.sender, other.locking);
+        (self.process, self.serial) = (other.process, other.serial);
+        if !Arc::ptr_eq(&self.limiter, &other.limiter) {
+            self.limiter = other.limiter.clone();
+        }
+        if self.command != other.command {
+            self.command = other.command.clone();
+        }
+        self.client.clear();
+        self.client.insert_from_slice(0, &other.client);
+        self.parts.clone_from(&other.parts);
+        if self.quotas != other.quotas {
+            self.quotas = other.quotas.clone();
+        }
+    }
+
+    /// Whether one description serves both in a call to Redis.
+    #[inline]
+    pub fn is_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.limiter, &other.limiter)
+            && self.command == other.command
+            && (self.quotas.is_none() || self.quotas == other.quotas && self.sender == other.sender)
+    }
+
+    pub fn part(&self, place: usize) -> Option<&Part> {
+        self.parts.as_ref()?.get(place)?.as_ref()
+    }
+
+    pub fn part_ids(&self) -> impl Iterator<Item = Id> {
+        self.parts.iter().flatten().flatten().map(|part| part.id)
+    }
+
+    /// Whether it reads or writes the marker that tells of shares.
+    #[inline]
+    pub fn has_marker(&self) -> bool {
+        self.limiter.leases && (self.command.is_check() || matches!(self.command, Command::Share { .. }))
+    }
+
+    /// Its keys are the policy's, then the marker if it has one, each tier's line if it takes turns, and last the marks of
+    /// each period whose thresholds it tells.
+    #[inline]
+    pub fn key_count(&self) -> usize {
+        let told = if self.quotas.is_some() { self.telling().count() } else { 0 };
+        self.first_told_key() + told
+    }
+
+    #[inline]
+    pub fn first_told_key(&self) -> usize {
+        let lines = self.command.turn().map_or(0, |turn| turn.behind.len());
+        self.policy().key_count() + usize::from(self.has_marker()) + lines
+    }
+
+    #[inline]
+    pub fn write_key(&self, key: &mut Vec<u8>, prefix: &str, place: usize, mut time: Millis) {
+        let scope = &self.limiter.scope;
+        if matches!(&self.command, Command::Place(placing) if placing.in_next_window) {
+            time += scope.policy.tiers[0].window;
+        }
+        let Some(extra) = place.checked_sub(scope.policy.key_count()) else {
+            return self.write_counter_key(key, prefix, place, time);
+        };
+        if let Some(tier) = place.checked_sub(self.first_told_key()).and_then(|nth| self.telling().nth(nth)) {
+            self.write_counter_key(key, prefix, tier, time);
+            return mark_side_key(key, prefix, TOLD);
+        }
+        let (kind, tier) =
+            extra.checked_sub(self.has_marker().into()).map_or((SHARES, 0), |tier| (TURNS, tier));
+        scope.write_side_key(key, (prefix, kind), &self.client, self.part_text(tier), tier, time);
+    }
+
+    #[inline]
+    fn write_counter_key(&self, key: &mut Vec<u8>, prefix: &str, place: usize, time: Millis) {
+        self.limiter.scope.write_key(key, prefix, &self.client, self.part_text(place), place, time);
+        if let Some(quota) = self.quota(place) {
+            key.push(b':');
+            quota.calendar.at(self.time_in(place, time), |span| key.extend_from_slice(span.label.as_bytes()));
+        }
+    }
+
+    #[inline]
+    fn part_text(&self, place: usize) -> &[u8] {
+        self.part(place).map_or(&[], |part| &part.text)
+    }
+
+    /// Whether a reset clears this tier. It clears the tier or the parts that it names, or else the whole key. It leaves
+    /// a period unless it names that, and it ends no hold, since that work is still going on.
+    pub fn resets(&self, place: usize) -> bool {
+        let tier = &self.policy().tiers[place];
+        let is_chosen = match self.command {
+            Command::Reset(Some(named)) => place == named && tier.per.is_some() == self.part(place).is_some(),
+            _ => tier.period.is_none() && if self.parts.is_some() { self.part(place).is_some() } else { tier.per.is_none() },
+        };
+        is_chosen && !tier.is_concurrent()
+    }
+
+    /// Only a reset of the whole key does.
+    pub fn lifts_lock(&self) -> bool {
+        self.command == Command::Reset(None) && self.parts.is_none()
+    }
+
+    /// How long a refusal of it locks the client out for, if at all.
+    pub fn lockout(&self) -> Option<Millis> {
+        self.policy().lockout.filter(|span| {
+            *span > Millis::ZERO && matches!(self.command, Command::Acquire(_, OnRefusal::Lock))
+        })
+    }
+
+    pub fn terms(&self, tier: usize) -> Terms {
+        self.policy().tiers[tier].terms(self.command.claims()[tier])
+    }
+
+    #[inline]
+    pub fn policy(&self) -> &Policy {
+        &self.limiter.scope.policy
+    }
+}
+
+/// Periods.
+impl Request {
+    #[inline]
+    pub fn quota(&self, tier: usize) -> Option<&Quota> {
+        self.quotas.as_ref()?.get(tier)?.as_ref()
+    }
+
+    #[inline]
+    pub fn periods(&self) -> impl Iterator<Item = usize> {
+        (0..self.quotas.as_ref().map_or(0, |quotas| quotas.len())).filter(|&tier| self.quota(tier).is_some())
+    }
+
+    /// A time in the period that it is about, if that is not simply the present one.
+    #[inline]
+    pub fn pinned_time(&self, tier: usize) -> Option<Millis> {
+        match &self.command {
+            Command::Usage { at, .. } => *at,
+            Command::Settle(settlement) => {
+                let charge = settlement.surplus(tier);
+                let is_pinned = charge.units > 0 || settlement.purpose == Purpose::Late;
+                charge.ends.0.checked_sub(1).filter(|_| is_pinned).map(Millis)
+            }
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn time_in(&self, tier: usize, now: Millis) -> Millis {
+        self.pinned_time(tier).unwrap_or(now)
+    }
+
+    /// Stands for the client, or its part, in one tier.
+    #[inline]
+    pub fn id_in_tier(&self, tier: usize) -> Id {
+        self.part(tier).map_or_else(|| self.limiter.scope.identify_in_tier(self.id, tier), |part| part.id)
+    }
+
+    /// The counter that a period has at `time`, with a count of 0.
+    #[inline]
+    pub fn counter(&self, tier: usize, time: Millis) -> Count {
+        let span = self.quota(tier).map(|quota| quota.calendar.at(time, |span| (span.id, span.ends)));
+        let (span, ends) = span.unwrap_or_default();
+        Count { count: 0, id: self.id_in_tier(tier) ^ span, ends, told: 0 }
+    }
+
+    /// Redis gives a period's count, and this adds which counter that is.
+    pub fn name_counters(&self, reading: &mut Reading) {
+        for tier in self.periods() {
+            if let Usage::Period(read) = &mut reading.usage[tier] {
+                *read = Count { count: read.count, told: read.told, ..self.counter(tier, self.time_in(tier, reading.at)) };
+            }
+        }
+    }
+
+    /// Forgets what an earlier reading says of other periods than its own, as after a change of anchor.
+    #[inline]
+    pub fn align(&self, reading: &mut Reading) {
+        for tier in self.periods() {
+            if let Usage::Period(known) = &mut reading.usage[tier] {
+                let own = self.counter(tier, reading.at);
+                *known = Count { count: if known.id == own.id { known.count } else { 0 }, ..own };
+            }
+        }
+    }
+
+    /// A tier's `max` without its overage.
+    #[inline]
+    pub fn shown_max(&self, tier: usize) -> u64 {
+        let claims = if let Command::Settle(settlement) = &self.command { &settlement.claims } else { self.command.claims() };
+        let overage = self.quota(tier).map_or(0, |quota| quota.overage);
+        claims.get(tier).map_or(0, |claim| claim.max.saturating_sub(overage))
+    }
+
+    /// Those that it tells if it finds them reached. Nobody would hear a request of the engine's own.
+    #[inline]
+    pub fn thresholds(&self, tier: usize) -> &[u64] {
+        let tells = match &self.command {
+            Command::Settle(settlement) => settlement.purpose == Purpose::Correction,
+            command => matches!(command, Command::Acquire(..)),
+        };
+        if tells && self.sender != Sender::Engine { &self.policy().tiers[tier].thresholds } else { &[] }
+    }
+
+    /// The tiers that have such thresholds.
+    #[inline]
+    pub fn telling(&self) -> impl Iterator<Item = usize> {
+        self.periods().filter(|&tier| !self.thresholds(tier).is_empty())
+    }
+}
