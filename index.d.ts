@@ -22,7 +22,66 @@ export interface TierOptions<Max = Whole, Name = Algorithm> {
     unit?: string | undefined;
     /** With `"user"`, it counts each `by.user` apart, inside the limiter's key. */
     per?: string | undefined;
+    /** In `limits`: one word, under which the tier keeps its counter when the other tiers change. */
+    name?: string | undefined;
     concurrent?: undefined;
+    period?: undefined;
+}
+export type Period = "day" | "week" | "month" | "year";
+/** A value, or a function of the request or the key that gives it. */
+type OrLookup<Args extends unknown[], Value> = Value | ((...args: Args) => Value | PromiseLike<Value>);
+/** The functions of `createLimiter` get the key as it was passed. */
+type OfKey = [key: any];
+type OfRequest<Req> = [req: Req, ip: string];
+/** A quota. Its limiter needs a `name`. */
+export interface PeriodOptions<Max = Whole, Args extends unknown[] = OfKey> {
+    /** In place of `window`. It follows the calendar, and a week starts on Monday. */
+    period: Period | (string & {});
+    max: Max;
+    /** When one period began, as a `Date` or ISO text. A date alone is midnight in `timeZone`. */
+    anchor?: OrLookup<Args, Date | string | null> | undefined;
+    /** An IANA name. Default `"UTC"`. */
+    timeZone?: OrLookup<Args, string | null> | undefined;
+    /** Units that are admitted past `max`, or `Infinity`. */
+    overage?: OrLookup<Args, Whole | null | undefined>;
+    /** Fractions of `max`, such as `[0.8, 1]`. `onThreshold` is told of each once in a period. */
+    thresholds?: readonly (number | string)[] | number | string | undefined;
+    unit?: string | undefined;
+    per?: string | undefined;
+    /** In `limits`: the tier's name. Default: its period. */
+    name?: string | undefined;
+    window?: undefined;
+    concurrent?: undefined;
+}
+export interface ThresholdEvent {
+    /** The tier's name. */
+    tier: string;
+    threshold: number;
+    used: number;
+    limit: number;
+    resetsAt: Date;
+    /** For a tier with `per`: the part that has reached it. */
+    by?: By<string>;
+}
+export interface TierUsage {
+    /** The tier's name. One that has none shows its window, such as `"1m"`. */
+    name: string;
+    /** The true count, which overage or a debt may take past `limit`. */
+    used: number;
+    limit: number;
+    remaining: number;
+    resetsAt: Date;
+    /** Only a period has it. */
+    startsAt?: Date;
+}
+export interface UsageOptions extends PeekOptions {
+    /** A time in the period before, which is then read in place of the present one. */
+    at?: Date | string | undefined;
+}
+/** What every `rateLimit` has beside being a middleware. */
+export interface Metered<Req> {
+    /** What this request's client has used of each tier. It charges nothing. */
+    usage(req: Req, options?: Pick<UsageOptions, "at">): Promise<TierUsage[]>;
 }
 export interface ConcurrentOptions<Max = Whole> {
     /** How many admissions may be unreleased at once. */
@@ -30,16 +89,19 @@ export interface ConcurrentOptions<Max = Whole> {
     /** When the holds of a process that has died end. Default `"30s"`. */
     ttl?: Duration | undefined;
     per?: string | undefined;
+    name?: string | undefined;
     window?: undefined;
     max?: undefined;
+    period?: undefined;
 }
 /** A number is the cost for the tiers with no unit, as `requests` is in the object. */
 export type Cost = Whole | Readonly<Record<string, Whole | undefined>>;
 /** For each `per` of the limiter's tiers, the part of the key. */
 export type By<Part = string | number | bigint> = Readonly<Record<string, Part>>;
-export interface TierList<Max = Whole, Name = Algorithm> {
+export interface TierList<Max = Whole, Name = Algorithm, Args extends unknown[] = OfKey> {
     /** Up to 8 tiers, in place of `window`, `max`, `algorithm` and `burst`. All are charged, or none. */
-    limits: readonly (TierOptions<Max, Name> | ConcurrentOptions<Max>)[];
+    limits: readonly (TierOptions<Max, Name> | ConcurrentOptions<Max> | PeriodOptions<Max, Args>)[];
+    period?: undefined;
     window?: undefined;
     max?: undefined;
 }
@@ -59,7 +121,9 @@ export interface LimitOptions {
 }
 export type LimiterOptions<Name = Algorithm> = LimitOptions & {
     name: string;
-} & (((TierOptions<Whole, Name> | ConcurrentOptions) & {
+    /** Told when a period reaches one of its `thresholds`. */
+    onThreshold?: ((key: OfKey[0], event: ThresholdEvent) => unknown) | undefined;
+} & (((TierOptions<Whole, Name> | ConcurrentOptions | PeriodOptions) & {
     limits?: undefined;
 }) | TierList<Whole, Name>);
 /** `ip` is the client's address, or `"unknown"`. */
@@ -98,6 +162,8 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
     shadow?: boolean | string | undefined;
     /** Told of each refusal. */
     onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
+    /** Told when a period reaches one of its `thresholds`. */
+    onThreshold?: ((req: Req, event: ThresholdEvent) => unknown) | undefined;
     /** Default `"draft-10"`. Cooper lets no middleware send headers. */
     headers?: HeaderStyle | readonly HeaderStyle[] | boolean | undefined;
 }
@@ -106,10 +172,15 @@ export interface RateLimitOptions<Req, Outcome, Handler = never, Name = Algorith
     limits?: undefined;
 }
 /** A middleware's options with `limits`. */
-export interface TieredOptions<Req, Outcome, Handler = never, Name = Algorithm> extends RequestOptions<Req, Outcome, Handler>, TierList<Whole | FromRequest<Req, Whole>, Name> {
+export interface TieredOptions<Req, Outcome, Handler = never, Name = Algorithm> extends RequestOptions<Req, Outcome, Handler>, TierList<Whole | FromRequest<Req, Whole>, Name, OfRequest<Req>> {
 }
 /** A middleware's options with `concurrent` alone. */
 export interface CappedOptions<Req, Outcome, Handler = never> extends RequestOptions<Req, Outcome, Handler>, ConcurrentOptions<Whole | FromRequest<Req, Whole>> {
+    limits?: undefined;
+}
+/** A middleware's options with `period` alone. */
+export interface QuotaOptions<Req, Outcome, Handler = never> extends RequestOptions<Req, Outcome, Handler>, PeriodOptions<Whole | FromRequest<Req, Whole>, OfRequest<Req>> {
+    name: string;
     limits?: undefined;
 }
 /**
@@ -126,7 +197,7 @@ type Undecided<Text> = unknown extends Text ? never : {
 /** What `createLimiter` takes. `Text` is inferred from its `algorithm`. */
 export type GivenLimiterOptions<Text> = LimiterOptions<GivenAlgorithm<Text>> | Undecided<Text>;
 /** What a middleware's `rateLimit` takes. */
-export type GivenMiddlewareOptions<Req, Outcome, Handler, Text> = RateLimitOptions<Req, Outcome, Handler, GivenAlgorithm<Text>> | TieredOptions<Req, Outcome, Handler, GivenAlgorithm<Text>> | CappedOptions<Req, Outcome, Handler> | Undecided<Text>;
+export type GivenMiddlewareOptions<Req, Outcome, Handler, Text> = RateLimitOptions<Req, Outcome, Handler, GivenAlgorithm<Text>> | TieredOptions<Req, Outcome, Handler, GivenAlgorithm<Text>> | CappedOptions<Req, Outcome, Handler> | QuotaOptions<Req, Outcome, Handler> | Undecided<Text>;
 export interface CooperRequest {
     headers: Record<string, string | undefined>;
     /** In this package's functions, the derived address and not the raw header. */
@@ -160,6 +231,7 @@ export type RateLimitConfig = RateLimitOptions<CooperRequest, CooperOutcome, Coo
 export type CooperMiddleware = <Req extends object, Result>(req: Req, next: (req: Req) => Result | Promise<Result>) => Promise<Result>;
 /** What tells a tier from the others. Each is there only if the tier has it. */
 export interface TierMarks {
+    name?: string;
     unit?: string;
     per?: string;
     concurrent?: true;
@@ -212,15 +284,25 @@ export interface Limiter {
     settle(decision: Decision, cost: Cost): Promise<boolean>;
     /** What is left, and whether a cost of 1 would pass. It charges nothing. */
     peek(key: Key, options?: PeekOptions): Promise<Decision>;
+    /** What is used of each tier. It rejects with `ERR_RATE_LIMIT_UNAVAILABLE` while Redis is down. */
+    usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
+    /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
+    charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
+    /** Raises the named periods' counts to at least these. False if Redis could not be told. */
+    restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: {
+        by?: By | undefined;
+    }): Promise<boolean>;
     /** Returns what that decision took, once. True if anything was returned. */
     refund(decision: Decision): Promise<boolean>;
     /**
      * Makes the budget whole and lifts any lockout. False if Redis could not be told.
      * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
      * With `by` it resets those parts alone, and without it none of them. It ends no hold.
+     * It leaves periods as they are. With `tier` it clears that named tier alone, even a period.
      */
     reset(key: Key, options?: {
         by?: By | undefined;
+        tier?: string | undefined;
     }): Promise<boolean>;
     /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
     block(key: Key, duration: Duration): Promise<boolean>;
@@ -249,7 +331,7 @@ export interface StoreStats {
     localKeys: number;
 }
 export interface CloseOptions {
-    /** Waits up to this long for this process's holds to be released, and renews them meanwhile. */
+    /** Waits up to this long for this process's holds to be released, and for Redis to take its late charges. */
     drain?: Duration | undefined;
 }
 export interface Store {
@@ -320,7 +402,7 @@ export type OutageMessage = {
 };
 export {};
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
-export declare function rateLimit<const Text = string>(config: GivenMiddlewareOptions<CooperRequest, CooperOutcome, CooperHandler, Text>): CooperMiddleware;
+export declare function rateLimit<const Text = string>(config: GivenMiddlewareOptions<CooperRequest, CooperOutcome, CooperHandler, Text>): CooperMiddleware & Metered<object>;
 /** A limiter to call from your own code. */
 export declare function createLimiter<const Text = string>(options: GivenLimiterOptions<Text>): Limiter;
 /** Counts in Redis or Valkey. Stores with equal options share one connection. */

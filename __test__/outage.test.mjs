@@ -121,7 +121,7 @@ test("after SCRIPT FLUSH on a Redis too far for a second trip, one check is lost
   const { redis, proxy, limiter, stderr } = await setUp(t, {}, { timeout: "2s" });
   // A connection's first check may bring the script along.
   await limiter.consume("a");
-  proxy.hooks.reply = () => 1050;
+  proxy.hooks.reply = () => 1400;
   await redis.admin.script("FLUSH");
   const decisions = await inTurn(2, () => limiter.consume("a"));
   assert.deepEqual(

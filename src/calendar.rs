@@ -2,7 +2,7 @@
 
 use crate::clock::Millis;
 use crate::error::Invalid;
-use jiff::civil::{DateTime, Time, date};
+use jiff::civil::{Date, DateTime, Time, date};
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::{Offset, TimeZone};
 use jiff::{Timestamp, ToSpan, Zoned};
@@ -66,7 +66,12 @@ impl Anchor {
             None if pieces.time_zone_annotation().is_none() => in_offset(Offset::UTC).map(Self::Local),
             None => text.parse().map(|zoned: Zoned| Self::Instant(zoned.timestamp().as_millisecond())),
         };
-        anchor.map_err(|_| why_no_date(text))
+        match anchor.map_err(|_| why_no_date(text))? {
+            Self::Instant(ms) | Self::Local(ms) if !(EARLIEST..LATEST).contains(&ms) => {
+                Err(Invalid::new("it is not in the years 1 to 8999"))
+            }
+            anchor => Ok(anchor),
+        }
     }
 
     /// As an instant, for a calendar in that zone.
@@ -83,8 +88,10 @@ fn why_no_date(text: &str) -> Invalid {
     let digits = || text.split(|c: char| !c.is_ascii_digit()).map(str::len);
     Invalid::new(if text.parse::<f64>().is_ok() {
         "a number may be seconds or milliseconds"
+    } else if text.get(..10).is_some_and(|date| date.parse::<Date>().is_ok()) {
+        "what follows the date is not an ISO time, with or without an offset"
     } else if digits().take(3).eq([4, 2, 2]) && text.get(4..5) == Some("-") {
-        "there is no such date or time"
+        "there is no such date"
     } else if digits().take(2).all(|length| (1..=2).contains(&length)) {
         "the day and the month could be either way round"
     } else {
@@ -101,6 +108,10 @@ static ZONES: Mutex<Vec<TimeZone>> = Mutex::new(Vec::new());
 impl Zone {
     pub fn parse(name: &str) -> Result<Self, Invalid> {
         let name = name.split_whitespace().collect::<Vec<_>>().join("_").replace("_/_", "/");
+        // IANA has these two, but as offsets, which is not what people mean by them.
+        if ["EST", "MST"].iter().any(|short| name.eq_ignore_ascii_case(short)) {
+            return Err(Invalid::new("that abbreviation does not follow summer time"));
+        }
         let found = TimeZone::get(&name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
             Invalid::new(match name.contains(|c: char| c.is_ascii_digit()) {
                 true => "an offset does not follow summer time",
@@ -178,6 +189,12 @@ impl Calendar {
         read(&last)
     }
 
+    /// Whether `time` is in the present period or the one before, whose counts are kept.
+    pub fn is_kept(&self, time: Millis, now: Millis) -> bool {
+        let (starts, ends) = self.at(time, |span| (span.starts, span.ends));
+        starts <= now.0 as i64 && (ends > now || self.at(ends, |next| next.ends) > now)
+    }
+
     /// Each period is counted from the anchor, never from the one before: 31 January gives 28 February, then 31 March.
     fn find(&self, time: Millis) -> Span {
         let (zone, time) = (self.zone.rules(), time.0.min(LATEST as u64) as i64);
@@ -200,7 +217,8 @@ impl Calendar {
             _ => resolve(&zone, local_start(number)),
         };
         let now = zone.to_datetime(timestamp(time));
-        let (years, days) = (i64::from(now.year() - origin.year()), now.duration_since(origin).as_hours() / 24);
+        let (years, days) =
+            (i64::from(now.year() - origin.year()), now.duration_since(origin).as_hours() / 24);
         let mut number = match self.period {
             Period::Day => days,
             Period::Week => days / 7,
@@ -217,6 +235,12 @@ impl Calendar {
             (starts, ends) = (ends, start(number + 1));
         }
         let (ends, label) = (Millis(ends as u64), local_start(number).to_string());
-        Span { starts, ends, expires: ends + self.period.kept_for(), id: crate::key::secret_hash(&label), label }
+        Span {
+            starts,
+            ends,
+            expires: ends + self.period.kept_for(),
+            id: crate::key::secret_hash(&label),
+            label,
+        }
     }
 }

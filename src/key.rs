@@ -133,7 +133,8 @@ impl Scope {
         });
         let secret = |salt: u8| secret_hash((salt, &escaped));
         let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
-        let alone = policy.tiers.iter().map(|tier| Policy { tiers: vec![tier.clone()], lockout: None }).collect();
+        let alone =
+            policy.tiers.iter().map(|tier| Policy { tiers: vec![tier.clone()], lockout: None }).collect();
         Self { name: name.clone(), tails: tails.collect(), is_tagged, has_names, alone, id, hashers, policy }
     }
 

@@ -88,7 +88,8 @@ impl Tier {
     }
 
     fn from_label(label: &str) -> Option<Self> {
-        let (name, mut label) = label.split_once('=').map_or((None, label), |(name, rest)| (Some(name), rest));
+        let (name, mut label) =
+            label.split_once('=').map_or((None, label), |(name, rest)| (Some(name), rest));
         let [per, unit] = ['@', '/'].map(|mark| {
             let (rest, name) = label.split_once(mark)?;
             label = rest;
@@ -98,7 +99,9 @@ impl Tier {
         let period = label.parse::<Period>().ok();
         let tier = match period {
             Some(period) => Self::new(period.window(), Algorithm::Period),
-            None if label == Algorithm::Concurrent.mark() => Self::new(holds::DEFAULT_TTL, Algorithm::Concurrent),
+            None if label == Algorithm::Concurrent.mark() => {
+                Self::new(holds::DEFAULT_TTL, Algorithm::Concurrent)
+            }
             None => Self::new(
                 duration::parse(window).ok()?,
                 Algorithm::ALL.into_iter().find(|algorithm| algorithm.mark() == mark)?,

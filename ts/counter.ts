@@ -4,21 +4,27 @@ import { closed, shown, tooLarge, warnOnce } from "./errors.js";
 import { andThen, type Maybe } from "./maybe.js";
 import { displayName, type Name } from "./name.js";
 import { countsRequests } from "./options/amounts.js";
-import type { Limit, TierPolicy } from "./options/limit.js";
+import type { Limit } from "./options/limit.js";
+import type { TierPolicy } from "./policy.js";
+import { instantOf, usageOf } from "./quotas.js";
 import { Receipt } from "./receipt.js";
 import {
   type Form,
   Locking,
+  type Measure,
+  type Moment,
   Op,
   ofTier,
   type Parts,
   type PerTier,
+  type Quota,
   type Request,
   type Target,
+  type Told,
 } from "./request.js";
 import { onAbort } from "./signals.js";
-import type { Handle } from "./store.js";
-import type { Decision, DecisionMessage, TierMarks } from "./types.js";
+import { type Handle, reportLateChargesAtExit } from "./store.js";
+import type { Decision, DecisionMessage, TierMarks, TierUsage } from "./types.js";
 import { type Answer, LONGEST_KEY, NO_MARKS } from "./wire.js";
 
 const { Acquire } = Op;
@@ -31,6 +37,8 @@ export interface Ask {
   cost: PerTier;
   max: readonly number[];
   parts?: Parts;
+  /** Set if the limiter has periods. */
+  quota?: Quota | undefined;
 }
 
 export interface Patience {
@@ -52,8 +60,9 @@ function warnOfTwoPolicies(name: string, policy: string): void {
   warnOnce("WARN_RATE_LIMIT_TWO_POLICIES", `${message} Give them one policy, or two names.`, name);
 }
 
-function marksOf({ unit, per, algorithm }: TierPolicy): TierMarks {
+function marksOf({ name, unit, per, algorithm }: TierPolicy): TierMarks {
   const marks = {
+    ...(name && { name }),
     ...(unit && { unit }),
     ...(per && { per }),
     ...(algorithm === "concurrent" && { concurrent: true as const }),
@@ -78,14 +87,13 @@ export class Counter implements Target {
     name: Name,
     readonly shadow = false,
   ) {
-    const { policy, ipv6Subnet, onStoreError, seesPastLocks, tellsRefills = false, leases = false } = limit;
+    const { policy, ipv6Subnet, onStoreError, tellsRefills = false, leases = false } = limit;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
       policy,
       ipv6Subnet,
       onStoreError,
-      seesPastLocks,
       tellsRefills,
       leases,
       handle: this.store.id,
@@ -97,17 +105,23 @@ export class Counter implements Target {
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
     this.hasHolds = limit.ttls.length > 0;
+    if (limit.quotas) reportLateChargesAtExit();
   }
 
   /** For a name that the user gave. */
   static named(limit: Limit, text: string, shadow = false): Counter {
-    warnOfTwoPolicies(text, limit.label);
+    // Named tiers are meant to be reached by other policies.
+    if (limit.policy.tiers.some((tier) => !tier.name)) warnOfTwoPolicies(text, limit.label);
     return new Counter(limit, { text, derived: false }, shadow);
   }
 
   /** Called as an admission with a hold is read, before anyone has it. */
   onHold(decision: Decision, check: Request): void {
     this.store.holds.add(decision, check, this.name, this.#abandon.bind(this, check));
+  }
+
+  onThreshold(request: Request, told: Told): void {
+    this.limit.quotas?.tell(this.limit.policy, request, told);
   }
 
   consume(ask: Ask, locking: number = AtOnce): Maybe<Decision> {
@@ -127,7 +141,7 @@ export class Counter implements Target {
       span: timeout && timeout + 1,
     };
     const stopListening = signal && onAbort(signal, () => this.#tell({ ...request, op: Op.Leave }));
-    const answered = Promise.resolve(this.#send<Answer>(request));
+    const answered = Promise.resolve(this.#send<Decision | boolean>(request));
     const stopTimer = request.span ? this.store.queue.timer.followFakes(request.span) : undefined;
     const stop = (): void => {
       stopListening?.();
@@ -147,12 +161,39 @@ export class Counter implements Target {
     return this.#send(this.#request(Op.Peek, ask, Never));
   }
 
-  block(form: Form, key: string, span: number, max: readonly number[]): Maybe<boolean> {
-    return this.#send({ ...this.#request(Op.Block, { form, key, cost: 1, max }, Never), span });
+  /** False if the store gave no answer. `at` is in epoch milliseconds. */
+  measure(ask: Ask, at?: number): Maybe<Measure[] | false> {
+    return this.#send({ ...this.#request(Op.Usage, ask, Never), span: at });
   }
 
-  reset(form: Form, key: string, parts?: Parts): Maybe<boolean> {
-    return this.#send(this.#request(Op.Reset, { form, key, cost: 0, max: [], parts }, Never));
+  async usage(ask: Ask, at: Moment | undefined): Promise<TierUsage[]> {
+    return usageOf(this.limit, await this.measure(ask, at && instantOf(at, ask.quota)));
+  }
+
+  /** A settlement of an admission that took nothing. */
+  charge(ask: Ask): Maybe<boolean> {
+    const units = this.limit.policy.tiers.map((tier) => (tier.algorithm === "concurrent" ? 1 : 0));
+    return this.#send({ ...this.#request(Op.Settle, ask, Never), units });
+  }
+
+  /** Each cost is a count that its tier is raised to. */
+  restore(ask: Ask): Maybe<boolean> {
+    return this.#send(this.#request(Op.Restore, ask, Never));
+  }
+
+  block(ask: Ask, span: number): Maybe<boolean> {
+    return this.#send({ ...this.#request(Op.Block, ask, Never), span });
+  }
+
+  /** With `tier`, a place in the list, it clears that one alone. */
+  reset(whom: Omit<Ask, "cost" | "max">, tier = -1): Maybe<boolean> {
+    const ask = {
+      ...whom,
+      quota: whom.quota ?? this.limit.quotas?.blank,
+      cost: 0,
+      max: this.limit.policy.tiers.map(() => 0),
+    };
+    return this.#send({ ...this.#request(Op.Reset, ask, Never), number: tier + 1 });
   }
 
   /** These four go to the counter that admitted the decision, whichever one is asked. */
@@ -193,8 +234,8 @@ export class Counter implements Target {
     Counter.confirm(decision);
   }
 
-  #request(op: number, { form, key, cost, max, parts }: Ask, locking: number): Request {
-    return { op, target: this, form, key, parts, cost, max, locking, number: 0, ends: 0, isLocal: false };
+  #request(op: number, { form, key, cost, max, parts, quota }: Ask, locking: number): Request {
+    return { op, target: this, form, key, parts, cost, max, quota, locking, number: 0, ends: 0, source: 0 };
   }
 
   #send<Result extends Answer>(request: Request): Maybe<Result> {

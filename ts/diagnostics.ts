@@ -13,7 +13,8 @@ export type StoreEvent =
   | ({ type: "key" } & Fault)
   | { type: "late"; server: string; timeoutMs: number }
   | { type: "full"; maxKeys: number }
-  | { type: "lapsed"; limiter: Name };
+  | { type: "lapsed"; limiter: Name }
+  | { type: "lost"; charged: number; refunded: number };
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -64,6 +65,15 @@ export function announce(event: StoreEvent): void {
       `A hold of the limiter ${shown(name)} lapsed while its work went on, so more than concurrent may have run. ` +
         "This process was stalled or cut off for longer than ttl, or Redis lost its data. If it was a stall, raise ttl.",
       name,
+    );
+    return;
+  }
+  if (event.type === "lost") {
+    const refunds = event.refunded > 0 ? `, and refunds of ${event.refunded} units,` : "";
+    report(
+      "WARN_RATE_LIMIT_CHARGES_LOST",
+      `Quota charges of ${event.charged} units${refunds} from an outage may never have reached Redis. ` +
+        "They will not be sent again. If you have your own records, correct the counts with restore.",
     );
     return;
   }

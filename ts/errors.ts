@@ -9,6 +9,7 @@ export type ErrorCode =
   | "ERR_RATE_LIMIT_BAD_RESULT"
   | "ERR_RATE_LIMIT_TOO_LARGE"
   | "ERR_RATE_LIMIT_REFUSED"
+  | "ERR_RATE_LIMIT_UNAVAILABLE"
   | "ERR_RATE_LIMIT_CLOSED"
   | "ERR_RATE_LIMIT_NOT_CLEARED"
   | "ERR_RATE_LIMIT_NO_BINARY";
@@ -31,6 +32,7 @@ export type WarningCode =
   | "WARN_RATE_LIMIT_HOLD_DROPPED"
   | "WARN_RATE_LIMIT_HOLD_LOST"
   | "WARN_RATE_LIMIT_COPIED_DECISION"
+  | "WARN_RATE_LIMIT_CHARGES_LOST"
   | "WARN_RATE_LIMIT_BAD_KEY"
   | "WARN_RATE_LIMIT_STORE_FULL"
   | "WARN_RATE_LIMIT_STORE_LATE"
@@ -86,6 +88,7 @@ export function shown(value: unknown): string {
 export function kindOf(value: unknown): string {
   if (value === null || value === undefined) return String(value);
   if (Array.isArray(value)) return "a list";
+  if (types.isDate(value)) return "a Date";
   if (types.isPromise(value)) return "a promise";
   return typeof value === "object" ? "an object" : `a ${typeof value}`;
 }

@@ -10,6 +10,7 @@ import type {
   GivenMiddlewareOptions,
   Limiter,
   MemoryStoreOptions,
+  Metered,
   RedisStoreOptions,
   Store,
 } from "./types.js";
@@ -19,7 +20,7 @@ export type * from "./types.js";
 /** A Cooper middleware, for `cooper.use` or a route's `middleware` list. */
 export function rateLimit<const Text = string>(
   config: GivenMiddlewareOptions<CooperRequest, CooperOutcome, CooperHandler, Text>,
-): CooperMiddleware {
+): CooperMiddleware & Metered<object> {
   return cooperMiddleware(config);
 }
 

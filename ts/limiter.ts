@@ -2,8 +2,9 @@
 import { type Ask, Counter } from "./counter.js";
 import { kindOf, RateLimitError, shown, warnOnce } from "./errors.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
+import { andThen, type Maybe } from "./maybe.js";
 import { native } from "./native.js";
-import { keyText, readCosts, readParts, takesOneCost } from "./options/amounts.js";
+import { keyText, readCosts, readParts, readPartsOf, takesOneCost, tierNamed } from "./options/amounts.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -14,15 +15,17 @@ import {
   readPatience,
   SPANS,
 } from "./options/limit.js";
-import { argument, callback, duration, fields, Given, isWhole } from "./options/read.js";
+import { argument, callback, duration, fields, Given, isWhole, whole } from "./options/read.js";
+import { readAt } from "./quotas.js";
 import { Receipt, turnedAway } from "./receipt.js";
 import { Form, type Parts } from "./request.js";
 import { Sampler } from "./sampler.js";
-import type { Decision, Limiter, WaitOptions } from "./types.js";
+import type { Decision, Limiter, UsageOptions, WaitOptions } from "./types.js";
 
 const CONSUME_OPTIONS = ["cost", "max", "by"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
-const NO_OPTIONS: WaitOptions = {};
+type CallOptions = WaitOptions & UsageOptions & { tier?: unknown };
+const NO_OPTIONS: CallOptions = {};
 
 const addresses = new Sampler();
 
@@ -90,6 +93,10 @@ export function publicLimiter(value: unknown): Limiter {
   const counter = Counter.named(limit, name);
   const hasParts = tiers.some((tier) => tier.per);
   const isSimple = takesOneCost(limit.policy) && !hasParts;
+  const { quotas } = limit;
+  const quota = quotas?.fixed;
+  /** With a string for a key and no options, there is nothing to read or to look up. */
+  const isDirect = isSimple && (quotas === undefined || quota !== undefined);
 
   function maxOf(max: unknown): readonly number[] {
     if (max === undefined) return ownMax;
@@ -104,28 +111,63 @@ export function publicLimiter(value: unknown): Limiter {
   }
 
   /** The full reader is slow, so it runs only to word a refusal. */
-  function callOptions(given: unknown, names: readonly string[]): WaitOptions {
+  function callOptions(given: unknown, names: readonly string[]): CallOptions {
     if (given === undefined) return NO_OPTIONS;
     let plain = typeof given === "object" && given !== null;
     for (const name in given as object) plain &&= names.includes(name);
     if (!plain) fields(argument("", given), { names, example: `{ ${names.join(", ")} }` });
-    return given as WaitOptions;
+    return given as CallOptions;
   }
 
   function partsOf(by: unknown): Parts {
     return hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
   }
 
-  function askOf(key: unknown, { cost = 1, max, by }: WaitOptions): Ask {
+  /** It waits only if the function of some period does. */
+  function withQuota(key: unknown, ask: Ask): Maybe<Ask> {
+    if (quotas === undefined) return ask;
+    return andThen(quotas.of(key), (quota) => Object.assign(ask, { quota }));
+  }
+
+  function askOf(key: unknown, { cost = 1, max, by }: WaitOptions): Maybe<Ask> {
     const [form, text] = readKey(key);
     const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
-    const parts = partsOf(by);
-    return { form, key: text, cost: costs, max: maxOf(max), parts };
+    return withQuota(key, { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota });
   }
+
+  /** For a method whose cost is not a caller's. */
+  function about([form, text]: [Form, string], key: unknown, rest: Partial<Ask>): Maybe<Ask> {
+    return withQuota(key, { form, key: text, cost: 1, max: ownMax, ...rest });
+  }
+
+  function resetTier(key: unknown, given: Given, by: Given): Maybe<boolean> {
+    const place = tierNamed(given, limit.policy);
+    if (tiers[place]?.algorithm === "concurrent")
+      given.refuse("it is a cap, and a reset ends no hold", "Release each hold, or wait for its ttl");
+    const parts = readPartsOf(by, limit.policy, (each) => each === place);
+    return andThen(about(readExactKey(key), key, { parts }), (ask) => counter.reset(ask, place));
+  }
+
+  /** For each tier, the count that `restore` raises it to. */
+  function readCounts(given: Given): (number | undefined)[] {
+    const example = `{ ${tiers.find((tier) => tier.period)?.name ?? "quota"}: 8200 }`;
+    const entries = typeof given.value === "object" ? Object.entries(given.value ?? {}) : [];
+    if (entries.length === 0) given.refuse("it names no period", `Write ${example}`);
+    const counts = tiers.map((): number | undefined => undefined);
+    for (const [name, count] of entries) {
+      const tier = argument("A name in counts", name);
+      const place = tierNamed(tier, limit.policy);
+      if (!tiers[place]?.period) tier.refuse("that tier has no period", `Write ${example}`);
+      counts[place] = whole(given.part(`.${name}`, count), 8200);
+    }
+    return counts;
+  }
+
+  const sendCheck = (ask: Ask): Maybe<Decision> => counter.consume(ask);
 
   function consume(key: unknown, given: unknown): Promise<Decision> {
     try {
-      return Promise.resolve(counter.consume(askOf(key, callOptions(given, CONSUME_OPTIONS))));
+      return Promise.resolve(andThen(askOf(key, callOptions(given, CONSUME_OPTIONS)), sendCheck));
     } catch (error) {
       return Promise.reject(error);
     }
@@ -136,7 +178,7 @@ export function publicLimiter(value: unknown): Limiter {
       const options = callOptions(given, WAIT_OPTIONS);
       const timeout = argument("timeout", options.timeout).or(undefined, readPatience);
       const signal = argument("signal", options.signal).or(undefined, readSignal);
-      return Promise.resolve(counter.wait(askOf(key, options), { timeout, signal }));
+      return Promise.resolve(andThen(askOf(key, options), (ask) => counter.wait(ask, { timeout, signal })));
     } catch (error) {
       return Promise.reject(error);
     }
@@ -144,8 +186,10 @@ export function publicLimiter(value: unknown): Limiter {
 
   return {
     consume: (key, given) =>
-      typeof key === "string" && given === undefined && isSimple
-        ? Promise.resolve(counter.consume({ form: Form.text, key, cost: 1, max: ownMax, parts: undefined }))
+      typeof key === "string" && given === undefined && isDirect
+        ? Promise.resolve(
+            counter.consume({ form: Form.text, key, cost: 1, max: ownMax, parts: undefined, quota }),
+          )
         : consume(key, given),
     wait,
     async run(key, work, given) {
@@ -163,16 +207,36 @@ export function publicLimiter(value: unknown): Limiter {
     },
     async peek(key, given) {
       const { max, by } = callOptions(given, ["max", "by"]);
-      const [form, text] = readKey(key);
-      const parts = partsOf(by);
-      return counter.peek({ form, key: text, cost: 1, max: maxOf(max), parts });
+      const ask = about(readKey(key), key, { parts: partsOf(by), max: maxOf(max) });
+      return andThen(ask, (ask) => counter.peek(ask));
+    },
+    async usage(key, given) {
+      const { max, by, at } = callOptions(given, ["max", "by", "at"]);
+      const moment = readAt(at, quotas);
+      const ask = about(readKey(key), key, { parts: partsOf(by), max: maxOf(max) });
+      return andThen(ask, (ask) => counter.usage(ask, moment));
+    },
+    async charge(key, given) {
+      const { cost = 1, max, by } = callOptions(given, CONSUME_OPTIONS);
+      const costs = readCosts(argument("cost", cost), limit.policy, 0);
+      const ask = about(readExactKey(key), key, { cost: costs, parts: partsOf(by), max: maxOf(max) });
+      return andThen(ask, (ask) => counter.charge(ask));
+    },
+    async restore(key, given, options) {
+      const { by } = callOptions(options, ["by"]);
+      const counts = readCounts(argument("counts", given));
+      const parts = readPartsOf(argument("by", by), limit.policy, (place) => counts[place] !== undefined);
+      const ask = about(readExactKey(key), key, { cost: counts.map((count) => count ?? 0), parts });
+      return andThen(ask, (ask) => counter.restore(ask));
     },
     async reset(key, given) {
-      const { by } = callOptions(given, ["by"]);
+      const { by, tier } = callOptions(given, ["by", "tier"]);
+      if (tier !== undefined) return resetTier(key, argument("tier", tier), argument("by", by));
       const parts = readParts(argument("by", by), limit.policy, false);
       // A part that turns out to be undefined must not reset the whole key.
       if (by !== undefined && parts === undefined) readParts(argument("by", by), limit.policy, true);
-      return counter.reset(...readExactKey(key), parts);
+      const [form, text] = readExactKey(key);
+      return counter.reset({ form, key: text, parts });
     },
     refund: async (decision) => Counter.refund(readDecision("refund", decision)),
     release: async (decision) => Counter.release(readDecision("release", decision)),
@@ -185,7 +249,9 @@ export function publicLimiter(value: unknown): Limiter {
         const message = 'block needs a limiter with lockout set, such as lockout: "15m" or "manual".';
         throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
       }
-      return counter.block(...readExactKey(key), duration(argument("duration", span), ...SPANS), ownMax);
+      const whom = readExactKey(key);
+      const length = duration(argument("duration", span), ...SPANS);
+      return andThen(about(whom, key, {}), (ask) => counter.block(ask, length));
     },
   };
 }

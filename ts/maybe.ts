@@ -10,3 +10,14 @@ export function isThenable(value: unknown): value is PromiseLike<unknown> {
 export function andThen<T, Next>(value: Maybe<T>, next: (value: T) => Maybe<Next>): Maybe<Next> {
   return value instanceof Promise ? value.then(next) : next(value);
 }
+
+/** Starts `work` for each item. If one throws at once, those before it are left with no rejection unhandled. */
+export function allOf<Item, T>(items: readonly Item[], work: (item: Item) => Maybe<T>): Maybe<T[]> {
+  const results: Maybe<T>[] = [];
+  try {
+    for (const item of items) results.push(work(item));
+  } catch (error) {
+    results.push(Promise.reject(error));
+  }
+  return results.some((result) => result instanceof Promise) ? Promise.all(results) : (results as T[]);
+}

@@ -1,12 +1,13 @@
 // Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
 import { setImmediate as realSetImmediate } from "node:timers";
+import { setTimeout as realSleep } from "node:timers/promises";
 import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { RateLimitError } from "./errors.js";
 import type { Maybe } from "./maybe.js";
 import { type Channel, native } from "./native.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { PasswordSource } from "./password.js";
-import { Op, type Request } from "./request.js";
+import { Op, type Request, type Told } from "./request.js";
 import { Timer } from "./timer.js";
 import type { StoreStats } from "./types.js";
 import { type Answer, NO_TIME, wire } from "./wire.js";
@@ -22,6 +23,12 @@ const SOON = Promise.resolve();
 /** While a batch is out, the next gathers until the end of the loop's turn, or until that one's answers come. */
 const atEndOfTurn = realSetImmediate;
 
+/** Held as it is now, since fake timers replace the module's. */
+const sleep = realSleep;
+/** While a store closes, its late charges are tried this often. */
+const LATE_RETRY_MS = 50;
+
+type EngineEvent = StoreEvent | ({ type: "threshold"; ticket: number } & Told);
 type Settle = (answer: Answer | Promise<never>) => void;
 
 /** The executor that `push` reuses, so that a check allocates no closure. */
@@ -104,7 +111,8 @@ export class Queue {
       wire.write(ticket, request);
       wire.swap(this.#cross, clock, time);
       const { flags } = wire;
-      if (wire.hasAnswer && wire.ticket === ticket) answer = wire.read(request);
+      // An event may be about this very request, which must then be found by its ticket.
+      if (wire.hasAnswer && wire.ticket === ticket && (flags & HasEvents) === 0) answer = wire.read(request);
       else this.#waiting[free.pop() ?? ticket] = request;
       if (this.#hasNews(flags)) this.#takeNews(clock, time);
       answer ??= this.#promise(ticket, request);
@@ -171,6 +179,23 @@ export class Queue {
     const idle = untilIdle && new Promise<void>((resolve) => this.#onIdle.push(resolve));
     this.#exchange();
     await idle;
+  }
+
+  /** After the last handle has closed. It goes on trying the late charges, and reports those that are left. */
+  async sendLateCharges(handle: number, patienceMs: number): Promise<void> {
+    const until = this.timer.now() + patienceMs;
+    for (let slept = 0; slept < patienceMs && this.timer.now() < until; slept += LATE_RETRY_MS) {
+      if (!this.#channel.hasLateCharges()) break;
+      await sleep(LATE_RETRY_MS);
+      await this.closeHandle(handle, true);
+    }
+    this.giveUp();
+  }
+
+  /** Reports the late charges that will never be sent. */
+  giveUp(): void {
+    this.#channel.giveUp();
+    for (const tell of this.#takeEvents()) tell();
   }
 
   /** Forgets every counter, after all that was asked before. */
@@ -243,8 +268,10 @@ export class Queue {
   #takeNews(clock: number, time: number): void {
     const settlers: Settle[] = [];
     const answers: Answer[] = [];
+    let events: (() => void)[] | undefined;
     try {
       for (;;) {
+        if (wire.flags & HasEvents) events = [...(events ?? []), ...this.#takeEvents()];
         while (wire.hasAnswer) {
           const { ticket } = wire;
           const request = this.#waiting[ticket] as Request;
@@ -257,14 +284,23 @@ export class Queue {
         wire.swap(this.#cross, clock, time);
       }
       const { flags, deadline } = wire;
-      const events: StoreEvent[] = flags & HasEvents ? JSON.parse(this.#channel.takeEvents()) : [];
       if ((flags & HasUnsent) === 0) this.#isOut = (flags & HasPending) !== 0;
       this.timer.set(deadline, (flags & HasWaiters) !== 0);
       if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#tellIdle();
-      events.forEach(announce);
+      for (const tell of events ?? []) tell();
     } finally {
       for (let next = 0; next < settlers.length; next++) (settlers[next] as Settle)(answers[next] as Answer);
     }
+  }
+
+  /** Each as a function that tells it. A threshold's request is looked up now, before its answer frees the ticket. */
+  #takeEvents(): (() => void)[] {
+    const events: EngineEvent[] = JSON.parse(this.#channel.takeEvents());
+    return events.map((event) => {
+      if (event.type !== "threshold") return () => announce(event);
+      const request = this.#waiting[event.ticket];
+      return () => request?.target.onThreshold(request, event);
+    });
   }
 
   /** Frees the ticket. If it has no promise yet, its answer is kept for `push`. */

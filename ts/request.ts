@@ -9,7 +9,7 @@ function numbered<Name extends string>(names: string[]): Readonly<Record<Name, n
   return Object.fromEntries(names.map((name, number) => [name, number])) as Record<Name, number>;
 }
 
-/** src/command.rs says what each of these means, and numbers them. */
+/** src/command/mod.rs says what each of these means, and numbers them. */
 export const Op = numbered<
   | "Acquire"
   | "Peek"
@@ -17,6 +17,8 @@ export const Op = numbered<
   | "Settle"
   | "Reset"
   | "Release"
+  | "Usage"
+  | "Restore"
   | "Wait"
   | "Leave"
   | "Confirm"
@@ -43,7 +45,41 @@ export interface Target {
   readonly tellsRefills: boolean;
   readonly hasHolds: boolean;
   onHold(decision: Decision, check: Request): void;
+  onThreshold(request: Request, told: Told): void;
 }
+
+/** A date and time in epoch milliseconds. A local one is what a zone's clocks show, counted as if they were UTC's. */
+export interface Moment {
+  time: number;
+  isLocal: boolean;
+}
+
+/** One period's options, as they are for one client. */
+export interface PeriodTerms {
+  readonly anchor: Moment;
+  readonly zone: number;
+  readonly overage: number;
+}
+
+/** What a request says of its limiter's periods. */
+export interface Quota {
+  /** With a place for each tier. */
+  readonly periods: readonly (PeriodTerms | undefined)[];
+  /** What `onThreshold` gets: the request or the key. */
+  readonly subject: unknown;
+}
+
+/** A threshold that a request is the one to tell. `tier` and `threshold` are places in their lists. */
+export interface Told {
+  tier: number;
+  threshold: number;
+  used: number;
+  limit: number;
+  ends: number;
+}
+
+/** One tier in the answer to `usage`. `Used` in src/binding/wire.rs says what each is. */
+export type Measure = Record<"limit" | "used" | "starts" | "ends" | "now" | "lock", number>;
 
 /** One number for all tiers, or one for each. */
 export type PerTier = number | readonly number[];
@@ -62,14 +98,15 @@ export interface Request {
   readonly parts: Parts;
   readonly cost: PerTier;
   readonly max: readonly number[];
+  readonly quota: Quota | undefined;
   readonly locking: number;
-  /** A waiter's place in the order of arrival. In a receipt, the serial of the check that was admitted. */
+  /** A waiter's place in the order of arrival, the serial in a receipt, or the tier that a reset names, from 1. */
   number: number;
-  /** In a receipt: when the charge leaves each tier by itself, and whether it was counted here during an outage. */
+  /** In a receipt: when the charge leaves each tier by itself, and the engine's number for who decided. */
   ends: PerTier;
-  isLocal: boolean;
+  source: number;
   /** For a settlement: what was charged. */
   readonly units?: PerTier;
-  /** In milliseconds: a wait's timeout, or a block's length. */
+  /** In milliseconds: a wait's timeout, a block's length, or the time that `usage` asks about. */
   readonly span?: number | undefined;
 }

@@ -20,11 +20,25 @@ export interface Handle {
   state: "open" | "draining" | "closed";
 }
 
+/** A store that is down tries to connect every 250 ms. This is time for two tries. */
+const RECONNECT_MS = 600;
+
 let opened = 0;
 const handles = new WeakMap<object, Handle>();
 /** An entry goes when its last handle is closed. */
 const connections = new Set<{ settings: RedisSettings; queue: Queue; holders: number }>();
 let fallback: Store | undefined;
+
+let watchesExit = false;
+
+/** Late charges keep no process alive, so one that ends with some says what they came to. */
+export function reportLateChargesAtExit(): void {
+  if (watchesExit) return;
+  watchesExit = true;
+  process.once("exit", () => {
+    for (const { queue } of connections) queue.giveUp();
+  });
+}
 
 export function handleOf(store: unknown): Handle | undefined {
   return handles.get(store as object);
@@ -37,6 +51,7 @@ function open(queue: Queue, release: () => boolean): Store {
   let last: StoreStats | undefined;
   async function close(drainMs: number): Promise<void> {
     handle.state = drainMs > 0 ? "draining" : "closed";
+    const drainedAt = queue.timer.now() + drainMs;
     await queue.endWaits(handle.id);
     await handle.holds.released(drainMs);
     handle.state = "closed";
@@ -44,6 +59,7 @@ function open(queue: Queue, release: () => boolean): Store {
     await queue.settled();
     const isLast = release();
     await queue.closeHandle(handle.id, isLast);
+    if (isLast) await queue.sendLateCharges(handle.id, Math.max(drainedAt - queue.timer.now(), RECONNECT_MS));
     last = { ...queue.stats(), connection: "closed" };
     if (isLast) queue.close();
   }

@@ -25,7 +25,75 @@ export interface TierOptions<Max = Whole, Name = Algorithm> {
   unit?: string | undefined;
   /** With `"user"`, it counts each `by.user` apart, inside the limiter's key. */
   per?: string | undefined;
+  /** In `limits`: one word, under which the tier keeps its counter when the other tiers change. */
+  name?: string | undefined;
   concurrent?: undefined;
+  period?: undefined;
+}
+
+export type Period = "day" | "week" | "month" | "year";
+
+/** A value, or a function of the request or the key that gives it. */
+type OrLookup<Args extends unknown[], Value> = Value | ((...args: Args) => Value | PromiseLike<Value>);
+
+/** The functions of `createLimiter` get the key as it was passed. */
+// biome-ignore lint/suspicious/noExplicitAny: only the caller knows which kind of key it passes.
+type OfKey = [key: any];
+type OfRequest<Req> = [req: Req, ip: string];
+
+/** A quota. Its limiter needs a `name`. */
+export interface PeriodOptions<Max = Whole, Args extends unknown[] = OfKey> {
+  /** In place of `window`. It follows the calendar, and a week starts on Monday. */
+  period: Period | (string & {});
+  max: Max;
+  /** When one period began, as a `Date` or ISO text. A date alone is midnight in `timeZone`. */
+  anchor?: OrLookup<Args, Date | string | null> | undefined;
+  /** An IANA name. Default `"UTC"`. */
+  timeZone?: OrLookup<Args, string | null> | undefined;
+  /** Units that are admitted past `max`, or `Infinity`. */
+  overage?: OrLookup<Args, Whole | null | undefined>;
+  /** Fractions of `max`, such as `[0.8, 1]`. `onThreshold` is told of each once in a period. */
+  thresholds?: readonly (number | string)[] | number | string | undefined;
+  unit?: string | undefined;
+  per?: string | undefined;
+  /** In `limits`: the tier's name. Default: its period. */
+  name?: string | undefined;
+  window?: undefined;
+  concurrent?: undefined;
+}
+
+export interface ThresholdEvent {
+  /** The tier's name. */
+  tier: string;
+  threshold: number;
+  used: number;
+  limit: number;
+  resetsAt: Date;
+  /** For a tier with `per`: the part that has reached it. */
+  by?: By<string>;
+}
+
+export interface TierUsage {
+  /** The tier's name. One that has none shows its window, such as `"1m"`. */
+  name: string;
+  /** The true count, which overage or a debt may take past `limit`. */
+  used: number;
+  limit: number;
+  remaining: number;
+  resetsAt: Date;
+  /** Only a period has it. */
+  startsAt?: Date;
+}
+
+export interface UsageOptions extends PeekOptions {
+  /** A time in the period before, which is then read in place of the present one. */
+  at?: Date | string | undefined;
+}
+
+/** What every `rateLimit` has beside being a middleware. */
+export interface Metered<Req> {
+  /** What this request's client has used of each tier. It charges nothing. */
+  usage(req: Req, options?: Pick<UsageOptions, "at">): Promise<TierUsage[]>;
 }
 
 export interface ConcurrentOptions<Max = Whole> {
@@ -34,8 +102,10 @@ export interface ConcurrentOptions<Max = Whole> {
   /** When the holds of a process that has died end. Default `"30s"`. */
   ttl?: Duration | undefined;
   per?: string | undefined;
+  name?: string | undefined;
   window?: undefined;
   max?: undefined;
+  period?: undefined;
 }
 
 /** A number is the cost for the tiers with no unit, as `requests` is in the object. */
@@ -44,9 +114,10 @@ export type Cost = Whole | Readonly<Record<string, Whole | undefined>>;
 /** For each `per` of the limiter's tiers, the part of the key. */
 export type By<Part = string | number | bigint> = Readonly<Record<string, Part>>;
 
-export interface TierList<Max = Whole, Name = Algorithm> {
+export interface TierList<Max = Whole, Name = Algorithm, Args extends unknown[] = OfKey> {
   /** Up to 8 tiers, in place of `window`, `max`, `algorithm` and `burst`. All are charged, or none. */
-  limits: readonly (TierOptions<Max, Name> | ConcurrentOptions<Max>)[];
+  limits: readonly (TierOptions<Max, Name> | ConcurrentOptions<Max> | PeriodOptions<Max, Args>)[];
+  period?: undefined;
   window?: undefined;
   max?: undefined;
 }
@@ -66,8 +137,12 @@ export interface LimitOptions {
   onStoreError?: "local" | "allow" | "deny" | undefined;
 }
 
-export type LimiterOptions<Name = Algorithm> = LimitOptions & { name: string } & (
-    | ((TierOptions<Whole, Name> | ConcurrentOptions) & { limits?: undefined })
+export type LimiterOptions<Name = Algorithm> = LimitOptions & {
+  name: string;
+  /** Told when a period reaches one of its `thresholds`. */
+  onThreshold?: ((key: OfKey[0], event: ThresholdEvent) => unknown) | undefined;
+} & (
+    | ((TierOptions<Whole, Name> | ConcurrentOptions | PeriodOptions) & { limits?: undefined })
     | TierList<Whole, Name>
   );
 
@@ -113,6 +188,8 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
   shadow?: boolean | string | undefined;
   /** Told of each refusal. */
   onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
+  /** Told when a period reaches one of its `thresholds`. */
+  onThreshold?: ((req: Req, event: ThresholdEvent) => unknown) | undefined;
   /** Default `"draft-10"`. Cooper lets no middleware send headers. */
   headers?: HeaderStyle | readonly HeaderStyle[] | boolean | undefined;
 }
@@ -127,12 +204,20 @@ export interface RateLimitOptions<Req, Outcome, Handler = never, Name = Algorith
 /** A middleware's options with `limits`. */
 export interface TieredOptions<Req, Outcome, Handler = never, Name = Algorithm>
   extends RequestOptions<Req, Outcome, Handler>,
-    TierList<Whole | FromRequest<Req, Whole>, Name> {}
+    TierList<Whole | FromRequest<Req, Whole>, Name, OfRequest<Req>> {}
 
 /** A middleware's options with `concurrent` alone. */
 export interface CappedOptions<Req, Outcome, Handler = never>
   extends RequestOptions<Req, Outcome, Handler>,
     ConcurrentOptions<Whole | FromRequest<Req, Whole>> {
+  limits?: undefined;
+}
+
+/** A middleware's options with `period` alone. */
+export interface QuotaOptions<Req, Outcome, Handler = never>
+  extends RequestOptions<Req, Outcome, Handler>,
+    PeriodOptions<Whole | FromRequest<Req, Whole>, OfRequest<Req>> {
+  name: string;
   limits?: undefined;
 }
 
@@ -153,6 +238,7 @@ export type GivenMiddlewareOptions<Req, Outcome, Handler, Text> =
   | RateLimitOptions<Req, Outcome, Handler, GivenAlgorithm<Text>>
   | TieredOptions<Req, Outcome, Handler, GivenAlgorithm<Text>>
   | CappedOptions<Req, Outcome, Handler>
+  | QuotaOptions<Req, Outcome, Handler>
   | Undecided<Text>;
 
 export interface CooperRequest {
@@ -195,6 +281,7 @@ export type CooperMiddleware = <Req extends object, Result>(
 
 /** What tells a tier from the others. Each is there only if the tier has it. */
 export interface TierMarks {
+  name?: string;
   unit?: string;
   per?: string;
   concurrent?: true;
@@ -256,14 +343,25 @@ export interface Limiter {
   settle(decision: Decision, cost: Cost): Promise<boolean>;
   /** What is left, and whether a cost of 1 would pass. It charges nothing. */
   peek(key: Key, options?: PeekOptions): Promise<Decision>;
+  /** What is used of each tier. It rejects with `ERR_RATE_LIMIT_UNAVAILABLE` while Redis is down. */
+  usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
+  /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
+  charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
+  /** Raises the named periods' counts to at least these. False if Redis could not be told. */
+  restore(
+    key: Key,
+    counts: Readonly<Record<string, Whole>>,
+    options?: { by?: By | undefined },
+  ): Promise<boolean>;
   /** Returns what that decision took, once. True if anything was returned. */
   refund(decision: Decision): Promise<boolean>;
   /**
    * Makes the budget whole and lifts any lockout. False if Redis could not be told.
    * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
    * With `by` it resets those parts alone, and without it none of them. It ends no hold.
+   * It leaves periods as they are. With `tier` it clears that named tier alone, even a period.
    */
-  reset(key: Key, options?: { by?: By | undefined }): Promise<boolean>;
+  reset(key: Key, options?: { by?: By | undefined; tier?: string | undefined }): Promise<boolean>;
   /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
   block(key: Key, duration: Duration): Promise<boolean>;
 }
@@ -294,7 +392,7 @@ export interface StoreStats {
 }
 
 export interface CloseOptions {
-  /** Waits up to this long for this process's holds to be released, and renews them meanwhile. */
+  /** Waits up to this long for this process's holds to be released, and for Redis to take its late charges. */
   drain?: Duration | undefined;
 }
 

@@ -1,20 +1,25 @@
 // Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs has the layout.
 import { native } from "./native.js";
 import { Receipt, Refills, turnedAway } from "./receipt.js";
-import { Op, ofTier, type Parts, type Request } from "./request.js";
+import { type Measure, Op, ofTier, type Parts, type Quota, type Request } from "./request.js";
 import type { Decision, Tier, TierMarks } from "./types.js";
 
 // Each offset is a constant of its own, which V8 folds into the code.
 const { Clock, Timers, Op: OpCode, Ticket, Limiter, KeyForm, KeyLength, HasParts } = native.Ask;
-const { Locking, Number: AskNumber, Span, IsLocal, Length: ASK } = native.Ask;
+const { Locking, Number: AskNumber, Span, Source: AskSource, Length: ASK } = native.Ask;
 const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
+const { Anchor, IsAnchorLocal, Zone, Overage } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
 const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
 const { Limit, Remaining, Reset, Wait, Refill, Ends, Length: ROW } = native.Row;
-const { Unchanged, Changed, Admitted, LineFull } = native.Kind;
+const { Unchanged, Changed, Admitted, LineFull, Measured } = native.Kind;
+const { Used } = native;
 const { Acquire, Peek, Exchange } = Op;
 
-const SOURCES = native.names().sources.map((name) => name.toLowerCase() as Decision["source"]);
+/** To a caller, a check that will be charged late is one more in an outage. */
+const SOURCES = native
+  .names()
+  .sources.map((name) => (name === "Late" ? "outage" : name.toLowerCase()) as Decision["source"]);
 /** Takes several full batches of answers with eight tiers each. */
 const ANSWER_NUMBERS = 16_384;
 
@@ -23,7 +28,7 @@ export const LONGEST_KEY = 65_536;
 export const NO_TIME = -1;
 export const NO_MARKS: TierMarks = {};
 
-export type Answer = Decision | boolean;
+export type Answer = Decision | Measure[] | boolean;
 
 /** It holds nothing between two calls, so all the stores of a thread share one. */
 class Wire {
@@ -52,13 +57,14 @@ class Wire {
     this.#writeText(key, 0);
     if (request.op !== Acquire) this.#writeRest(request);
     if (parts !== undefined) this.#writeParts(parts, key.length);
+    if (request.quota !== undefined) this.#writeQuota(request.quota);
   }
 
-  #writeRest({ number, span = NO_TIME, isLocal, units = 0, ends, target }: Request): void {
+  #writeRest({ number, span = NO_TIME, source, units = 0, ends, target }: Request): void {
     const { requests } = this;
     requests[AskNumber] = number;
     requests[Span] = span;
-    requests[IsLocal] = Number(isLocal);
+    requests[AskSource] = source;
     for (let tier = 0, at = ASK; tier < target.tierCount; tier++, at += ASK_TIER) {
       requests[at + Units] = ofTier(units, tier);
       requests[at + ChargeEnds] = ofTier(ends, tier);
@@ -69,6 +75,18 @@ class Wire {
     for (const [tier, part] of parts.entries())
       this.requests[ASK + tier * ASK_TIER + PartLength] = part?.length ?? -1;
     this.#writeText(parts.join(""), firstUnit);
+  }
+
+  #writeQuota({ periods }: Quota): void {
+    const { requests } = this;
+    for (let tier = 0, at = ASK; tier < periods.length; tier++, at += ASK_TIER) {
+      const terms = periods[tier];
+      if (terms === undefined) continue;
+      requests[at + Anchor] = terms.anchor.time;
+      requests[at + IsAnchorLocal] = terms.anchor.isLocal ? 1 : 0;
+      requests[at + Zone] = terms.zone;
+      requests[at + Overage] = terms.overage;
+    }
   }
 
   #writeText(text: string, start: number): void {
@@ -125,13 +143,15 @@ class Wire {
     const kind = this.answers[start + Kind];
     this.#position = start + ((this.answers[start + Size] as number) | 0);
     if (kind === Unchanged || kind === Changed) return kind === Changed;
+    if (kind === Measured) return this.#measures(row);
+    const source = (this.answers[start + Source] as number) | 0;
     const decision: Decision = {
       allowed: kind === Admitted,
       limit: this.#number(row + Limit),
       remaining: this.#number(row + Remaining),
       resetMs: this.#number(row + Reset),
       retryAfterMs: this.#number(row + Wait),
-      source: SOURCES[(this.answers[start + Source] as number) | 0] as Decision["source"],
+      source: SOURCES[source] as Decision["source"],
     };
     // A lone tier's row is the decision's own.
     const firstTier = target.tierCount === 1 ? row : row + ROW;
@@ -141,7 +161,7 @@ class Wire {
       request.number = this.#number(start + Serial);
       request.ends =
         target.tierCount === 1 ? (this.answers[row + Ends] as number) : this.#column(firstTier + Ends);
-      request.isLocal = decision.source === "outage";
+      request.source = source;
       new Receipt(decision, request);
       if (target.hasHolds) target.onHold(decision, request);
     } else if (kind === LineFull) turnedAway.add(decision);
@@ -153,6 +173,14 @@ class Wire {
     const numbers: number[] = [];
     for (let at = first; at < this.#position; at += ROW) numbers.push(this.#number(at));
     return numbers;
+  }
+
+  #measures(first: number): Measure[] {
+    return this.#column(first + Used.Limit).map((limit, place) => {
+      const field = (offset: number): number => this.#number(first + place * ROW + offset);
+      const times = { starts: field(Used.Starts), ends: field(Used.Ends), now: field(Used.Now) };
+      return { limit, used: field(Used.Count), lock: field(Used.Lock), ...times };
+    });
   }
 
   #tiers(first: number, marks: readonly TierMarks[]): Tier[] {

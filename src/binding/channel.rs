@@ -8,6 +8,7 @@ use crate::command::{Command, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
+use crate::store::Event;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
@@ -172,6 +173,11 @@ impl Channel {
         self.with(|state| state.engine.close(handle));
     }
 
+    #[napi(catch_unwind)]
+    pub fn has_late_charges(&self) -> bool {
+        self.with(|state| state.engine.late_charges() > 0)
+    }
+
     /// Leaves an event for the late charges that are still unsent.
     #[napi(catch_unwind)]
     pub fn give_up(&self) {
@@ -182,7 +188,9 @@ impl Channel {
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
         self.with(|state| {
-            state.engine.context().answers.abandon();
+            let cx = state.engine.context();
+            cx.answers.abandon();
+            cx.events.retain(|event| !matches!(event, Event::Threshold { .. }));
             state.engine.end_waits(None);
         });
     }
@@ -195,15 +203,8 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn add_limiter(&self, options: String) -> Result<u32> {
-        let LimiterOptions {
-            name,
-            mut policy,
-            ipv6_subnet,
-            on_store_error,
-            tells_refills,
-            leases,
-            handle,
-        } = from_json(&options)?;
+        let LimiterOptions { name, mut policy, ipv6_subnet, on_store_error, tells_refills, leases, handle } =
+            from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
         let limiter = Limiter {

@@ -2,7 +2,8 @@
 
 use super::from_json;
 use crate::address::{self, Address};
-use crate::algorithm::{holds, sliding_log};
+use crate::algorithm::{holds, period, sliding_log};
+use crate::calendar::{self, Anchor, Period, Zone};
 use crate::duration;
 use crate::engine;
 use crate::error::Invalid;
@@ -22,6 +23,42 @@ pub const MAX_WAITERS: u32 = engine::MAX_WAITERS as u32;
 pub const DEFAULT_TTL_MS: u32 = holds::DEFAULT_TTL.0 as u32;
 #[napi]
 pub const LARGEST_LOG: u32 = sliding_log::LARGEST_LOG as u32;
+#[napi]
+pub const MAX_THRESHOLDS: u32 = period::MAX_THRESHOLDS as u32;
+#[napi]
+pub const THRESHOLD_PARTS: u32 = period::THRESHOLD_PARTS as u32;
+#[napi]
+pub const EARLIEST: f64 = calendar::EARLIEST as f64;
+#[napi]
+pub const LATEST: f64 = calendar::LATEST as f64;
+
+#[napi(object)]
+pub struct Moment {
+    pub time: f64,
+    pub is_local: bool,
+}
+
+#[napi(catch_unwind)]
+pub fn parse_moment(text: String) -> Result<Moment> {
+    let anchor = Anchor::parse(&text)?;
+    let time = anchor.instant(Zone::default()).unwrap_or_default() as f64;
+    Ok(Moment { time, is_local: matches!(anchor, Anchor::Local(_)) })
+}
+
+#[napi(catch_unwind)]
+pub fn local_to_instant(time: f64, zone: u32) -> f64 {
+    Anchor::Local(time as i64).instant(Zone(zone as usize)).unwrap_or_default() as f64
+}
+
+#[napi(catch_unwind)]
+pub fn parse_zone(name: String) -> Result<u32> {
+    Ok(Zone::parse(&name)?.0 as u32)
+}
+
+#[napi(catch_unwind)]
+pub fn longest_period(period: String) -> f64 {
+    period.parse().map_or(0, |period: Period| period.window().0) as f64
+}
 
 #[napi(catch_unwind)]
 pub fn parse_duration(text: String) -> Result<f64> {

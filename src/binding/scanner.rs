@@ -24,10 +24,16 @@ impl Scanner {
         scan::Scanner::connect(Settings::new(from_json(&options)?, None)?).map(Self).map_err(thrown)
     }
 
-    /// JSON: a list of owners, or null at the end.
+    /// JSON: a list of counters, or null at the end.
     #[napi(catch_unwind)]
     pub fn next_page(&mut self) -> Result<String> {
         Ok(serde_json::to_string(&self.0.next_page().map_err(thrown)?)?)
+    }
+
+    /// For a period's key that a page gave.
+    #[napi(catch_unwind)]
+    pub fn delete(&mut self, server: u32, key: String) -> Result<()> {
+        self.0.delete(server as usize, &[key.into_bytes()]).map_err(thrown)
     }
 
     /// In milliseconds: the round trip, and the time to connect.
@@ -36,7 +42,7 @@ impl Scanner {
         self.0.probe().map(Vec::from).map_err(thrown)
     }
 
-    /// JSON: pairs of a server and its INFO.
+    /// JSON: for each server, its address, its INFO and its `save` setting.
     #[napi(catch_unwind)]
     pub fn info(&mut self) -> Result<String> {
         Ok(serde_json::to_string(&self.0.info())?)

@@ -11,7 +11,9 @@ use crate::algorithm::Meter;
 use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::{Micros, Millis};
-use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Purpose, Receipt, Request, Settlement};
+use crate::command::{
+    Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Purpose, Receipt, Request, Settlement,
+};
 use crate::decision::{Cause, Figures, NEVER, Reading, Source};
 use crate::engine::{Answers, Verdict, figures};
 use crate::key::{Id, Subject, append_wtf8};
@@ -118,6 +120,7 @@ pub enum Row {
 #[napi]
 pub enum Used {
     Limit,
+    /// -1 for a period that has not begun, or is no longer kept.
     Count,
     /// NaN for a tier that has no period.
     Starts,
@@ -252,7 +255,9 @@ impl<'a> Reader<'a> {
             Op::Peek => Command::Peek(claims),
             Op::Block => Command::Block { span: Millis(self.get(Ask::Span)), claims },
             Op::Usage => Command::Usage { claims, at: time(self.ask[Ask::Span as usize]) },
-            Op::Reset => Command::Reset(limiter.places.iter().position(|&place| place as u64 + 1 == self.number())),
+            Op::Reset => {
+                Command::Reset(limiter.places.iter().position(|&place| place as u64 + 1 == self.number()))
+            }
             Op::Settle | Op::Restore => {
                 let purpose = if op == Op::Restore { Purpose::Restore } else { Purpose::Correction };
                 Command::Settle(Box::new(Settlement { receipt: self.receipt(limiter)?, claims, purpose }))
@@ -272,9 +277,15 @@ impl<'a> Reader<'a> {
     }
 
     /// It keeps the last request's `quotas` if they are equal, since those know their periods already.
-    fn read_quotas(&self, limiter: &Limiter, quotas: &mut Option<Arc<Vec<Option<Quota>>>>, claims: &mut [Claim]) {
+    fn read_quotas(
+        &self,
+        limiter: &Limiter,
+        quotas: &mut Option<Arc<Vec<Option<Quota>>>>,
+        claims: &mut [Claim],
+    ) {
         let quota = |tier: usize| {
-            let (period, given) = (limiter.scope.policy.tiers[tier].period?, &self.tiers[limiter.places[tier]]);
+            let (period, given) =
+                (limiter.scope.policy.tiers[tier].period?, &self.tiers[limiter.places[tier]]);
             let anchor = match given[AskTier::Anchor as usize] {
                 none if none.is_nan() => Anchor::None,
                 local if given[AskTier::IsAnchorLocal as usize] > 0.0 => Anchor::Local(local as i64),
@@ -287,11 +298,16 @@ impl<'a> Reader<'a> {
         for (tier, claim) in claims.iter_mut().enumerate() {
             let Some((_, anchor, zone, overage)) = quota(tier) else { continue };
             let last = quotas.as_ref().and_then(|quotas| quotas[tier].as_ref());
-            is_equal &= last.is_some_and(|last| (last.calendar.anchor, last.calendar.zone, last.overage) == (anchor, zone, overage));
+            is_equal &= last.is_some_and(|last| {
+                (last.calendar.anchor, last.calendar.zone, last.overage) == (anchor, zone, overage)
+            });
             (has_periods, claim.max) = (true, claim.max + overage);
         }
         if has_periods && !is_equal {
-            let new = |(period, anchor, zone, overage)| Quota { calendar: Calendar::new(period, anchor, zone), overage };
+            let new = |(period, anchor, zone, overage)| Quota {
+                calendar: Calendar::new(period, anchor, zone),
+                overage,
+            };
             *quotas = Some(Arc::new((0..claims.len()).map(|tier| quota(tier).map(new)).collect()));
         }
     }
@@ -302,7 +318,11 @@ impl<'a> Reader<'a> {
             ends: Millis(whole(tier[AskTier::Ends as usize])),
         };
         let source = *Source::VARIANTS.get(self.get(Ask::Source) as usize)?;
-        Some(Receipt { charges: self.each_tier(limiter, charge), source, serial: self.process + self.number() })
+        Some(Receipt {
+            charges: self.each_tier(limiter, charge),
+            source,
+            serial: self.process + self.number(),
+        })
     }
 
     /// They are text, unless the key is one that a scan found.
@@ -394,15 +414,24 @@ impl Answers for Writer {
     fn measured(&mut self, request: &Request, reading: Option<&Reading>) {
         let Some(reading) = reading else { return self.changed(request, false) };
         self.append(request, Kind::Measured, Source::Store, reading.usage.len(), |rows| {
-            for (tier, (usage, terms)) in reading.tiers(request.policy(), request.command.claims()).enumerate() {
+            for (tier, (usage, terms)) in
+                reading.tiers(request.policy(), request.command.claims()).enumerate()
+            {
                 let time = request.time_in(tier, reading.at);
-                let span = request.quota(tier).map(|quota| quota.calendar.at(time, |span| (span.starts as f64, span.ends)));
-                let (starts, ends) = span.unwrap_or((f64::NAN, reading.at + usage.reset(terms.window, reading.at)));
+                let span = request
+                    .quota(tier)
+                    .map(|quota| quota.calendar.at(time, |span| (span.starts as f64, span.ends)));
+                let (starts, ends) =
+                    span.unwrap_or((f64::NAN, reading.at + usage.reset(terms.window, reading.at)));
                 let row = &mut rows[request.limiter.places[tier]];
                 row[Used::Limit as usize] = number(span.map_or(terms.capacity, |_| request.shown_max(tier)));
-                row[Used::Count as usize] = number(usage.used(terms.window, reading.at));
+                let is_kept =
+                    request.quota(tier).is_none_or(|quota| quota.calendar.is_kept(time, reading.at));
+                row[Used::Count as usize] =
+                    if is_kept { number(usage.used(terms.window, reading.at)) } else { -1.0 };
                 (row[Used::Starts as usize], row[Used::Ends as usize]) = (starts, number(ends.0));
-                (row[Used::Now as usize], row[Used::Lock as usize]) = (number(reading.at.0), number(reading.lock().0));
+                (row[Used::Now as usize], row[Used::Lock as usize]) =
+                    (number(reading.at.0), number(reading.lock().0));
             }
         });
     }

@@ -239,7 +239,9 @@ impl<R> Reply<R> {
         match *self {
             Self::Acquire { admitted, ref reading } => Reply::Acquire { admitted, reading: change(reading) },
             Self::Peek { fits, ref reading } => Reply::Peek { fits, reading: change(reading) },
-            Self::Settle { returned, charged, ref reading } => Reply::Settle { returned, charged, reading: change(reading) },
+            Self::Settle { returned, charged, ref reading } => {
+                Reply::Settle { returned, charged, reading: change(reading) }
+            }
             Self::Held { had_lapsed } => Reply::Held { had_lapsed },
             Self::Share { units, ref reading } => Reply::Share { units, reading: change(reading) },
             Self::Placed => Reply::Placed,

@@ -203,7 +203,10 @@ impl Request {
         let tier = &self.policy().tiers[place];
         let is_chosen = match self.command {
             Command::Reset(Some(named)) => place == named && tier.per.is_some() == self.part(place).is_some(),
-            _ => tier.period.is_none() && if self.parts.is_some() { self.part(place).is_some() } else { tier.per.is_none() },
+            _ => {
+                tier.period.is_none()
+                    && if self.parts.is_some() { self.part(place).is_some() } else { tier.per.is_none() }
+            }
         };
         is_chosen && !tier.is_concurrent()
     }
@@ -279,7 +282,11 @@ impl Request {
     pub fn name_counters(&self, reading: &mut Reading) {
         for tier in self.periods() {
             if let Usage::Period(read) = &mut reading.usage[tier] {
-                *read = Count { count: read.count, told: read.told, ..self.counter(tier, self.time_in(tier, reading.at)) };
+                *read = Count {
+                    count: read.count,
+                    told: read.told,
+                    ..self.counter(tier, self.time_in(tier, reading.at))
+                };
             }
         }
     }
@@ -298,7 +305,11 @@ impl Request {
     /// A tier's `max` without its overage.
     #[inline]
     pub fn shown_max(&self, tier: usize) -> u64 {
-        let claims = if let Command::Settle(settlement) = &self.command { &settlement.claims } else { self.command.claims() };
+        let claims = if let Command::Settle(settlement) = &self.command {
+            &settlement.claims
+        } else {
+            self.command.claims()
+        };
         let overage = self.quota(tier).map_or(0, |quota| quota.overage);
         claims.get(tier).map_or(0, |claim| claim.max.saturating_sub(overage))
     }

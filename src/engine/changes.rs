@@ -15,7 +15,8 @@ impl Record {
             Command::Settle(settlement) => {
                 // A reset has wiped the charge already. To give it back would free someone else's.
                 let Receipt { serial, source, charges } = settlement.receipt.clone();
-                let is_wiped = |tier: usize| resets[tier].voids(serial, charges[tier].ends) || cx.cleared >= serial;
+                let is_wiped =
+                    |tier: usize| resets[tier].voids(serial, charges[tier].ends) || cx.cleared >= serial;
                 if !settlement.void_surplus(is_wiped) && settlement.purpose != Purpose::Restore {
                     return answer(&request, false, cx);
                 }
@@ -44,7 +45,9 @@ impl Record {
         let Finished { request, outcome, at, may_have_run } = *finished;
         let mut changed = outcome.is_ok_and(|reply| reply.has_changed());
         self.remembered.changes_in_flight -= 1;
-        if let Command::Settle(settlement) = &request.command && settlement.purpose == Purpose::Late {
+        if let Command::Settle(settlement) = &request.command
+            && settlement.purpose == Purpose::Late
+        {
             self.late.finished(finished, settlement, cx);
         }
         match (&request.command, outcome) {
@@ -62,9 +65,13 @@ impl Record {
             }
             // A refund is lost, unless a period gets it later. A debt at least delays the checks that are counted here.
             (Command::Settle(settlement), Err(_)) if settlement.purpose != Purpose::Late => {
-                changed = settlement.purpose == Purpose::Correction && !may_have_run && self.late.settle(request, settlement, cx);
-                let (mut rest, is_late) = (settlement.clone(), |tier| changed && request.quota(tier).is_some());
-                self.remembered.forget_tiers(request, |tier| is_late(tier) && settlement.surplus(tier).units > 0);
+                changed = settlement.purpose == Purpose::Correction
+                    && !may_have_run
+                    && self.late.settle(request, settlement, cx);
+                let (mut rest, is_late) =
+                    (settlement.clone(), |tier| changed && request.quota(tier).is_some());
+                self.remembered
+                    .forget_tiers(request, |tier| is_late(tier) && settlement.surplus(tier).units > 0);
                 if rest.void_surplus(|tier| !is_late(tier)) {
                     cx.mirror(&request.follow_up(Command::Settle(rest)));
                     self.wake(request, cx);

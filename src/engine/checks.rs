@@ -126,7 +126,8 @@ impl Record {
                         }
                     });
                 }
-                let is_owed = allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
+                let is_owed =
+                    allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
                 let is_late = is_owed && request.quotas.is_some() && self.late.admit(request, cx);
                 Verdict::of(request, allowed, &reading, if is_late { Source::Late } else { Source::Outage })
             }

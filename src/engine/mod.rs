@@ -162,6 +162,11 @@ impl<A: Answers + 'static> Engine<A> {
         });
     }
 
+    /// How many counters have late charges.
+    pub fn late_charges(&self) -> usize {
+        self.cx.backlog.len()
+    }
+
     /// For when the process or the store ends. An event gives the total of the late charges that are left.
     pub fn give_up(&mut self) {
         self.visit_all(|record, cx| record.late.give_up(cx));

@@ -102,7 +102,10 @@ impl Late {
             charge.unsent = (charge.unsent + units).clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64);
         } else if cx.backlog.len() < MAX_LATE {
             let model = Request { hold: 0, ..request.follow_up(Command::Renew) };
-            self.0.insert(counter.id, LateCharge { model, tier, ends: counter.ends, unsent: units, in_flight: 0 });
+            self.0.insert(
+                counter.id,
+                LateCharge { model, tier, ends: counter.ends, unsent: units, in_flight: 0 },
+            );
             cx.backlog.queue.push_back((request.id, counter.id));
             review(cx);
         } else {
@@ -152,7 +155,8 @@ impl Late {
     /// One that may have run is never sent again.
     pub fn finished(&mut self, finished: &Finished, settlement: &Settlement, cx: &mut Context) {
         let Finished { request, outcome, may_have_run, .. } = finished;
-        let tier = settlement.receipt.charges.iter().position(|charge| charge.ends > Millis::ZERO).unwrap_or(0);
+        let tier =
+            settlement.receipt.charges.iter().position(|charge| charge.ends > Millis::ZERO).unwrap_or(0);
         let id = request.counter(tier, request.time_in(tier, Millis::ZERO)).id;
         let Some(charge) = self.0.get_mut(&id) else { return };
         let sent = std::mem::take(&mut charge.in_flight);
@@ -200,10 +204,13 @@ impl Record {
         if request.quotas.is_none() {
             return;
         }
-        if request.sender != Sender::Line || self.line.as_ref().is_some_and(|line| line.awaits(request.serial)) {
+        if request.sender != Sender::Line
+            || self.line.as_ref().is_some_and(|line| line.awaits(request.serial))
+        {
             cx.tell_thresholds(request, reading);
         }
-        let Some(local) = cx.local.as_mut().filter(|_| request.limiter.on_store_error == OnStoreError::Local) else {
+        let Some(local) = cx.local.as_mut().filter(|_| request.limiter.on_store_error == OnStoreError::Local)
+        else {
             return;
         };
         for (tier, usage) in reading.usage.iter().enumerate() {

@@ -51,7 +51,8 @@ impl Record {
             Command::Acquire(..) | Command::Peek(_) => self.checked(finished, cx),
             Command::Block { .. } | Command::Settle(_) | Command::Reset(_) => self.changed(finished, cx),
             Command::Usage { .. } => {
-                let reading = if let Ok(Reply::Peek { reading, .. }) = finished.outcome { Some(reading) } else { None };
+                let reading =
+                    if let Ok(Reply::Peek { reading, .. }) = finished.outcome { Some(reading) } else { None };
                 reading.inspect(|reading| self.take_counts(finished.request, reading, cx));
                 cx.answers.measured(finished.request, reading);
             }

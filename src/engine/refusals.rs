@@ -277,7 +277,8 @@ impl Remembered {
             if notes.resets.is_empty() {
                 notes.resets = vec![Reset::default(); tiers.len()].into();
             }
-            notes.resets[tier] = Reset { serial: request.serial, at: now, is_of_period: tiers[tier].period.is_some() };
+            notes.resets[tier] =
+                Reset { serial: request.serial, at: now, is_of_period: tiers[tier].period.is_some() };
         }
         self.lift(request);
     }
@@ -285,7 +286,8 @@ impl Remembered {
     /// For each of the request's tiers, the last reset that cleared it.
     pub fn resets(&self, request: &Request) -> PerTier<Reset> {
         let of_tier = |tier| {
-            let notes = request.part(tier).map_or(Some(&self.whole), |part| Some(&self.parts.get(&part.id)?.0));
+            let notes =
+                request.part(tier).map_or(Some(&self.whole), |part| Some(&self.parts.get(&part.id)?.0));
             notes?.resets.get(tier).copied()
         };
         (0..request.policy().tiers.len()).map(|tier| of_tier(tier).unwrap_or_default()).collect()

@@ -188,7 +188,9 @@ impl Record {
     /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can tell.
     pub fn abort(&mut self, number: u64, cx: &mut Context) {
         match self.line.as_mut().and_then(|line| line.waiters.get_mut(&number)) {
-            Some(waiter) if waiter.queue.is_none() && waiter.request.telling().next().is_some() => waiter.is_closing = true,
+            Some(waiter) if waiter.queue.is_none() && waiter.request.telling().next().is_some() => {
+                waiter.is_closing = true
+            }
             _ => self.leave(number, cx),
         }
     }

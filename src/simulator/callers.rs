@@ -1,16 +1,22 @@
 //! What a caller can do, as the JS layer would do it.
 
-use super::oracle::Kind;
+use super::oracle::{Kind, TURN};
 use super::process::Answer;
 use super::world::World;
+use crate::algorithm::period::Quota;
+use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::Micros;
-use crate::command::{Charge, Command, Limiter, Locking, OnRefusal, Part, Receipt, Request, Settlement};
-use crate::engine::Source;
+use crate::command::{
+    Charge, Command, Limiter, Locking, OnRefusal, Part, Purpose, Receipt, Request, Settlement,
+};
 use crate::key::Id;
 use crate::policy::{Claim, PerTier, Tier};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::Rc;
 use std::sync::Arc;
+
+/// The part of a period's `max` that is overage.
+const OVERAGE: u64 = 4;
 
 /// One client of one limiter, in one process.
 #[derive(Clone)]
@@ -62,7 +68,11 @@ impl Caller {
         let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
         let locking = if let Command::Acquire(..) = command { self.locking } else { Locking::Never };
         let parts = parts.iter().any(Option::is_some).then_some(parts);
-        Request { parts, locking, ..Request::new(0, self.limiter.clone(), id, command) }
+        let calendar = |period| Calendar::new(period, Anchor::Instant(TURN.0 as i64), Zone::default());
+        let quota = |tier: &Tier| Some(Quota { calendar: calendar(tier.period?), overage: OVERAGE });
+        let quotas: Vec<_> = scope.policy.tiers.iter().map(quota).collect();
+        let quotas = quotas.iter().any(Option::is_some).then(|| Arc::new(quotas));
+        Request { parts, quotas, locking, ..Request::new(0, self.limiter.clone(), id, command) }
     }
 }
 
@@ -88,8 +98,8 @@ impl World {
         let tiers = check.command.claims().iter().zip(&admission.tiers);
         let charges = tiers.map(|(claim, tier)| Charge { units: claim.cost, ends: tier.ends }).collect();
         let receipt =
-            Receipt { charges, local: admission.source == Some(Source::Outage), serial: admission.serial };
-        let settlement = Settlement { receipt, claims: caller.claims(cost) };
+            Receipt { charges, source: admission.source.expect("it was decided"), serial: admission.serial };
+        let settlement = Settlement { receipt, claims: caller.claims(cost), purpose: Purpose::Correction };
         self.submit(
             &caller,
             caller.request(Command::Settle(Box::new(settlement))),

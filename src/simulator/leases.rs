@@ -4,7 +4,7 @@ use super::callers::Caller;
 use super::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, OnStoreError};
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::store::redis::settings::Topology;
 use crate::testing::{leasing, limiter};
@@ -115,7 +115,7 @@ fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
     );
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND), (0, 0));
-    world.ask(&Caller::new(&leased, "key", &[1 << 40]).on(1), Command::Reset);
+    world.ask(&Caller::new(&leased, "key", &[1 << 40]).on(1), Command::Reset(None));
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND).0, 5000);
 }

@@ -6,7 +6,7 @@ use super::servers::Health;
 use super::world::World;
 use crate::clock::Micros;
 use crate::command::OnStoreError;
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
 use crate::testing::limiter;

@@ -2,8 +2,8 @@
 
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
-use crate::decision::{Cause, Figures, Reading};
-use crate::engine::{Answers, Engine, Source, Verdict, figures};
+use crate::decision::{Cause, Figures, Reading, Source};
+use crate::engine::{Answers, Engine, Verdict, figures};
 use crate::key::{Client, Id, Subject};
 use crate::policy::PerTier;
 use crate::stats::Traffic;

@@ -51,8 +51,55 @@ struct Run {
     later: Vec<Vec<(Micros, Later)>>,
 }
 
+/// One caller for each limiter.
+fn of_every_kind() -> Vec<Caller> {
+    let limiters = [
+        ("2s", OnStoreError::Local),
+        ("1m", OnStoreError::Allow),
+        ("1s+1m.sw+lock3s", OnStoreError::Local),
+        ("5s.sl", OnStoreError::Allow),
+        ("3s.tb", OnStoreError::Deny),
+        ("concurrent", OnStoreError::Local),
+        ("4s+4s@user", OnStoreError::Allow),
+        ("1s.sw@user+1s.tb+concurrent+lock1s", OnStoreError::Local),
+        ("concurrent+concurrent@user", OnStoreError::Deny),
+    ];
+    let limiters = limiters.map(|(label, on_error)| {
+        let mut policy = Policy::from_label(label).unwrap();
+        policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
+        limiter(policy, on_error)
+    });
+    let leasing = ["700ms", "3s+1m+manual", "2s+lock1s"].map(leasing);
+    let leased = leasing
+        .iter()
+        .zip([&[90][..], &[375, 7500], &[100]])
+        .map(|(limiter, max)| Caller::new(limiter, 0, max));
+    let callers = limiters.iter().map(|limiter| {
+        let max: Vec<_> =
+            limiter.scope.policy.tiers.iter().map(|tier| if tier.is_whole_rate() { 8 } else { 3 }).collect();
+        Caller::new(limiter, 0, &max)
+    });
+    callers.chain(leased).collect()
+}
+
+fn with_periods() -> Vec<Caller> {
+    let limiters = [
+        ("day", OnStoreError::Local, &[60][..]),
+        ("quota=day", OnStoreError::Deny, &[60]),
+        ("1s.tb+quota=day+lock1s", OnStoreError::Local, &[20, 40]),
+        ("day+day@user", OnStoreError::Allow, &[80, 20]),
+        ("4s.sl+day@user", OnStoreError::Local, &[50, 20]),
+    ];
+    let caller = |(label, on_error, max): (&str, _, _)| {
+        let mut policy = Policy::from_label(label).unwrap();
+        policy.tiers.last_mut().unwrap().thresholds = vec![250_000_000, 1_000_000_000];
+        Caller::new(&limiter(policy, on_error), 0, max)
+    };
+    limiters.map(caller).into()
+}
+
 impl Run {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, callers: Vec<Caller>) -> Self {
         let topology = [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into())]
             [seed as usize % 3]
             .clone();
@@ -61,42 +108,7 @@ impl Run {
         let processes = SURVIVORS + seed as usize % 2;
         let mut world = World::new(seed, topology, processes, Micros(distance), Millis(timeout));
         world.oracle.skew = Millis(world.rng.u64(..3000));
-        let limiters = [
-            ("2s", OnStoreError::Local),
-            ("1m", OnStoreError::Allow),
-            ("1s+1m.sw+lock3s", OnStoreError::Local),
-            ("5s.sl", OnStoreError::Allow),
-            ("3s.tb", OnStoreError::Deny),
-            ("concurrent", OnStoreError::Local),
-            ("4s+4s@user", OnStoreError::Allow),
-            ("1s.sw@user+1s.tb+concurrent+lock1s", OnStoreError::Local),
-            ("concurrent+concurrent@user", OnStoreError::Deny),
-        ];
-        let limiters = limiters.map(|(label, on_error)| {
-            let mut policy = Policy::from_label(label).unwrap();
-            policy.tiers.iter_mut().filter(|tier| tier.is_concurrent()).for_each(|tier| tier.window = TTL);
-            limiter(policy, on_error)
-        });
-        let leasing = ["700ms", "3s+1m+manual", "2s+lock1s"].map(leasing);
-        let leased = leasing
-            .iter()
-            .zip([&[90][..], &[375, 7500], &[100]])
-            .map(|(limiter, max)| Caller::new(limiter, 0, max));
-        let callers = limiters.iter().map(|limiter| {
-            let max: Vec<_> = limiter
-                .scope
-                .policy
-                .tiers
-                .iter()
-                .map(|tier| if tier.is_whole_rate() { 8 } else { 3 })
-                .collect();
-            Caller::new(limiter, 0, &max)
-        });
-        Self {
-            world,
-            callers: callers.chain(leased).collect(),
-            later: (0..processes).map(|_| Vec::new()).collect(),
-        }
+        Self { world, callers, later: (0..processes).map(|_| Vec::new()).collect() }
     }
 
     fn draw_command(&mut self, process: usize, clients: u64, is_flood: bool) {
@@ -110,10 +122,14 @@ impl Run {
         caller.client = client.to_string().into();
         caller.locking =
             rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        // The judge of periods follows no provisional charge, and no waiter who leaves.
+        if limiter.scope.has_names && caller.locking == Locking::Provisional {
+            caller.locking = Locking::AtOnce;
+        }
         match rng.u8(..100) {
             0 if rng.bool() => {
                 caller.user = caller.user.filter(|_| rng.bool());
-                self.world.ask(&caller, Command::Reset);
+                self.world.ask(&caller, Command::Reset(None));
             }
             1 if policy.lockout.is_some() && rng.bool() => {
                 let block = Command::Block { span: Millis(rng.u64(100..3000)), claims: caller.claims(1) };
@@ -128,8 +144,8 @@ impl Run {
                     1 if may_be_endless => Micros::MAX,
                     _ => Micros(rng.u64(..4_000_000) >> rng.u8(..6)),
                 };
-                let leaves_at =
-                    (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
+                let leaves_at = (rng.u8(..6) == 0 && !limiter.scope.has_names)
+                    .then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
                 let ticket = self.world.wait(&caller, cost, timeout);
                 self.later[process].extend(leaves_at.map(|at| (at, Later::Leave(ticket))));
             }
@@ -272,9 +288,8 @@ fn inject(world: &mut World, server: usize, fault: Fault) {
     }
 }
 
-/// Returns how many commands it ran.
-fn simulate(seed: u64) -> usize {
-    let mut run = Run::new(seed);
+fn simulate(seed: u64, callers: Vec<Caller>) -> World {
+    let mut run = Run::new(seed, callers);
     run.run_for(Micros(500_000), false);
     run.run_for(FAULTS_FOR, true);
     run.world.note("the faults stop".into());
@@ -294,19 +309,30 @@ fn simulate(seed: u64) -> usize {
     run.run_for(recovered + Micros(500_000) - run.world.now, false);
     run.drain();
     run.world.finish();
-    run.world.oracle.records.len()
+    run.world
 }
 
 /// `SIM_COMMANDS` runs seeds until that many commands have run. `SIM_SEED` is the first seed.
-#[test]
-fn the_invariants_hold_under_random_faults() {
+fn run_seeds(callers: fn() -> Vec<Caller>, usual_commands: usize) {
     let setting = |name: &str| std::env::var(name).ok().map(|text| text.parse::<usize>().expect(name));
     let first = setting("SIM_SEED");
-    let wanted = setting("SIM_COMMANDS").unwrap_or(if first.is_some() { 1 } else { 500_000 });
-    let (mut seeds, mut commands) = (0, 0);
+    let wanted = setting("SIM_COMMANDS").unwrap_or(if first.is_some() { 1 } else { usual_commands });
+    let (mut seeds, mut commands, mut late_charges) = (0, 0, 0);
     while commands < wanted {
-        commands += simulate((first.unwrap_or(0) + seeds) as u64);
+        let world = simulate((first.unwrap_or(0) + seeds) as u64, callers());
+        commands += world.oracle.records.len();
+        late_charges += world.oracle.quotas.late_charges;
         seeds += 1;
     }
-    println!("{commands} commands from {seeds} seeds");
+    println!("{commands} commands from {seeds} seeds, with {late_charges} late charges");
+}
+
+#[test]
+fn the_invariants_hold_under_random_faults() {
+    run_seeds(of_every_kind, 500_000);
+}
+
+#[test]
+fn the_books_of_periods_balance_under_random_faults() {
+    run_seeds(with_periods, 200_000);
 }

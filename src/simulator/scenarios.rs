@@ -5,7 +5,7 @@ use super::servers::Health;
 use super::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, OnStoreError};
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
 use crate::testing::limiter;

@@ -102,13 +102,20 @@ impl Servers {
     pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Verdict> {
         let request = &call.request;
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
+        let has_turned = |tier: usize| {
+            request.counter(tier, request.time_in(tier, call.bucket_time))
+                != request.counter(tier, request.time_in(tier, time))
+        };
         let is_stale = !matches!(request.command, Command::Place(_) | Command::Renew | Command::Release)
-            && fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window));
+            && (fixed.any(|tier| call.bucket_time.bucket(tier.window) != time.bucket(tier.window))
+                || request.periods().any(has_turned));
         let verdict = match self.redirect(server, call) {
             Some(redirect) => redirect,
             None if !self.each[server].has_script => Verdict::NoScript,
             None if is_stale => Verdict::Stale,
-            None if !self.accepts_writes(server) => Verdict::Failed,
+            // A proxy's error does not say whether the call ran.
+            None if !self.accepts_writes(server) && call.jobs[0].is_multiple_of(4) => Verdict::Failed,
+            None if !self.accepts_writes(server) => Verdict::Rejected,
             None => {
                 let replies = self.scripts.run(request, call.jobs.len(), call.bucket_time, time);
                 return replies.into_iter().map(Verdict::Done).collect();

@@ -6,8 +6,8 @@ use super::servers::Health;
 use super::world::World;
 use crate::clock::Micros;
 use crate::command::{Command, Locking};
+use crate::decision::Source;
 use crate::decision::{Cause, NEVER};
-use crate::engine::Source;
 use crate::store::redis::settings::Topology;
 
 fn away(distance: Micros) -> World {
@@ -156,7 +156,7 @@ fn a_reset_of_one_user_voids_only_that_user_s_tier_of_a_settlement() {
     let (mut world, both) = (away(ms(1)), caller("1d+1d@user", &[20_000]).by(0));
     let charge = world.consume(&both, 9000);
     world.run_for(ms(10));
-    world.ask(&both, Command::Reset);
+    world.ask(&both, Command::Reset(None));
     world.consume(&both, 500);
     world.settle(&world.answer(charge), 100);
     world.finish();

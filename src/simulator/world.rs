@@ -319,7 +319,7 @@ impl World {
         for (&job, verdict) in jobs.iter().zip(&response.verdicts) {
             match verdict {
                 Verdict::Done(reply) => self.oracle.ran(job, reply),
-                Verdict::Failed => {
+                Verdict::Failed | Verdict::Rejected => {
                     (response.server_fault, _) =
                         (Some(self.fault(Cause::Refused, server)), self.excuse(server))
                 }

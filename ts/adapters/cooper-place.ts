@@ -2,7 +2,7 @@
 // creation differs between processes and cannot be used.
 import { createHash } from "node:crypto";
 import type { Counter } from "../counter.js";
-import { warnOnce } from "../errors.js";
+import { RateLimitError, warnOnce } from "../errors.js";
 import type { Gate } from "../http/gate.js";
 import type { CooperOutcome, CooperRequest } from "../types.js";
 import type { Registry, Sdk } from "./cooper-sdk.js";
@@ -55,6 +55,13 @@ export class Places {
         this.#byRoute.set(path, (this.#byRoute.get(path) ?? new Map()).set(method, place));
     }
     return place;
+  }
+
+  /** The counter for `usage`. Without a name, each route that has the limiter counts apart. */
+  named(): Counter {
+    if (this.#gate.options.name !== undefined) return this.#sharedCounter();
+    const message = 'Under Cooper, usage needs a limiter with a name, such as name: "api".';
+    throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
   }
 
   #find(route: string, registries: Registry[]): Place {

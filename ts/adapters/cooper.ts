@@ -6,7 +6,7 @@ import { Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
 import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
-import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision } from "../types.js";
+import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision, Metered } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { type Sdk, sdk } from "./cooper-sdk.js";
 
@@ -197,7 +197,7 @@ class Passage {
   }
 }
 
-export function cooperMiddleware(config: unknown): CooperMiddleware {
+export function cooperMiddleware(config: unknown): CooperMiddleware & Metered<object> {
   const gate: CooperGate = new Gate(config, cooper);
   checkOptions(gate.options);
 
@@ -216,5 +216,8 @@ export function cooperMiddleware(config: unknown): CooperMiddleware {
   }
 
   const places = new Places(middleware, gate);
-  return middleware as CooperMiddleware;
+  const metered: Metered<object> = {
+    usage: async (req, options) => gate.usage(req as CooperRequest, places.named(), options),
+  };
+  return Object.assign(middleware as CooperMiddleware, metered);
 }

@@ -2,7 +2,7 @@ import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface
 import { nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { watchReply } from "../http/outgoing.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 declare module "fastify" {
   interface FastifyRequest {
@@ -15,6 +15,8 @@ declare module "fastify" {
 type AnyRequest = FastifyRequest<RouteGenericInterface, RawServerBase>;
 type AnyReply = FastifyReply<RouteGenericInterface, RawServerBase>;
 type Handler<Req> = (request: Req, reply: FastifyReply, decision: Decision) => unknown;
+
+type Hook<Req> = (req: Req, reply: AnyReply, done: (error?: Error) => void) => void;
 
 export type RateLimitConfig<Req extends AnyRequest = FastifyRequest> = RateLimitOptions<
   Req,
@@ -40,7 +42,7 @@ async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Ver
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
 export function rateLimit<Req extends AnyRequest = FastifyRequest, const Text = string>(
   config: GivenMiddlewareOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>, Text>,
-): (req: NoInfer<Req>, reply: AnyReply, done: (error?: Error) => void) => void {
+): Hook<NoInfer<Req>> & Metered<NoInfer<Req>> {
   const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
   function act(req: Req, reply: AnyReply, done: (error?: Error) => void, verdict: Verdict): void {
     mount.writeHeaders(reply, verdict);
@@ -50,9 +52,9 @@ export function rateLimit<Req extends AnyRequest = FastifyRequest, const Text = 
     if (ending) watchReply(reply as FastifyReply, ending);
     done();
   }
-  return (req, reply, done) => {
+  return mount.metered<Hook<Req>>((req, reply, done) => {
     const verdict = mount.judge(req);
     if (verdict instanceof Promise) verdict.then((verdict) => act(req, reply, done, verdict)).catch(done);
     else act(req, reply, done, verdict);
-  };
+  });
 }

@@ -2,7 +2,7 @@ import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
 import { Given } from "../options/read.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 export { type ClientIpOptions, clientIp } from "../http/client-ip.js";
 
@@ -14,6 +14,14 @@ declare global {
 }
 
 type Handler<Req> = (request: Req, decision: Decision) => Response | PromiseLike<Response>;
+
+type Wrapper<Req extends Request> = <
+  Own extends Req,
+  Rest extends unknown[],
+  Answer extends Response | undefined,
+>(
+  handler: (request: Own, ...rest: Rest) => Answer | PromiseLike<Answer>,
+) => (request: Own, ...rest: Rest) => Promise<Answer | Response>;
 
 export type RateLimitConfig<Req extends Request = Request> = RateLimitOptions<
   Req,
@@ -40,9 +48,7 @@ const web: Framework<Request, Response> = {
  */
 export function rateLimit<Req extends Request = Request, const Text = string>(
   config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, Handler<Req>, Text> & { name: string },
-): <Own extends Req, Rest extends unknown[], Answer extends Response | undefined>(
-  handler: (request: Own, ...rest: Rest) => Answer | PromiseLike<Answer>,
-) => (request: Own, ...rest: Rest) => Promise<Answer | Response> {
+): Wrapper<Req> & Metered<Req> {
   const mount = new Mount<Request, Response>(config, web);
   const name = new Given("name", config.name ?? undefined);
   if (name.absent) name.refuse("", 'Routes load in any order here, so write one, such as name: "login"');
@@ -57,22 +63,21 @@ export function rateLimit<Req extends Request = Request, const Text = string>(
     return copy;
   }
 
-  return (handler) =>
-    async (request, ...rest) => {
-      const info: ServerInfo = Object(rest[0]);
-      infos.set(request, info);
-      const judged = mount.judge(request);
-      const verdict = judged instanceof Promise ? await judged : judged;
-      const { refusal, handle, decision } = verdict;
-      if (refusal) {
-        const own = await handle?.(request);
-        return withHeaders(isResponse(own) ? own : new Response(refusal.body, refusal), verdict);
-      }
-      if (decision) request.rateLimit = decision;
-      const ending = mount.ending(request, verdict);
-      const answer = await (ending
-        ? watch(request, info, ending, () => handler(request, ...rest))
-        : handler(request, ...rest));
-      return isResponse(answer) ? withHeaders(answer, verdict) : answer;
-    };
+  return mount.metered<Wrapper<Req>>((handler) => async (request, ...rest) => {
+    const info: ServerInfo = Object(rest[0]);
+    infos.set(request, info);
+    const judged = mount.judge(request);
+    const verdict = judged instanceof Promise ? await judged : judged;
+    const { refusal, handle, decision } = verdict;
+    if (refusal) {
+      const own = await handle?.(request);
+      return withHeaders(isResponse(own) ? own : new Response(refusal.body, refusal), verdict);
+    }
+    if (decision) request.rateLimit = decision;
+    const ending = mount.ending(request, verdict);
+    const answer = await (ending
+      ? watch(request, info, ending, () => handler(request, ...rest))
+      : handler(request, ...rest));
+    return isResponse(answer) ? withHeaders(answer, verdict) : answer;
+  });
 }

@@ -2,7 +2,7 @@ import type { Context, Env, MiddlewareHandler } from "hono";
 import { type Framework, Mount } from "../http/mount.js";
 import { hasHungUp, isResponse, isSent, onHangUp, peerOf } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
 
@@ -33,9 +33,9 @@ const hono: Framework<Context, Context> = {
 /** A Hono middleware. Its functions get the context as the request. */
 export function rateLimit<E extends Env = Env, const Text = string>(
   config: GivenMiddlewareOptions<Context<E>, HttpOutcome<Response>, Handler<E>, Text>,
-): MiddlewareHandler<E> {
+): MiddlewareHandler<E> & Metered<Context> {
   const mount = new Mount<Context, Context, Response>(config, hono);
-  return async (c: Context, next) => {
+  return mount.metered<MiddlewareHandler<E>>(async (c: Context, next) => {
     const judged = mount.judge(c);
     const verdict = judged instanceof Promise ? await judged : judged;
     const { refusal, handle, decision } = verdict;
@@ -56,5 +56,5 @@ export function rateLimit<E extends Env = Env, const Text = string>(
     } catch (error) {
       if (!isSent(c.res)) throw error;
     }
-  };
+  });
 }

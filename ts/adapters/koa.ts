@@ -3,7 +3,7 @@ import { header, onHangUp } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch } from "../http/outgoing.js";
 import { LIMIT_HEADERS, type Refusal } from "../http/response.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 declare module "koa" {
   interface DefaultState {
@@ -64,9 +64,9 @@ async function refuse(ctx: Context, refusal: Refusal, handle: Verdict["handle"])
 /** A Koa middleware. Its functions get the context as the request. */
 export function rateLimit<Ctx extends Context = Context, const Text = string>(
   config: GivenMiddlewareOptions<Ctx, Outcome<Ctx>, Handler<Ctx>, Text>,
-): Middleware {
+): Middleware & Metered<Context> {
   const mount = new Mount<Context, Context, Context["response"]>(config, koa);
-  return async (ctx, next) => {
+  return mount.metered<Middleware>(async (ctx, next) => {
     const judged = mount.judge(ctx);
     const verdict = judged instanceof Promise ? await judged : judged;
     const { refusal, handle, decision } = verdict;
@@ -85,5 +85,5 @@ export function rateLimit<Ctx extends Context = Context, const Text = string>(
     } finally {
       watch?.handlerReturned(ctx.respond === false ? "hidden" : "returned");
     }
-  };
+  });
 }

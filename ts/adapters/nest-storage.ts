@@ -11,9 +11,9 @@ import {
   readLimit,
   readName,
   SPANS,
-  type TierPolicy,
 } from "../options/limit.js";
 import { argument, duration, fields, Given, LARGEST_WHOLE, whole } from "../options/read.js";
+import type { TierPolicy } from "../policy.js";
 import { Form } from "../request.js";
 import type { Algorithm, Decision, LimitOptions } from "../types.js";
 

@@ -3,7 +3,7 @@ import { type AnyResponse, type NodeRequest, nodeHost } from "../http/incoming.j
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch, watchReply } from "../http/outgoing.js";
 import type { Refusal } from "../http/response.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 export {
   type ThrottlerStorage,
@@ -60,7 +60,7 @@ function bodyOf({ headers, body }: Refusal): unknown {
 /** A guard for Nest, on Express or Fastify. Put it after your own, so that its functions can read `req.user`. */
 export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = string>(
   config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
-): RateLimitGuard {
+): RateLimitGuard & Metered<OfPlatform> {
   // Filters know an exception by this very class. It is loaded here, since the storage needs no Nest.
   const { HttpException }: { HttpException: HttpExceptionClass } = require("@nestjs/common");
   const mount = new Mount<Request, Response>(config, nest);
@@ -85,7 +85,7 @@ export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = strin
     );
   }
 
-  return {
+  return mount.metered<RateLimitGuard>({
     async canActivate(context) {
       if (context.getType() !== "http") {
         const message = `This guard is for HTTP routes, and was used for ${shown(context.getType())}. Use createLimiter there.`;
@@ -103,5 +103,5 @@ export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = strin
       else if (ending) new ResponseWatch(rawOf(res), res, ending);
       return true;
     },
-  };
+  });
 }

@@ -4,7 +4,7 @@ import { type AnyRequest, type AnyResponse, nodeHost, send } from "../http/incom
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch } from "../http/outgoing.js";
 import { internalError } from "../http/response.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, RateLimitOptions } from "../types.js";
+import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 declare module "http" {
   interface IncomingMessage {
@@ -20,6 +20,7 @@ declare module "http2" {
 }
 
 type Next = (error?: unknown) => void;
+type Middleware<Req, Res> = (req: Req, res: Res, next: Next) => Promise<void>;
 type Handler<Req, Res> = (req: Req, res: Res, next: Next, decision: Decision) => unknown;
 
 export type RateLimitConfig<
@@ -71,7 +72,7 @@ export function rateLimit<
   const Text = string,
 >(
   config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
-): (req: Req, res: Res, next: Next) => Promise<void> {
+): Middleware<Req, Res> & Metered<Req> {
   const mount = new Mount<Req, Res>(config, node);
   function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {
     if (!res.headersSent) mount.writeHeaders(res, verdict);
@@ -81,7 +82,7 @@ export function rateLimit<
     if (ending) new ResponseWatch(res, res, ending);
     next();
   }
-  return (req, res, next) => {
+  return mount.metered<Middleware<Req, Res>>((req, res, next) => {
     const verdict = mount.judge(req);
     if (verdict instanceof Promise)
       return verdict.then(
@@ -94,5 +95,5 @@ export function rateLimit<
     } catch (error) {
       return Promise.reject(error);
     }
-  };
+  });
 }

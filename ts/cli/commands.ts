@@ -1,32 +1,43 @@
 // top, show and reset.
+import { shown } from "../errors.js";
 import { native } from "../native.js";
-import { type Counters, type Owner, shownClient, type Usage } from "./counters.js";
+import { type Counters, type Entry, type Owner, shownClient, tierOf, type Usage } from "./counters.js";
 import { Exit, type Report, table } from "./report.js";
 
 function span(ms: number): string {
   const seconds = Math.ceil(ms / 1000);
   const parts = { d: seconds / 86_400, h: (seconds / 3600) % 24, m: (seconds / 60) % 60, s: seconds % 60 };
-  const shown = Object.entries(parts).filter(([, count]) => count >= 1);
+  const whole = Object.entries(parts).filter(([, count]) => count >= 1);
   return (
-    shown
+    whole
       .slice(0, 2)
       .map(([unit, count]) => Math.floor(count) + unit)
       .join("") || "-"
   );
 }
 
-function usageTable(usages: Usage[]): string[] {
-  const row = ({ limiter, policy, client, tiers, lockedMs }: Usage): string[] => [
-    limiter,
-    policy,
-    client,
-    tiers.map((tier) => tier.used).join(" / "),
-    tiers.map((tier) => span(tier.resetMs)).join(" / "),
-    span(lockedMs),
+/** A row for each tier. The TIER column is left out if it would only repeat POLICY. */
+function usageTable(entries: Entry[]): string[] {
+  const namesTiers = entries.some(({ tiers }) => tiers.length > 1 || tiers[0]?.name);
+  const row = (before: string[], tier: string, after: string[]): string[] => [
+    ...before,
+    ...(namesTiers ? [tier] : []),
+    ...after,
   ];
-  return table([["LIMITER", "POLICY", "CLIENT", "USED", "ENDS IN", "LOCKED FOR"], ...usages.map(row)]);
+  const rows = entries.flatMap(({ limiter, policy, client, tiers, headings, lockedMs }) => {
+    const own = tiers.flatMap(({ used, resetMs }, place) =>
+      headings[place]
+        ? [row([limiter, policy], headings[place], [client, String(used), span(resetMs), span(lockedMs)])]
+        : [],
+    );
+    return own.length > 0 ? own : [row([limiter, policy], "lock", [client, "-", "-", span(lockedMs)])];
+  });
+  return table([row(["LIMITER", "POLICY"], "TIER", ["CLIENT", "USED", "ENDS IN", "LOCKED FOR"]), ...rows]);
 }
 
+const asJson = (entries: Entry[]): { counters: Usage[] } => ({
+  counters: entries.map(({ headings: _, ...usage }) => usage),
+});
 const weight = (usage: Usage): number => Math.max(...usage.tiers.map((tier) => tier.used));
 const isLive = (usage: Usage): boolean => usage.lockedMs > 0 || weight(usage) > 0;
 
@@ -43,11 +54,14 @@ function byLimiterThenWeight(a: Usage, b: Usage): number {
 
 export async function top(counters: Counters, count: number): Promise<Report> {
   // Only the leaders are kept from page to page, so memory does not grow with the keys.
-  const leaders = new Map<string, Map<string, Usage>>();
+  const leaders = new Map<string, Map<string, Entry>>();
   for (const page of counters.pages()) {
-    for (const usage of (await Promise.all(page.map((owner) => counters.usage(owner)))).filter(isLive)) {
+    for (const usage of (await Promise.all(page.map((owner) => counters.entry(owner)))).filter(isLive)) {
       const scope = JSON.stringify([usage.limiter, usage.policy]);
-      leaders.set(scope, (leaders.get(scope) ?? new Map<string, Usage>()).set(usage.client, usage));
+      const clients = leaders.get(scope) ?? new Map<string, Entry>();
+      // A client whose anchor was changed has two counts for a while.
+      const other = clients.get(usage.client);
+      leaders.set(scope, clients.set(usage.client, other && weight(other) > weight(usage) ? other : usage));
     }
     for (const clients of leaders.values()) {
       for (const { client } of [...clients.values()].sort(byLimiterThenWeight).slice(count))
@@ -57,7 +71,7 @@ export async function top(counters: Counters, count: number): Promise<Report> {
   const all = [...leaders.values()].flatMap((clients) => [...clients.values()]).sort(byLimiterThenWeight);
   return {
     exit: Exit.done,
-    json: { counters: all },
+    json: asJson(all),
     lines: all.length > 0 ? usageTable(all) : ["No counters."],
   };
 }
@@ -82,34 +96,51 @@ function matcher(typed: string): (client: string) => boolean {
   };
 }
 
-async function find(counters: Counters, typed: string): Promise<{ owners: Owner[]; usages: Usage[] }> {
+function find(counters: Counters, typed: string): Owner[] {
   const matches = matcher(typed);
   const found = new Map<string, Owner>();
   for (const page of counters.pages()) {
     for (const owner of page)
-      if (matches(owner.client) || matches(shownClient(owner))) found.set(JSON.stringify(owner), owner);
+      if (matches(owner.client) || matches(shownClient(owner)))
+        found.set(owner.period?.key ?? JSON.stringify(owner), owner);
   }
-  const owners = [...found.values()];
-  const usages = await Promise.all(owners.map((owner) => counters.usage(owner)));
-  return { owners, usages: usages.filter(isLive).sort(byLimiterThenWeight) };
+  return [...found.values()];
 }
 
-function found(usages: Usage[], heading: string[]): Report {
-  if (usages.length > 0)
-    return { exit: Exit.done, json: { counters: usages }, lines: [...heading, ...usageTable(usages)] };
-  const lines = ["That client has no counters. If the app sets a prefix, pass it as --prefix."];
-  return { exit: Exit.finding, json: { counters: [] }, lines };
+async function read(counters: Counters, owners: Owner[]): Promise<Entry[]> {
+  return (await Promise.all(owners.map((owner) => counters.entry(owner))))
+    .filter(isLive)
+    .sort(byLimiterThenWeight);
+}
+
+const NO_COUNTERS = "That client has no counters. If the app sets a prefix, pass it as --prefix.";
+
+function found(entries: Entry[], heading: string[]): Report {
+  if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS] };
+  return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries)] };
 }
 
 export async function show(counters: Counters, typed: string): Promise<Report> {
-  return found((await find(counters, typed)).usages, []);
+  return found(await read(counters, find(counters, typed)), []);
 }
 
 export async function reset(counters: Counters, typed: string): Promise<Report> {
-  const { owners, usages } = await find(counters, typed);
+  const all = find(counters, typed);
+  const { tier } = counters;
+  const owners = all.filter((owner) => tier !== undefined || !owner.period);
+  const left = [
+    ...new Set(all.filter((owner) => !owners.includes(owner)).map((owner) => shown(tierOf(owner)?.name))),
+  ];
+  const entries = await read(counters, owners);
   await Promise.all(owners.map((owner) => counters.reset(owner)));
-  const heading = ["These were reset. Running apps see it within a second."];
-  if (usages.some(({ tiers }) => tiers.some((tier) => tier.algorithm === "concurrent" && tier.used > 0)))
+  const notes =
+    left.length > 0
+      ? [`Periods were left as they are: ${left.sort().join(", ")}. To clear one, name it with --tier.`]
+      : [];
+  const heading = ["These were reset. Running apps see it within a second.", ...notes];
+  if (entries.some(({ tiers }) => tiers.some((tier) => tier.algorithm === "concurrent" && tier.used > 0)))
     heading.push("Holds were left as they are. Each ends when it is released, or by its ttl.");
-  return found(usages, heading);
+  if (entries.length === 0 && left.length > 0)
+    return { exit: Exit.done, json: asJson([]), lines: ["There was nothing to reset.", ...notes] };
+  return found(entries, heading);
 }

@@ -13,7 +13,7 @@ const HELP = `Usage: cooper-rate-limit <command> [options]
 Commands:
   top             The heaviest clients of each limiter
   show <key>      One client's counters, and when they end
-  reset <key>     Make a client's budgets whole, and lift its lockouts
+  reset <key>     Make a client's budgets whole, and lift its lockouts. It leaves periods
   doctor [dir]    Check a store, and find what silently turns limiting off in a Cooper app
   front           A proxy before Cooper that adds the client's address and Retry-After
 
@@ -25,6 +25,7 @@ Options:
   --sentinel <name>   The primary's name. --url is then a sentinel, and may be repeated
   --prefix <prefix>   Default: cooper:rl
   --limiter <name>    Only this limiter, as top prints it
+  --tier <name>       Only this named tier. reset clears a period only if it is named here
   --count <n>         Clients that top lists for each limiter. Default: 10
   --username <name>   The password comes from the URL, else from REDISCLI_AUTH
   --tls               TLS, as with a rediss URL. Each of the next three implies it
@@ -49,6 +50,7 @@ Exit codes:
 const OPTIONS = {
   ...FLAGS,
   limiter: { type: "string" },
+  tier: { type: "string" },
   count: { type: "string", default: "10" },
   timeout: { type: "string" },
   fix: { type: "boolean" },
@@ -75,7 +77,7 @@ async function run(args: string[]): Promise<Report> {
     if (operand !== undefined) throw new UsageError("front takes no argument. Give Cooper's port as --to.");
     return (await import("../front/command.js")).front(values);
   }
-  const counters = (): Counters => new Counters(storeOptions(values), values.limiter);
+  const counters = (): Counters => new Counters(storeOptions(values), values);
   if (command === "top") {
     if (operand !== undefined)
       throw new UsageError("top takes no argument. Choose a limiter with --limiter.");

@@ -1,6 +1,7 @@
 // What doctor finds by connecting to Redis.
 import { reasonOf } from "../errors.js";
-import { connect, scanning, Unreachable } from "./counters.js";
+import type { Scanner } from "../native.js";
+import { connect, type Owner, scanning, Unreachable } from "./counters.js";
 import type { Finding } from "./sources.js";
 import { type Flags, storeOptions } from "./target.js";
 
@@ -15,10 +16,43 @@ export interface StoreCheck {
   firstCheckMs?: number;
 }
 
-function evictions(server: string, info: string): Finding[] {
-  const field = (name: string): string | undefined => new RegExp(`^${name}:(\\S+)`, "m").exec(info)?.[1];
-  const policy = field("maxmemory_policy") ?? "noeviction";
-  if (policy === "noeviction" || field("maxmemory") === "0") return [];
+/** Its address, its INFO and its `save` setting. Redis may deny either. */
+type Server = [address: string, info: string | null, save: string | null];
+
+const field = (info: string | null, name: string): string | undefined =>
+  new RegExp(`^${name}:(\\S+)`, "m").exec(info ?? "")?.[1];
+
+/** `undefined` if Redis may not be scanned. */
+function holdsQuotas(scanner: Scanner): boolean | undefined {
+  try {
+    for (;;) {
+      const page: Owner[] | null = JSON.parse(scanner.nextPage());
+      if (page === null || page.some((owner) => owner.period)) return page !== null;
+    }
+  } catch {
+    return undefined;
+  }
+}
+
+function persistence(scanner: Scanner, servers: Server[], notes: string[]): Finding[] {
+  const doubtful = servers.filter(([, info, save]) => field(info, "aof_enabled") !== "1" && !save);
+  const hasQuotas = doubtful.length > 0 && holdsQuotas(scanner);
+  if (hasQuotas === undefined)
+    notes.push("Redis would not answer SCAN, so it is not known whether it holds quotas.");
+  if (!hasQuotas) return [];
+  const unsaved = doubtful.filter(([, info, save]) => info !== null && save !== null);
+  if (unsaved.length < doubtful.length)
+    notes.push("Redis holds quotas, and would not say whether it saves them to disk. Check that it does.");
+  return unsaved.map(([server]) => ({
+    check: "quotas-not-saved",
+    problem: `Redis at ${server} holds quotas and saves nothing to disk, so a restart starts every customer from zero.`,
+    fix: "Set appendonly yes.",
+  }));
+}
+
+function evictions([server, info]: Server): Finding[] {
+  const policy = field(info, "maxmemory_policy") ?? "noeviction";
+  if (policy === "noeviction" || field(info, "maxmemory") === "0") return [];
   return [
     {
       check: "redis-evicts",
@@ -51,10 +85,11 @@ export function checkStore(flags: Flags, timeoutMs: number): StoreCheck {
     const [roundTrip = 0, connecting = 0] = scanning(() => scanner.probe());
     const tenths = (ms: number): number => Math.ceil(ms * 10) / 10;
     const result = distance(tenths(roundTrip), tenths(connecting + roundTrip), timeoutMs);
-    const servers: [string, string | null][] = flags.sharded ? [["", null]] : JSON.parse(scanner.info());
+    const servers: Server[] = flags.sharded ? [["", null, null]] : JSON.parse(scanner.info());
     if (servers.some(([, info]) => info === null))
       result.notes.push("Redis would not answer INFO, so eviction was not checked.");
-    result.findings.push(...servers.flatMap(([server, info]) => evictions(server, info ?? "")));
+    result.findings.push(...servers.flatMap(evictions));
+    if (!flags.sharded) result.findings.push(...persistence(scanner, servers, result.notes));
     return result;
   } catch (error) {
     const fix =

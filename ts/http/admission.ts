@@ -1,13 +1,13 @@
 // What follows an admitted request: a refund, a correction, and the release of its hold. Each happens once.
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { Counter } from "../counter.js";
+import { guarded } from "../hooks.js";
 import { isThenable } from "../maybe.js";
 import { native } from "../native.js";
 import { readCosts } from "../options/amounts.js";
 import { Given } from "../options/read.js";
 import type { RequestSettings } from "../options/request.js";
 import type { Decision } from "../types.js";
-import { guarded } from "./hooks.js";
 
 /** Unless the user's function is async, what follows it is queued at once, ahead of the client's next check. */
 function after(result: unknown, next: (result: unknown) => unknown): unknown {

@@ -1,17 +1,19 @@
 // From a request to a decision and back to its end, for every framework. Adapters only translate.
 import { type Ask, Counter } from "../counter.js";
 import { kindOf, RateLimitError, warnOnce } from "../errors.js";
+import { guarded } from "../hooks.js";
 import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
-import { keyText } from "../options/amounts.js";
-import { type Amount, isDerived, type RequestSettings, readRequestOptions } from "../options/request.js";
-import { Form, Locking } from "../request.js";
+import { isDerived, keyText, valueOf } from "../options/amounts.js";
+import { argument, fields } from "../options/read.js";
+import { type RequestSettings, readRequestOptions } from "../options/request.js";
+import { readAt } from "../quotas.js";
+import { Form, Locking, type PerTier } from "../request.js";
 import { Sampler } from "../sampler.js";
-import type { Decision } from "../types.js";
+import type { Decision, TierUsage } from "../types.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
 import { audit, exactAddress, NO_ADDRESS } from "./audit.js";
-import { guarded } from "./hooks.js";
 
 /** What a framework knows of its own requests. */
 export interface Host<Req> extends Origin<Req> {
@@ -27,6 +29,15 @@ export interface Host<Req> extends Origin<Req> {
 }
 
 type Amounts = Omit<Ask, "form" | "key">;
+
+const askOf = (form: Form, key: string, { cost, max, parts, quota }: Amounts): Ask => ({
+  form,
+  key,
+  cost,
+  max,
+  parts,
+  quota,
+});
 
 /** A closed socket has no address. Counting it as "unknown" would give a client that hangs up a second budget. */
 export class HungUp extends Error {}
@@ -52,7 +63,9 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     this.#rules = { trust, ipHeader };
     const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
     this.#followsUp = Boolean(counts ?? settle) || limit.ttls.length > 0;
-    this.#fixed = constant && skip === undefined ? { cost, max, parts: undefined } : undefined;
+    const quota = limit.quotas?.fixed;
+    const isFixed = constant && skip === undefined && (quota !== undefined || limit.quotas === undefined);
+    this.#fixed = isFixed ? { cost, max, parts: undefined, quota } : undefined;
     this.#locking = counts && limit.policy.lockout ? Locking.Provisional : Locking.AtOnce;
   }
 
@@ -74,6 +87,18 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       return undefined;
     }
     return this.#fixed ? this.#keyed(req, address, this.#fixed) : this.#priced(req, address);
+  }
+
+  /** It reads whatever `skip` says, and asks for no cost: the request is not one that is charged. */
+  async usage(req: Req, counter: Counter, given: unknown = {}): Promise<TierUsage[]> {
+    const { at } = fields(argument("", given), { names: ["at"], example: "{ at }" });
+    const moment = readAt(at.value, this.options.limit.quotas);
+    if (typeof req !== "object" || req === null)
+      argument("req", req).refuse("it is not a request", "For a key, use createLimiter");
+    const address = clientAddress(this.#host, req, this.#rules);
+    const ip = exactAddress(address);
+    const amounts = await this.#amounts(this.#host.view?.(req, ip) ?? req, ip, 0);
+    return counter.usage(await this.#keyed(req, address, amounts), moment);
   }
 
   decide(req: Req, counter: Counter, ask: Ask): Maybe<Decision> {
@@ -123,20 +148,25 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   }
 
   async #priced(req: Req, address: string): Promise<Ask | undefined> {
-    const { skip, cost, max, by } = this.options;
+    const { skip, cost } = this.options;
     const ip = exactAddress(address);
     const view = this.#host.view?.(req, ip) ?? req;
     if (skip && (await guarded<unknown>("skip", false, () => skip(view, ip)))) return undefined;
-    const value = async <T>(amount: Amount<Req, T>): Promise<T> =>
-      isDerived(amount) ? amount.read(await amount.from(view, ip)) : amount;
+    return this.#keyed(req, address, await this.#amounts(view, ip, await valueOf(cost, view, ip)));
+  }
+
+  async #amounts(view: Req, ip: string, cost: PerTier): Promise<Amounts> {
+    const { max, by, limit } = this.options;
     const amounts = {
-      cost: await value(cost),
+      cost,
       max: [] as number[],
       parts: by && ([] as (string | undefined)[]),
+      quota: undefined as Ask["quota"],
     };
-    for (const amount of max) amounts.max.push(await value(amount));
-    for (const part of by ?? []) amounts.parts?.push(await value<string | undefined>(part));
-    return this.#keyed(req, address, amounts);
+    for (const amount of max) amounts.max.push(await valueOf(amount, view, ip));
+    for (const part of by ?? []) amounts.parts?.push(await valueOf(part, view, ip));
+    if (limit.quotas) amounts.quota = await limit.quotas.of(view, ip);
+    return amounts;
   }
 
   #keyed(req: Req, address: string, amounts: Amounts): Ask | Promise<Ask> {
@@ -157,8 +187,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       const text = keyText(result);
       // A key that is built from the address is only as good as that.
       if (text?.includes(ip)) this.#audit(req, address);
-      if (text !== undefined)
-        return { form: Form.text, key: text, cost: amounts.cost, max: amounts.max, parts: amounts.parts };
+      if (text !== undefined) return askOf(Form.text, text, amounts);
       const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;
       throw new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `${message} Return a string or a number.`);
     };
@@ -173,6 +202,6 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
 
   #byAddress(req: Req, address: string, amounts: Amounts): Ask {
     this.#audit(req, address);
-    return { form: Form.address, key: address, cost: amounts.cost, max: amounts.max, parts: amounts.parts };
+    return askOf(Form.address, address, amounts);
   }
 }

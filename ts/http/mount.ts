@@ -2,7 +2,7 @@
 import type { Ask, Counter } from "../counter.js";
 import { isTooLarge, reasonOf } from "../errors.js";
 import { andThen, type Maybe } from "../maybe.js";
-import type { Decision, HttpOutcome } from "../types.js";
+import type { Decision, HttpOutcome, Metered } from "../types.js";
 import type { Admission } from "./admission.js";
 import { Gate, type Host, HungUp } from "./gate.js";
 import {
@@ -94,6 +94,12 @@ export class Mount<Req, Res, Response = Res> {
     } catch (error) {
       return Promise.reject(error).catch(refuseOrFail);
     }
+  }
+
+  /** Gives a framework's middleware its `usage`. */
+  metered<Middleware extends object>(middleware: Middleware): Middleware & Metered<Req> {
+    const metered: Metered<Req> = { usage: (req, options) => this.#gate.usage(req, this.#counter, options) };
+    return Object.assign(middleware, metered);
   }
 
   writeHeaders(res: Res, { decision, max }: Verdict): void {

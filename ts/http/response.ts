@@ -1,6 +1,7 @@
 // What a client is told: the refusal of Cooper's page, and the RateLimit headers.
 import { kindOf } from "../errors.js";
 import type { Limit } from "../options/limit.js";
+import type { TierPolicy } from "../policy.js";
 import { Refills } from "../receipt.js";
 import type { Decision, HeaderStyle, Tier } from "../types.js";
 
@@ -12,14 +13,19 @@ export function epochSeconds(resetMs: number, limit: Limit): number {
   return seconds((limit.store.queue.clock?.() ?? Date.now()) + resetMs);
 }
 
-/** Whole seconds, at least 1. When nothing can ever fit, the window of the tier that says so. */
+/** What stands for the wait of a cost that can never fit: the tier's window, or what is left of its period. */
+function waitInVain(decision: Decision, { policy }: Limit, place: number): number {
+  const tier = policy.tiers[place] as TierPolicy;
+  return (tier.period ? Refills.of(decision)?.[place] : undefined) ?? tier.window;
+}
+
+/** Whole seconds, at least 1. */
 export function retryAfter(decision: Decision, limit: Limit): number {
   let wait = decision.retryAfterMs;
   if (wait === Number.POSITIVE_INFINITY) {
-    const hopeless = limit.policy.tiers.filter(
-      (_, place) => (decision.tiers?.[place] ?? decision).retryAfterMs === wait,
-    );
-    wait = Math.max(...hopeless.map((tier) => tier.window));
+    const inVain = (tier: Tier, place: number): number =>
+      tier.retryAfterMs === wait ? waitInVain(decision, limit, place) : 0;
+    wait = Math.max(...(decision.tiers ?? [decision]).map(inVain));
   }
   return Math.max(1, seconds(wait));
 }
@@ -99,7 +105,7 @@ function quoted(name: string): string {
 export class RateLimitHeaders {
   readonly #draft: boolean;
   readonly #legacy: boolean;
-  readonly #tiers: { name: string; window: number; terms: string }[];
+  readonly #tiers: { name: string; isCap: boolean; terms: string }[];
   /** The last policy header, which changes only with `max`. */
   #policy: { max: readonly number[]; text: string } = { max: [], text: "" };
 
@@ -110,11 +116,13 @@ export class RateLimitHeaders {
   ) {
     this.#draft = styles.includes("draft-10");
     this.#legacy = styles.includes("legacy");
-    this.#tiers = limit.policy.tiers.map((tier, place) => ({
-      name: quoted(limit.listed ? `${name}-${limit.tierLabels[place]}` : name),
-      window: tier.algorithm === "concurrent" ? 1 : seconds(tier.window),
-      terms: tier.algorithm === "concurrent" ? 'qu="concurrent-requests"' : `w=${seconds(tier.window)}`,
-    }));
+    this.#tiers = limit.policy.tiers.map((tier, place) => {
+      const own = tier.name && tier.name !== tier.period ? tier.name : limit.tierLabels[place];
+      const isCap = tier.algorithm === "concurrent";
+      // A period has no one length, and `w` may be left out.
+      const terms = isCap ? ';qu="concurrent-requests"' : tier.period ? "" : `;w=${seconds(tier.window)}`;
+      return { name: quoted(limit.listed ? `${name}-${own}` : name), isCap, terms };
+    });
   }
 
   /** Adds to what other limiters have written. */
@@ -147,7 +155,7 @@ export class RateLimitHeaders {
 
   #policyText(max: readonly number[]): string {
     if (max !== this.#policy.max) {
-      const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]};${tier.terms}`);
+      const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]}${tier.terms}`);
       this.#policy = { max, text: items.join(", ") };
     }
     return this.#policy.text;
@@ -156,11 +164,13 @@ export class RateLimitHeaders {
   #stateText(decision: Decision): string {
     let text = "";
     for (let place = 0; place < this.#tiers.length; place++) {
-      const { name, window } = this.#tiers[place] as { name: string; window: number };
+      const { name, isCap } = this.#tiers[place] as { name: string; isCap: boolean };
       const tier: Tier = decision.tiers?.[place] ?? decision;
       // A tier that refused gives its wait, so that `t` and Retry-After never disagree.
       const gainsIn = tier.retryAfterMs || (Refills.of(decision)?.[place] ?? tier.resetMs);
-      const until = gainsIn === Number.POSITIVE_INFINITY ? window : seconds(gainsIn);
+      const isInVain = gainsIn === Number.POSITIVE_INFINITY;
+      const until =
+        isInVain && isCap ? 1 : seconds(isInVain ? waitInVain(decision, this.limit, place) : gainsIn);
       text += `${place > 0 ? ", " : ""}${name};r=${tier.remaining};t=${until}`;
     }
     return text;

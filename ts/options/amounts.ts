@@ -1,10 +1,34 @@
 // What a check says of each tier: its cost, by unit, and the part of the key that it counts.
 import { shown } from "../errors.js";
+import { isThenable, type Maybe } from "../maybe.js";
+import type { Policy, TierPolicy } from "../policy.js";
 import { ofTier, type Parts, type PerTier } from "../request.js";
-import type { Policy, TierPolicy } from "./limit.js";
-import { type Given, whole } from "./read.js";
+import type { FromRequest } from "../types.js";
+import { Given, whole } from "./read.js";
 
 const REQUESTS = "requests";
+
+/** A value, or a function of the request or the key, with the reader for what it returns. */
+export type Amount<Req, T = number> = T | Derived<Req, T>;
+export interface Derived<Req, T> {
+  from: FromRequest<Req, unknown>;
+  read(result: unknown): T;
+}
+
+export const isDerived = <Req, T>(amount: Amount<Req, T>): amount is Derived<Req, T> =>
+  typeof amount === "object" && amount !== null && "from" in amount;
+
+export function amount<Req, T = number>(given: Given, read: (given: Given) => T): Amount<Req, T> {
+  if (typeof given.value !== "function") return read(given);
+  const from = given.value as FromRequest<Req, unknown>;
+  return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
+}
+
+export function valueOf<Req, T>(amount: Amount<Req, T>, req: Req, ip: string | undefined): Maybe<T> {
+  if (!isDerived(amount)) return amount;
+  const result = amount.from(req, ip as string);
+  return isThenable(result) ? Promise.resolve(result).then(amount.read) : amount.read(result);
+}
 
 /** A string or a number as a key's text. */
 export function keyText(key: unknown): string | undefined {
@@ -74,4 +98,22 @@ export function readPart(given: Given): string {
 export function readParts(given: Given, policy: Policy, every: boolean): Parts {
   const parts = partsGiven(given, policy, every).map((part) => part && readPart(part));
   return parts.some(Boolean) ? parts : undefined;
+}
+
+/** The place of the one tier that has this name. */
+export function tierNamed(given: Given, { tiers }: Policy): number {
+  const name = typeof given.value === "string" ? given.value.trim() : undefined;
+  const places = tiers.flatMap((tier, place) => (name && tier.name === name ? [place] : []));
+  if (places.length > 1) given.refuse("several tiers have that name", "Give each a name of its own");
+  const names = tiers.flatMap((tier) => tier.name ?? []).join(", ");
+  return (
+    places[0] ??
+    given.refuse("no tier has that name", names ? `The names are ${names}` : "Give a tier a name")
+  );
+}
+
+/** For a command that touches the chosen tiers alone, and so needs only their parts. */
+export function readPartsOf(given: Given, policy: Policy, isChosen: (place: number) => boolean): Parts {
+  const tiers = policy.tiers.map((tier, place) => (isChosen(place) ? tier : { ...tier, per: undefined }));
+  return readParts(given, { tiers }, true);
 }

@@ -1,8 +1,11 @@
 // The options that every limiter has, checked once.
 import { native } from "../native.js";
+import type { Policy, TierPolicy } from "../policy.js";
+import { type OnThreshold, Quotas } from "../quotas.js";
 import { defaultStore, type Handle, handleOf } from "../store.js";
-import type { Algorithm } from "../types.js";
+import { inParts, PERIOD_OPTIONS, readPeriod, readPeriodSettings } from "./period.js";
 import {
+  callback,
   choice,
   duration,
   fields,
@@ -16,10 +19,20 @@ import {
 } from "./read.js";
 
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"] as const;
-const TIER_OPTIONS = ["window", "max", "algorithm", "burst", "unit", "per", "concurrent", "ttl"] as const;
+const TIER_OPTIONS = [
+  "window",
+  "max",
+  "algorithm",
+  "burst",
+  "unit",
+  "per",
+  "concurrent",
+  "ttl",
+  ...PERIOD_OPTIONS,
+] as const;
 export const LIMIT_OPTIONS = [
   ...TIER_OPTIONS,
-  ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError", "lease"] as const),
+  ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError", "lease", "onThreshold"] as const),
 ];
 
 const { DEFAULT_TTL_MS, LARGEST_LOG, MAX_TIERS } = native;
@@ -44,23 +57,9 @@ export const LIMIT_HINTS: Readonly<Record<string, string>> = {
   redis: "store: redisStore(url)",
   url: "store: redisStore(url)",
   prefix: "store: redisStore({ prefix })",
+  tz: "timeZone",
   timeout: "store: redisStore({ timeout })",
 };
-
-export interface TierPolicy {
-  /** For `concurrent`, the `ttl`. */
-  window: number;
-  algorithm: Algorithm | "concurrent";
-  burst?: number | undefined;
-  unit?: string | null | undefined;
-  per?: string | null | undefined;
-}
-
-export interface Policy {
-  tiers: TierPolicy[];
-  /** 0 for "manual". */
-  lockout?: number | null | undefined;
-}
 
 export interface Limit {
   policy: Policy;
@@ -74,8 +73,8 @@ export interface Limit {
   ipv6Subnet: number;
   onStoreError: "local" | "allow" | "deny";
   store: Handle;
-  /** For the command line: a lock shows in the wait alone, and does not hide what is counted. */
-  seesPastLocks?: boolean;
+  /** Set if any tier has a period. */
+  quotas?: Quotas | undefined;
   /** For the `RateLimit` header: its decisions also tell when each tier next gains budget. */
   tellsRefills?: boolean;
   leases?: boolean;
@@ -111,6 +110,7 @@ function readLease(given: Given, { tiers }: Policy): boolean {
     const remedy = "Leave one of them out";
     if (algorithm === "concurrent")
       given.refuse("concurrent is set too, and a slot cannot be leased", remedy);
+    if (algorithm === "period") given.refuse("period is set too, and a quota must be exact", remedy);
     if (algorithm !== "fixed-window")
       given.refuse(`the algorithm is ${algorithm}, and only a fixed window can be leased`, remedy);
     if (unit ?? per)
@@ -119,12 +119,14 @@ function readLease(given: Given, { tiers }: Policy): boolean {
   return true;
 }
 
-type TierFields = Record<(typeof TIER_OPTIONS)[number], Given>;
+/** Only a tier of `limits` has a name. */
+type TierFields = Record<(typeof TIER_OPTIONS)[number], Given> & { name: Given | undefined };
 type LimitFields = Record<(typeof LIMIT_OPTIONS)[number], Given>;
 
-/** A unit's or a part's name, which stands in keys and headers. */
+/** The name of a unit, a part or a tier, which stands in keys and headers. */
 function readWord(given: Given): string {
-  const example = `a word such as "${given.name.endsWith("unit") ? "tokens" : "user"}"`;
+  const sample = given.name.endsWith("unit") ? "tokens" : given.name.endsWith("per") ? "user" : "quota";
+  const example = `a word such as "${sample}"`;
   const word = text(given, example).trim();
   return /^[a-z][\w-]{0,31}$/i.test(word)
     ? word
@@ -132,7 +134,7 @@ function readWord(given: Given): string {
 }
 
 function readConcurrent(options: TierFields): TierPolicy {
-  for (const name of ["window", "max", "algorithm", "burst", "unit"] as const) {
+  for (const name of ["window", "max", "algorithm", "burst", "unit", "period"] as const) {
     if (!options[name].absent)
       options[name].refuse("concurrent is set too", "Give a rate and a cap as two tiers of limits");
   }
@@ -146,33 +148,66 @@ function readLockout(given: Given): number {
     : duration(given, ...SPANS);
 }
 
-function readTier(options: TierFields): TierPolicy {
+/** How a tier counts: a cap, a period or a window. */
+function readKind(options: TierFields): TierPolicy {
+  const ofPeriod = PERIOD_OPTIONS.find((name) => !options[name].absent);
+  if (ofPeriod && options.period.absent)
+    options[ofPeriod].refuse("only a period has that", 'Write period: "month" in place of window');
   if (!options.concurrent.absent) return readConcurrent(options);
   if (!options.ttl.absent) options.ttl.refuse("only concurrent has one", 'For a rate, write window: "1m"');
   const unit = options.unit.or(undefined, readWord);
-  const window = duration(options.window, ...SPANS);
+  const counted = { unit: unit === "requests" ? undefined : unit, per: options.per.or(undefined, readWord) };
+  return { ...(ofPeriod ? readCalendar(options) : readWindow(options)), ...counted };
+}
+
+function readCalendar(options: TierFields): TierPolicy {
+  if (!options.window.absent) options.window.refuse("period is set too", "Give them as two tiers of limits");
+  for (const given of [options.algorithm, options.burst]) {
+    const isOwn =
+      given === options.algorithm && given.or(false, () => choice(given, ALGORITHMS) === "fixed-window");
+    if (!given.absent && !isOwn)
+      given.refuse("period is set too, which is one count from its start to its end", "Leave it out");
+  }
+  const period = readPeriod(options.period);
+  return { window: native.longestPeriod(period), algorithm: "period", period, name: period };
+}
+
+function readWindow(options: TierFields): TierPolicy {
+  const { value } = options.window;
+  const [, calendarUnit] =
+    /^\s*[\d.]*\s*(M$|[mM][oO]|[yY])/.exec(typeof value === "string" ? value.trim() : "") ?? [];
+  const period =
+    calendarUnit &&
+    `For a quota that follows the calendar, write period: "${/y/i.test(calendarUnit) ? "year" : "month"}" in place of window. `;
+  const window = duration(options.window, ...SPANS, period);
   const algorithm = options.algorithm.or("fixed-window" as const, (given) => choice(given, ALGORITHMS));
   if (!options.burst.absent && algorithm !== "token-bucket") {
     options.burst.refuse("only a token bucket has one", 'Add algorithm: "token-bucket", or leave it out');
   }
-  return {
-    window,
-    algorithm,
-    burst: options.burst.or(undefined, (given) => whole(given, 10, 1)),
-    unit: unit === "requests" ? undefined : unit,
-    per: options.per.or(undefined, readWord),
-  };
+  return { window, algorithm, burst: options.burst.or(undefined, (given) => whole(given, 10, 1)) };
 }
 
 function tierFields(options: LimitFields): TierFields[] {
-  if (options.limits.absent) return [options];
+  if (options.limits.absent) return [{ ...options, name: undefined }];
   for (const name of TIER_OPTIONS) {
     if (!options[name].absent) options[name].refuse("limits is set too", "Move it into each tier of limits");
   }
   const example = '{ window: "1s", max: 2 }';
   const tiers = list(options.limits, `limits: [${example}]`);
   if (tiers.length > MAX_TIERS) options.limits.refuse("it has too many tiers", `Give at most ${MAX_TIERS}`);
-  return tiers.map((tier) => fields(tier, { names: TIER_OPTIONS, example, hints: LIMIT_HINTS }));
+  return tiers.map((tier) => fields(tier, { names: [...TIER_OPTIONS, "name"], example, hints: LIMIT_HINTS }));
+}
+
+function checkNames(options: LimitFields, tiers: { given: TierFields; policy: TierPolicy }[]): void {
+  for (const { given, policy } of tiers.filter((tier) => tier.policy.name)) {
+    if (options.name.absent)
+      options.name.refuse(
+        "it is needed",
+        `A tier with a ${policy.period ? "period" : "name"} keeps its counter under the limiter's name. Write one, such as name: "api"`,
+      );
+    if (given.name?.absent === false && tiers.filter((other) => other.policy.name === policy.name).length > 1)
+      given.name.refuse("another tier has that name too", "Give each a name of its own");
+  }
 }
 
 /** `max` reads each tier's `max`, which only a middleware may give as a function. */
@@ -180,10 +215,28 @@ export function readLimit<Max>(
   options: LimitFields,
   max: (given: Given, tier: TierPolicy) => Max,
 ): { limit: Limit; max: Max[] } {
+  const onThreshold = options.onThreshold.or(undefined, (given) =>
+    callback<OnThreshold>(given, "onThreshold: (req, { threshold }) => mail(req, threshold)"),
+  );
   const tiers = tierFields(options).map((given) => {
-    const policy = readTier(given);
-    return { policy, max: max(policy.algorithm === "concurrent" ? given.concurrent : given.max, policy) };
+    const policy = readKind(given);
+    const period = policy.period ? readPeriodSettings(given) : undefined;
+    policy.name = given.name?.or(undefined, readWord) ?? policy.name;
+    policy.thresholds = onThreshold && period?.thresholds.map(inParts);
+    return {
+      given,
+      policy,
+      period,
+      max: max(policy.algorithm === "concurrent" ? given.concurrent : given.max, policy),
+    };
   });
+  checkNames(options, tiers);
+  const periods = tiers.map((tier) => tier.period);
+  if (onThreshold && !periods.some((period) => period?.thresholds.length))
+    options.onThreshold.refuse(
+      "no tier has thresholds, so it would never be called",
+      "Give a period thresholds: [0.8, 1]",
+    );
   const lockout = options.lockout.or(undefined, readLockout);
   const described = describePolicy({ tiers: tiers.map((tier) => tier.policy), lockout });
   if (new Set(described.tierLabels).size < tiers.length) {
@@ -198,6 +251,7 @@ export function readLimit<Max>(
   const limit: Limit = {
     ...described,
     leases: options.lease.or(false, (given) => readLease(given, described.policy)),
+    quotas: periods.some(Boolean) ? new Quotas(periods, onThreshold) : undefined,
     listed: !options.limits.absent,
     ipv6Subnet: options.ipv6Subnet.or(56, (given) => whole(withoutSlash(given), 56, 1, 128)),
     onStoreError: options.onStoreError.or("local" as const, (given) =>

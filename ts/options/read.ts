@@ -97,7 +97,7 @@ export function isWhole(value: unknown, most = LARGEST_WHOLE): value is number {
   return Number.isInteger(value) && (value as number) >= 0 && (value as number) <= most;
 }
 
-export function whole(given: Given, example: number, least = 0, most = LARGEST_WHOLE): number {
+export function whole(given: Given, example: number | string, least = 0, most = LARGEST_WHOLE): number {
   const { value } = given;
   const digits = typeof value === "string" && /^\s*\d+(_\d{3})*\s*$/.test(value);
   const number = digits || typeof value === "bigint" ? Number(String(value).replaceAll("_", "")) : value;
@@ -109,9 +109,10 @@ export function whole(given: Given, example: number, least = 0, most = LARGEST_W
   );
 }
 
-export function duration(given: Given, shortest: string, longest: string): number {
+/** `advice` goes before the right form. */
+export function duration(given: Given, shortest: string, longest: string, advice = ""): number {
   const { value } = given;
-  const rightForm = 'Write a number with a unit, such as "500ms", "10s", "1m", "1h" or "30d"';
+  const rightForm = `${advice}${advice ? "Otherwise write" : "Write"} a number with a unit, such as "500ms", "10s", "1m", "1h" or "30d"`;
   if (typeof value !== "string") {
     return given.refuse(typeof value === "number" ? "a number has no unit" : "it is not a string", rightForm);
   }

@@ -1,13 +1,13 @@
 // The options that every middleware has, checked once.
 import { native, type Ranges } from "../native.js";
+import type { Policy } from "../policy.js";
 import type { PerTier } from "../request.js";
 import type { Decision, FromRequest, HeaderStyle } from "../types.js";
-import { partsGiven, readCosts, readPart, takesOneCost } from "./amounts.js";
+import { type Amount, amount, isDerived, partsGiven, readCosts, readPart, takesOneCost } from "./amounts.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
   type Limit,
-  type Policy,
   readLimit,
   readMax,
   readName,
@@ -57,16 +57,6 @@ export const MOST_HOPS = 32;
 /** A count of proxies, or their ranges. */
 export type Trust = number | Ranges;
 
-/** A value, or a function of the request with the reader for what it returns. */
-export type Amount<Req, T = number> = T | Derived<Req, T>;
-export interface Derived<Req, T> {
-  from: FromRequest<Req, unknown>;
-  read(result: unknown): T;
-}
-
-export const isDerived = <Req, T>(amount: Amount<Req, T>): amount is Derived<Req, T> =>
-  typeof amount === "object" && amount !== null && "from" in amount;
-
 type Message<Req> = string | object | ((req: Req, decision: Decision) => unknown);
 
 export interface RequestSettings<Req, Outcome> {
@@ -94,12 +84,6 @@ export interface RequestSettings<Req, Outcome> {
   headers: HeaderStyle[];
   /** All that tells two limiters of one policy apart, as text that is the same in every process. */
   traits: string;
-}
-
-function amount<Req, T = number>(given: Given, read: (given: Given) => T): Amount<Req, T> {
-  if (typeof given.value !== "function") return read(given);
-  const from = given.value as FromRequest<Req, unknown>;
-  return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
 }
 
 export function readTrust(given: Given): Trust {
@@ -235,6 +219,7 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     ...[read.ipHeader, by?.map(source), read.wait, read.settle].filter(Boolean),
   ];
   const varies = read.limit.policy.tiers.some((tier) => tier.algorithm !== "fixed-window");
-  read.limit.tellsRefills = varies && read.headers.includes("draft-10");
+  // A period's end is also the Retry-After of a cost that can never fit.
+  read.limit.tellsRefills = (varies && read.headers.includes("draft-10")) || read.limit.quotas !== undefined;
   return { ...read, cost, by, traits: JSON.stringify(traits.map(String)) };
 }

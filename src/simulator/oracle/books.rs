@@ -16,7 +16,7 @@ use crate::algorithm::Meter as _;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Reply, Request};
 use crate::decision::Reading;
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::key::Id;
 use crate::policy::Claim;
 use std::collections::{BTreeMap, HashMap};
@@ -54,7 +54,7 @@ impl Oracle {
                 books.ledger.meters(request, claims);
                 books.checks.insert((request.id, request.part_ids().collect()), ticket);
             }
-            Command::Reset => {
+            Command::Reset(_) => {
                 books.resets.extend(Counter::cleared_by(request).map(|counter| ((process, counter), ticket)));
                 self.shares.reset_by(process, request.id, self.jobs.len());
             }
@@ -198,7 +198,7 @@ impl Oracle {
                 };
                 settle(&mut self.books.ledger, &request, &corrections, at);
             }
-            (Command::Reset, _) => {
+            (Command::Reset(_), _) => {
                 self.books.ledger.reset(&request);
                 if request.parts.is_none() {
                     self.books.locks.remove(&request.id);
@@ -267,7 +267,7 @@ impl Oracle {
     pub(super) fn book_change(&mut self, &Answer { ticket, .. }: &Answer) {
         let is_void = match &self.records[ticket].request.command {
             Command::Settle(settlement) => {
-                settlement.receipt.local
+                settlement.receipt.source.is_outage()
                     || self.corrections(ticket).iter().all(|(surplus, _, debt)| surplus + debt.cost == 0)
             }
             _ => false,
@@ -299,6 +299,7 @@ impl Oracle {
                 self.describe(job.request.ticket as usize)
             );
         }
+        self.balance_quotas(&mut read);
         self.require_no_slot_taken();
         self.require_no_share_held();
     }

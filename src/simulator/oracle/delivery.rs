@@ -3,7 +3,7 @@
 use super::{Answer, Kind, Oracle, Record};
 use crate::clock::Micros;
 use crate::decision::Cause;
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::store::redis::job::Verdict;
 
 impl Oracle {
@@ -37,7 +37,7 @@ impl Oracle {
         if goes_again {
             record.due = record.due.max(self.now + self.timeout);
         }
-        if is_waiter {
+        if is_waiter && record.request.quotas.is_none() {
             record.precedes = next;
             self.waiter_tried(ticket, goes_again);
         }
@@ -59,7 +59,7 @@ impl Oracle {
         require!(1, earlier.is_none(), "{} is answered twice", self.describe(ticket));
         require!(1, self.now <= record.due, "{} is answered late", self.describe(ticket));
         let must_count = self.counts_from.is_some_and(|from| record.asked_at >= from);
-        let is_uncounted = matches!(source, Some(Source::Outage | Source::Overload))
+        let is_uncounted = matches!(source, Some(Source::Outage | Source::Late | Source::Overload))
             && answer.cause != Some(Cause::LineFull);
         require!(6, !(must_count && is_uncounted), "{} is not counted", self.describe(ticket));
     }
@@ -69,7 +69,7 @@ impl Oracle {
         self.require_lines_to_move();
         let is_done = |record: &&Record| {
             record.answer.is_some()
-                || matches!(record.kind, Kind::Wait(_))
+                || matches!(record.kind, Kind::Wait(_)) && record.request.quotas.is_none()
                 || self.processes[record.process].is_dead
         };
         self.oldest += self.records[self.oldest..].iter().take_while(is_done).count();

@@ -4,7 +4,7 @@ use super::ledger::Counter;
 use super::{Answer, Oracle, SLOP};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
-use crate::engine::Source;
+use crate::decision::Source;
 use std::collections::{BTreeMap, HashMap};
 
 #[derive(Default)]

@@ -102,6 +102,7 @@ impl Meter {
             Algorithm::FixedWindow => self.window * (now.bucket(self.window) + 1),
             Algorithm::SlidingWindow => self.window * (now.bucket(self.window) + 2),
             Algorithm::SlidingLog | Algorithm::Concurrent => now + self.window,
+            Algorithm::Period => unreachable!("quotas.rs keeps those"),
             Algorithm::TokenBucket => Millis(self.whole_at.div_ceil(self.max.into()) as u64),
         }
     }

@@ -12,6 +12,7 @@
 //! | `waiters`  | A wait ends on time, and the first to come is served first |
 //! | `refusals` | A refusal is deserved, and stands through an outage        |
 //! | `outages`  | `onStoreError` decides as it should, and the user is told  |
+//! | `quotas`   | Periods: late charges are paid, and thresholds told, once  |
 
 /// Panics with the invariant's number unless the condition holds.
 macro_rules! require {
@@ -28,6 +29,7 @@ mod history;
 mod holds;
 mod ledger;
 mod outages;
+mod quotas;
 mod refusals;
 mod shares;
 mod waiters;
@@ -36,10 +38,11 @@ use super::process::Answer;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnRefusal, Reply, Request, Sender};
 use crate::decision::Cause;
-use crate::engine::Source;
+use crate::decision::Source;
 use crate::key::Id;
 use crate::store::Failure;
 use ledger::Meter;
+pub use quotas::TURN;
 use std::rc::Rc;
 
 const SECOND: Micros = Micros(1_000_000);
@@ -101,6 +104,7 @@ struct Job {
     finished_at: Micros,
     /// It was sent, and no reply has proved that it did not run.
     may_have_run: bool,
+    has_run: bool,
     run: Option<Run>,
     /// `Ok` if the engine got the reply.
     outcome: Option<Result<(), Failure>>,
@@ -141,6 +145,7 @@ pub struct Oracle {
     holds: holds::Holds,
     pub waiters: waiters::Waiters,
     pub shares: shares::Shares,
+    pub quotas: quotas::Quotas,
     knowledge: refusals::Knowledge,
     outages: Vec<outages::Outages>,
 }
@@ -162,6 +167,7 @@ impl Oracle {
             counts_from: None,
             books: Default::default(),
             shares: Default::default(),
+            quotas: Default::default(),
             knowledge: Default::default(),
             outages: (0..processes).map(|_| Default::default()).collect(),
         }
@@ -205,11 +211,14 @@ impl Oracle {
             admitted: None,
             answer: None,
         });
+        if request.quotas.is_some() {
+            return self.quota_asked(ticket);
+        }
         self.book_command(ticket);
         self.mirror(process, request);
         match (kind, &request.command) {
             (Kind::Wait(timeout), _) => self.join_line(ticket, timeout),
-            (_, Command::Reset) => self.knowledge.lift(process, request, self.jobs.len()),
+            (_, Command::Reset(_)) => self.knowledge.lift(process, request, self.jobs.len()),
             (_, Command::Release) => self.hold_touched(process, request),
             _ => {}
         }
@@ -229,12 +238,14 @@ impl Oracle {
             submitted_at: self.now,
             finished_at: Micros::MAX,
             may_have_run: false,
+            has_run: false,
             run: None,
             outcome: None,
         });
         self.outages[process].note_backlog(1, self.now);
         command.into_iter().for_each(|ticket| self.link(ticket, job));
         match request.command {
+            _ if request.quotas.is_some() => {}
             Command::Acquire(_, OnRefusal::Lock) => self.require_leave_to_lock(job),
             Command::Settle(_) if command.is_none() => self.return_submitted(job),
             Command::Share { .. } => self.shares.calls += 1,
@@ -249,7 +260,10 @@ impl Oracle {
 
     pub fn ran(&mut self, job: usize, reply: &Reply) {
         self.focus = self.jobs[job].request.id;
-        require!(2, self.jobs[job].run.is_none(), "job {job} ran twice");
+        require!(2, !std::mem::replace(&mut self.jobs[job].has_run, true), "job {job} ran twice");
+        if self.jobs[job].request.quotas.is_some() {
+            return self.quota_ran(job, reply);
+        }
         let run = self.book_run(job, reply);
         if let Some(ticket) = self.jobs[job].command {
             self.records[ticket].admitted = Some(run.yes);
@@ -275,6 +289,9 @@ impl Oracle {
         (job.finished_at, process.finished_at) = (self.now, self.now);
         self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
         self.outages[job.process].note_backlog(-1, self.now);
+        if job.request.quotas.is_some() {
+            return self.quota_finished(number, outcome);
+        }
         if let Some(ticket) = job.command.filter(|_| job.request.sender == Sender::Line) {
             self.waiter_job_finished(number, ticket);
         }
@@ -297,6 +314,9 @@ impl Oracle {
         self.focus = self.records[answer.ticket].request.id;
         self.judge_delivery(answer);
         let record = &self.records[answer.ticket];
+        if record.request.quotas.is_some() {
+            return self.quota_answered(answer);
+        }
         let (is_waiter, is_acquire) =
             (matches!(record.kind, Kind::Wait(_)), matches!(record.request.command, Command::Acquire(..)));
         let was_behind = is_waiter && self.judge_wait(answer);
@@ -315,7 +335,7 @@ impl Oracle {
             (Some(Source::Store), _) => self.judge_reply(answer),
             (Some(Source::Cache), _) => self.judge_remembered(answer),
             (Some(Source::Lease), _) => self.judge_leased(answer),
-            (Some(Source::Outage), _) => {
+            (Some(Source::Outage | Source::Late), _) => {
                 self.require_no_known_refusal(answer);
                 self.judge_fallback(answer);
             }
@@ -338,6 +358,7 @@ impl Oracle {
         self.books.wipe();
         self.holds.wipe(self.now);
         self.shares.wipe();
+        self.quotas.wipe();
     }
 
     /// The latest job of a command.

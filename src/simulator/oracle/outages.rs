@@ -85,6 +85,8 @@ impl Oracle {
                 Event::Down(_) => outages.open += 1,
                 Event::Up { .. } => (outages.open, outages.has_just_ended) = (outages.open - 1, true),
                 Event::Late { .. } => outages.late_at = Some(self.now),
+                Event::Threshold { .. } => self.quotas.told(process),
+                Event::Lost { charged, refunded } => self.quotas.warned(process, charged + refunded),
                 _ => {}
             }
         }
@@ -167,7 +169,7 @@ impl Oracle {
     pub(super) fn mirror(&mut self, process: usize, request: &Request) {
         let (ledger, now) = (&mut self.outages[process].ledger, self.now.millis());
         match request.command {
-            Command::Reset => self.outages[process].reset(request),
+            Command::Reset(_) => self.outages[process].reset(request),
             Command::Renew => ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now))),
             Command::Release => ledger.edit_caps(request, |cap| cap.release(request.hold)),
             _ => {}
@@ -189,7 +191,7 @@ impl Oracle {
             (&self.records[ticket], self.now.millis(), self.failure_of(ticket).is_some());
         let (process, request) = (record.process, &record.request);
         match &request.command {
-            Command::Settle(settlement) if has_failed || settlement.receipt.local => {
+            Command::Settle(settlement) if has_failed || settlement.receipt.source.is_outage() => {
                 let mut corrections = self.corrections(ticket);
                 if has_failed {
                     corrections.iter_mut().for_each(|(surplus, ..)| *surplus = 0);
@@ -200,7 +202,7 @@ impl Oracle {
                 self.knowledge.block_here(process, request.id, self.now + span.micros());
                 self.outages[process].lock(request.id, now + *span);
             }
-            Command::Reset if has_failed => {
+            Command::Reset(_) if has_failed => {
                 self.outages[process].reset(request);
                 self.knowledge.lift(process, request, self.jobs.len());
             }

@@ -6,8 +6,8 @@ use super::{Answer, Kind, Oracle, Record, SECOND, SLOP};
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Request};
+use crate::decision::Source;
 use crate::decision::{Cause, NEVER};
-use crate::engine::Source;
 use crate::key::Id;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -131,7 +131,7 @@ impl Oracle {
         let (job, known) = (&self.jobs[number], &mut self.knowledge);
         let (request, run) = (&job.request, job.run.as_ref().expect("a job that has a reply has run"));
         match &request.command {
-            Command::Reset => return known.lift(job.process, request, self.jobs.len()),
+            Command::Reset(_) => return known.lift(job.process, request, self.jobs.len()),
             // The reply does not say what the count now is.
             Command::Settle(_) if run.yes => {
                 for counter in Counter::all(request) {

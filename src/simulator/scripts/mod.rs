@@ -88,9 +88,11 @@ impl Scripts {
 
     /// What a check would find.
     pub fn read(&mut self, check: &Request, now: Millis) -> Reading {
-        match self
-            .count(&Request { command: Command::Peek(check.command.claims().into()), ..check.clone() }, now)
-        {
+        let command = match &check.command {
+            usage @ Command::Usage { .. } => usage.clone(),
+            command => Command::Peek(command.claims().into()),
+        };
+        match self.count(&Request { command, ..check.clone() }, now) {
             Reply::Peek { reading, .. } => reading,
             reply => unreachable!("{reply:?} answers a peek"),
         }

@@ -73,7 +73,12 @@ impl Memory {
     }
 
     /// Each part and each named tier has an entry of its own, which it lends to the client's record while the command runs.
-    fn apply_with_lent_tiers(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>)) {
+    fn apply_with_lent_tiers(
+        &mut self,
+        request: &Request,
+        now: Millis,
+        reply: &mut dyn FnMut(Reply<&Reading>),
+    ) {
         let (policy, alone) = (request.policy(), &request.limiter.scope.alone);
         let mut client = self.take(request.id, policy, now);
         let (now, mut lenders) = (client.reading.at, PerTier::new());

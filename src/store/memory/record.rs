@@ -59,7 +59,9 @@ impl Record {
             Command::Acquire(claims, _) => {
                 Reply::Acquire { admitted: self.acquire(request, claims, now), reading: () }
             }
-            Command::Peek(claims) | Command::Usage { claims, .. } => Reply::Peek { fits: self.admits(policy, claims), reading: () },
+            Command::Peek(claims) | Command::Usage { claims, .. } => {
+                Reply::Peek { fits: self.admits(policy, claims), reading: () }
+            }
             Command::Settle(settlement) => self.settle(policy, settlement, now),
             Command::Block { span, claims } => {
                 self.lock.block(*span, policy, claims, now);

@@ -83,7 +83,10 @@ impl Encoder {
             let anchor = match entries.first() {
                 None => batch.probe_key.clone(),
                 // A tier's key may change when its window turns, which would take the others to another server.
-                Some(job) if anchored && (job.request.policy().key_count() > 1 || job.request.limiter.scope.has_names) => {
+                Some(job)
+                    if anchored
+                        && (job.request.policy().key_count() > 1 || job.request.limiter.scope.has_names) =>
+                {
                     Some([prefix.as_bytes(), b":{", &job.request.client, b"}"].concat())
                 }
                 Some(_) => None,
@@ -128,7 +131,10 @@ impl Encoder {
             let request = &*run[0].request;
             if !decoder.runs.last().is_some_and(|(_, last)| last.is_like(request)) {
                 let outline = Request::new(0, request.limiter.clone(), 0, request.command.clone());
-                decoder.runs.push((place, Request { sender: request.sender, quotas: request.quotas.clone(), ..outline }));
+                decoder.runs.push((
+                    place,
+                    Request { sender: request.sender, quotas: request.quotas.clone(), ..outline },
+                ));
             }
             place += run.len();
             self.plan_run(request, run.len() as u64, plain, time);
@@ -193,7 +199,10 @@ impl Encoder {
             ]);
             if tier.period.is_some() {
                 let (max, thresholds) = (request.shown_max(place), request.thresholds(place));
-                let told_key = request.telling().position(|tier| tier == place).map(|nth| request.first_told_key() + nth + 1);
+                let told_key = request
+                    .telling()
+                    .position(|tier| tier == place)
+                    .map(|nth| request.first_told_key() + nth + 1);
                 self.put(bounds(request, place, time));
                 self.put([max, told_key.unwrap_or(0) as u64, thresholds.len() as u64]);
                 thresholds.iter().for_each(|&threshold| self.put([threshold, level(threshold, max)]));
@@ -264,7 +273,8 @@ impl Decoder {
                 let verdict = redirect(error, from).unwrap_or_else(|| {
                     response.server_fault = Some(Fault::of_error(from, error));
                     // A proxy's own error, such as a timeout, does not say whether the server ran the call.
-                    Cause::of_reply(&format!("{} ", error.code())).map_or(Verdict::Failed, |_| Verdict::Rejected)
+                    Cause::of_reply(&format!("{} ", error.code()))
+                        .map_or(Verdict::Failed, |_| Verdict::Rejected)
                 });
                 let jobs = self.repeats[entries].iter().map(|&count| usize::from(count)).sum();
                 response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
@@ -326,13 +336,10 @@ impl Decoder {
                     );
                     continue;
                 }
-                Command::Peek(_) | Command::Usage { .. } => Reply::Peek {
-                    fits: !is_refused,
-                    reading: reading(request, is_refused, now, number)?,
-                },
-                Command::Block { .. } => {
-                    Reply::Block { reading: reading(request, false, now, number)? }
+                Command::Peek(_) | Command::Usage { .. } => {
+                    Reply::Peek { fits: !is_refused, reading: reading(request, is_refused, now, number)? }
                 }
+                Command::Block { .. } => Reply::Block { reading: reading(request, false, now, number)? },
                 &Command::Share { units, .. } => Reply::Share {
                     units: granted.unwrap_or(units),
                     reading: reading(request, false, now, number)?,
@@ -436,7 +443,10 @@ fn unmerge(request: &Request, mut reading: Reading, place: usize, granted: usize
         let Usage::Period(counter) = &mut reading.usage[tier] else { continue };
         for (bit, &threshold) in request.thresholds(tier).iter().enumerate() {
             let level = level(threshold, request.shown_max(tier));
-            if !(admitted && counter.count >= level && (place == 0 || counter.count - claims[tier].cost < level)) {
+            if !(admitted
+                && counter.count >= level
+                && (place == 0 || counter.count - claims[tier].cost < level))
+            {
                 counter.told &= !(1 << bit);
             }
         }

@@ -122,10 +122,17 @@ impl Connection {
         redis::from_redis_value(reply).map_err(|_| Fault::strange_reply(&self.endpoint))
     }
 
+    pub async fn try_all(&mut self, commands: Vec<Cmd>) -> Result<Vec<Value>, Fault> {
+        if commands.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.send(commands);
+        poll_fn(|cx| self.poll_replies(cx)).await
+    }
+
     /// Any error among the replies is a fault.
     pub async fn query_all(&mut self, commands: Vec<Cmd>) -> Result<Vec<Value>, Fault> {
-        self.send(commands);
-        let replies = poll_fn(|cx| self.poll_replies(cx)).await?;
+        let replies = self.try_all(commands).await?;
         match replies.iter().find(|reply| matches!(reply, Value::ServerError(_))) {
             Some(Value::ServerError(error)) => Err(Fault::of_error(&self.endpoint, error)),
             _ => Ok(replies),

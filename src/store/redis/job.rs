@@ -114,7 +114,10 @@ impl Jobs {
     pub fn finish(&mut self, id: JobId, mut result: Result<Reply, Failure>, at: Micros) {
         if let Some(job) = self.pending.remove(id) {
             if job.request.quotas.is_some() {
-                result.iter_mut().filter_map(Reply::reading_mut).for_each(|reading| job.request.name_counters(reading));
+                result
+                    .iter_mut()
+                    .filter_map(Reply::reading_mut)
+                    .for_each(|reading| job.request.name_counters(reading));
             }
             self.finished.push_back(Outcome {
                 request: job.request,
@@ -157,7 +160,8 @@ impl Job {
     pub fn is_like(&self, other: &Self) -> bool {
         self.request.is_like(&other.request)
             && self.request.hold == other.request.hold
-            && (!matches!(self.request.command, Command::Reset(_)) || self.request.parts == other.request.parts)
+            && (!matches!(self.request.command, Command::Reset(_))
+                || self.request.parts == other.request.parts)
     }
 
     /// Whether one entry of a call can stand for both.

@@ -158,7 +158,8 @@ impl Store for Redis {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::command::{Command, OnRefusal, OnStoreError, Receipt, Settlement};
+    use crate::command::{Command, OnRefusal, OnStoreError, Purpose, Receipt, Settlement};
+    use crate::decision::Source;
     use crate::policy::{Claim, PerTier, Policy};
     use crate::testing::limiter;
 
@@ -206,8 +207,12 @@ mod tests {
     #[test]
     fn each_request_finishes_once_after_a_panic_in_the_dispatcher() {
         // It has no tiers, so weighing it panics.
-        let receipt = Receipt { charges: PerTier::new(), local: false, serial: 0 };
-        let malformed = Command::Settle(Box::new(Settlement { receipt, claims: PerTier::new() }));
+        let receipt = Receipt { charges: PerTier::new(), source: Source::Store, serial: 0 };
+        let malformed = Command::Settle(Box::new(Settlement {
+            receipt,
+            claims: PerTier::new(),
+            purpose: Purpose::Correction,
+        }));
         assert_eq!(finished(vec![check(), malformed, check()], None), [0, 1, 2]);
     }
 }

@@ -6,8 +6,11 @@ use super::discovery::{self, Map};
 use super::fault::{Cause, Fault};
 use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
+use crate::calendar::{Anchor, Calendar, Zone};
+use crate::clock::{self, Millis};
 use crate::key::{Owner, is_side_key};
 use redis::{Cmd, FromRedisValue, Value};
+use serde::Serialize;
 use std::time::Instant;
 use tokio::runtime::Runtime;
 
@@ -21,6 +24,38 @@ pub struct Scanner {
     /// Every primary, with its cursor while there is more to scan.
     servers: Vec<(Connection, Option<u64>)>,
     runtime: Runtime,
+}
+
+#[derive(Serialize)]
+pub struct Found {
+    #[serde(flatten)]
+    owner: Owner,
+    period: Option<PeriodCount>,
+}
+
+/// Only the app knows a client's anchor and zone, so no request could name this key. The scanner reads it itself.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PeriodCount {
+    server: usize,
+    key: String,
+    used: u64,
+    reset_ms: i64,
+}
+
+/// Until a period ends, by its key's TTL. `None` if it has ended. A user who may not read TTLs gets it as if in UTC.
+fn time_left(owner: &Owner, ttl: &Value) -> Option<i64> {
+    let period = owner.policy.tiers[0].period?;
+    let left = match *ttl {
+        Value::Int(ttl) => ttl - period.kept_for().0 as i64,
+        _ => {
+            let start = Anchor::parse(owner.start.as_ref()?).ok()?;
+            let time = Millis(start.instant(Zone::default())?.max(0) as u64);
+            Calendar::new(period, start, Zone::default()).at(time, |span| span.ends.0 as i64)
+                - clock::now().millis().0 as i64
+        }
+    };
+    (left > 0).then_some(left)
 }
 
 async fn in_time<T>(
@@ -75,31 +110,54 @@ impl Scanner {
         Ok(Self { settings, map, servers, connect_ms: lookup_ms + open_ms, runtime })
     }
 
-    /// The owners of some more keys, perhaps none, perhaps seen before. `None` when every server is done.
-    pub fn next_page(&mut self) -> Result<Option<Vec<Owner>>, Fault> {
+    /// Some more counters, perhaps none, perhaps seen before. `None` when every server is done.
+    pub fn next_page(&mut self) -> Result<Option<Vec<Found>>, Fault> {
         let Some(server) = self.unfinished() else { return Ok(None) };
-        Ok(Some(
-            self.scan(server)?.iter().filter_map(|key| Owner::of_key(key, &self.settings.prefix)).collect(),
-        ))
+        let (mut found, mut periods, mut reads) = (Vec::new(), Vec::new(), Vec::new());
+        for key in self.scan(server)? {
+            match Owner::of_key(&key, &self.settings.prefix) {
+                Some(owner) if owner.start.is_some() => {
+                    reads.extend(["GET", "PTTL"].map(|name| redis::cmd(name).arg(&key).take()));
+                    periods.push((owner, String::from_utf8_lossy(&key).into_owned()));
+                }
+                owner => found.extend(owner.map(|owner| Found { owner, period: None })),
+            }
+        }
+        let (settings, connection) = (&self.settings, &mut self.servers[server].0);
+        let replies = self.runtime.block_on(in_time(
+            settings,
+            &connection.endpoint.clone(),
+            connection.try_all(reads),
+        ))?;
+        for ((owner, key), [count, ttl]) in periods.into_iter().zip(replies.as_chunks().0) {
+            let used = redis::from_redis_value_ref(count).ok();
+            let period = used.zip(time_left(&owner, ttl)).map(|(used, reset_ms)| PeriodCount {
+                server,
+                key,
+                used,
+                reset_ms,
+            });
+            found.extend(period.map(|period| Found { owner, period: Some(period) }));
+        }
+        Ok(Some(found))
     }
 
     pub fn delete_all(&mut self) -> Result<(), Fault> {
-        while let Some(index) = self.unfinished() {
-            let (keys, prefix) = (self.scan(index)?, &self.settings.prefix);
-            let ours =
-                keys.iter().filter(|key| is_side_key(key, prefix) || Owner::of_key(key, prefix).is_some());
-            // One command for each key, since a cluster takes no command across slots.
-            let deletes: Vec<_> = ours.map(|key| redis::cmd("DEL").arg(key).take()).collect();
-            let server = &mut self.servers[index].0;
-            if !deletes.is_empty() {
-                self.runtime.block_on(in_time(
-                    &self.settings,
-                    &server.endpoint.clone(),
-                    server.query_all(deletes),
-                ))?;
-            }
+        while let Some(server) = self.unfinished() {
+            let (mut keys, prefix) = (self.scan(server)?, &self.settings.prefix);
+            keys.retain(|key| is_side_key(key, prefix) || Owner::of_key(key, prefix).is_some());
+            self.delete(server, &keys)?;
         }
         Ok(())
+    }
+
+    pub fn delete(&mut self, server: usize, keys: &[Vec<u8>]) -> Result<(), Fault> {
+        // One command for each key, since a cluster takes no command across slots.
+        let deletes = keys.iter().map(|key| redis::cmd("DEL").arg(key).take()).collect();
+        let server = &mut self.servers[server].0;
+        self.runtime
+            .block_on(in_time(&self.settings, &server.endpoint.clone(), server.query_all(deletes)))
+            .map(drop)
     }
 
     fn unfinished(&self) -> Option<usize> {
@@ -140,11 +198,20 @@ impl Scanner {
         Ok([furthest, self.connect_ms])
     }
 
-    /// Each primary's address, with its answer to INFO if it gives one.
-    pub fn info(&mut self) -> Vec<(String, Option<String>)> {
+    /// Each primary's address, with its answer to INFO and its `save` setting, as far as it gives them.
+    pub fn info(&mut self) -> Vec<(String, Option<String>, Option<String>)> {
         let info = |(server, _): &mut (Connection, _)| {
             let text = self.runtime.block_on(ask(&self.settings, server, redis::cmd("INFO")));
-            (server.endpoint.address.to_string(), text.ok())
+            let save = self.runtime.block_on(ask(
+                &self.settings,
+                server,
+                redis::cmd("CONFIG").arg("GET").arg("save").take(),
+            ));
+            (
+                server.endpoint.address.to_string(),
+                text.ok(),
+                save.ok().map(|(_, value): (String, String)| value),
+            )
         };
         self.servers.iter_mut().map(info).collect()
     }

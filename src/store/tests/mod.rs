@@ -3,6 +3,7 @@
 
 mod flow;
 mod lua;
+mod periods;
 mod processes;
 mod properties;
 mod timelines;
@@ -10,12 +11,13 @@ mod timelines;
 use super::memory::Memory;
 use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
-use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, lockout, sliding_log};
+use crate::algorithm::period::Quota;
+use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, Usage, lockout, sliding_log};
 use crate::clock::Millis;
 use crate::command::{
-    Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Receipt, Reply, Request, Settlement,
+    Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Purpose, Receipt, Reply, Request, Settlement,
 };
-use crate::decision::{Figures, Reading};
+use crate::decision::{Figures, Reading, Source};
 use crate::key::Scope;
 use crate::policy::{Claim, PerTier, Policy, Tier};
 use crate::testing::limiter;
@@ -54,6 +56,10 @@ fn figures(request: &Request, reading: &Reading, allowed: bool) -> Vec<Figures> 
     tiers
         .map(|(usage, terms)| Figures {
             refill: reading.refill(usage, terms),
+            ends: match usage {
+                Usage::Period(counter) => counter.ends,
+                _ => reading.figures(usage, terms, allowed).ends,
+            },
             ..reading.figures(usage, terms, allowed)
         })
         .collect()
@@ -71,6 +77,9 @@ struct Pair<'a> {
     hold: u64,
     /// For each key, the lock's last: the latest time that any reply has needed it until.
     needed_until: Vec<Millis>,
+    quotas: Option<Arc<Vec<Option<Quota>>>>,
+    /// How many thresholds have been told.
+    told: u32,
 }
 
 impl<'a> Pair<'a> {
@@ -87,6 +96,8 @@ impl<'a> Pair<'a> {
             user: None,
             hold: 0,
             needed_until,
+            quotas: None,
+            told: 0,
         }
     }
 
@@ -95,6 +106,7 @@ impl<'a> Pair<'a> {
         let request = Request {
             client: b"unknown"[..].into(),
             hold: self.hold,
+            quotas: self.quotas.clone(),
             parts: parts_of(&self.limiter.scope, self.user),
             ..Request::new(0, self.limiter.clone(), 1, command)
         };
@@ -102,7 +114,17 @@ impl<'a> Pair<'a> {
         for _ in 0..times {
             self.memory.run(&request, now, &mut |reply| in_rust.push(reply.map(|&lent| lent.clone())));
         }
-        let in_lua = self.lua.run(&request, times, now);
+        let mut in_lua = self.lua.run(&request, times, now);
+        for (rust, lua) in in_rust.iter_mut().zip(&mut in_lua) {
+            let Some((rust, lua)) = rust.reading_mut().zip(lua.reading_mut()) else { continue };
+            request.name_counters(lua);
+            for tier in request.periods() {
+                assert_eq!(rust.usage[tier], lua.usage[tier], "Rust and Lua differ on {:?}", request.command);
+                if let Usage::Period(counter) = rust.usage[tier] {
+                    self.told += counter.told.count_ones();
+                }
+            }
+        }
         let [in_rust, in_lua] = [in_rust, in_lua]
             .map(|all| all.iter().map(|reply| self.see(&request, reply)).collect::<Vec<_>>());
         assert_eq!(in_rust, in_lua, "Rust and Lua differ on {:?} at {}", request.command, self.now - EPOCH);
@@ -115,7 +137,7 @@ impl<'a> Pair<'a> {
                 (*allowed, reading)
             }
             Reply::Block { reading } => (false, reading),
-            Reply::Settle { returned, charged } => return Err(*returned || *charged),
+            Reply::Settle { returned, charged, .. } => return Err(*returned || *charged),
             Reply::Reset | Reply::Held { .. } => return Err(true),
             Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with no lease"),
         };
@@ -166,15 +188,17 @@ impl<'a> Pair<'a> {
         let charge = |(tier, &units): (&Figures, &u64)| Charge { units, ends: tier.ends };
         let receipt = Receipt {
             charges: seen.tiers.iter().zip(&seen.costs).map(charge).collect(),
-            local: false,
+            source: Source::Store,
             serial: 0,
         };
         let claims = self.claims(costs);
-        self.run(Command::Settle(Box::new(Settlement { receipt, claims })), 1).remove(0).unwrap_err()
+        self.run(Command::Settle(Box::new(Settlement { receipt, claims, purpose: Purpose::Correction })), 1)
+            .remove(0)
+            .unwrap_err()
     }
 
     fn reset(&mut self) {
-        self.run(Command::Reset, 1);
+        self.run(Command::Reset(None), 1);
     }
 
     /// Every key expires, and none outlives what it counts by more than its algorithm's slack.
@@ -204,8 +228,9 @@ impl<'a> Pair<'a> {
 fn the_scripts_have_the_numbers_that_rust_has() {
     let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| algorithm as u8);
     assert!(GENERAL.source.contains(&format!(
-        "CONCURRENT = {fixed}, {sliding}, {log}, {bucket}, {}\n",
-        Algorithm::Concurrent as u8
+        "PERIOD = {fixed}, {sliding}, {log}, {bucket}, {}, {}\n",
+        Algorithm::Concurrent as u8,
+        Algorithm::Period as u8
     )));
     assert!(GENERAL.source.contains(&format!("DEEPEST_DEBT = {DEEPEST_DEBT}\n")));
     assert!(GENERAL.source.contains(&format!("LONGEST_LOG = {}\n", sliding_log::LONGEST_LOG)));

@@ -38,7 +38,7 @@ fn tier(algorithms: &'static [Algorithm]) -> impl Strategy<Value = (Tier, u64)> 
         |(algorithm, window, max, burst)| {
             let burst = burst.filter(|_| algorithm == Algorithm::TokenBucket);
             (
-                Tier { window: Millis(window), algorithm, burst, unit: None, per: None },
+                Tier { burst, ..Tier::new(Millis(window), algorithm) },
                 if algorithm == Algorithm::SlidingLog { max % 1500 + 1 } else { max },
             )
         },

@@ -1,5 +1,5 @@
 // Runs a user's function that must harm neither the request nor the process.
-import { reasonOf, warnOnce } from "../errors.js";
+import { reasonOf, warnOnce } from "./errors.js";
 
 /** If it fails, the result is `fallback`. */
 export async function guarded<T>(name: string, fallback: T, hook: () => T | PromiseLike<T>): Promise<T> {

@@ -1,0 +1,99 @@
+// A limiter's periods: where they start for one client, what `usage` gives, and who hears of a threshold.
+import { RateLimitError, shown } from "./errors.js";
+import { guarded } from "./hooks.js";
+import { allOf, andThen, type Maybe } from "./maybe.js";
+import { native } from "./native.js";
+import { isDerived, valueOf } from "./options/amounts.js";
+import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "./options/period.js";
+import { argument } from "./options/read.js";
+import type { Policy } from "./policy.js";
+import type { Measure, Moment, PeriodTerms, Quota, Request, Told } from "./request.js";
+import type { ThresholdEvent, TierUsage } from "./types.js";
+
+export type OnThreshold = (subject: unknown, event: ThresholdEvent) => unknown;
+
+export class Quotas {
+  /** Set when no function has a say, and none is told. */
+  readonly fixed: Quota | undefined;
+  /** For a command that touches no period. */
+  readonly blank: Quota;
+  readonly #constant: Quota["periods"] | undefined;
+
+  /** `periods` has a place for each tier. */
+  constructor(
+    private readonly periods: readonly (PeriodSettings | undefined)[],
+    private readonly onThreshold: OnThreshold | undefined,
+  ) {
+    const varies = periods.some((each) => each && [each.anchor, each.zone, each.overage].some(isDerived));
+    this.#constant = varies ? undefined : (periods as Quota["periods"]);
+    this.fixed = this.#constant && !onThreshold ? { periods: this.#constant, subject: undefined } : undefined;
+    this.blank = { periods: periods.map((each) => each && DEFAULT_PERIOD), subject: undefined };
+  }
+
+  /** `subject` is the request or the key. It throws or rejects if a function does, or returns a bad value. */
+  of(subject: unknown, ip?: string): Maybe<Quota> {
+    if (this.#constant) return this.fixed ?? { periods: this.#constant, subject };
+    const terms = (settings: PeriodSettings | undefined): Maybe<PeriodTerms | undefined> =>
+      settings &&
+      andThen(
+        allOf([settings.anchor, settings.zone, settings.overage], (each) =>
+          valueOf<unknown, unknown>(each, subject, ip),
+        ),
+        ([anchor, zone, overage]) => ({ anchor, zone, overage }) as PeriodTerms,
+      );
+    return andThen(allOf(this.periods, terms), (periods) => ({ periods, subject }));
+  }
+
+  tell(policy: Policy, { quota, parts }: Request, { tier, threshold, used, limit, ends }: Told): void {
+    const { name, per } = policy.tiers[tier] ?? {};
+    const event: ThresholdEvent = {
+      tier: String(name),
+      threshold: this.periods[tier]?.thresholds[threshold] as number,
+      used,
+      limit,
+      resetsAt: new Date(ends),
+      ...(per && { by: { [per]: String(parts?.[tier]) } }),
+    };
+    void guarded("onThreshold", undefined, () => this.onThreshold?.(quota?.subject, event));
+  }
+}
+
+export function readAt(at: unknown, quotas: Quotas | undefined): Moment | undefined {
+  return argument("at", at).or(undefined, (given) =>
+    quotas ? readMoment(given) : given.refuse("only a period has a past", "Leave it out"),
+  );
+}
+
+/** In epoch milliseconds. A time with no offset is in the zone of the first period. */
+export function instantOf({ time, isLocal }: Moment, quota: Quota | undefined): number {
+  return Math.max(isLocal ? native.localToInstant(time, quota?.periods.find(Boolean)?.zone ?? UTC) : time, 0);
+}
+
+export function usageOf(
+  { policy, tierLabels }: { policy: Policy; tierLabels: string[] },
+  measures: Measure[] | false,
+): TierUsage[] {
+  if (measures === false)
+    throw new RateLimitError(
+      "ERR_RATE_LIMIT_UNAVAILABLE",
+      "Usage cannot be read while Redis is down or overloaded.",
+    );
+  return measures.map(({ used, limit, starts, ends, now }, place) => {
+    const name = policy.tiers[place]?.name ?? String(tierLabels[place]);
+    if (used < 0) throw outOfReach(name, starts > now, measures.length > 1);
+    const times = { resetsAt: new Date(ends), ...(!Number.isNaN(starts) && { startsAt: new Date(starts) }) };
+    return { name, used, limit, remaining: Math.max(limit - used, 0), ...times };
+  });
+}
+
+function outOfReach(tier: string, isFuture: boolean, hasOthers: boolean): RateLimitError {
+  const cause = isFuture ? "that has not begun" : "that is no longer kept";
+  const remedy = hasOthers
+    ? " To read another tier, make a limiter of the same name with that tier alone."
+    : "";
+  const error = new RateLimitError(
+    "ERR_RATE_LIMIT_INVALID_ARGUMENT",
+    `at is in a period of ${shown(tier)} ${cause}. Only the present period and the one before can be read.${remedy}`,
+  );
+  return Object.assign(error, { option: "at" });
+}
