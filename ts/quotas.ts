@@ -3,7 +3,7 @@ import { RateLimitError, shown } from "./errors.js";
 import { guarded } from "./hooks.js";
 import { allOf, andThen, type Maybe } from "./maybe.js";
 import { native } from "./native.js";
-import { isDerived, valueOf } from "./options/amounts.js";
+import { isDerived, amountFor } from "./options/amounts.js";
 import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "./options/period.js";
 import { argument } from "./options/read.js";
 import type { Policy } from "./policy.js";
@@ -37,7 +37,7 @@ export class Quotas {
       settings &&
       andThen(
         allOf([settings.anchor, settings.zone, settings.overage], (each) =>
-          valueOf<unknown, unknown>(each, subject, ip),
+          amountFor<unknown, unknown>(each, subject, ip),
         ),
         ([anchor, zone, overage]) => ({ anchor, zone, overage }) as PeriodTerms,
       );

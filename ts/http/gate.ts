@@ -4,7 +4,7 @@ import { kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { guarded } from "../hooks.js";
 import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
-import { isDerived, keyText, valueOf } from "../options/amounts.js";
+import { isDerived, keyText, amountFor } from "../options/amounts.js";
 import { argument, fields } from "../options/read.js";
 import { type RequestSettings, readRequestOptions } from "../options/request.js";
 import { readAt } from "../quotas.js";
@@ -152,7 +152,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const ip = exactAddress(address);
     const view = this.#host.view?.(req, ip) ?? req;
     if (skip && (await guarded<unknown>("skip", false, () => skip(view, ip)))) return undefined;
-    return this.#keyed(req, address, await this.#amounts(view, ip, await valueOf(cost, view, ip)));
+    return this.#keyed(req, address, await this.#amounts(view, ip, await amountFor(cost, view, ip)));
   }
 
   async #amounts(view: Req, ip: string, cost: PerTier): Promise<Amounts> {
@@ -163,8 +163,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       parts: by && ([] as (string | undefined)[]),
       quota: undefined as Ask["quota"],
     };
-    for (const amount of max) amounts.max.push(await valueOf(amount, view, ip));
-    for (const part of by ?? []) amounts.parts?.push(await valueOf(part, view, ip));
+    for (const amount of max) amounts.max.push(await amountFor(amount, view, ip));
+    for (const part of by ?? []) amounts.parts?.push(await amountFor(part, view, ip));
     if (limit.quotas) amounts.quota = await limit.quotas.of(view, ip);
     return amounts;
   }

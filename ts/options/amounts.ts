@@ -24,7 +24,7 @@ export function amount<Req, T = number>(given: Given, read: (given: Given) => T)
   return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
 }
 
-export function valueOf<Req, T>(amount: Amount<Req, T>, req: Req, ip: string | undefined): Maybe<T> {
+export function amountFor<Req, T>(amount: Amount<Req, T>, req: Req, ip: string | undefined): Maybe<T> {
   if (!isDerived(amount)) return amount;
   const result = amount.from(req, ip as string);
   return isThenable(result) ? Promise.resolve(result).then(amount.read) : amount.read(result);
