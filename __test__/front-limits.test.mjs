@@ -119,6 +119,33 @@ test("past the limit on connections a client gets 503, the others are served, an
   ]);
 });
 
+test("streams that use up the open files give the next client a 503, and not silence", async (t) => {
+  stderrOf(t);
+  const { port } = await pair(t, (req, res) => (req.url === "/" ? res.end() : res.write("first")), {
+    sockets: 6,
+  });
+  const streams = await inTurn(3, async () => {
+    const stream = raw(port, GET.replace("/", "/events"));
+    await stream.sees("first");
+    return stream;
+  });
+  assert.equal(await statusesOf(raw(port, GET)), "503");
+  streams[0].socket.destroy();
+  await until(async () => (await send(port)).status === 200);
+});
+
+test("a connection on which Cooper may have left an upload unread serves nobody else", async (t) => {
+  const { cooper, port } = await pair(t, (_, res) => res.writeHead(404, { "content-length": 0 }).end());
+  const early = raw(port, `${POST}12345`);
+  await early.sees(" 404 ");
+  early.socket.write("67890");
+  await until(() => cooper.sockets[0].destroyed);
+  assert.equal((await send(port, { method: "POST", body: Buffer.alloc(20_000) })).status, 404);
+  await inTurn(3, () => send(port, { method: "POST", body: "small" }));
+  await send(port);
+  assert(cooper.sockets[1].bytesRead < 20_400, "the large upload's connection was used again");
+});
+
 test("when it is nearly full, silent connections make room and a stream stays", async (t) => {
   stderrOf(t);
   const events = [];

@@ -23,6 +23,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
     Mul,
     Div,
     Rem,
+    Hash,
 )]
 pub struct Millis(pub u64);
 

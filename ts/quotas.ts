@@ -3,7 +3,7 @@ import { RateLimitError, shown } from "./errors.js";
 import { guarded } from "./hooks.js";
 import { allOf, andThen, type Maybe } from "./maybe.js";
 import { native } from "./native.js";
-import { isDerived, amountFor } from "./options/amounts.js";
+import { amountFor, isDerived } from "./options/amounts.js";
 import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "./options/period.js";
 import { argument } from "./options/read.js";
 import type { Policy } from "./policy.js";

@@ -74,6 +74,11 @@ impl Client {
         client
     }
 
+    /// Whether the request that is being answered has a body that is not all passed on.
+    pub fn is_uploading(&self) -> bool {
+        self.busy.get() > 1
+    }
+
     pub fn set_waiting(&self, wait: Wait, is_waiting: bool) {
         let since = &self.since[wait as usize];
         since.set(is_waiting.then(|| since.get().unwrap_or_else(Instant::now)));

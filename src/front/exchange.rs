@@ -12,6 +12,9 @@ use hyper::{Request, Response, StatusCode, Version};
 use std::io;
 use std::rc::Rc;
 
+/// A server takes in a body of up to this many bytes whether or not it wants it.
+const READ_WITH_HEAD: u64 = 4096;
+
 enum Outcome {
     Relayed(Response<Incoming>, Lent),
     /// Cooper has agreed to a WebSocket.
@@ -68,7 +71,11 @@ async fn forward(
     if is_websocket {
         headers::set_websocket(request.headers_mut());
     }
-    let (mut response, link) = upstream.send(request).await?;
+    let is_small = request.body().size_hint().upper().is_some_and(|size| size <= READ_WITH_HEAD);
+    let (mut response, mut link) = upstream.send(request).await?;
+    if client.is_uploading() || !is_small && response.status().as_u16() >= 400 {
+        link.retire();
+    }
     *response.version_mut() = Version::HTTP_11;
     headers::prepare_response(response.headers_mut());
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {

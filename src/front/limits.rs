@@ -6,6 +6,9 @@ use std::time::Duration;
 /// hyper's default, and so what Cooper takes. hyper also takes at most 100 fields, and a target of 64 KiB.
 pub const LARGEST_HEAD: usize = 408 * 1024;
 
+/// For the runtime's own files, and for the clients who are being told that the front is full.
+const SPARE_FILES: u64 = 128;
+
 /// Only tests change these.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -20,11 +23,20 @@ pub struct Limits {
     /// In place of all three when the front is nearly full, so that silent connections keep nobody out.
     crowded_ms: u64,
     pub connections: usize,
+    /// To clients and to Cooper together. A stream takes one of each.
+    pub sockets: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { head_ms: 60_000, body_ms: 120_000, idle_ms: 620_000, crowded_ms: 10_000, connections: 50_000 }
+        Self {
+            head_ms: 60_000,
+            body_ms: 120_000,
+            idle_ms: 620_000,
+            crowded_ms: 10_000,
+            connections: 50_000,
+            sockets: usize::MAX,
+        }
     }
 }
 
@@ -45,7 +57,9 @@ impl Limits {
     /// A quarter of the files that the process may open is left for the connections to Cooper.
     pub fn within_open_files(self) -> Self {
         let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
-        Self { connections: (files / 4 * 3).min(self.connections as u64) as usize, ..self }
+        let connections = (files / 4 * 3).min(self.connections as u64) as usize;
+        let sockets = files.saturating_sub(SPARE_FILES).max(files / 4).min(self.sockets as u64) as usize;
+        Self { connections, sockets, ..self }
     }
 
     /// How long a client gets, while the front has that many.

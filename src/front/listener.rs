@@ -57,16 +57,20 @@ pub struct Seat {
 impl Seat {
     fn take(shared: &Arc<Shared>) -> Option<Self> {
         let (clients, connections) = (shared.client_count(), shared.limits.connections);
-        if clients >= connections {
-            shared.reporter.report(Event::Full { connections });
+        // A client needs a socket to Cooper too.
+        let is_refused = clients >= connections || shared.sockets_left() < 2;
+        if is_refused {
+            shared.reporter.report(Event::Full { connections: clients.min(connections) });
         }
-        if clients >= connections + MOST_REFUSED {
+        if clients >= connections + MOST_REFUSED
+            || clients + shared.links.load(Relaxed) >= shared.limits.sockets.saturating_add(MOST_REFUSED)
+        {
             return None;
         }
         let counts = shared.clients.iter().enumerate();
         let (worker, count) = counts.min_by_key(|(_, count)| count.load(Relaxed) / CLIENTS_IN_A_ROW)?;
         count.fetch_add(1, Relaxed);
-        Some(Self { shared: shared.clone(), worker, is_refused: clients >= connections })
+        Some(Self { shared: shared.clone(), worker, is_refused })
     }
 }
 

@@ -64,12 +64,18 @@ struct Shared {
     limits: Limits,
     /// How many clients each worker has.
     clients: Box<[AtomicUsize]>,
+    /// How many connections to Cooper are open.
+    links: AtomicUsize,
     reporter: Reporter,
 }
 
 impl Shared {
     fn client_count(&self) -> usize {
         self.clients.iter().map(|count| count.load(Relaxed)).sum()
+    }
+
+    fn sockets_left(&self) -> usize {
+        self.limits.sockets.saturating_sub(self.client_count() + self.links.load(Relaxed))
     }
 }
 
@@ -91,6 +97,7 @@ impl Front {
             tls: tls.map_err(|invalid| io::Error::other(invalid.0))?,
             limits: limits.within_open_files(),
             clients: (0..count).map(|_| AtomicUsize::new(0)).collect(),
+            links: AtomicUsize::new(0),
             reporter: Reporter::new(report),
         });
         let socket = listener::bind(host.as_deref(), port)?;

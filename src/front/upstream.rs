@@ -16,6 +16,7 @@ use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -53,18 +54,27 @@ struct Link {
 }
 
 /// A connection that is carrying a response.
-pub struct Lent(Link, Rc<Upstream>);
+pub struct Lent {
+    link: Link,
+    /// `None` if it must not be used again.
+    owner: Option<Rc<Upstream>>,
+}
 
 impl Lent {
+    /// For when Cooper may have left some of the request unread. It then closes the connection, under whoever uses it next.
+    pub fn retire(&mut self) {
+        self.owner = None;
+    }
+
     /// After its response has ended. If its request has not, that goes on for as long as the client stays.
     pub fn give_back(self, client: &Client) {
-        let Self(mut link, upstream) = self;
+        let Self { mut link, owner } = self;
         if link.sender.is_ready() {
-            upstream.keep(link);
+            owner.inspect(|owner| owner.keep(link));
         } else {
             let task = spawn_local(async move {
                 if link.sender.ready().await.is_ok() {
-                    upstream.keep(link);
+                    owner.inspect(|owner| owner.keep(link));
                 }
             });
             client.upload.set(Some(AbortOnDropHandle::new(task)));
@@ -98,9 +108,14 @@ impl Upstream {
 
     async fn connect(&self) -> io::Result<Link> {
         let Shared { target, tls, .. } = &*self.shared;
+        if self.shared.sockets_left() == 0 {
+            return Err(io::Error::other("the front has no open file to spare"));
+        }
+        let counted = Counted::new(&self.shared);
         let connecting = net::connect(&target.hostname, target.port, tls.as_ref(), STAGGER);
         let socket = tokio::time::timeout(CONNECT_WITHIN, connecting).await??;
-        let (sender, http) = handshake(TokioIo::new(ReadsOn(socket))).await.map_err(io::Error::other)?;
+        let (sender, http) =
+            handshake(TokioIo::new(ReadsOn(socket, counted))).await.map_err(io::Error::other)?;
         let task = spawn_local(async move { _ = http.with_upgrades().await });
         Ok(Link { sender, _task: AbortOnDropHandle::new(task) })
     }
@@ -113,14 +128,14 @@ impl Upstream {
             // Cooper may close the connection just as it is reused, and may have run the request even so.
             let copy = copy_if_harmless(&request);
             let mut failed = match link.sender.try_send_request(request).await {
-                Ok(response) => return Ok((response, Lent(link, self.clone()))),
+                Ok(response) => return Ok((response, Lent { link, owner: Some(self.clone()) })),
                 Err(failed) => failed,
             };
             let again = failed.take_message().or(copy.filter(|_| !failed.error().is_parse()));
             request = again.ok_or_else(|| failed.into_error())?;
         }
         let mut link = Box::pin(self.connect()).await.map_err(Failure::Cooper)?;
-        Ok((link.sender.send_request(request).await?, Lent(link, self.clone())))
+        Ok((link.sender.send_request(request).await?, Lent { link, owner: Some(self.clone()) }))
     }
 }
 
@@ -140,7 +155,23 @@ fn copy_if_harmless(request: &Request<Upload>) -> Option<Request<Upload>> {
 
 /// A socket that discards what it cannot write, so that it is read to its end. Cooper may answer an upload and close
 /// without reading it, and hyper would give up that answer at the failed write.
-struct ReadsOn(Box<dyn Socket>);
+struct ReadsOn(Box<dyn Socket>, #[expect(dead_code, reason = "it is held for its drop")] Counted);
+
+/// One socket in the count of those to Cooper.
+struct Counted(Arc<Shared>);
+
+impl Counted {
+    fn new(shared: &Arc<Shared>) -> Self {
+        shared.links.fetch_add(1, Relaxed);
+        Self(shared.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.links.fetch_sub(1, Relaxed);
+    }
+}
 
 impl AsyncRead for ReadsOn {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {

@@ -32,7 +32,8 @@ const cooper: Host<CooperRequest> = {
   },
   noAddress:
     "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted one share " +
-    "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key.",
+    "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key. " +
+    "For a WebSocket route only a key helps.",
   view: (req, ip) => ({ ...req, ip }),
 };
 

@@ -96,7 +96,12 @@ async function run(args: string[]): Promise<Report> {
 function failure(error: unknown): Report {
   // The argument parser quotes what it refuses, which may be a flag and a URL in one argument.
   const message =
-    error instanceof TypeError ? error.message.replace(/(\w+:\/\/|\S*:\S*@).*/s, "(a URL)") : reasonOf(error);
+    error instanceof TypeError
+      ? error.message
+          .replace(/(\w+:\/\/|\S*:\S*@).*/s, "(a URL)")
+          .replaceAll("\n", " ")
+          .replace(/ To specify a positional.*/, "")
+      : reasonOf(error);
   const exit = error instanceof Unreachable ? Exit.redis : Exit.usage;
   // A bad option has been written to stderr already.
   if (!(error instanceof RateLimitError && error.code.endsWith("_OPTION"))) {

@@ -4,7 +4,7 @@ import { kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { guarded } from "../hooks.js";
 import { isThenable, type Maybe } from "../maybe.js";
 import { native } from "../native.js";
-import { isDerived, keyText, amountFor } from "../options/amounts.js";
+import { amountFor, isDerived, keyText } from "../options/amounts.js";
 import { argument, fields } from "../options/read.js";
 import { type RequestSettings, readRequestOptions } from "../options/request.js";
 import { readAt } from "../quotas.js";

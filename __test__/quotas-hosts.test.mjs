@@ -1,0 +1,163 @@
+// Quotas in each middleware, and the example of docs/quotas.md as it is printed.
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { after, test } from "node:test";
+import { memoryStore } from "cooper-rate-limit";
+import { rateLimit as forNest } from "cooper-rate-limit/nest";
+import { rateLimit as forNode } from "cooper-rate-limit/node";
+import { frameworks, startSite } from "./support/frameworks.mjs";
+import { inTurn, stderrOf } from "./support/kit.mjs";
+import { root, script } from "./support/programs.mjs";
+import { startRedis } from "./support/servers.mjs";
+import { app, startWorker } from "./support/worker.mjs";
+
+const redis = await startRedis();
+after(redis.stop);
+
+for (const [host, framework] of Object.entries(frameworks)) {
+  test(`${host}: the headers point at the period's end, and usage reads a request's client`, async (t) => {
+    const [made, told] = [[], []];
+    const spying = {
+      ...framework,
+      rateLimit: (options) => made[made.push(framework.rateLimit(options)) - 1],
+    };
+    const site = await startSite(t, spying, memoryStore({ clock: () => Date.UTC(2027, 1, 27, 23) }), {
+      name: "api",
+      key: (req) => framework.header(req, "x-key"),
+      cost: (req) => framework.header(req, "x-cost") ?? 1,
+      limits: [
+        { name: "burst", window: "1h", max: 50 },
+        {
+          name: "quota",
+          period: "month",
+          anchor: async (req) => framework.header(req, "x-since"),
+          max: 2,
+          overage: 1,
+          thresholds: [1],
+        },
+      ],
+      onThreshold: (req) => told.push(made[0].usage(req)),
+    });
+    const get = (headers) => site.get("/200", { "x-key": "a", "x-since": "2027-01-31", ...headers });
+    const [never, first, , over, refused] = await inTurn(5, (n) => get(n === 0 ? { "x-cost": 9 } : {}));
+    assert.equal(first.headers["ratelimit-policy"], '"api-burst";q=50;w=3600, "api-quota";q=2');
+    assert.equal(first.headers.ratelimit, '"api-burst";r=49;t=3600, "api-quota";r=1;t=3600');
+    assert.deepEqual(
+      [never, over, refused].map(({ status, headers }) => [status, headers["retry-after"]]),
+      [
+        [429, "3600"],
+        [200, undefined],
+        [429, "3600"],
+      ],
+    );
+    assert.deepEqual(
+      (await Promise.all(told)).flat().map(({ name, used }) => [name, used]),
+      [
+        ["burst", 2],
+        ["quota", 2],
+      ],
+    );
+    assert.deepEqual((await get({ "x-since": "31/01/2027" })).status, 500);
+  });
+}
+
+test("Nest's guard has usage, which heeds no skip and asks for no cost", async () => {
+  const guard = forNest({
+    name: "a",
+    period: "day",
+    max: 5,
+    key: () => "a",
+    skip: () => true,
+    cost: assert.fail,
+    store: memoryStore(),
+  });
+  assert.deepEqual(
+    (await guard.usage({ headers: {}, socket: {} })).map(({ name, remaining }) => [name, remaining]),
+    [["day", 5]],
+  );
+});
+
+test("a middleware with a period or a named tier needs a name", (t) => {
+  stderrOf(t);
+  for (const options of [{ period: "day", max: 1 }, { limits: [{ name: "burst", window: "1s", max: 1 }] }])
+    assert.throws(() => forNode({ ...options, store: memoryStore() }), {
+      option: "name",
+      message: /keeps its counter/,
+    });
+});
+
+test("under Cooper the anchor comes from a credential, and usage needs a name", async (t) => {
+  const api = `
+    const since = { k1: new Date(Date.now() - 86_400_000) }, store = redisStore({ timeout: "10s" });
+    const plan = rateLimit({ name: "plan", period: "year", max: 2, key: (req) => req.headers["x-api-key"], anchor: async (req) => since[req.headers["x-api-key"]], store });
+    export const work = route("/work", [plan]);
+    export const usage = route("/usage", [], (_, req) => plan.usage(req));
+    export const unnamed = route("/unnamed", [], (_, req) => rateLimit({ window: "1m", max: 1, store }).usage(req));`;
+  const worker = startWorker(t, app({ api }), { url: redis.url });
+  const request = { headers: { "x-api-key": "k1" } };
+  assert.deepEqual(await worker.statuses("api.work", [request, request, request]), [200, 200, 429]);
+  assert.equal((await worker.call("api.usage", request)).result[0].used, 2);
+  assert.match((await worker.call("api.unnamed", request)).error.message, /needs a limiter with a name/);
+});
+
+test("the example: an upgrade halfway, the mails, a usage page, the invoice, and getting the counts back", async () => {
+  const [, page] = readFileSync(join(root, "docs/quotas.md"), "utf8").split(
+    "## Plans with a burst and a month",
+  );
+  const example = [...page.matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code).join("\n");
+  // The example's limiters count in memory here, on a clock that the test moves.
+  const source = `
+    import express from "express";
+    import { createRequire } from "node:module";
+    let now = Date.UTC(2027, 1, 1);
+    const [store, mails] = [memoryStore({ clock: () => now }), []];
+    createRequire(import.meta.url)("${join(root, "dist/store.js")}").defaultStore = () => createRequire(import.meta.url)("${join(root, "dist/store.js")}").handleOf(store);
+    const tenant = { id: "acme", plan: "free", billedFrom: "2027-01-31" };
+    globalThis.app = express().use((req, _, next) => ((req.tenant = tenant), next()));
+    Object.assign(globalThis, { mail: (_, event) => mails.push(Object.values(event).join(" ")), findTenant: async () => tenant });
+    const { lastMonthsOverage, chargeExport, recover, moveOver } = await import("./example.mjs");
+    const server = app.get("/v1", (_, res) => res.end()).listen(0, "127.0.0.1");
+    await new Promise((resolve) => server.on("listening", resolve));
+    const get = (path) => ((now += 1000), fetch("http://127.0.0.1:" + server.address().port + path));
+    const call = async (done) => (await chargeExport(tenant, done), (await get("/v1")).status);
+    const used = async () => (await (await get("/usage")).json())[1].used;
+
+    const statuses = [await call(799), await call(199), await call(0)];
+    tenant.plan = "pro";
+    statuses.push(await call(0), await call(6998), await call(2249));
+    const page = (await (await get("/usage")).json())[1];
+    now = Date.UTC(2027, 1, 28, 1);
+    const overage = await lastMonthsOverage(tenant);
+    await call(41);
+    await store.clear();
+    const recovered = [await used(), await recover(tenant, 42), await used()];
+    await createLimiter({ name: "legacy", window: "30d", max: 100, store }).consume("acme", { cost: 60 });
+    console.log(JSON.stringify({ statuses, mails, page, overage, recovered, moved: [await moveOver(tenant), await used()] }));
+    process.exit();`;
+  const { result, stderr } = await script(source, {
+    files: { "example.mjs": example },
+    packages: ["express"],
+  });
+  assert.deepEqual(
+    [result, stderr],
+    [
+      {
+        statuses: [200, 200, 429, 200, 200, 200],
+        mails: ["0.8 800 1000", "1 1000 1000", "0.8 8000 10000", "1 10250 10000"],
+        page: {
+          name: "quota",
+          used: 10_250,
+          limit: 10_000,
+          remaining: 0,
+          startsAt: "2027-01-31T00:00:00.000Z",
+          resetsAt: "2027-02-28T00:00:00.000Z",
+        },
+        overage: 250,
+        recovered: [0, true, 42],
+        moved: [true, 60],
+      },
+      "",
+    ],
+  );
+});
