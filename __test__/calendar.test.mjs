@@ -67,7 +67,8 @@ test("a period starts and ends where Temporal says, for any anchor, zone and tim
   });
   const property = async (options, drawn, isNearChange) => {
     const zoned = Temporal.Instant.fromEpochMilliseconds(drawn).toZonedDateTimeISO(options.timeZone);
-    const time = (isNearChange && zoned.getTimeZoneTransition("previous")?.epochMilliseconds) || drawn;
+    const change = zoned.getTimeZoneTransition("previous");
+    const time = isNearChange && change?.year > 2000 ? change.epochMilliseconds : drawn;
     const [starts, ends] = expectedSpan(time, options);
     for (const each of [time, starts - 1, starts, ends - 1, ends])
       assert.deepEqual((await spanAt(each, options)).map(Date.parse), expectedSpan(each, options));

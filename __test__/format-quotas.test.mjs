@@ -84,10 +84,10 @@ test("show gives each tier a row, and reset clears a period only by name", async
       .map((line) => line.split(/ {2,}/).slice(2, 5).join(" "));
     assert.deepEqual(rows, [
       "TIER CLIENT USED",
-      "200d =acme 7",
-      "300d =acme 7",
       "burst =acme 7",
       "quota =acme 7",
+      "200d =acme 7",
+      "300d =acme 7",
     ]);
     const [{ tiers, ...rest }] = JSON.parse(await run("top", "--tier", "quota", "--json")).counters;
     assert.deepEqual(rest, { limiter: "api", policy: "quota=month", client: "=acme", lockedMs: 0 });

@@ -5,7 +5,7 @@ import { setImmediate as nextTurn } from "node:timers/promises";
 import { memoryStore, redisStore } from "cooper-rate-limit";
 import fc from "fast-check";
 import { freshName, sleep } from "./support/kit.mjs";
-import { cases, LONG, SHORT } from "./support/model-draws.mjs";
+import { cases, LONG, SHORT, START } from "./support/model-draws.mjs";
 import { trial } from "./support/model-trial.mjs";
 import { startRedis } from "./support/servers.mjs";
 
@@ -31,10 +31,9 @@ function holdsFor(kind, runs, compare) {
 }
 
 async function inMemory(drawn) {
-  const start = Date.UTC(2030, 0, 1) + 37;
-  let now = start;
+  let now = START;
   mock.timers.enable({ apis: ["setTimeout"] });
-  performance.now = () => now - start;
+  performance.now = () => now - START;
   const store = memoryStore({ clock: () => now });
   const world = {
     store,

@@ -29,7 +29,8 @@ async function setUp(t, options) {
   await joined(limiter);
   async function cut() {
     proxy.hooks.request = (_, link) => link.drop() && false;
-    await until(async () => (await limiter.peek("probe")) && store.stats().connection === "down");
+    // After one lost connection the store tries another, and after that it sends no more checks.
+    await inTurn(3, () => limiter.peek("probe"));
   }
   const mend = () => delete proxy.hooks.request;
   const reaches = (total) =>
@@ -103,7 +104,7 @@ test("a late charge goes to the period that it fell in", async (t) => {
 test("a check or a late charge whose reply is lost is never sent again, and a warning has the latter", async (t) => {
   const { limiter, proxy, cut, mend, redis, stderr } = await setUp(t, { max: 100 });
   let isCharge = false;
-  proxy.hooks.reply = (_, link) => !(isCharge && link.drop());
+  proxy.hooks.reply = (_, link) => (isCharge ? link.drop() && false : undefined);
   const watch = (chunk) => {
     isCharge = chunk.includes("{203.0.113.7}");
   };

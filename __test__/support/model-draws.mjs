@@ -9,12 +9,15 @@ const rarely = (arbitrary) => fc.oneof({ weight: 5, arbitrary: fc.constant(undef
 const withoutGaps = (object) => Object.fromEntries(Object.entries(object).filter(([, v]) => v !== undefined));
 const record = (fields) => fc.record(fields).map(withoutGaps);
 
+export const START = Date.UTC(2030, 0, 1) + 37;
+
 /** For a memory store, whose clock the test moves. `lease` changes nothing there. */
 export const SHORT = {
   windows: ["100ms", "250ms", "1s"],
   locks: ["100ms", "700ms", "3s"],
   ttls: ["1s", "30s"],
   timeouts: ["0ms", "40ms", "300ms", "2s"],
+  anchors: [400, 2000].map((ms) => new Date(START + ms)),
   moves: true,
   leases: false,
 };
@@ -25,6 +28,7 @@ export const LONG = {
   locks: ["1d", "250d", "366d"],
   ttls: ["1h"],
   timeouts: ["0ms"],
+  anchors: [new Date(Date.now() - 3_600_000)],
   moves: false,
   leases: true,
 };
@@ -33,7 +37,7 @@ const PARTS = { user: ["ann", "bob"], team: ["red", "blue"] };
 const per = fc.oneof({ weight: 3, arbitrary: maybe(fc.constant("user")) }, maybe(fc.constant("team")));
 const smallMax = fc.oneof({ weight: 30, arbitrary: between(1, 8) }, fc.constant(0));
 
-function policies({ windows, locks, ttls, leases }) {
+function policies({ windows, locks, ttls, anchors, leases }) {
   const window = oneOf(...windows);
   const common = { window, max: smallMax, unit: rarely(fc.constant("tokens")), per };
   const tier = fc.oneof(
@@ -43,13 +47,26 @@ function policies({ windows, locks, ttls, leases }) {
     record({ ...common, algorithm: fc.constant("token-bucket"), burst: maybe(between(1, 10)) }),
     record({ concurrent: between(1, 3), ttl: maybe(oneOf(...ttls)), per }),
   );
+  const quota = record({
+    ...common,
+    window: fc.constant(undefined),
+    period: oneOf("day", "week"),
+    anchor: oneOf(...anchors),
+    overage: maybe(between(1, 3)),
+    thresholds: maybe(oneOf([0.5], [0.25, 1])),
+  });
+  /** Each period gets a name, and every other tier of the rest. */
+  const withNames = (tiers) =>
+    tiers.map((tier, place) => (tier.period || place % 2 ? { ...tier, name: `t${place}` } : tier));
   // A lease is for fixed windows only, and for budgets of 32 or more.
   const leasable = record({ window, max: between(32, 400) });
-  const identity = (each) => [each.window, each.algorithm ?? "fixed-window", each.unit, each.per].join();
+  const identity = (each) =>
+    [each.window ?? each.period, each.algorithm ?? "fixed-window", each.unit, each.per].join();
   const alone = (tier) => fc.uniqueArray(tier, { minLength: 1, maxLength: 4, selector: identity });
   const shapes = (tier) => fc.oneof(tier, { weight: 3, arbitrary: record({ limits: alone(tier) }) });
   const counting = fc.oneof(
     { weight: 4, arbitrary: shapes(tier) },
+    { weight: 3, arbitrary: record({ limits: alone(fc.oneof(tier, quota)).map(withNames) }) },
     shapes(leasable).map((policy) => ({ ...policy, lease: true })),
   );
   return fc.tuple(counting, maybe(oneOf("manual", ...locks))).map(([policy, lockout]) => {
@@ -62,7 +79,7 @@ function policies({ windows, locks, ttls, leases }) {
 function steps(policy, { locks, timeouts, moves, leases }) {
   const tiers = policy.limits ?? [policy];
   const fieldsFor = (names, draw) => Object.fromEntries(names.map((name) => [name, draw(name)]));
-  const units = [...new Set(tiers.filter((tier) => tier.window).map((tier) => tier.unit ?? "requests"))];
+  const units = [...new Set(tiers.filter((tier) => !tier.concurrent).map((tier) => tier.unit ?? "requests"))];
   const pers = [...new Set(tiers.flatMap((tier) => tier.per ?? []))];
   const none = fc.constant(undefined);
 
@@ -93,7 +110,21 @@ function steps(policy, { locks, timeouts, moves, leases }) {
     weight,
     arbitrary: record({ do: fc.constant(name), ...fields }),
   });
+  const partOf = ({ per }) => (per ? record({ [per]: oneOf(...PARTS[per]) }) : none);
+  const ofNamed = tiers
+    .filter((tier) => tier.name && !tier.concurrent)
+    .flatMap((tier) => [
+      step(1, "reset", { key, options: record({ tier: fc.constant(tier.name), by: partOf(tier) }) }),
+      step(tier.period ? 1 : 0, "restore", {
+        key,
+        counts: record({ [tier.name]: between(0, 9) }),
+        options: record({ by: partOf(tier) }),
+      }),
+    ]);
   const all = [
+    ...ofNamed,
+    step(2, "usage", { key, options: record({ by, max }) }),
+    step(units.length > 0 ? 1 : 0, "charge", { key, options }),
     step(8, "consume", { key, options }),
     step(policy.lease ? 8 : 1, "consumeMany", { key, options, count: between(2, policy.lease ? 40 : 6) }),
     step(2, "peek", { key, options: record({ by, max }) }),

@@ -24,6 +24,7 @@ export async function trial(world, { policy, steps }) {
     try {
       await run[step.do](step);
       await run.reviewWaiters();
+      assert.deepEqual(run.told.toSorted(), run.model.told.toSorted());
     } catch (error) {
       throw new Error(`Step ${place}, ${JSON.stringify(step)}: ${error.message}`, { cause: error });
     }
@@ -36,11 +37,15 @@ class Trial {
   decisions = [];
   /** The waiters of `run` whose work has begun and not ended. */
   jobs = [];
+  told = [];
 
   constructor(world, policy) {
     this.world = world;
     this.policy = policy;
-    this.limiter = createLimiter({ name: freshName(), store: world.store, ...policy });
+    const tell = (key, { tier, threshold, used, limit }) =>
+      this.told.push([key, tier, threshold, used, limit].join(" "));
+    const onThreshold = policy.limits?.some((tier) => tier.thresholds) ? tell : undefined;
+    this.limiter = createLimiter({ name: freshName(), store: world.store, onThreshold, ...policy });
     this.model = new Model(policy, world.now);
     this.line = new Line(this.model);
   }
@@ -120,6 +125,21 @@ class Trial {
 
   async reset({ key, options }) {
     assert.equal(await this.limiter.reset(key, options), this.model.reset(key, options));
+  }
+
+  async usage({ key, options }) {
+    if (this.#isLeased()) return;
+    const real = (await this.limiter.usage(key, options)).map(({ used, limit }) => ({ used, limit }));
+    assert.deepEqual(real, this.model.usage(key, options));
+  }
+
+  async charge({ key, options }) {
+    if (this.#isLeased()) return;
+    assert.equal(await this.limiter.charge(key, options), this.model.charge(key, options));
+  }
+
+  async restore({ key, counts, options }) {
+    assert.equal(await this.limiter.restore(key, counts, options), this.model.restore(key, counts, options));
   }
 
   async block({ key, duration }) {
@@ -255,7 +275,7 @@ class Trial {
       const [right, given] = [expected.tiers[place], this.model.tiers[place]];
       check(tier.limit === right.limit, `limit in tier ${place}`);
       if (real.tiers) {
-        const isMarked = tier.unit === given.unit && tier.per === given.per;
+        const isMarked = tier.unit === given.unit && tier.per === given.per && tier.name === given.name;
         check(isMarked && Boolean(tier.concurrent) === Boolean(given.concurrent), `marks in tier ${place}`);
       }
       // With a lease the other figures are estimates, and a remembered refusal's may be a second old.

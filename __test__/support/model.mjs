@@ -72,6 +72,28 @@ class SlidingLog extends Ledger {
   }
 }
 
+/** One period of a quota. Days and weeks in UTC all have one length. calendar.test.mjs has the others. */
+class Period extends Ledger {
+  constructor(ends) {
+    super();
+    this.ends = ends;
+  }
+
+  used(now) {
+    return now < this.ends ? sum(this.charges) : 0;
+  }
+
+  /** It goes back even after the period has ended. */
+  giveBack(charge, units) {
+    charge.units -= units;
+    return true;
+  }
+}
+
+const lengthOf = (tier) => millis({ day: "1d", week: "7d" }[tier.period] ?? tier.window);
+const endOfPeriod = (tier, now) =>
+  +tier.anchor + (Math.floor((now - tier.anchor) / lengthOf(tier)) + 1) * lengthOf(tier);
+
 /** To stay in whole numbers, a token is `window` drops. Then `max` drops come back in each millisecond. */
 class TokenBucket {
   drops = 0;
@@ -143,6 +165,9 @@ export class Model {
   #counters = new Map();
   #locks = new Map();
   #receipts = new Map();
+  /** By period and threshold: the highest `max` that it was told for. */
+  #marks = new Map();
+  told = [];
 
   constructor(options, now) {
     this.tiers = options.limits ?? [options];
@@ -164,8 +189,9 @@ export class Model {
     for (const claim of claims.filter(({ cost }) => cost > 0))
       claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
     this.#locks.delete(key);
+    this.#tell(key, claims);
     const admission = this.#decision(key, claims, true);
-    this.#receipts.set(admission, { claims, settled: false });
+    this.#receipts.set(admission, { key, claims, settled: false });
     return admission;
   }
 
@@ -185,7 +211,35 @@ export class Model {
     if (!receipt || receipt.settled) return false;
     receipt.settled = true;
     const rates = receipt.claims.filter(({ tier }) => !isCap(tier));
-    return rates.map((claim) => this.#correct(claim, costIn(claim.tier, cost) ?? claim.cost)).includes(true);
+    const trueCost = (claim) => costIn(claim.tier, cost) ?? claim.cost;
+    const isSent = rates.some(
+      (claim) => trueCost(claim) > claim.cost || (trueCost(claim) < claim.cost && this.#stands(claim)),
+    );
+    // Each tier is read in the period that the settlement is about.
+    const about = rates.map((claim) =>
+      trueCost(claim) < claim.cost && this.#stands(claim) ? claim : this.#renewed(claim),
+    );
+    const changed = rates.map((claim) => this.#correct(claim, trueCost(claim))).includes(true);
+    if (isSent) this.#tell(receipt.key, about);
+    return changed;
+  }
+
+  usage(key, options) {
+    return this.claims(key, options).map(({ counter, limit }) => ({ used: counter.used(this.now), limit }));
+  }
+
+  charge(key, { cost = 1, ...options }) {
+    const claims = this.claims(key, options).filter(({ tier }) => !isCap(tier));
+    const charged = claims.filter(({ tier }) => costIn(tier, cost) > 0);
+    for (const { counter, tier, max } of charged) counter.charge(costIn(tier, cost), this.now, max);
+    if (charged.length > 0) this.#tell(key, claims);
+    return charged.length > 0;
+  }
+
+  restore(key, counts, options) {
+    for (const { counter, tier } of this.claims(key, options).filter(({ tier }) => tier.name in counts))
+      counter.charge(Math.max(counts[tier.name] - counter.used(this.now), 0), this.now);
+    return true;
   }
 
   refund(decision) {
@@ -197,10 +251,12 @@ export class Model {
     return caps.map(({ counter, charge }) => counter.holds.delete(charge)).includes(true);
   }
 
-  reset(key, { by }) {
-    for (const tier of this.tiers.filter((tier) => !isCap(tier)))
-      if (by ? tier.per in by : !tier.per) this.#counters.delete(this.#idOf(key, tier, by));
-    if (!by) this.#locks.delete(key);
+  reset(key, { by, tier: name }) {
+    const isCleared = (tier) =>
+      name ? tier.name === name : !tier.period && (by ? tier.per in by : !tier.per);
+    for (const tier of this.tiers.filter((tier) => !isCap(tier) && isCleared(tier)))
+      this.#counters.delete(this.#idOf(key, tier, by));
+    if (!by && !name) this.#locks.delete(key);
     return true;
   }
 
@@ -212,6 +268,7 @@ export class Model {
   clear() {
     this.#counters.clear();
     this.#locks.clear();
+    this.#marks.clear();
   }
 
   hasHolds() {
@@ -225,12 +282,13 @@ export class Model {
       const max = [maxes].flat()[place] ?? tier.concurrent ?? tier.max;
       const limit = max === 0 ? 0 : (tier.burst ?? max);
       const units = isCap(tier) ? 1 : (costIn(tier, cost) ?? 1);
-      return { tier, id, counter: this.#counter(id, tier), max, limit, cost: units };
+      const capacity = limit + (tier.overage ?? 0);
+      return { key, by, tier, id, counter: this.#counter(id, tier), max, limit, capacity, cost: units };
     });
   }
 
-  fits({ counter, cost, limit }, time = this.now) {
-    return limit > 0 && counter.used(time) + cost <= limit;
+  fits({ counter, cost, capacity }, time = this.now) {
+    return capacity > 0 && counter.used(time) + cost <= capacity;
   }
 
   lockLeft(key) {
@@ -238,23 +296,47 @@ export class Model {
   }
 
   #idOf(key, tier, by) {
-    return [key, this.tiers.indexOf(tier), by?.[tier.per]].join(" ");
+    return [key, this.tiers.indexOf(tier), by?.[tier.per], tier.period && endOfPeriod(tier, this.now)].join(
+      " ",
+    );
   }
 
   #counter(id, tier) {
     if (!this.#counters.has(id)) {
       const Algorithm = ALGORITHMS[tier.algorithm ?? "fixed-window"];
-      this.#counters.set(id, isCap(tier) ? new Slots() : new Algorithm(millis(tier.window)));
+      if (tier.period) this.#counters.set(id, new Period(endOfPeriod(tier, this.now)));
+      else this.#counters.set(id, isCap(tier) ? new Slots() : new Algorithm(millis(tier.window)));
     }
     return this.#counters.get(id);
   }
 
   /** A reset replaces the counters that it clears. So it voids what those would return, and no others. */
-  #correct({ tier, id, counter, charge, cost, max }, trueCost) {
-    const present = this.#counter(id, tier);
-    if (trueCost > cost) present.charge(trueCost - cost, this.now, max);
+  #stands({ id, counter }) {
+    return this.#counters.get(id) === counter;
+  }
+
+  /** The same claim on the counter that its tier has now. */
+  #renewed(claim) {
+    const id = this.#idOf(claim.key, claim.tier, claim.by);
+    return { ...claim, id, counter: this.#counter(id, claim.tier) };
+  }
+
+  #correct(claim, trueCost) {
+    const { counter, charge, cost, max } = claim;
+    if (trueCost > cost) this.#renewed(claim).counter.charge(trueCost - cost, this.now, max);
     if (trueCost >= cost) return trueCost > cost;
-    return counter === present && counter.giveBack(charge, cost - trueCost, this.now);
+    return this.#stands(claim) && counter.giveBack(charge, cost - trueCost, this.now);
+  }
+
+  #tell(key, claims) {
+    for (const { tier, id, counter, max } of claims) {
+      for (const threshold of tier.thresholds ?? []) {
+        const [used, mark] = [sum(counter.charges), `${id} ${threshold}`];
+        if (used === 0 || used < threshold * max || this.#marks.get(mark) >= max) continue;
+        this.#marks.set(mark, max);
+        this.told.push([key, tier.name, threshold, used, max].join(" "));
+      }
+    }
   }
 
   #startLock(key, claims) {
@@ -267,14 +349,14 @@ export class Model {
   #lock(key, span, claims) {
     const timesToClear = claims
       .filter(({ tier }) => isWholeRate(tier))
-      .map(({ tier, limit, max }) => millis(tier.window) * Math.max(2, Math.ceil(limit / Math.max(max, 1))));
+      .map(({ tier, limit, max }) => lengthOf(tier) * Math.max(2, Math.ceil(limit / Math.max(max, 1))));
     const lockout = this.lockout === "manual" ? 0 : millis(this.lockout);
     const keptUntil = this.now + Math.max(span, lockout, ...timesToClear);
     this.#locks.set(key, { until: this.now + span, keptUntil });
   }
 
   #waitFor(claim) {
-    if (claim.limit === 0 || claim.cost > claim.limit) return Number.POSITIVE_INFINITY;
+    if (claim.capacity === 0 || claim.cost > claim.capacity) return Number.POSITIVE_INFINITY;
     if (isCap(claim.tier)) return this.fits(claim) ? 0 : SLOT_ADVICE_MS;
     return shortestWait((wait) => this.fits(claim, this.now + wait));
   }

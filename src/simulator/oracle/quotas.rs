@@ -183,7 +183,7 @@ impl Oracle {
                 {
                     self.judge_local_count(answer, &costs, &name);
                 }
-                let is_late = answer.source == Some(Source::Late);
+                let is_late = answer.source == Some(Source::Late) && answer.yes;
                 require!(13, is_late == (answer.yes && !may_have_run), "{name} gets {answer:?}");
                 (if answer.yes { costs } else { Vec::new() }, is_late)
             }

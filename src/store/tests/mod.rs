@@ -88,7 +88,7 @@ impl<'a> Pair<'a> {
         let (needed_until, limiter) =
             (vec![Millis::ZERO; max.len() + 1], limiter(policy, OnStoreError::Local));
         Self {
-            memory: Memory::new(10),
+            memory: Memory::new(1000),
             lua,
             limiter,
             max: max.to_vec(),
