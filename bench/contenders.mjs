@@ -132,6 +132,8 @@ export const contenders = {
   // A token that came back would look like an uncounted check. At this window the first takes 52 minutes.
   "ours, token-bucket": single("token-bucket", "366d"),
   "ours, two tiers": ours((max) => ({ limits: [WINDOW, "10d"].map((window) => ({ window, max })) })),
+  "ours, monthly": ours((max) => ({ period: "month", anchor: new Date(), max })),
+  "ours, named tier": ours((max) => ({ limits: [{ name: "plain", window: WINDOW, max }] })),
   "ours, Cooper middleware": (load) =>
     asRequest(rateLimit({ name: "bench", window: WINDOW, max: load.max, store: storeFor(load) })),
   "rate-limiter-flexible": flexible(),

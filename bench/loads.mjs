@@ -36,6 +36,15 @@ const flood = { ...base, keys: 10, max: 10, refuses: true };
 const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...BEST_PEERS] };
 const lone = { ...base, on: "memory", inFlight: 1, run: MEMORY };
 
+const MONTHLY = {
+  against: "a plain tier",
+  run: [
+    "ours, monthly",
+    { label: "a plain tier", name: "ours, named tier" },
+    { label: "window and max alone", name: "ours" },
+  ],
+};
+
 /** An entry of `run` is a contender's name, or that with a label and changes to the load. */
 const front = { ...base, on: "memory", front: true, against: NGINX, run: ["ours", NGINX, DIRECT] };
 
@@ -126,6 +135,9 @@ export const loads = {
       { label: "ours, both", name: "ours", keys: 100_000, inFlight: 2560 },
     ],
   },
+  quota: { ...base, title: "A monthly quota, 256 in flight", ...MONTHLY },
+  "quota-one": { ...base, title: "A monthly quota, 1 in flight", inFlight: 1, ...MONTHLY },
+  "quota-memory": { ...lone, title: "A monthly quota, in memory", ...MONTHLY },
   // Four processes on one key, each with this many callers.
   waiting: {
     shared: true,

@@ -19,11 +19,17 @@ declare namespace hosts {
 declare const express: typeof import("express");
 declare const AuthGuard: new () => import("@nestjs/common").CanActivate;
 
+interface Tenant {
+  id: string;
+  plan: "free" | "pro";
+  billedFrom: Date;
+}
+
 /** What the reader's own middleware sets. */
 declare namespace Express {
   interface Request {
     user: { id: string; org: string; plan: "free" | "pro" | "internal" };
-    tenant: { id: string };
+    tenant: Tenant;
   }
 }
 
@@ -38,6 +44,8 @@ declare function buildExport(): Promise<void>;
 declare function doNextJob(): Promise<void>;
 declare function estimate(body: unknown): number;
 declare function fetchContacts(): Promise<string[]>;
+declare function findTenant(id: unknown): Promise<Tenant>;
+declare function mail(tenant: Tenant, facts: object): Promise<void>;
 declare function work(): Promise<void>;
 
 declare module "@/lib/session" {
