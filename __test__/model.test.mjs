@@ -70,7 +70,9 @@ async function onRedis(url, drawn) {
     graceMs: 0,
     driftMs: () => Date.now() - now + 1000,
     async settled(isDone) {
-      for (const end = performance.now() + PATIENCE_MS; !isDone() && performance.now() < end; )
+      // A waiter's try that passed an earlier one stays charged until it has been given back.
+      const isQuiet = () => isDone() && store.stats().pending === 0;
+      for (const end = performance.now() + PATIENCE_MS; !isQuiet() && performance.now() < end; )
         await sleep(1);
     },
   };

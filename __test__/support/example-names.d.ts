@@ -7,6 +7,9 @@ declare const redisStore: Ours["redisStore"];
 declare const rateLimit: typeof import("cooper-rate-limit/node").rateLimit;
 declare const store: import("cooper-rate-limit").Store;
 declare const limiter: import("cooper-rate-limit").Limiter;
+declare const ledger: import("cooper-rate-limit").Limiter;
+declare const plan: ReturnType<typeof rateLimit<import("express").Request>>;
+declare const PLANS: Record<Tenant["plan"], { quota: number }>;
 declare const limits: import("cooper-rate-limit").TierList["limits"];
 
 // A block's `app` and `login` are those of the entry that it imports, and otherwise Express's.

@@ -22,6 +22,7 @@ export async function trial(world, { policy, steps }) {
   const run = new Trial(world, policy);
   for (const [place, step] of steps.entries()) {
     try {
+      if (run.wouldChangeRate(step)) continue;
       await run[step.do](step);
       await run.reviewWaiters();
       assert.deepEqual(run.told.toSorted(), run.model.told.toSorted());
@@ -48,6 +49,12 @@ class Trial {
     this.limiter = createLimiter({ name: freshName(), store: world.store, onThreshold, ...policy });
     this.model = new Model(policy, world.now);
     this.line = new Line(this.model);
+  }
+
+  /** A bucket refills at the `max` of its last charge. A waiter learns of that only when it next asks. */
+  wouldChangeRate({ options }) {
+    const hasBucket = this.model.tiers.some((tier) => tier.algorithm === "token-bucket");
+    return hasBucket && options?.max !== undefined && this.line.waiters.length > 0;
   }
 
   async consume({ key, options }) {

@@ -230,7 +230,8 @@ export class Model {
 
   charge(key, { cost = 1, ...options }) {
     const claims = this.claims(key, options).filter(({ tier }) => !isCap(tier));
-    const charged = claims.filter(({ tier }) => costIn(tier, cost) > 0);
+    const refills = ({ tier, max }) => max > 0 || tier.algorithm !== "token-bucket";
+    const charged = claims.filter((claim) => costIn(claim.tier, cost) > 0 && refills(claim));
     for (const { counter, tier, max } of charged) counter.charge(costIn(tier, cost), this.now, max);
     if (charged.length > 0) this.#tell(key, claims);
     return charged.length > 0;

@@ -200,10 +200,16 @@ impl Settlement {
         Charge { units: charge.units.saturating_sub(self.claims[place].cost), ..charge }
     }
 
-    /// What one tier is charged now, even past its `max`. More than the largest log holds would change no decision.
+    /// What one tier is charged now, even past its `max`.
     pub fn debt(&self, policy: &Policy, place: usize) -> u64 {
         let debt = self.claims[place].cost.saturating_sub(self.receipt.charges[place].units);
-        if policy.tiers[place].algorithm == Algorithm::SlidingLog { debt.min(LARGEST_LOG) } else { debt }
+        match policy.tiers[place].algorithm {
+            // More would change no decision.
+            Algorithm::SlidingLog => debt.min(LARGEST_LOG),
+            // Its tokens would never come back, even after `max` was raised.
+            Algorithm::TokenBucket if self.claims[place].max == 0 => 0,
+            _ => debt,
+        }
     }
 
     /// Gives nothing back to the chosen tiers. True if it still changes something.

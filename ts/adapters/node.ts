@@ -21,6 +21,8 @@ declare module "http2" {
 
 type Next = (error?: unknown) => void;
 type Middleware<Req, Res> = (req: Req, res: Res, next: Next) => Promise<void>;
+/** Not an intersection, through which TypeScript would not infer Express's `Req` from where it is mounted. */
+interface MeteredMiddleware<Req, Res> extends Middleware<Req, Res>, Metered<Req> {}
 type Handler<Req, Res> = (req: Req, res: Res, next: Next, decision: Decision) => unknown;
 
 export type RateLimitConfig<
@@ -72,7 +74,7 @@ export function rateLimit<
   const Text = string,
 >(
   config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
-): Middleware<Req, Res> & Metered<Req> {
+): MeteredMiddleware<Req, Res> {
   const mount = new Mount<Req, Res>(config, node);
   function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {
     if (!res.headersSent) mount.writeHeaders(res, verdict);
