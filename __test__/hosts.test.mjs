@@ -114,7 +114,10 @@ async function startHosts(runtime) {
 for (const runtime of Object.keys(HOSTS)) {
   describe(runtime, { concurrency: 12 }, async () => {
     const { program, ports } = await startHosts(runtime);
-    after(() => program.child.kill());
+    after(() => {
+      assert(!("code" in program), `The hosts ended with ${program.code}:\n${program.stderr.slice(-3000)}`);
+      program.child.kill();
+    });
 
     /** Sends a request, and waits until its handler has begun. */
     async function begin(host, mode, kind) {

@@ -1,6 +1,5 @@
 // The hosts whose handlers return a Response, on the server that each runtime has for them.
 import { createReadStream, readFileSync } from "node:fs";
-import { Readable } from "node:stream";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
 import { Hono } from "hono";
@@ -30,7 +29,8 @@ function fileOf({ file, kind }) {
   // Bun answers the request's range by itself.
   if (Bun) return new Response(Bun.file(file));
   const isRange = kind === "range";
-  return new Response(Readable.toWeb(createReadStream(file, isRange ? RANGE : {})), {
+  // `Readable.toWeb` can end the process if it is cancelled just after a read.
+  return new Response(ReadableStream.from(createReadStream(file, isRange ? RANGE : {})), {
     status: isRange ? 206 : 200,
   });
 }
