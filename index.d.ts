@@ -128,6 +128,7 @@ export type LimiterOptions<Name = Algorithm> = LimitOptions & {
 }) | TierList<Whole, Name>);
 /** `ip` is the client's address, or `"unknown"`. */
 export type FromRequest<Req, Result> = (req: Req, ip: string) => Result | PromiseLike<Result>;
+type Label = string | number | null | undefined;
 export type HeaderStyle = "draft-10" | "legacy";
 export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOptions {
     /**
@@ -160,6 +161,8 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
     count?: "all" | "failures" | "successes" | ((req: Req, outcome: Outcome) => unknown) | undefined;
     /** Count and report, but refuse nothing. */
     shadow?: boolean | string | undefined;
+    /** What `activity` and the dashboard show beside the client's id. It is called only for the heaviest clients. */
+    label?: ((req: Req) => Label | PromiseLike<Label>) | undefined;
     /** Told of each refusal. */
     onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
     /** Told when a period reaches one of its `thresholds`. */
@@ -248,7 +251,7 @@ export interface Tier extends TierMarks {
 /** With `limits`, the figures are the tightest tier's, with the longest wait of any. */
 export interface Decision extends Omit<Tier, keyof TierMarks> {
     allowed: boolean;
-    source: "store" | "cache" | "outage" | "overload" | "lease";
+    source: "store" | "cache" | "outage" | "overload" | "lease" | "rule";
     /** With `limits`: each tier's own figures, in their order. */
     tiers?: Tier[];
 }
@@ -334,7 +337,96 @@ export interface CloseOptions {
     /** Waits up to this long for this process's holds to be released, and for Redis to take its late charges. */
     drain?: Duration | undefined;
 }
+/** A key, an address or a range, or an id as `activity` and `top` give it. */
+export type RuleClient = string | number | bigint | {
+    ip: string;
+} | {
+    id: string;
+};
+export interface RuleOptions {
+    type: "ban" | "override" | "exempt";
+    /** Leave it out for everyone. */
+    client?: RuleClient;
+    /** A limiter's name. Default: every limiter. */
+    limiter?: string | undefined;
+    /** For an override on a limiter with several tiers: a name as `usage` gives it. */
+    tier?: string | undefined;
+    /** For an override. */
+    max?: Whole | undefined;
+    /** How long it lasts. Default: until it is removed. */
+    for?: Duration | undefined;
+    /** Up to 200 characters. */
+    note?: string | undefined;
+}
+export interface Rule {
+    id: string;
+    type: RuleOptions["type"];
+    /** A key is kept only as its digest, which is the `id`. */
+    client?: {
+        ip: string;
+    } | {
+        id: string;
+    };
+    limiter?: string;
+    tier?: string;
+    max?: number;
+    note?: string;
+    addedAt: Date;
+    endsAt?: Date;
+}
+/** Every process on the store follows a change within a second. */
+export interface Rules {
+    /** It replaces a rule of the same type, client, limiter and tier. */
+    add(rule: RuleOptions): Promise<Rule>;
+    /** Those that have not ended, oldest first. */
+    list(): Promise<Rule[]>;
+    /** False if there was no such rule. */
+    remove(id: string): Promise<boolean>;
+}
+export interface ActivityOptions {
+    /** Up to `"1h"` by the minute, and up to `"2d"` by the hour. Default `"15m"`. */
+    since?: Duration | undefined;
+    limiter?: string | undefined;
+}
+export interface ActivityPoint {
+    /** The start of its minute or hour. */
+    at: Date;
+    admitted: number;
+    refused: number;
+}
+export interface ActiveClient {
+    /** An address, or a key's digest. A rule takes it as `client: { id }`. */
+    id: string;
+    label?: string;
+    count: number;
+}
+export interface RefusalCause {
+    /** `"line"` is for a waiter who had others ahead of it, and `"outage"` for `onStoreError: "deny"`. */
+    cause: "tier" | "lock" | "rule" | "line" | "outage" | "overload";
+    /** The tier's name, or the rule's id. */
+    tier?: string;
+    rule?: string;
+    count: number;
+}
+export interface Activity {
+    limiter: string;
+    admitted: number;
+    refused: number;
+    /** What `shadow` let through and would have refused. It shows in `refusedBy` and `mostRefused` too. */
+    wouldRefuse: number;
+    refusedBy: RefusalCause[];
+    series: ActivityPoint[];
+    /** The part of `series` that `onStoreError` decided, where there is any. */
+    outages: ActivityPoint[];
+    mostRefused: ActiveClient[];
+    /** By checks, admitted or not. */
+    busiest: ActiveClient[];
+}
 export interface Store {
+    /** Bans, overrides and exemptions, for apps that are running. */
+    readonly rules: Rules;
+    /** What each limiter has admitted and refused, over all processes. */
+    activity(options?: ActivityOptions): Promise<Activity[]>;
     /** Ends the waiters, settles what is pending, then lets go of the connection or the memory. */
     close(options?: CloseOptions): Promise<void>;
     stats(): StoreStats;
@@ -375,6 +467,10 @@ export interface RedisStoreOptions {
     timeout?: Duration | undefined;
     /** Whether keys that are not addresses are stored as digests. Default true. */
     hashKeys?: boolean | string | undefined;
+    /** Whether this process follows the store's rules. Default true. */
+    rules?: boolean | string | undefined;
+    /** Whether this process adds its figures to the store's activity. Default true. */
+    activity?: boolean | string | undefined;
 }
 export interface MemoryStoreOptions {
     /** Default 1,000,000. */

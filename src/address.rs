@@ -14,7 +14,12 @@ pub enum Address {
 
 impl Address {
     pub fn parse(text: &[u8], ipv6_subnet: u8) -> Self {
-        match str::from_utf8(text).ok().and_then(parse_ip).map(unwrap_ipv4) {
+        Self::of(parse_bytes(text), ipv6_subnet)
+    }
+
+    #[inline]
+    pub fn of(ip: Option<IpAddr>, ipv6_subnet: u8) -> Self {
+        match ip.map(unwrap_ipv4) {
             Some(IpAddr::V4(ip)) => Self::V4(ip),
             Some(IpAddr::V6(ip)) => {
                 Ipv6Net::new(ip, ipv6_subnet).map_or(Self::Unknown, |net| Self::V6(net.trunc()))
@@ -48,7 +53,7 @@ impl Address {
 
 /// The IPv4 client behind a translator or a tunnel. Their IPv6 network is shared by strangers, or is the client's
 /// to vary.
-fn unwrap_ipv4(ip: IpAddr) -> IpAddr {
+pub fn unwrap_ipv4(ip: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = ip else { return ip };
     let bits = v6.to_bits();
     let inner = match v6.segments() {
@@ -63,6 +68,11 @@ fn unwrap_ipv4(ip: IpAddr) -> IpAddr {
         _ => return ip,
     };
     Ipv4Addr::from_bits(inner as u32).into()
+}
+
+#[inline]
+pub fn parse_bytes(text: &[u8]) -> Option<IpAddr> {
+    str::from_utf8(text).ok().and_then(parse_ip)
 }
 
 /// Drops spaces, quotes, a port, brackets and a zone. An IPv4-mapped address is IPv4.

@@ -20,6 +20,8 @@ pub enum Source {
     Lease,
     /// An outage too, but the check was never sent, so its periods will be charged later.
     Late,
+    /// A ban or an exemption.
+    Rule,
 }
 
 impl Source {
@@ -46,6 +48,8 @@ pub enum Cause {
     /// The store is down, and `onStoreError` is `"deny"`.
     Outage,
     Overload,
+    /// With the rule's id. Its reading has the ban's end as that of a lock.
+    Ban(u64),
 }
 
 /// Where this process stands in the line of processes that wait for one tier.
@@ -78,6 +82,8 @@ pub struct Reading {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Figures {
     pub limit: u64,
+    /// Differs from `limit` for a bucket with a `burst`.
+    pub max: u64,
     pub remaining: u64,
     pub reset: Millis,
     pub wait: Millis,
@@ -250,6 +256,7 @@ impl Reading {
         let reset = usage.reset(terms.window, self.at);
         Figures {
             limit: terms.capacity,
+            max: terms.max,
             remaining: terms.capacity.saturating_sub(usage.used(terms.window, self.at)),
             reset,
             ends: self.at + reset,
@@ -269,7 +276,7 @@ impl Cause {
     #[inline]
     pub fn advise(self, figures: Figures) -> Figures {
         let wait = match self {
-            Self::Rate(_) | Self::Slot(_) | Self::Lock => figures.wait,
+            Self::Rate(_) | Self::Slot(_) | Self::Lock | Self::Ban(_) => figures.wait,
             _ if figures.wait == NEVER => NEVER,
             Self::Shares => figures.wait.min(ADVISED_WAIT),
             Self::PlaceInLine(wait) => wait,

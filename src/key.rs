@@ -27,6 +27,8 @@ const DERIVED_MARK: &str = "@";
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
 pub const TOLD: &str = "told";
+/// ts/activity/archive.ts writes these. `clear()` deletes them with the side keys.
+const ACTIVITY: &str = "activity";
 
 /// Secret to this process, so that clients cannot choose keys that collide in its tables.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -86,6 +88,10 @@ pub struct Scope {
     pub policy: Policy,
     /// Equal for equal scopes.
     pub id: u64,
+    /// The hash of the name as people write it, which rules go by.
+    pub name_id: u64,
+    /// Each tier's name, or else its label.
+    tier_names: Vec<String>,
     /// For each key of a check.
     tails: Vec<Tail>,
     /// Its keys have a hash tag, which keeps them in one slot of a cluster.
@@ -135,7 +141,30 @@ impl Scope {
         let hashers = [1, 3, 5].map(|salt| SipHasher13::new_with_keys(secret(salt), secret(salt + 1)));
         let alone =
             policy.tiers.iter().map(|tier| Policy { tiers: vec![tier.clone()], lockout: None }).collect();
-        Self { name: name.clone(), tails: tails.collect(), is_tagged, has_names, alone, id, hashers, policy }
+        Self {
+            name: name.clone(),
+            name_id: secret_hash(format!("{mark}{}", name.text)),
+            tier_names: policy
+                .tiers
+                .iter()
+                .map(|tier| tier.name.clone().unwrap_or_else(|| tier.label()))
+                .collect(),
+            tails: tails.collect(),
+            is_tagged,
+            has_names,
+            alone,
+            id,
+            hashers,
+            policy,
+        }
+    }
+
+    /// With no name, the only tier.
+    pub fn tier_named(&self, name: Option<&str>) -> Option<usize> {
+        match name {
+            Some(name) => self.tier_names.iter().position(|other| other == name),
+            None => (self.tier_names.len() == 1).then_some(0),
+        }
     }
 
     pub fn identify(&self, subject: Subject) -> Id {
@@ -225,7 +254,9 @@ pub fn mark_side_key(key: &mut Vec<u8>, prefix: &str, kind: &str) {
 }
 
 pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
-    [TURNS, SHARES, TOLD].iter().any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
+    [TURNS, SHARES, TOLD, ACTIVITY]
+        .iter()
+        .any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
 }
 
 /// Whose counter a key is.

@@ -6,6 +6,7 @@
 // Unit tests build without the binding, so that they need no Node.
 #![cfg_attr(test, allow(dead_code))]
 
+mod activity;
 mod address;
 mod algorithm;
 #[cfg(not(test))]
@@ -22,6 +23,7 @@ mod front;
 mod key;
 mod net;
 mod policy;
+mod rules;
 #[cfg(test)]
 mod simulator;
 mod stats;

@@ -1,5 +1,6 @@
 //! What a limiter counts by, and the text that stands for it in keys.
 
+use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::algorithm::{Algorithm, Terms, holds, period};
 use crate::calendar::Period;
 use crate::clock::Millis;
@@ -52,6 +53,11 @@ impl Tier {
     pub fn terms(&self, Claim { cost, max }: Claim) -> Terms {
         let capacity = if max == 0 { 0 } else { self.burst.unwrap_or(max) };
         Terms { window: self.window, cost, max, capacity }
+    }
+
+    /// The memory store looks at each of a key's holds in every check, as Redis does with a log's entries.
+    pub fn largest_max(&self) -> u64 {
+        if self.is_concurrent() || self.algorithm == Algorithm::SlidingLog { LARGEST_LOG } else { u64::MAX }
     }
 
     #[inline]

@@ -48,6 +48,10 @@ impl Histogram {
         self.max = self.max.max(value);
     }
 
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     fn percentile(&self, percent: u64) -> u64 {
         let mut below = 0;
         let reached = |count: &u64| {

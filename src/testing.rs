@@ -7,17 +7,8 @@ use proptest::test_runner::{Config, RngSeed};
 use std::sync::Arc;
 
 pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
-    let places = (0..policy.tiers.len()).collect();
     let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
-    Arc::new(Limiter {
-        scope,
-        places,
-        ipv6_subnet: 56,
-        on_store_error,
-        tells_refills: true,
-        leases: false,
-        handle: 0,
-    })
+    Arc::new(Limiter { tells_refills: true, ..Limiter::new(scope, on_store_error) })
 }
 
 pub fn leasing(label: &str) -> Arc<Limiter> {

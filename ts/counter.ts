@@ -1,15 +1,17 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
 import { decisions } from "./diagnostics.js";
 import { closed, shown, tooLarge, warnOnce } from "./errors.js";
-import { andThen, type Maybe } from "./maybe.js";
+import { guarded } from "./hooks.js";
+import { after, andThen, type Maybe } from "./maybe.js";
 import { displayName, type Name } from "./name.js";
-import { countsRequests } from "./options/amounts.js";
+import { countsRequests, keyText } from "./options/amounts.js";
 import type { Limit } from "./options/limit.js";
 import type { TierPolicy } from "./policy.js";
 import { instantOf, usageOf } from "./quotas.js";
 import { Receipt } from "./receipt.js";
 import {
   type Form,
+  type From,
   Locking,
   type Measure,
   type Moment,
@@ -37,6 +39,7 @@ export interface Ask {
   cost: PerTier;
   max: readonly number[];
   parts?: Parts;
+  from?: From | undefined;
   /** Set if the limiter has periods. */
   quota?: Quota | undefined;
 }
@@ -81,13 +84,18 @@ export class Counter implements Target {
   readonly store: Handle;
   readonly hasHolds: boolean;
   readonly handle: number;
+  readonly tellsMax: boolean;
+  readonly policyLabel: string;
+  readonly tierNames: string[];
+  readonly ipv6Subnet: number;
 
   constructor(
     readonly limit: Limit,
-    name: Name,
+    readonly storedName: Name,
     readonly shadow = false,
   ) {
     const { policy, ipv6Subnet, onStoreError, tellsRefills = false, leases = false } = limit;
+    const name = storedName;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
@@ -97,11 +105,16 @@ export class Counter implements Target {
       tellsRefills,
       leases,
       handle: this.store.id,
+      shadow,
     });
     this.handle = this.store.id;
     this.tierCount = policy.tiers.length;
     this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;
     this.tellsRefills = tellsRefills;
+    this.tellsMax = tellsRefills && policy.tiers.some((tier) => tier.burst !== undefined);
+    this.policyLabel = limit.label;
+    this.tierNames = policy.tiers.map((tier, place) => tier.name ?? String(limit.tierLabels[place]));
+    this.ipv6Subnet = ipv6Subnet;
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
     this.hasHolds = limit.ttls.length > 0;
@@ -122,6 +135,12 @@ export class Counter implements Target {
 
   onThreshold(request: Request, told: Told): void {
     this.limit.quotas?.tell(this.limit.policy, request, told);
+  }
+
+  label({ from }: Request, take: (label: string) => void): void {
+    const read = (label: unknown): void => take(keyText(label) ?? "");
+    const label = from?.label;
+    if (label) void guarded("label", undefined, () => after(label(), read));
   }
 
   consume(ask: Ask, locking: number = AtOnce): Maybe<Decision> {
@@ -224,7 +243,7 @@ export class Counter implements Target {
   /** A provisional charge is final, or its refund is on its way. */
   static confirm(decision: Decision): void {
     const receipt = Receipt.of(decision);
-    if (receipt?.locking === Locking.Provisional)
+    if (receipt?.locking === Locking.Provisional && decision.source !== "rule")
       (receipt.target as Counter).#tell({ ...receipt, op: Op.Confirm });
   }
 
@@ -234,8 +253,22 @@ export class Counter implements Target {
     Counter.confirm(decision);
   }
 
-  #request(op: number, { form, key, cost, max, parts, quota }: Ask, locking: number): Request {
-    return { op, target: this, form, key, parts, cost, max, quota, locking, number: 0, ends: 0, source: 0 };
+  #request(op: number, { form, key, from, cost, max, parts, quota }: Ask, locking: number): Request {
+    return {
+      op,
+      target: this,
+      form,
+      key,
+      from,
+      parts,
+      cost,
+      max,
+      quota,
+      locking,
+      number: 0,
+      ends: 0,
+      source: 0,
+    };
   }
 
   #send<Result extends Answer>(request: Request): Maybe<Result> {

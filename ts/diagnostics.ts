@@ -2,6 +2,7 @@
 import { channel } from "node:diagnostics_channel";
 import { reasonOf, report, shown, warnOnce } from "./errors.js";
 import { displayName, type Name } from "./name.js";
+import { native } from "./native.js";
 import type { OutageMessage } from "./types.js";
 
 export const decisions = channel("cooper-rate-limit:decision");
@@ -14,7 +15,14 @@ export type StoreEvent =
   | { type: "late"; server: string; timeoutMs: number }
   | { type: "full"; maxKeys: number }
   | { type: "lapsed"; limiter: Name }
-  | { type: "lost"; charged: number; refunded: number };
+  | { type: "lost"; charged: number; refunded: number }
+  | RuleEvent;
+
+type RuleEvent =
+  | { type: "rulesUnread"; fault: Fault | null }
+  | { type: "rulesUnknown"; count: number }
+  | { type: "rulesGone"; count: number }
+  | { type: "misfit"; rule: string; limiter: Name; misfit: "tier" | "max" };
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -49,7 +57,46 @@ export function faultIn(error: unknown): Fault {
   return JSON.parse(reasonOf(error));
 }
 
+const rulesText = (count: number): string => (count === 1 ? "1 rule" : `${count} rules`);
+
+function announceOfRules(event: RuleEvent): void {
+  if (event.type === "rulesGone") {
+    const message = `Redis no longer has the ${rulesText(event.count)} that this process followed, and so none applies.`;
+    report(
+      "WARN_RATE_LIMIT_RULES_GONE",
+      `${message} Unless someone lifted the last one, Redis has lost its data.`,
+    );
+  } else if (event.type === "rulesUnread") {
+    const cause = event.fault
+      ? describeFault(event.fault)
+      : "Their list takes longer than timeout. Raise that, or lift some";
+    warnOnce(
+      "WARN_RATE_LIMIT_RULES_UNREAD",
+      `The rules cannot be read, so the last copy stays in force. ${cause}.`,
+    );
+  } else if (event.type === "rulesUnknown") {
+    const message = `This process passes over ${rulesText(event.count)} that it cannot use, perhaps from a later release.`;
+    warnOnce("WARN_RATE_LIMIT_RULE_UNUSABLE", `${message} The others hold.`);
+  } else {
+    const limiter = shown(displayName(event.limiter));
+    const fault = {
+      tier: `does not name one tier of the limiter ${limiter}, and is passed over`,
+      max: `has a larger max than the limiter ${limiter} takes, and is cut to ${native.LARGEST_LOG}`,
+    }[event.misfit];
+    warnOnce("WARN_RATE_LIMIT_RULE_UNUSABLE", `The override ${event.rule} ${fault}.`, fault);
+  }
+}
+
 export function announce(event: StoreEvent): void {
+  if (
+    event.type === "rulesGone" ||
+    event.type === "rulesUnread" ||
+    event.type === "rulesUnknown" ||
+    event.type === "misfit"
+  ) {
+    announceOfRules(event);
+    return;
+  }
   if (event.type === "full") {
     report(
       "WARN_RATE_LIMIT_STORE_FULL",

@@ -33,6 +33,11 @@ export type WarningCode =
   | "WARN_RATE_LIMIT_HOLD_LOST"
   | "WARN_RATE_LIMIT_COPIED_DECISION"
   | "WARN_RATE_LIMIT_CHARGES_LOST"
+  | "WARN_RATE_LIMIT_RULE_TARGET"
+  | "WARN_RATE_LIMIT_RULE_UNUSABLE"
+  | "WARN_RATE_LIMIT_RULES_UNREAD"
+  | "WARN_RATE_LIMIT_RULES_GONE"
+  | "WARN_RATE_LIMIT_NO_ACTIVITY"
   | "WARN_RATE_LIMIT_BAD_KEY"
   | "WARN_RATE_LIMIT_STORE_FULL"
   | "WARN_RATE_LIMIT_STORE_LATE"
@@ -59,6 +64,10 @@ export class RateLimitError extends Error {
 
 export function closed(): RateLimitError {
   return new RateLimitError("ERR_RATE_LIMIT_CLOSED", "The store is closed.");
+}
+
+export function unavailable(message: string): RateLimitError {
+  return new RateLimitError("ERR_RATE_LIMIT_UNAVAILABLE", message);
 }
 
 export function tooLarge(what: string, limit: number): RateLimitError {

@@ -71,6 +71,7 @@ function whyNotRun(decision: Decision): string {
   );
   if (turnedAway.has(decision))
     return `has a full line: in one process, ${ofKey} may wait for a key and ${inAll} for a store. Start fewer at once`;
+  if (decision.source === "rule") return "has a rule that bans this client";
   if (decision.retryAfterMs === Number.POSITIVE_INFINITY)
     return "can never have room, since the cost is above max";
   const trouble = { outage: ", while Redis was down", overload: ", while Redis was overloaded" };

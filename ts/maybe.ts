@@ -21,3 +21,8 @@ export function allOf<Item, T>(items: readonly Item[], work: (item: Item) => May
   }
   return results.some((result) => result instanceof Promise) ? Promise.all(results) : (results as T[]);
 }
+
+/** For what a user's function gave. Unless that is async, `next` runs at once, ahead of the client's next check. */
+export function after(result: unknown, next: (result: unknown) => unknown): unknown {
+  return isThenable(result) ? result.then(next) : next(result);
+}

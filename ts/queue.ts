@@ -1,7 +1,7 @@
 // Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
 import { setImmediate as realSetImmediate } from "node:timers";
 import { setTimeout as realSleep } from "node:timers/promises";
-import { announce, describeFault, faultIn, type StoreEvent } from "./diagnostics.js";
+import { announce, describeFault, type Fault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { RateLimitError } from "./errors.js";
 import type { Maybe } from "./maybe.js";
 import { type Channel, native } from "./native.js";
@@ -28,7 +28,38 @@ const sleep = realSleep;
 /** While a store closes, its late charges are tried this often. */
 const LATE_RETRY_MS = 50;
 
-type EngineEvent = StoreEvent | ({ type: "threshold"; ticket: number } & Told);
+/** src/store/mod.rs and src/activity/mod.rs say what the fields of these are. */
+export interface HeavyEvent {
+  type: "heavy";
+  ticket: number;
+  tally: number;
+  busy: number | null;
+  refused: number | null;
+}
+
+export interface TallyEvent extends Record<"tally" | "at" | "checks" | "refused", number> {
+  type: "tally";
+  outage: [admitted: number, refused: number];
+  tiers: number[];
+  causes: [string, number][];
+  bans: [string, number][];
+  busiest: [number, number][];
+  mostRefused: [number, number][];
+}
+
+export interface ErrandEvent {
+  type: "errand";
+  number: number;
+  reply: string | null;
+  fault: Fault | null;
+  mayHaveRun: boolean;
+}
+
+type EngineEvent =
+  StoreEvent | HeavyEvent | TallyEvent | ErrandEvent | ({ type: "threshold"; ticket: number } & Told);
+type Listener<Event> = (event: Event, request: Request | undefined) => void;
+/** An event that has no listener is announced. */
+type Listeners = { [Event in EngineEvent as Event["type"]]?: Listener<Event> };
 type Settle = (answer: Answer | Promise<never>) => void;
 
 /** The executor that `push` reuses, so that a check allocates no closure. */
@@ -50,6 +81,9 @@ const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) 
 export class Queue {
   /** A test's, in place of the real one. */
   readonly clock: (() => number) | undefined;
+  readonly listeners: Listeners = {
+    threshold: (event, request) => request?.target.onThreshold(request, event),
+  };
   readonly #redis: RedisSettings | undefined;
   readonly #channel: Channel;
   readonly #passwords: PasswordSource | undefined;
@@ -97,6 +131,22 @@ export class Queue {
     const index = this.#channel.addLimiter(JSON.stringify(options));
     limiters.register(owner, [this.#channel, index]);
     return index;
+  }
+
+  /** For a call that leaves the engine nothing to do. */
+  setUp(work: (channel: Channel) => void): void {
+    work(this.#channel);
+  }
+
+  /** For any other call. */
+  use(work: (channel: Channel) => void): void {
+    work(this.#channel);
+    this.#exchange();
+  }
+
+  /** By the clock of a store in memory. */
+  now(): number {
+    return this.clock?.() ?? native.now();
   }
 
   /** It never throws. */
@@ -198,16 +248,19 @@ export class Queue {
     for (const tell of this.#takeEvents()) tell();
   }
 
-  /** Forgets every counter, after all that was asked before. */
-  async clear(): Promise<void> {
+  /** Forgets every counter, after all that was asked before. `forget` drops the activity that is on its way to Redis. */
+  async clear(forget: () => Promise<void>): Promise<void> {
     if (this.#redis?.sharded) throw notCleared("That needs SCAN, which a sharding proxy does not have");
     try {
-      if (this.#redis)
-        await this.settled().then(() => this.#redis && this.#channel.clearRedis(this.#redis.json));
+      if (this.#redis) {
+        await this.settled().then(forget);
+        await this.#channel.clearRedis(this.#redis.json);
+      }
     } catch (error) {
       throw notCleared(describeFault(faultIn(error)));
     } finally {
       this.#channel.clear();
+      void forget();
       this.#exchange();
     }
   }
@@ -293,13 +346,13 @@ export class Queue {
     }
   }
 
-  /** Each as a function that tells it. A threshold's request is looked up now, before its answer frees the ticket. */
+  /** Each as a function that tells it. An event's request is looked up now, before its answer frees the ticket. */
   #takeEvents(): (() => void)[] {
     const events: EngineEvent[] = JSON.parse(this.#channel.takeEvents());
     return events.map((event) => {
-      if (event.type !== "threshold") return () => announce(event);
-      const request = this.#waiting[event.ticket];
-      return () => request?.target.onThreshold(request, event);
+      const request = "ticket" in event ? this.#waiting[event.ticket] : undefined;
+      const listener = (this.listeners[event.type] ?? announce) as Listener<EngineEvent>;
+      return () => listener(event, request);
     });
   }
 

@@ -1,5 +1,5 @@
 // A limiter's periods: where they start for one client, what `usage` gives, and who hears of a threshold.
-import { RateLimitError, shown } from "./errors.js";
+import { RateLimitError, shown, unavailable } from "./errors.js";
 import { guarded } from "./hooks.js";
 import { allOf, andThen, type Maybe } from "./maybe.js";
 import { native } from "./native.js";
@@ -73,11 +73,7 @@ export function usageOf(
   { policy, tierLabels }: { policy: Policy; tierLabels: string[] },
   measures: Measure[] | false,
 ): TierUsage[] {
-  if (measures === false)
-    throw new RateLimitError(
-      "ERR_RATE_LIMIT_UNAVAILABLE",
-      "Usage cannot be read while Redis is down or overloaded.",
-    );
+  if (measures === false) throw unavailable("Usage cannot be read while Redis is down or overloaded.");
   return measures.map(({ used, limit, starts, ends, now }, place) => {
     const name = policy.tiers[place]?.name ?? String(tierLabels[place]);
     if (used < 0) throw outOfReach(name, starts > now, measures.length > 1);

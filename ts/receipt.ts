@@ -35,10 +35,17 @@ export class Receipt extends Adopt {
 /** For each tier of a decision, the milliseconds until it gains budget. The `RateLimit` header gives them. */
 export class Refills extends Adopt {
   readonly #spans: readonly number[];
+  readonly #max: readonly number[] | undefined;
 
-  constructor(decision: Decision, spans: readonly number[]) {
+  constructor(decision: Decision, spans: readonly number[], max: readonly number[] | undefined) {
     super(decision);
     this.#spans = spans;
+    this.#max = max;
+  }
+
+  /** How much each tier gains in a window, where some tier's `limit` does not say that. */
+  static maxOf(decision: object): readonly number[] | undefined {
+    return #max in decision ? decision.#max : undefined;
   }
 
   static of(decision: object): readonly number[] | undefined {

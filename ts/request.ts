@@ -1,5 +1,6 @@
 // What is asked of the engine.
 import type { KeyForm } from "../native/binding.js";
+import type { Name } from "./name.js";
 import { native } from "./native.js";
 import type { Decision, TierMarks } from "./types.js";
 
@@ -44,6 +45,16 @@ export interface Target {
   readonly marks: readonly TierMarks[] | undefined;
   readonly tellsRefills: boolean;
   readonly hasHolds: boolean;
+  /** Its decisions also tell each tier's `max`, which is not the `limit` of a bucket with a `burst`. */
+  readonly tellsMax: boolean;
+  /** What activity says of it. */
+  readonly storedName: Name;
+  readonly policyLabel: string;
+  readonly tierNames: string[];
+  readonly ipv6Subnet: number;
+  readonly shadow: boolean;
+  /** Calls `take` with the client's label, if it has one, now or later. */
+  label(request: Request, take: (label: string) => void): void;
   onHold(decision: Decision, check: Request): void;
   onThreshold(request: Request, told: Told): void;
 }
@@ -89,12 +100,21 @@ export const ofTier = (value: PerTier, tier: number): number =>
 /** For each tier with `per`, the part of the key that it counts. */
 export type Parts = readonly (string | undefined)[] | undefined;
 
+/** What a middleware knows of a request beside its key. */
+export interface From {
+  /** Empty if it is the key, or if there is none. */
+  readonly address: string;
+  /** Asked only for the few clients that activity lists. */
+  readonly label: (() => unknown) | undefined;
+}
+
 /** Once it is admitted, a check is its own receipt. */
 export interface Request {
   readonly op: number;
   readonly target: Target;
   readonly form: Form;
   readonly key: string;
+  readonly from: From | undefined;
   readonly parts: Parts;
   readonly cost: PerTier;
   readonly max: readonly number[];

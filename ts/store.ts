@@ -1,4 +1,6 @@
-// Stores as users hold them. Several handles may share one queue, and with it one connection.
+// Stores as users hold them. Several handles may share one backend, and with it one connection.
+import { activityOf } from "./activity/report.js";
+import { Backend } from "./backend.js";
 import { closed, warnOnce } from "./errors.js";
 import { Holds } from "./holds.js";
 import {
@@ -9,11 +11,12 @@ import {
   readRedisOptions,
   urlFromEnvironment,
 } from "./options/store.js";
-import { Queue } from "./queue.js";
+import type { Queue } from "./queue.js";
 import type { Store, StoreStats } from "./types.js";
 
 export interface Handle {
   readonly id: number;
+  readonly backend: Backend;
   readonly queue: Queue;
   readonly holds: Holds;
   /** While it drains it admits nobody, but takes every other call. */
@@ -26,7 +29,7 @@ const RECONNECT_MS = 600;
 let opened = 0;
 const handles = new WeakMap<object, Handle>();
 /** An entry goes when its last handle is closed. */
-const connections = new Set<{ settings: RedisSettings; queue: Queue; holders: number }>();
+const connections = new Set<{ settings: RedisSettings; backend: Backend; holders: number }>();
 let fallback: Store | undefined;
 
 let watchesExit = false;
@@ -36,7 +39,7 @@ export function reportLateChargesAtExit(): void {
   if (watchesExit) return;
   watchesExit = true;
   process.once("exit", () => {
-    for (const { queue } of connections) queue.giveUp();
+    for (const { backend } of connections) backend.queue.giveUp();
   });
 }
 
@@ -44,9 +47,10 @@ export function handleOf(store: unknown): Handle | undefined {
   return handles.get(store as object);
 }
 
-/** `release` says whether this was the queue's last holder. */
-function open(queue: Queue, release: () => boolean): Store {
-  const handle: Handle = { id: opened++, queue, holds: new Holds(), state: "open" };
+/** `release` says whether this was the backend's last holder. */
+function open(backend: Backend, release: () => boolean): Store {
+  const { queue, rules } = backend;
+  const handle: Handle = { id: opened++, backend, queue, holds: new Holds(), state: "open" };
   let closing: Promise<void> | undefined;
   let last: StoreStats | undefined;
   async function close(drainMs: number): Promise<void> {
@@ -58,25 +62,33 @@ function open(queue: Queue, release: () => boolean): Store {
     handle.holds.close();
     await queue.settled();
     const isLast = release();
-    await queue.closeHandle(handle.id, isLast);
+    await Promise.all([queue.closeHandle(handle.id, isLast), backend.flush()]);
     if (isLast) await queue.sendLateCharges(handle.id, Math.max(drainedAt - queue.timer.now(), RECONNECT_MS));
     last = { ...queue.stats(), connection: "closed" };
-    if (isLast) queue.close();
+    if (isLast) backend.close();
   }
+  const ifOpen = async <Result>(work: () => Promise<Result>): Promise<Result> =>
+    handle.state === "closed" ? Promise.reject(closed()) : work();
   const store: Store = {
     async close(options) {
       closing ??= close(readDrain(options));
       await closing;
     },
     stats: () => last ?? queue.stats(),
-    clear: () => (handle.state === "closed" ? Promise.reject(closed()) : queue.clear()),
+    clear: () => ifOpen(() => backend.clear()),
+    activity: (options) => ifOpen(async () => (await backend.activity(options)).limiters.map(activityOf)),
+    rules: {
+      add: (rule) => ifOpen(async () => (await rules.add(rule)).rule),
+      list: () => ifOpen(() => rules.list()),
+      remove: (id) => ifOpen(async () => (await rules.remove(id)) !== undefined),
+    },
   };
   handles.set(store, handle);
   return store;
 }
 
 export function openMemoryStore(options: unknown): Store {
-  return open(new Queue(readMemoryOptions(options)), () => true);
+  return open(new Backend(readMemoryOptions(options)), () => true);
 }
 
 export function openRedisStore(options: unknown): Store {
@@ -86,12 +98,12 @@ export function openRedisStore(options: unknown): Store {
   const shared = [...connections].find((connection) => isEqual(connection.settings));
   const connection = shared ?? {
     settings,
-    queue: new Queue({ maxKeys: DEFAULT_MAX_KEYS }, settings),
+    backend: new Backend({ maxKeys: DEFAULT_MAX_KEYS }, settings),
     holders: 0,
   };
   connections.add(connection);
   connection.holders++;
-  return open(connection.queue, () => --connection.holders === 0 && connections.delete(connection));
+  return open(connection.backend, () => --connection.holders === 0 && connections.delete(connection));
 }
 
 /** Nobody can close it, so it lasts as long as the process. */

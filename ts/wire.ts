@@ -5,13 +5,23 @@ import { type Measure, Op, ofTier, type Parts, type Quota, type Request } from "
 import type { Decision, Tier, TierMarks } from "./types.js";
 
 // Each offset is a constant of its own, which V8 folds into the code.
-const { Clock, Timers, Op: OpCode, Ticket, Limiter, KeyForm, KeyLength, HasParts } = native.Ask;
+const {
+  Clock,
+  Timers,
+  Op: OpCode,
+  Ticket,
+  Limiter,
+  KeyForm,
+  KeyLength,
+  AddressLength,
+  HasParts,
+} = native.Ask;
 const { Locking, Number: AskNumber, Span, Source: AskSource, Length: ASK } = native.Ask;
 const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
 const { Anchor, IsAnchorLocal, Zone, Overage } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
 const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
-const { Limit, Remaining, Reset, Wait, Refill, Ends, Length: ROW } = native.Row;
+const { Limit, Remaining, Reset, Wait, Refill, Ends, Max: RowMax, Length: ROW } = native.Row;
 const { Unchanged, Changed, Admitted, LineFull, Measured } = native.Kind;
 const { Used } = native;
 const { Acquire, Peek, Exchange } = Op;
@@ -25,6 +35,8 @@ const ANSWER_NUMBERS = 16_384;
 
 /** In UTF-16 units. Node's whole header block is a quarter of this. */
 export const LONGEST_KEY = 65_536;
+/** With quotes, brackets, a zone and a port. */
+export const LONGEST_ADDRESS = 128;
 export const NO_TIME = -1;
 export const NO_MARKS: TierMarks = {};
 
@@ -33,7 +45,7 @@ export type Answer = Decision | Measure[] | boolean;
 /** It holds nothing between two calls, so all the stores of a thread share one. */
 class Wire {
   readonly requests = new Float64Array(ASK + ASK_TIER * native.MAX_TIERS);
-  readonly text = new Uint16Array(LONGEST_KEY);
+  readonly text = new Uint16Array(LONGEST_KEY + LONGEST_ADDRESS);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
   /** Where the next answer starts, and where the last ends. */
   #position = 0;
@@ -42,12 +54,14 @@ class Wire {
   /** It is kept short, so that V8 inlines it. */
   write(ticket: number, request: Request): void {
     const { requests } = this;
-    const { key, parts, cost, max } = request;
+    const { key, parts, cost, max, from } = request;
+    const address = from === undefined ? "" : from.address;
     requests[OpCode] = request.op;
     requests[Ticket] = ticket;
     requests[Limiter] = request.target.index;
     requests[KeyForm] = request.form;
     requests[KeyLength] = key.length;
+    requests[AddressLength] = address.length;
     requests[HasParts] = parts === undefined ? 0 : 1;
     requests[Locking] = request.locking;
     for (let tier = 0, at = ASK; tier < max.length; tier++, at += ASK_TIER) {
@@ -55,8 +69,9 @@ class Wire {
       requests[at + Max] = max[tier] as number;
     }
     this.#writeText(key, 0);
+    if (address !== "") this.#writeText(address, key.length);
     if (request.op !== Acquire) this.#writeRest(request);
-    if (parts !== undefined) this.#writeParts(parts, key.length);
+    if (parts !== undefined) this.#writeParts(parts, key.length + address.length);
     if (request.quota !== undefined) this.#writeQuota(request.quota);
   }
 
@@ -156,14 +171,19 @@ class Wire {
     // A lone tier's row is the decision's own.
     const firstTier = target.tierCount === 1 ? row : row + ROW;
     if (target.marks) decision.tiers = this.#tiers(firstTier, target.marks);
-    if (target.tellsRefills) new Refills(decision, this.#column(firstTier + Refill));
+    if (target.tellsRefills)
+      new Refills(
+        decision,
+        this.#column(firstTier + Refill),
+        target.tellsMax ? this.#column(firstTier + RowMax) : undefined,
+      );
     if (kind === Admitted && request.op !== Peek) {
       request.number = this.#number(start + Serial);
       request.ends =
         target.tierCount === 1 ? (this.answers[row + Ends] as number) : this.#column(firstTier + Ends);
       request.source = source;
       new Receipt(decision, request);
-      if (target.hasHolds) target.onHold(decision, request);
+      if (target.hasHolds && decision.source !== "rule") target.onHold(decision, request);
     } else if (kind === LineFull) turnedAway.add(decision);
     return decision;
   }

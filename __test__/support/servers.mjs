@@ -106,10 +106,13 @@ export async function startRedis({ config = [], port, password, sentinel = false
     thaw: () => child.kill("SIGCONT"),
     /** The sum of the fixed-window counters that match. */
     async total(pattern = "*") {
-      const keys = await server.admin.keys(pattern);
+      const keys = await server.counters(pattern);
       const counts = await server.admin.pipeline(keys.map((key) => ["get", key])).exec();
       return counts.reduce((sum, [, count]) => sum + Number(count), 0);
     },
+    /** Its keys, but for those of rules and activity. */
+    counters: async (pattern = "*") =>
+      (await server.admin.keys(pattern)).filter((key) => !key.includes(":{all}:")),
     /** How often it has run these commands. */
     async calls(...commands) {
       const stats = await server.admin.info("commandstats");

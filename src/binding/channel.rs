@@ -4,7 +4,7 @@ use super::scanner::Clearing;
 use super::wire::{Flag, Head, Reader, Writer};
 use super::{bare, from_json};
 use crate::clock::{self, Millis};
-use crate::command::{Command, Limiter, OnStoreError, Op, Request};
+use crate::command::{Command, Errand, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
@@ -12,8 +12,9 @@ use crate::store::Event;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
+use crate::store::redis::script::{ACTIVITY, CLIENT, RULES};
 use crate::store::redis::settings::Settings;
-use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint16Array};
+use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint8Array, Uint16Array};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use napi_derive::napi;
@@ -37,6 +38,14 @@ struct LimiterOptions {
     tells_refills: bool,
     leases: bool,
     handle: u32,
+    shadow: bool,
+}
+
+#[napi]
+pub enum Script {
+    Rules,
+    Activity,
+    Client,
 }
 
 #[napi]
@@ -178,6 +187,57 @@ impl Channel {
         self.with(|state| state.engine.late_charges() > 0)
     }
 
+    /// The version's key, and the list's.
+    #[napi(catch_unwind)]
+    pub fn read_rules_from(&self, version: String, list: String) {
+        self.with(|state| state.engine.read_rules_from([version, list]));
+    }
+
+    /// After this process has changed the rules in Redis. An exchange must follow.
+    #[napi(catch_unwind)]
+    pub fn distrust_rules(&self, are_gone: bool) {
+        self.with(|state| state.engine.change_rules(|rules| rules.distrust(are_gone)));
+    }
+
+    /// For a store in memory. Rules are given as their stored lines. An exchange must follow.
+    #[napi(catch_unwind)]
+    pub fn change_rules(&self, added: Option<String>, removed: Vec<String>) {
+        self.with(|state| state.engine.change_rules(|rules| rules.change(added.as_deref(), &removed)));
+    }
+
+    #[napi(catch_unwind)]
+    pub fn count_activity(&self) {
+        self.with(|state| state.engine.count_activity());
+    }
+
+    /// Leaves events with the activity since the last call.
+    #[napi(catch_unwind)]
+    pub fn close_tallies(&self) {
+        self.with(|state| state.engine.close_tallies());
+    }
+
+    /// An exchange must follow. False if the channel is closed.
+    #[napi(catch_unwind)]
+    pub fn start_errand(
+        &self,
+        number: f64,
+        script: Script,
+        keys: Vec<String>,
+        arguments: Vec<Uint8Array>,
+        is_awaited: bool,
+    ) -> bool {
+        let source = match script {
+            Script::Rules => RULES,
+            Script::Activity => ACTIVITY,
+            Script::Client => CLIENT,
+        };
+        let errand = Errand::new(Some(source), keys, arguments.iter().map(|bytes| bytes.to_vec()).collect());
+        self.with(|state| {
+            state.engine.start_errand(errand, number as u64, is_awaited);
+            true
+        })
+    }
+
     /// Leaves an event for the late charges that are still unsent.
     #[napi(catch_unwind)]
     pub fn give_up(&self) {
@@ -190,7 +250,7 @@ impl Channel {
         self.with(|state| {
             let cx = state.engine.context();
             cx.answers.abandon();
-            cx.events.retain(|event| !matches!(event, Event::Threshold { .. }));
+            cx.events.retain(|event| !matches!(event, Event::Threshold { .. } | Event::Heavy { .. }));
             state.engine.end_waits(None);
         });
     }
@@ -203,19 +263,21 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn add_limiter(&self, options: String) -> Result<u32> {
-        let LimiterOptions { name, mut policy, ipv6_subnet, on_store_error, tells_refills, leases, handle } =
-            from_json(&options)?;
-        policy.validate()?;
-        let places = policy.sort();
-        let limiter = Limiter {
-            scope: Scope::new(&name, policy),
-            places,
+        let LimiterOptions {
+            name,
+            mut policy,
             ipv6_subnet,
             on_store_error,
             tells_refills,
             leases,
             handle,
-        };
+            shadow,
+        } = from_json(&options)?;
+        policy.validate()?;
+        let places = policy.sort();
+        let plain = Limiter::new(Scope::new(&name, policy), on_store_error);
+        let limiter =
+            Limiter { places, ipv6_subnet, tells_refills, leases, handle, is_shadow: shadow, ..plain };
         Ok(self.with(|state| state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)))
             as u32)
     }
@@ -244,8 +306,9 @@ impl State {
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the request is malformed");
         self.dispatch().ok_or_else(malformed)?;
-        let is_pending = self.engine.context().pending > 0;
-        self.hold_process(env, is_pending)?;
+        let cx = self.engine.context();
+        let (is_pending, has_errands) = (cx.pending > 0, cx.awaited_errands > 0);
+        self.hold_process(env, is_pending || has_errands)?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
         let (head, answers) = unsafe { self.answers.as_mut() }
             .split_at_mut_checked(Head::Length as usize)
@@ -279,7 +342,7 @@ impl State {
         let now = if op != Op::Acquire || self.engine.needs_time(request) {
             self.clocks.read(&reader)
         } else {
-            Now::default()
+            self.engine.context().now
         };
         match op {
             Op::Wait => self.engine.wait(request, subject, reader.number(), reader.timeout(), now),

@@ -4,9 +4,11 @@ use super::from_json;
 use crate::address::{self, Address};
 use crate::algorithm::{holds, period, sliding_log};
 use crate::calendar::{self, Anchor, Period, Zone};
+use crate::clock;
 use crate::duration;
 use crate::engine;
 use crate::error::Invalid;
+use crate::key::Subject;
 use crate::policy::{self, Policy};
 use crate::store::redis::settings::{Endpoint, Settings};
 use ipnet::IpNet;
@@ -19,6 +21,8 @@ pub const MAX_TIERS: u32 = policy::MAX_TIERS as u32;
 pub const MAX_WAITERS_OF_KEY: u32 = engine::MAX_WAITERS_OF_KEY as u32;
 #[napi]
 pub const MAX_WAITERS: u32 = engine::MAX_WAITERS as u32;
+#[napi]
+pub const MAX_LIMITERS: u32 = crate::activity::MAX_LIMITERS as u32;
 #[napi]
 pub const DEFAULT_TTL_MS: u32 = holds::DEFAULT_TTL.0 as u32;
 #[napi]
@@ -70,6 +74,36 @@ pub fn parse_duration(text: String) -> Result<f64> {
 pub fn policy_labels(policy: String) -> Result<Vec<String>> {
     let policy: Policy = from_json(&policy)?;
     Ok([policy.label()].into_iter().chain(policy.tiers.iter().map(|tier| tier.label())).collect())
+}
+
+/// JSON, from the policy's text in keys.
+#[napi(catch_unwind)]
+pub fn parse_policy(label: String) -> Option<String> {
+    serde_json::to_string(&Policy::from_label(&label)?).ok()
+}
+
+/// The clean form of a range, or of one address.
+#[napi(catch_unwind)]
+pub fn clean_range(text: String) -> Option<String> {
+    let range = address::parse_range(&text)?.trunc();
+    Some(if range.prefix_len() == range.max_prefix_len() {
+        range.addr().to_string()
+    } else {
+        range.to_string()
+    })
+}
+
+/// How an address stands in keys.
+#[napi(catch_unwind)]
+pub fn stored_address(text: String, ipv6_subnet: u8) -> String {
+    let client = Subject::Address(Address::parse(text.as_bytes(), ipv6_subnet)).client(false);
+    String::from_utf8_lossy(&client).into_owned()
+}
+
+/// The clock that a memory store goes by, in epoch milliseconds.
+#[napi(catch_unwind)]
+pub fn now() -> f64 {
+    clock::now().millis().0 as f64
 }
 
 #[napi(catch_unwind)]

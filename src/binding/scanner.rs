@@ -1,7 +1,7 @@
 //! The command line's view of Redis. A fault is thrown as JSON.
 
 use super::from_json;
-use crate::key::{Subject, append_wtf8};
+use crate::key::{Owner, Subject, append_wtf8};
 use crate::store::redis::fault::Fault;
 use crate::store::redis::scan;
 use crate::store::redis::settings::Settings;
@@ -73,4 +73,13 @@ pub fn stored_forms(key: Utf16String) -> Vec<String> {
     let mut text = Vec::new();
     append_wtf8(&mut text, &key);
     [true, false].map(|hash| String::from_utf8_lossy(&Subject::Text(&text).client(hash)).into_owned()).into()
+}
+
+/// JSON: whose counter a key is, as a page of the scanner gives it, or null.
+#[napi(catch_unwind)]
+pub fn describe_key(key: String, prefix: String, used: Option<f64>, ttl: Option<f64>) -> Result<String> {
+    let found = Owner::of_key(key.as_bytes(), &prefix).and_then(|owner| {
+        scan::Found::new(owner, 0, key, used.map(|used| used as u64), ttl.map(|ttl| ttl as i64))
+    });
+    Ok(serde_json::to_string(&found)?)
 }

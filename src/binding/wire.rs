@@ -1,12 +1,12 @@
 //! Requests and answers as numbers, in arrays that both sides share. The enums here are the whole layout: each field's
 //! value is its offset, and ts/wire.ts reads them from the binding.
 //!
-//! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key and its parts lie end to end in an array of
+//! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key, its address and its parts lie end to end in an array of
 //! UTF-16 units. The answers' array is a [`Head`], and then answers. Each is an [`Answer`]. A decision goes on with a
 //! [`Row`] of the tightest figures and, where there are several tiers, one for each. The answer to `usage` has a [`Used`]
 //! for each tier.
 
-use crate::address::Address;
+use crate::address::{Address, parse_bytes};
 use crate::algorithm::Meter;
 use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
@@ -35,6 +35,8 @@ pub enum Ask {
     Limiter,
     KeyForm,
     KeyLength,
+    /// Of the address that a request with another key came from. 0 if there is none.
+    AddressLength,
     HasParts,
     Locking,
     /// A waiter's number, the serial in a receipt, or the tier that a reset names, counted from 1.
@@ -113,10 +115,12 @@ pub enum Row {
     Wait,
     Refill,
     Ends,
+    /// The `max` that applied, which a rule may have set.
+    Max,
     Length,
 }
 
-/// As long as a [`Row`]. Times are on the store's clock.
+/// It takes the room of a [`Row`]. Times are on the store's clock.
 #[napi]
 pub enum Used {
     Limit,
@@ -234,11 +238,21 @@ impl<'a> Reader<'a> {
         let request = limiters.get_mut(self.get(Ask::Limiter) as usize)?;
         let limiter = &*request.limiter;
         self.tiers = self.tiers.get(..limiter.places.len())?;
+        let units = self.text.split_off(..self.get(Ask::KeyLength) as usize)?;
+        (request.address, request.case) = (None, None);
+        if self.get(Ask::AddressLength) > 0 {
+            key.clear();
+            append_wtf8(key, self.text.split_off(..self.get(Ask::AddressLength) as usize)?);
+            request.address = parse_bytes(key);
+        }
         key.clear();
-        append_wtf8(key, self.text.split_off(..self.get(Ask::KeyLength) as usize)?);
+        append_wtf8(key, units);
         let subject = match KeyForm::VARIANTS.get(self.get(Ask::KeyForm) as usize)? {
             KeyForm::Text => Subject::Text(key),
-            KeyForm::Address => Subject::Address(Address::parse(key, limiter.ipv6_subnet)),
+            KeyForm::Address => {
+                request.address = parse_bytes(key);
+                Subject::Address(Address::of(request.address, limiter.ipv6_subnet))
+            }
             KeyForm::Stored => Subject::Stored(key),
         };
         let mut claims = self.each_tier(limiter, |tier| Claim {
@@ -378,6 +392,7 @@ fn row(figures: Figures) -> RowFields {
     row[Row::Wait as usize] = if figures.wait == NEVER { f64::INFINITY } else { number(figures.wait.0) };
     row[Row::Refill as usize] = number(figures.refill.0);
     row[Row::Ends as usize] = number(figures.ends.0);
+    row[Row::Max as usize] = number(figures.max);
     row
 }
 

@@ -1,5 +1,6 @@
 //! What can be asked of a store, and what it replies.
 
+mod errand;
 mod request;
 
 use crate::algorithm::Algorithm;
@@ -7,7 +8,9 @@ use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::{Reading, Source};
 use crate::policy::{Claim, PerTier, Policy};
+pub use errand::Errand;
 pub use request::{Limiter, Locking, OnStoreError, Part, Request, Sender};
+use std::sync::Arc;
 use strum::VariantArray;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +44,8 @@ pub enum Command {
     /// Gives the request's hold a new `ttl`. Like a release, it may run twice.
     Renew,
     Release,
+    /// Only Redis takes it.
+    Errand(Arc<Errand>),
 }
 
 /// The one numbering of commands. JS and the script both get it from here.
@@ -104,6 +109,7 @@ pub enum Reply<R = Reading> {
     Peek { fits: bool, reading: R },
     Block { reading: R },
     Share { units: u64, reading: R },
+    // To a placing, and to an errand, which holds its own reply.
     Placed,
     // Its reading has the periods alone.
     Settle { returned: bool, charged: bool, reading: R },
@@ -159,8 +165,22 @@ impl Command {
             | Self::Block { claims, .. }
             | Self::Share { claims, .. } => claims,
             Self::Place(placing) => &placing.claims,
-            Self::Settle(_) | Self::Reset(_) | Self::Renew | Self::Release => &[],
+            Self::Settle(_) | Self::Reset(_) | Self::Renew | Self::Release | Self::Errand(_) => &[],
         }
+    }
+
+    /// Those whose `max` an override replaces.
+    pub fn claims_mut(&mut self) -> &mut [Claim] {
+        match self {
+            Self::Acquire(claims, _) | Self::Peek(claims) | Self::Usage { claims, .. } => claims,
+            Self::Settle(settlement) => &mut settlement.claims,
+            _ => &mut [],
+        }
+    }
+
+    #[inline]
+    pub fn errand(&self) -> Option<&Arc<Errand>> {
+        if let Self::Errand(errand) = self { Some(errand) } else { None }
     }
 
     /// Only checks may be refused unsent for load. Any other command would be lost.
@@ -189,6 +209,18 @@ impl Command {
             Self::Reset(_) => Op::Reset,
             Self::Renew => Op::Renew,
             Self::Release => Op::Release,
+            Self::Errand(_) => Op::Exchange,
+        }
+    }
+}
+
+impl Receipt {
+    /// Of an admission that took nothing. No reset voids it.
+    pub fn empty(tiers: usize) -> Self {
+        Self {
+            charges: PerTier::from_elem(Charge::default(), tiers),
+            source: Source::Store,
+            serial: u64::MAX,
         }
     }
 }

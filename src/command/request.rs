@@ -7,8 +7,11 @@ use crate::clock::Millis;
 use crate::decision::Reading;
 use crate::key::{Client, Id, SHARES, Scope, TOLD, TURNS, mark_side_key};
 use crate::policy::{PerTier, Policy};
+use crate::rules::Case;
 use serde::Deserialize;
+use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use strum::VariantArray;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -33,6 +36,27 @@ pub struct Limiter {
     pub leases: bool,
     /// The handle that it was made on. Handles share an engine, and close one by one.
     pub handle: u32,
+    /// Its refusals are not acted on.
+    pub is_shadow: bool,
+    /// Where its activity was last counted.
+    pub tally: AtomicUsize,
+}
+
+impl Limiter {
+    /// With the default of every other option.
+    pub fn new(scope: Scope, on_store_error: OnStoreError) -> Self {
+        Self {
+            places: (0..scope.policy.tiers.len()).collect(),
+            scope,
+            ipv6_subnet: 56,
+            on_store_error,
+            tells_refills: false,
+            leases: false,
+            handle: 0,
+            is_shadow: false,
+            tally: AtomicUsize::new(0),
+        }
+    }
 }
 
 /// Who gets the reply.
@@ -41,6 +65,8 @@ pub enum Sender {
     Caller,
     /// It is one of a waiter's tries.
     Line,
+    /// It charges the periods of an exempt check, which is admitted afterwards.
+    Exemption,
     /// Nobody waits for it.
     Engine,
 }
@@ -75,6 +101,10 @@ pub struct Request {
     pub parts: Option<Box<[Option<Part>]>>,
     /// One for each tier, if any has a period.
     pub quotas: Option<Arc<Vec<Option<Quota>>>>,
+    /// The whole address that it came from, whatever its key is. Rules go by it.
+    pub address: Option<IpAddr>,
+    /// Set if the rules may judge it again.
+    pub case: Option<Arc<Case>>,
 }
 
 /// One part of a client, for a tier with `per`.
@@ -101,12 +131,14 @@ impl Request {
             hold: 0,
             parts: None,
             quotas: None,
+            address: None,
+            case: None,
         }
     }
 
     /// A request of the engine's own, about the same client, parts and hold.
     pub fn follow_up(&self, command: Command) -> Self {
-        Self { command, sender: Sender::Engine, locking: Locking::Never, ..self.clone() }
+        Self { command, sender: Sender::Engine, locking: Locking::Never, case: None, ..self.clone() }
     }
 
     /// As `clone_from`, which a small vector does one item at a time.
@@ -124,6 +156,8 @@ impl Request {
         self.client.clear();
         self.client.insert_from_slice(0, &other.client);
         self.parts.clone_from(&other.parts);
+        self.case.clone_from(&other.case);
+        self.address = other.address;
         if self.quotas != other.quotas {
             self.quotas = other.quotas.clone();
         }
@@ -181,6 +215,15 @@ impl Request {
         let (kind, tier) =
             extra.checked_sub(self.has_marker().into()).map_or((SHARES, 0), |tier| (TURNS, tier));
         scope.write_side_key(key, (prefix, kind), &self.client, self.part_text(tier), tier, time);
+    }
+
+    /// The key that routes it.
+    #[inline]
+    pub fn write_first_key(&self, key: &mut Vec<u8>, prefix: &str, time: Millis) {
+        match self.command.errand() {
+            Some(errand) => errand.keys[0].as_bytes().clone_into(key),
+            None => self.write_key(key, prefix, 0, time),
+        }
     }
 
     #[inline]

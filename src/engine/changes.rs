@@ -2,6 +2,7 @@
 
 use super::context::{Context, Verdict, figures};
 use super::record::Record;
+use super::rules::admit_exempt;
 use crate::command::{Charge, Command, Purpose, Receipt, Reply, Request, Sender, Settlement};
 use crate::decision::{Reading, Source};
 use crate::policy::Claim;
@@ -13,6 +14,17 @@ impl Record {
         let resets = self.remembered.resets(&request);
         match &mut request.command {
             Command::Settle(settlement) => {
+                if settlement.receipt.source == Source::Rule {
+                    // An exemption charged only the periods.
+                    let tiers = settlement
+                        .claims
+                        .iter_mut()
+                        .zip(&settlement.receipt.charges)
+                        .zip(&request.limiter.scope.policy.tiers);
+                    tiers
+                        .filter(|(_, tier)| tier.period.is_none())
+                        .for_each(|((claim, charge), _)| claim.cost = charge.units);
+                }
                 // A reset has wiped the charge already. To give it back would free someone else's.
                 let Receipt { serial, source, charges } = settlement.receipt.clone();
                 let is_wiped =
@@ -87,7 +99,12 @@ impl Record {
             }
             _ => {}
         }
-        answer(request, changed, cx);
+        match &request.command {
+            Command::Settle(settlement) if request.sender == Sender::Exemption => {
+                admit_exempt(finished, settlement, cx)
+            }
+            _ => answer(request, changed, cx),
+        }
     }
 
     /// Undoes an admission that nobody wants. `reading` is the state just after it.

@@ -27,11 +27,16 @@ impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline(always)]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
-        let may_be_refunded = !self.provisional.is_empty() || self.has_share();
+        let is_in_doubt = cx.rules.is_in_doubt;
+        let may_be_refunded = !self.provisional.is_empty() || self.has_share() || is_in_doubt;
         if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
             && may_be_refunded
         {
             *on_refusal = OnRefusal::Nothing;
+        }
+        if is_in_doubt {
+            self.note_sent(request);
+            return true;
         }
         let known = match self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
             Some(reading) => Some((reading, true, Source::Lease)),

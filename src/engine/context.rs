@@ -3,6 +3,9 @@
 use super::leases::Sightings;
 use super::queue::QueueId;
 use super::quotas::Backlog;
+use super::rulebook::Rulebook;
+use super::rules::Appeals;
+use crate::activity::Activity;
 use crate::algorithm::Usage;
 use crate::clock::Micros;
 use crate::command::{Command, Reply, Request};
@@ -66,6 +69,7 @@ pub enum Timer {
     Hold(u64),
     Lease,
     Late,
+    Rules,
 }
 
 pub struct Context<A: ?Sized = dyn Answers> {
@@ -74,8 +78,14 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub pending: usize,
     pub has_unsent: bool,
     pub waiters: usize,
+    pub awaited_errands: usize,
     pub process: u64,
-    pub(super) now: Now,
+    pub now: Now,
+    /// The store's clock less this process's, in microseconds, when it last answered.
+    pub(super) clock_offset: i64,
+    pub(super) rules: Rulebook,
+    pub(super) appeals: Appeals,
+    pub(super) activity: Activity,
     pub(super) counts: Counts,
     /// Counts during an outage. `None` for a store in this process, which cannot fail.
     pub(super) local: Option<Box<dyn LocalStore>>,
@@ -108,7 +118,12 @@ impl<A: Answers + ?Sized> Context<A> {
             has_unsent: false,
             waiters: 0,
             process,
+            awaited_errands: 0,
             now: Now::default(),
+            clock_offset: 0,
+            rules: Rulebook::new(None),
+            appeals: Appeals::default(),
+            activity: Activity::new(false),
             counts: Counts::default(),
             local,
             outbox: VecDeque::new(),
@@ -144,6 +159,10 @@ impl<A: Answers + ?Sized> Context<A> {
     pub(super) fn due_timer(&mut self) -> Option<(Id, Timer)> {
         self.deadline().filter(|due| *due <= self.now.timers)?;
         self.timers.pop().map(|(timer, _)| timer)
+    }
+
+    pub(super) fn take_offset(&mut self, offset: Option<i64>) {
+        self.clock_offset = offset.unwrap_or(self.clock_offset);
     }
 
     #[inline]
@@ -214,6 +233,12 @@ impl<A: Answers + ?Sized> Context<A> {
             self.counts.cache_hits += u64::from(source == Source::Cache);
             self.counts.outage_decisions += u64::from(source.is_outage());
             self.counts.overload_decisions += u64::from(source == Source::Overload);
+            self.activity.count(
+                request,
+                (source, refusal),
+                (self.now.store, self.clock_offset),
+                &mut self.events,
+            );
         }
         self.answers.decided(request, reading, verdict);
     }
@@ -228,7 +253,7 @@ pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usi
         figures.refill = reading.refill(usage, terms);
     }
     if let Some(quota) = request.quota(tier) {
-        figures.limit -= quota.overage;
+        (figures.limit, figures.max) = (figures.limit - quota.overage, figures.max - quota.overage);
         figures.remaining = figures.remaining.saturating_sub(quota.overage);
         figures.ends = request.counter(tier, reading.at).ends;
         figures.refill = figures.ends.saturating_sub(reading.at);

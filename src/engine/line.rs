@@ -111,6 +111,12 @@ impl Line {
         }
     }
 
+    /// The tries of waiters who have left are nobody's, even if those come back under their numbers.
+    pub fn disown_tries(&mut self) {
+        let strays = self.tries.iter_mut().filter(|each| !self.waiters.contains_key(&each.number));
+        strays.for_each(|each| each.number = u64::MAX);
+    }
+
     /// Whether the try with this serial still has its waiter.
     pub fn awaits(&self, serial: u64) -> bool {
         let place = self.tries.binary_search_by_key(&serial, |each| each.serial);

@@ -13,18 +13,23 @@ mod queue;
 mod quotas;
 mod record;
 mod refusals;
+mod rulebook;
+mod rules;
 mod turns;
 mod waiting;
 
+use crate::activity::Activity;
 use crate::clock::Micros;
-use crate::command::{Command, Locking, Request};
+use crate::command::{Command, Errand, Locking, Request, Sender};
 use crate::decision::Cause;
 use crate::key::{Id, Subject};
 use crate::stats::Stats;
+use crate::store::redis::fault::Fault;
 use crate::store::{Event, Failure, Finished, LocalStore, Store};
-use context::Context;
 pub use context::{Answers, Now, Verdict, figures};
+use context::{Context, Timer};
 use record::{Record, Records};
+use rulebook::Rulebook;
 
 /// Checks that may wait for a remote store at once. It is more than Redis answers within the default timeout.
 pub const MAX_PENDING: usize = 100_000;
@@ -44,16 +49,25 @@ impl<A: Answers + 'static> Engine<A> {
         Self { store, records: Records::new(), cx: Context::new(local, process, answers) }
     }
 
+    /// Has it read the rules under these keys: the version's and the list's.
+    pub fn read_rules_from(&mut self, keys: [String; 2]) {
+        self.cx.rules = Rulebook::new(Some(keys));
+    }
+
+    pub fn count_activity(&mut self) {
+        self.cx.activity = Activity::new(true);
+    }
+
     /// Answers and events to take, and what the engine waits for.
     pub fn context(&mut self) -> &mut Context<A> {
         &mut self.cx
     }
 
-    /// False for a check that can only wait for the next `exchange`. Any time will do for it, which saves reading a clock.
+    /// False for a check that can only join a batch. The time of the batch will do for it, which saves reading a clock.
     #[inline]
     pub fn needs_time(&self, request: &Request) -> bool {
-        !(is_plain_check(request)
-            && self.cx.is_remote()
+        !(self.cx.has_unsent
+            && is_plain_check(request)
             && self.records.is_empty()
             && self.cx.pending < MAX_PENDING)
     }
@@ -62,6 +76,9 @@ impl<A: Answers + 'static> Engine<A> {
     #[inline]
     pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Now) {
         self.cx.now = now;
+        if self.is_ruled(request, subject, false) {
+            return self.catch_up();
+        }
         if !is_plain_check(request) {
             self.prepare(request, subject);
             self.visit(request.id, |record, cx| record.submit(request, cx));
@@ -74,21 +91,30 @@ impl<A: Answers + 'static> Engine<A> {
             request.client = self.store.client(request.id, subject);
             return self.send(request);
         }
-        // A caller that is answered at once may not let the event loop turn, so replies must not wait for that.
+        self.catch_up();
+    }
+
+    /// A caller that is answered at once may not let the event loop turn, so replies must not wait for that.
+    #[inline]
+    fn catch_up(&mut self) {
         if self.store.has_news() || !self.cx.outbox.is_empty() {
-            self.exchange(now);
+            self.exchange(self.cx.now);
         }
     }
 
     /// Answers an acquire once there is room, or `timeout` from now. `number` names the waiter, and is higher than all before.
     pub fn wait(&mut self, request: &mut Request, subject: Subject, number: u64, timeout: Micros, now: Now) {
         self.cx.now = now;
+        if self.is_ruled(request, subject, true) {
+            return self.catch_up();
+        }
         self.prepare(request, subject);
         match self.make_room_in_line(request) {
             true => self.visit(request.id, |record, cx| record.wait(request.clone(), number, timeout, cx)),
             false => self.cx.refuse_uncounted(request, Cause::LineFull),
         }
         self.run();
+        self.watch_for_waiters();
     }
 
     /// When a bound is reached, whoever has the most in line is refused first. False if that is the newcomer.
@@ -134,6 +160,8 @@ impl<A: Answers + 'static> Engine<A> {
                 cx.backlog.try_all();
             }
             cx.events.append(&mut events);
+            cx.take_offset(self.store.clock_offset());
+            self.hear_appeals();
             if may_have_restarted {
                 self.visit_all(|record, cx| record.holds.write_again(cx));
             }
@@ -145,6 +173,28 @@ impl<A: Answers + 'static> Engine<A> {
         if let Some(local) = &mut self.cx.local {
             local.take_events(&mut self.cx.events);
         }
+    }
+
+    /// It leaves with the next `exchange`, and its reply is an event. One that `is_awaited` keeps the process alive.
+    pub fn start_errand(&mut self, errand: Errand, number: u64, is_awaited: bool) {
+        self.cx.awaited_errands += usize::from(is_awaited);
+        self.send_errand(&Request { hold: is_awaited.into(), ..errand.into_request(Sender::Caller, number) });
+    }
+
+    fn send_errand(&mut self, errand: &Request) {
+        self.cx.has_unsent = true;
+        self.store.submit(errand, self.cx.now.store, &mut |_| ());
+    }
+
+    /// This process has changed the rules. An `exchange` must follow.
+    pub fn change_rules(&mut self, change: impl FnOnce(&mut Rulebook)) {
+        change(&mut self.cx.rules);
+        self.cx.set_timer(0, Timer::Rules, Micros::ZERO, 0);
+    }
+
+    /// Leaves an event for each limiter that has activity to tell.
+    pub fn close_tallies(&mut self) {
+        self.cx.activity.close(self.cx.clock_offset, &mut self.cx.events);
     }
 
     /// The first step of closing a handle, or all with `None`. A waiter whose check is in flight may still be admitted.
@@ -179,6 +229,7 @@ impl<A: Answers + 'static> Engine<A> {
         self.store.forget();
         self.cx.local.iter_mut().for_each(|local| local.forget());
         self.records.forget_idle();
+        self.cx.activity.close(0, &mut Vec::new());
         self.visit_all(Record::clear);
     }
 
@@ -209,7 +260,10 @@ impl<A: Answers + 'static> Engine<A> {
             if let Some(request) = self.cx.outbox.pop_front() {
                 self.send(&request);
             } else if let Some((id, timer)) = self.cx.due_timer() {
-                self.visit(id, |record, cx| record.on_timer(timer, cx));
+                match timer {
+                    Timer::Rules => self.review_rules(),
+                    _ => self.visit(id, |record, cx| record.on_timer(timer, cx)),
+                }
             } else if let Some((id, counter)) = self.cx.backlog.next() {
                 self.visit(id, |record, cx| record.send_late(counter, cx));
             } else {
@@ -220,12 +274,15 @@ impl<A: Answers + 'static> Engine<A> {
 
     #[inline]
     fn send(&mut self, request: &Request) {
+        if request.command.errand().is_some() {
+            return self.send_errand(request);
+        }
         let (records, cx) = (&mut self.records, &mut self.cx);
         cx.pending += 1;
         if cx.pending > MAX_PENDING && request.command.is_check() {
             let shed =
                 Finished { request, outcome: Err(Failure::Overload), at: cx.now.store, may_have_run: false };
-            return receive(records, shed, cx);
+            return deliver(records, shed, cx);
         }
         cx.has_unsent = cx.is_remote();
         self.store.submit(request, cx.now.store, &mut |finished| receive(records, finished, cx));
@@ -251,6 +308,47 @@ fn is_plain_check(request: &Request) -> bool {
 
 #[inline]
 fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
+    if let Some(errand) = finished.request.command.errand() {
+        end_errand(errand, &finished, cx);
+    } else if cx.rules.holds_replies() || !cx.appeals.held.is_empty() {
+        cx.appeals.held.push(finished.keep());
+    } else if finished.request.case.is_some()
+        && let Some(request) = rules::appeal(&finished, cx)
+    {
+        match request.command {
+            Command::Acquire(..) => deliver(records, Finished { request: &request, ..finished }, cx),
+            _ => cx.pending -= 1,
+        }
+    } else {
+        deliver(records, finished, cx);
+    }
+}
+
+#[inline]
+fn deliver(records: &mut Records, finished: Finished, cx: &mut Context) {
     cx.pending -= 1;
     records.visit(finished.request.id, cx.now.store.millis(), |record| record.receive(&finished, cx));
+}
+
+#[cold]
+fn end_errand(
+    errand: &Errand,
+    &Finished { request, outcome, at, may_have_run }: &Finished,
+    cx: &mut Context,
+) {
+    let reply = outcome.ok().and_then(|_| errand.reply.lock().take());
+    if request.sender == Sender::Engine {
+        return cx.outbox.extend(cx.rules.take(errand, reply, at, &mut cx.events));
+    }
+    cx.awaited_errands -= request.hold as usize;
+    let (reply, fault) =
+        (reply.as_ref().and_then(|reply| reply.as_ref().ok().map(hex::encode)), reply.and_then(Result::err));
+    // A server that will not write says so at a script's first write. A proxy's own error says nothing.
+    let is_rejected = fault.as_ref().is_some_and(Fault::is_rejection);
+    cx.events.push(Event::Errand {
+        number: request.ticket,
+        reply,
+        fault,
+        may_have_run: may_have_run && !is_rejected,
+    });
 }

@@ -59,7 +59,7 @@ impl Record {
             Command::Renew => self.renewed(finished, cx),
             Command::Release => self.holds.released(finished, cx),
             Command::Share { .. } => self.take_share(finished, cx),
-            Command::Place(_) => {}
+            Command::Place(_) | Command::Errand(_) => {}
         }
     }
 
@@ -69,6 +69,7 @@ impl Record {
             Timer::Hold(hold) => self.holds.send(hold, cx),
             Timer::Lease => self.review_lease(cx),
             Timer::Late => cx.backlog.try_one(),
+            Timer::Rules => {}
         }
     }
 

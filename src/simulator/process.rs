@@ -102,12 +102,15 @@ struct Simulated {
 }
 
 impl Store for Simulated {
-    fn client(&self, _: Id, subject: Subject) -> Client {
+    fn client(&mut self, _: Id, subject: Subject) -> Client {
         subject.client(false)
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
-        assert!(!request.client.is_empty(), "a request names no client: {request:?}");
+        assert!(
+            !request.client.is_empty() || request.command.errand().is_some(),
+            "a request names no client: {request:?}"
+        );
         let mut tap = self.tap.borrow_mut();
         assert!(
             tap.seen.len() < MOST_AT_ONCE,
@@ -134,6 +137,10 @@ impl Store for Simulated {
             finish(outcome.lend());
         }
         links_changed
+    }
+
+    fn clock_offset(&self) -> Option<i64> {
+        self.dispatcher.borrow().clock_offset()
     }
 
     fn traffic(&self) -> Traffic {

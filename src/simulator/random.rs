@@ -1,38 +1,17 @@
-//! Traffic and faults, drawn from a seed.
+//! Traffic of every kind, drawn from a seed.
 
 use super::callers::Caller;
 use super::process::Answer;
-use super::servers::{Health, RANGES, SERVERS};
 use super::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError};
 use crate::policy::Policy;
-use crate::store::redis::settings::Topology;
 use crate::testing::{leasing, limiter};
 
-/// These never die. Every other seed has one more, which may.
-const SURVIVORS: usize = 3;
 /// After the traffic has stopped, every waiter must be served within this.
 const SERVED_WITHIN: Micros = Micros(120_000_000);
 const TTL: Millis = Millis(1500);
 const FAULTS_FOR: Micros = Micros(8_000_000);
-/// docs/failures.md promises that counting resumes within this, and the round trips that it takes to connect.
-const RECOVERY: Micros = Micros(2_000_000);
-
-#[derive(Debug)]
-enum Fault {
-    Delay(Micros),
-    Drop,
-    Silence,
-    Become(Health),
-    Restart,
-    FailOver { to: usize },
-    Move { range: usize, to: usize },
-    HalfMove { range: usize, to: usize },
-    FlushScripts,
-    Stall { process: usize, span: Micros },
-    Die,
-}
 
 /// What a caller does some time after it has asked, or has been admitted.
 enum Later {
@@ -100,14 +79,8 @@ fn with_periods() -> Vec<Caller> {
 
 impl Run {
     fn new(seed: u64, callers: Vec<Caller>) -> Self {
-        let topology = [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into())]
-            [seed as usize % 3]
-            .clone();
-        let (distance, timeout) =
-            [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][seed as usize / 3 % 5];
-        let processes = SURVIVORS + seed as usize % 2;
-        let mut world = World::new(seed, topology, processes, Micros(distance), Millis(timeout));
-        world.oracle.skew = Millis(world.rng.u64(..3000));
+        let world = World::drawn(seed);
+        let processes = world.processes.len();
         Self { world, callers, later: (0..processes).map(|_| Vec::new()).collect() }
     }
 
@@ -203,35 +176,6 @@ impl Run {
         }
     }
 
-    fn draw_fault(&mut self) {
-        let (timeout, world) = (self.world.settings.timing.timeout.0, &mut self.world);
-        let (rng, topology) = (&mut world.rng, &world.servers.topology);
-        let (range, to) = (rng.usize(..RANGES), rng.usize(..SERVERS));
-        let server = if rng.u8(..4) == 0 { to } else { world.servers.ranges[range].0 };
-        let fault = match rng.u8(..16) {
-            0 => Fault::Delay(Micros(rng.u64(..timeout * 2))),
-            1 => Fault::Delay(Micros(rng.u64(..timeout / 2))),
-            2 => Fault::Drop,
-            3 => Fault::Silence,
-            4 => Fault::Become(
-                rng.choice([Health::Stopped, Health::BlackHole, Health::RefusesWrites]).unwrap(),
-            ),
-            5 => Fault::Restart,
-            6 if *topology != Topology::Single => Fault::FailOver { to },
-            7 if *topology == Topology::Cluster => Fault::Move { range, to },
-            8 if *topology == Topology::Cluster => Fault::HalfMove { range, to },
-            9 => Fault::FlushScripts,
-            10 => Fault::Stall {
-                process: to % world.processes.len(),
-                span: Micros(rng.u64(1000..timeout * 4) >> rng.u8(..4)),
-            },
-            11 if world.processes.len() > SURVIVORS && rng.u8(..3) == 0 => Fault::Die,
-            _ => Fault::Become(Health::Well),
-        };
-        world.note(format!("server {server}: {fault:?}"));
-        inject(world, server, fault);
-    }
-
     /// Traffic comes as a trickle, in bursts, and now and then not at all.
     fn run_for(&mut self, span: Micros, with_faults: bool) {
         let end = self.world.now + span;
@@ -250,41 +194,9 @@ impl Run {
             let pause = Micros(self.world.rng.u64(..pause));
             self.world.run_for(pause);
             if with_faults && self.world.rng.u8(..25) == 0 {
-                self.draw_fault();
+                self.world.draw_fault(true);
             }
         }
-    }
-}
-
-fn inject(world: &mut World, server: usize, fault: Fault) {
-    let state = &mut world.servers.each[server];
-    match fault {
-        Fault::Delay(delay) => state.delay = delay,
-        Fault::Drop => world.cut(server, false),
-        Fault::Silence => world.cut(server, true),
-        Fault::Become(health) => {
-            (state.health, state.delay) = (health, Micros::ZERO);
-            if health == Health::Stopped {
-                world.cut(server, false);
-            }
-        }
-        Fault::Restart => world.restart(server),
-        Fault::Die => world.kill(SURVIVORS),
-        Fault::FailOver { to } => {
-            world
-                .servers
-                .ranges
-                .iter_mut()
-                .filter(|range| range.0 == server)
-                .for_each(|range| *range = (to, None));
-            world.servers.stale_sentinel = world.rng.bool().then_some(server);
-        }
-        Fault::Move { range, to } => world.servers.ranges[range] = (to, None),
-        Fault::HalfMove { range, to } => {
-            world.servers.ranges[range].1 = Some(to).filter(|to| *to != world.servers.ranges[range].0)
-        }
-        Fault::FlushScripts => state.has_script = false,
-        Fault::Stall { process, span } => world.stall(process, span),
     }
 }
 
@@ -292,19 +204,7 @@ fn simulate(seed: u64, callers: Vec<Caller>) -> World {
     let mut run = Run::new(seed, callers);
     run.run_for(Micros(500_000), false);
     run.run_for(FAULTS_FOR, true);
-    run.world.note("the faults stop".into());
-    for server in 0..SERVERS {
-        inject(&mut run.world, server, Fault::Become(Health::Well));
-    }
-    run.world.servers.ranges.iter_mut().for_each(|range| *range = (range.1.unwrap_or(range.0), None));
-    let awake = run
-        .world
-        .processes
-        .iter()
-        .map(|process| process.stalled_until)
-        .filter(|until| *until != Micros::MAX)
-        .fold(run.world.now, Micros::max);
-    let recovered = awake + RECOVERY + run.world.distance * 4;
+    let recovered = run.world.heal();
     run.world.oracle.counts_from = Some(recovered);
     run.run_for(recovered + Micros(500_000) - run.world.now, false);
     run.drain();

@@ -5,7 +5,7 @@
 use super::scripts::Scripts;
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Request};
+use crate::command::{Command, Reply, Request};
 use crate::store::redis::discovery::{self, Map, SLOTS};
 use crate::store::redis::job::{Job, Verdict};
 use crate::store::redis::settings::{Address, Topology};
@@ -64,6 +64,8 @@ pub struct Servers {
     /// The primary that the first sentinel goes on naming.
     pub stale_sentinel: Option<usize>,
     pub scripts: Scripts,
+    /// The version, which is empty while there are none, and the lines.
+    pub rules: (String, String),
 }
 
 pub fn address(server: usize) -> Address {
@@ -79,7 +81,14 @@ impl Servers {
     pub fn new(topology: Topology) -> Self {
         let ranges =
             std::array::from_fn(|range| (if topology == Topology::Cluster { range % 3 } else { 0 }, None));
-        Self { topology, each: Default::default(), ranges, stale_sentinel: None, scripts: Scripts::new() }
+        Self {
+            topology,
+            each: Default::default(),
+            ranges,
+            stale_sentinel: None,
+            scripts: Scripts::new(),
+            rules: Default::default(),
+        }
     }
 
     pub fn map(&self, source: usize) -> Map {
@@ -101,6 +110,14 @@ impl Servers {
     /// One verdict for each job.
     pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Verdict> {
         let request = &call.request;
+        if let Some(errand) = request.command.errand() {
+            let (version, lines) = &self.rules;
+            let reply = errand.script.map_or(version.clone(), |_| format!("{}\t{version}\n{lines}", time.0));
+            return vec![self.redirect(server, call).unwrap_or_else(|| {
+                *errand.reply.lock() = Some(Ok(reply.into()));
+                Verdict::Done(Reply::Placed)
+            })];
+        }
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
         let has_turned = |tier: usize| {
             request.counter(tier, request.time_in(tier, call.bucket_time))
@@ -127,7 +144,7 @@ impl Servers {
     fn redirect(&self, server: usize, call: &Call) -> Option<Verdict> {
         let mut key = Vec::new();
         (self.topology == Topology::Cluster)
-            .then(|| call.request.write_key(&mut key, "rl", 0, call.bucket_time))?;
+            .then(|| call.request.write_first_key(&mut key, "rl", call.bucket_time))?;
         let slot = discovery::slot(&key);
         match self.ranges[slot * RANGES / SLOTS] {
             (_, Some(importer)) if importer == server && call.asking => None,

@@ -415,10 +415,13 @@ impl World {
                 let link = self.links.get_mut(&(process, id)).unwrap();
                 link.arrivals[0] =
                     link.arrivals[0].max(self.now + self.distance / 2 + Micros(self.rng.u64(..50)));
-                let (at, server, with_source) =
-                    (link.arrivals[0], link.server, std::mem::take(&mut link.sends_source));
+                let (at, server, with_source) = (
+                    link.arrivals[0],
+                    link.server,
+                    !batch.is_errand && std::mem::take(&mut link.sends_source),
+                );
                 let with_source = with_source
-                    || batch.reloads
+                    || batch.reloads && !batch.is_errand
                     || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
                 match link.silent {
                     true => self.excuse(server),

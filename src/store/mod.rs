@@ -5,18 +5,20 @@ pub mod redis;
 #[cfg(test)]
 mod tests;
 
+use crate::activity;
 use crate::algorithm::period::Count;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
 use crate::key::{Client, Id, Name, Subject};
+use crate::rules::Misfit;
 use crate::stats::Traffic;
 use redis::fault::Fault;
 use serde::Serialize;
 
 pub trait Store {
     /// How a client stands in this store's keys, if it has keys.
-    fn client(&self, _id: Id, _subject: Subject) -> Client {
+    fn client(&mut self, _id: Id, _subject: Subject) -> Client {
         Client::new()
     }
 
@@ -31,6 +33,12 @@ pub trait Store {
 
     /// Whether `exchange` has something to hand over. It must cost next to nothing.
     fn has_news(&self) -> bool;
+
+    /// Its clock less this process's, in microseconds, as of the last exchange. It is the time at which a call that is sent
+    /// now would run. `None` while it does not answer.
+    fn clock_offset(&self) -> Option<i64> {
+        Some(0)
+    }
 
     /// Drops the counters that it holds in this process.
     fn forget(&mut self) {}
@@ -58,6 +66,35 @@ pub struct Finished<'a> {
     pub may_have_run: bool,
 }
 
+/// A [`Finished`] that owns its parts.
+pub struct Outcome {
+    pub request: Box<Request>,
+    pub result: Result<Reply, Failure>,
+    pub at: Micros,
+    pub may_have_run: bool,
+}
+
+impl Outcome {
+    #[inline]
+    pub fn lend(&self) -> Finished<'_> {
+        let outcome =
+            self.result.as_ref().map(|reply| reply.map(|reading| reading)).map_err(|failure| *failure);
+        Finished { request: &self.request, outcome, at: self.at, may_have_run: self.may_have_run }
+    }
+}
+
+impl Finished<'_> {
+    pub fn keep(&self) -> Outcome {
+        let result = self.outcome.map(|reply| reply.map(|reading| (*reading).clone()));
+        Outcome {
+            request: Box::new(self.request.clone()),
+            result,
+            at: self.at,
+            may_have_run: self.may_have_run,
+        }
+    }
+}
+
 /// Why a store gave no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
@@ -68,7 +105,7 @@ pub enum Failure {
 
 /// What an operator, or a caller's hook, should hear of.
 #[derive(Debug, Serialize)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Event {
     Down(Fault),
     Up {
@@ -104,4 +141,36 @@ pub enum Event {
         charged: u64,
         refunded: u64,
     },
+    /// A caller's errand has ended. With no reply, which is in hex, and no fault, it met an outage.
+    Errand {
+        number: u64,
+        reply: Option<String>,
+        fault: Option<Fault>,
+        may_have_run: bool,
+    },
+    /// Redis gave an error in place of the rules, or else their list takes longer than the timeout.
+    RulesUnread {
+        fault: Option<Fault>,
+    },
+    /// So many rules are of no kind that this release knows.
+    RulesUnknown {
+        count: usize,
+    },
+    /// Redis has no rules, though this many had not ended.
+    RulesGone {
+        count: usize,
+    },
+    Misfit {
+        rule: String,
+        limiter: Name,
+        misfit: Misfit,
+    },
+    /// The client of the request with this ticket is to be named under these numbers, among the busiest and the most refused.
+    Heavy {
+        ticket: u32,
+        tally: u32,
+        busy: Option<u32>,
+        refused: Option<u32>,
+    },
+    Tally(Box<activity::Figures>),
 }

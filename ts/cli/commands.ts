@@ -1,20 +1,18 @@
 // top, show and reset.
+
+import {
+  type Entry,
+  isLive,
+  type Owner,
+  shownClient,
+  tierOf,
+  type Usage,
+  weightOf,
+} from "../counters/reader.js";
 import { shown } from "../errors.js";
 import { native } from "../native.js";
-import { type Counters, type Entry, type Owner, shownClient, tierOf, type Usage } from "./counters.js";
-import { Exit, type Report, table } from "./report.js";
-
-function span(ms: number): string {
-  const seconds = Math.ceil(ms / 1000);
-  const parts = { d: seconds / 86_400, h: (seconds / 3600) % 24, m: (seconds / 60) % 60, s: seconds % 60 };
-  const whole = Object.entries(parts).filter(([, count]) => count >= 1);
-  return (
-    whole
-      .slice(0, 2)
-      .map(([unit, count]) => Math.floor(count) + unit)
-      .join("") || "-"
-  );
-}
+import type { Counters } from "./counters.js";
+import { Exit, type Report, span, table } from "./report.js";
 
 /** A row for each tier. The TIER column is left out if it would only repeat POLICY. */
 function usageTable(entries: Entry[]): string[] {
@@ -38,8 +36,6 @@ function usageTable(entries: Entry[]): string[] {
 const asJson = (entries: Entry[]): { counters: Usage[] } => ({
   counters: entries.map(({ headings: _, ...usage }) => usage),
 });
-const weight = (usage: Usage): number => Math.max(...usage.tiers.map((tier) => tier.used));
-const isLive = (usage: Usage): boolean => usage.lockedMs > 0 || weight(usage) > 0;
 
 /** By limiter, and within one the locked out and then the heaviest. */
 function byLimiterThenWeight(a: Usage, b: Usage): number {
@@ -47,7 +43,7 @@ function byLimiterThenWeight(a: Usage, b: Usage): number {
     a.limiter.localeCompare(b.limiter) ||
     a.policy.localeCompare(b.policy) ||
     Math.sign(b.lockedMs) - Math.sign(a.lockedMs) ||
-    weight(b) - weight(a) ||
+    weightOf(b) - weightOf(a) ||
     a.client.localeCompare(b.client)
   );
 }
@@ -61,7 +57,10 @@ export async function top(counters: Counters, count: number): Promise<Report> {
       const clients = leaders.get(scope) ?? new Map<string, Entry>();
       // A client whose anchor was changed has two counts for a while.
       const other = clients.get(usage.client);
-      leaders.set(scope, clients.set(usage.client, other && weight(other) > weight(usage) ? other : usage));
+      leaders.set(
+        scope,
+        clients.set(usage.client, other && weightOf(other) > weightOf(usage) ? other : usage),
+      );
     }
     for (const clients of leaders.values()) {
       for (const { client } of [...clients.values()].sort(byLimiterThenWeight).slice(count))

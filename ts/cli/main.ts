@@ -1,16 +1,28 @@
 #!/usr/bin/env node
 import { parseArgs } from "node:util";
+import type { Backend } from "../backend.js";
 import { printable, RateLimitError, reasonOf, shown } from "../errors.js";
 import { argument, whole } from "../options/read.js";
+import { type Handle, handleOf, openRedisStore } from "../store.js";
+import { activity } from "./activity.js";
 import { reset, show, top } from "./commands.js";
 import { Counters, Unreachable } from "./counters.js";
 import { doctor } from "./doctor.js";
 import { Exit, type Report, UsageError } from "./report.js";
+import { addRule, lift, listRules } from "./rules.js";
 import { FLAGS, storeOptions } from "./target.js";
 
 const HELP = `Usage: cooper-rate-limit <command> [options]
 
 Commands:
+  activity        Who is being refused, by what, and since when
+  dashboard       The same in a browser, with buttons for the commands below
+  ban <client>    Refuse a key, an address or a range
+  override [client] --limiter <name> --max <n>
+                  Give a client, or everyone, another max
+  exempt [client] Let a client, or everyone under one --limiter, through
+  rules           The bans, overrides and exemptions in force
+  lift <id>       End a rule
   top             The heaviest clients of each limiter
   show <key>      One client's counters, and when they end
   reset <key>     Make a client's budgets whole, and lift its lockouts. It leaves periods
@@ -18,6 +30,7 @@ Commands:
   front           A proxy before Cooper that adds the client's address and Retry-After
 
 A <key> is an address, the text that a key function returns, or a client as top prints it.
+A <client> may also be a range. Quote an id that starts with #, and put = before a key that looks like an address.
 Put -- before a key that starts with a dash.
 
 Options:
@@ -26,6 +39,10 @@ Options:
   --prefix <prefix>   Default: cooper:rl
   --limiter <name>    Only this limiter, as top prints it
   --tier <name>       Only this named tier. reset clears a period only if it is named here
+  --for <time>        How long a rule lasts, such as 1h. Default: until it is lifted
+  --note <text>       Why the rule is there
+  --since <time>      activity: how far back, up to 2d. Default: 15m
+  --read-only         dashboard: show everything, and change nothing
   --count <n>         Clients that top lists for each limiter. Default: 10
   --username <name>   The password comes from the URL, else from REDISCLI_AUTH
   --tls               TLS, as with a rediss URL. Each of the next three implies it
@@ -36,14 +53,14 @@ Options:
   --timeout <time>    doctor: the store's timeout in your app. Default: 250ms
   --fix               doctor: write the file that gets a global limiter loaded
   --to <url or port>  front: where Cooper listens
-  --port <port>       front: where to listen. With --host <address>, on that address alone
+  --port <port>       front, dashboard: where to listen. front takes --host <address> too
   --json              Print JSON
   -h, --help          Print this
   --version           Print the version
 
 Exit codes:
   0  Done
-  1  The client has no counters, or doctor found a problem
+  1  The client has no counters, there is no such rule, or doctor found a problem
   2  The command line is wrong
   3  Redis cannot be used`;
 
@@ -52,6 +69,11 @@ const OPTIONS = {
   limiter: { type: "string" },
   tier: { type: "string" },
   count: { type: "string", default: "10" },
+  for: { type: "string" },
+  note: { type: "string" },
+  max: { type: "string" },
+  since: { type: "string" },
+  "read-only": { type: "boolean" },
   timeout: { type: "string" },
   fix: { type: "boolean" },
   to: { type: "string" },
@@ -77,6 +99,14 @@ async function run(args: string[]): Promise<Report> {
     if (operand !== undefined) throw new UsageError("front takes no argument. Give Cooper's port as --to.");
     return (await import("../front/command.js")).front(values);
   }
+  const backend = (): Backend => (handleOf(openRedisStore(storeOptions(values))) as Handle).backend;
+  if (command === "ban" || command === "override" || command === "exempt")
+    return addRule(backend(), command, operand, values);
+  if (command === "lift") return lift(backend(), operand, values);
+  if (operand !== undefined && /^(rules|activity|dashboard)$/.test(String(command)))
+    throw new UsageError(`${command} takes no argument.`);
+  if (command === "rules") return listRules(backend(), values);
+  if (command === "activity") return activity(backend(), values);
   const counters = (): Counters => new Counters(storeOptions(values), values);
   if (command === "top") {
     if (operand !== undefined)
@@ -101,8 +131,9 @@ function failure(error: unknown): Report {
           .replace(/(\w+:\/\/|\S*:\S*@).*/s, "(a URL)")
           .replaceAll("\n", " ")
           .replace(/ To specify a positional.*/, "")
-      : reasonOf(error);
-  const exit = error instanceof Unreachable ? Exit.redis : Exit.usage;
+      : reasonOf(error).replace(/^(for|note|max|since|limiter|tier)(?= is )/, "--$1");
+  const isOfRedis = error instanceof Unreachable || Object(error).code === "ERR_RATE_LIMIT_UNAVAILABLE";
+  const exit = isOfRedis ? Exit.redis : Exit.usage;
   // A bad option has been written to stderr already.
   if (!(error instanceof RateLimitError && error.code.endsWith("_OPTION"))) {
     console.error(

@@ -21,3 +21,15 @@ export function table(rows: string[][]): string[] {
       .trimEnd(),
   );
 }
+
+export function span(ms: number): string {
+  const seconds = Math.ceil(ms / 1000);
+  const parts = { d: seconds / 86_400, h: (seconds / 3600) % 24, m: (seconds / 60) % 60, s: seconds % 60 };
+  const whole = Object.entries(parts).filter(([, count]) => count >= 1);
+  return (
+    whole
+      .slice(0, 2)
+      .map(([unit, count]) => Math.floor(count) + unit)
+      .join("") || "-"
+  );
+}

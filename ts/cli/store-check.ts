@@ -1,7 +1,9 @@
 // What doctor finds by connecting to Redis.
+
+import type { Owner } from "../counters/reader.js";
 import { reasonOf } from "../errors.js";
 import type { Scanner } from "../native.js";
-import { connect, type Owner, scanning, Unreachable } from "./counters.js";
+import { connect, scanning, Unreachable } from "./counters.js";
 import type { Finding } from "./sources.js";
 import { type Flags, storeOptions } from "./target.js";
 

@@ -50,5 +50,8 @@ export function storeOptions(flags: Flags): RedisStoreOptions {
     tls: tlsOptions(flags),
     // A person can wait longer than a request can, and may be further from Redis.
     timeout: "3s",
+    // Its own reads are no traffic, and show the counters as they are.
+    rules: false,
+    activity: false,
   };
 }

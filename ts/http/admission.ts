@@ -2,17 +2,12 @@
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { Counter } from "../counter.js";
 import { guarded } from "../hooks.js";
-import { isThenable } from "../maybe.js";
+import { after } from "../maybe.js";
 import { native } from "../native.js";
 import { readCosts } from "../options/amounts.js";
 import { Given } from "../options/read.js";
 import type { RequestSettings } from "../options/request.js";
 import type { Decision } from "../types.js";
-
-/** Unless the user's function is async, what follows it is queued at once, ahead of the client's next check. */
-function after(result: unknown, next: (result: unknown) => unknown): unknown {
-  return isThenable(result) ? result.then(next) : next(result);
-}
 
 export class Admission<Req, Outcome> {
   /** Something waits for the handler to end, which may be long after the client has left. */

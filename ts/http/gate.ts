@@ -8,9 +8,10 @@ import { amountFor, isDerived, keyText } from "../options/amounts.js";
 import { argument, fields } from "../options/read.js";
 import { type RequestSettings, readRequestOptions } from "../options/request.js";
 import { readAt } from "../quotas.js";
-import { Form, Locking, type PerTier } from "../request.js";
+import { Form, type From, Locking, type PerTier } from "../request.js";
 import { Sampler } from "../sampler.js";
 import type { Decision, TierUsage } from "../types.js";
+import { LONGEST_ADDRESS } from "../wire.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
 import { audit, exactAddress, NO_ADDRESS } from "./audit.js";
@@ -28,11 +29,17 @@ export interface Host<Req> extends Origin<Req> {
   view?(req: Req, ip: string): Req;
 }
 
-type Amounts = Omit<Ask, "form" | "key">;
+type Amounts = Omit<Ask, "form" | "key" | "from">;
 
-const askOf = (form: Form, key: string, { cost, max, parts, quota }: Amounts): Ask => ({
+const askOf = (
+  form: Form,
+  key: string,
+  from: From | undefined,
+  { cost, max, parts, quota }: Amounts,
+): Ask => ({
   form,
   key,
+  from,
   cost,
   max,
   parts,
@@ -187,7 +194,13 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       const text = keyText(result);
       // A key that is built from the address is only as good as that.
       if (text?.includes(ip)) this.#audit(req, address);
-      if (text !== undefined) return askOf(Form.text, text, amounts);
+      if (text !== undefined)
+        return askOf(
+          Form.text,
+          text,
+          this.#from(req, address.length <= LONGEST_ADDRESS ? address : ""),
+          amounts,
+        );
       const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;
       throw new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `${message} Return a string or a number.`);
     };
@@ -202,6 +215,11 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
 
   #byAddress(req: Req, address: string, amounts: Amounts): Ask {
     this.#audit(req, address);
-    return askOf(Form.address, address, amounts);
+    return askOf(Form.address, address, this.options.label && this.#from(req, ""), amounts);
+  }
+
+  #from(req: Req, address: string): From {
+    const { label } = this.options;
+    return { address, label: label && (() => label(this.view(req))) };
   }
 }

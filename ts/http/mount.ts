@@ -25,7 +25,6 @@ export interface Verdict {
   handle?: (...args: unknown[]) => Promise<unknown>;
   /** Missing for a request that was not counted. */
   decision: Decision | undefined;
-  max: readonly number[];
 }
 
 /** What an adapter tells of an admitted request. */
@@ -49,7 +48,7 @@ export function tellStatus<Response>(
   ending.answered({ failed: known >= 400, status: known, response }, status !== undefined);
 }
 
-const UNCOUNTED: Verdict = { refusal: undefined, decision: undefined, max: [] };
+const UNCOUNTED: Verdict = { refusal: undefined, decision: undefined };
 
 /** Frameworks take a falsy error, or Express's "route", to mean that all is well. */
 function fail(error: unknown): never {
@@ -102,8 +101,8 @@ export class Mount<Req, Res, Response = Res> {
     return Object.assign(middleware, metered);
   }
 
-  writeHeaders(res: Res, { decision, max }: Verdict): void {
-    if (decision) this.#headers.write(this.#framework, res, decision, max);
+  writeHeaders(res: Res, { decision }: Verdict): void {
+    if (decision) this.#headers.write(this.#framework, res, decision);
   }
 
   /** `undefined` if nothing depends on how the request ends. */
@@ -114,18 +113,17 @@ export class Mount<Req, Res, Response = Res> {
   #decide(req: Req, charge: Ask | undefined): Maybe<Verdict> {
     if (charge === undefined) return UNCOUNTED;
     const decided = this.#gate.decide(req, this.#counter, charge);
-    if (!(decided instanceof Promise)) return this.#verdict(req, decided, charge.max);
-    return decided.then((decision) => this.#verdict(req, decision, charge.max), refuseOrFail);
+    if (!(decided instanceof Promise)) return this.#verdict(req, decided);
+    return decided.then((decision) => this.#verdict(req, decision), refuseOrFail);
   }
 
-  #verdict(req: Req, decision: Decision, max: readonly number[]): Maybe<Verdict> {
-    if (!this.#gate.refuses(req, decision)) return { refusal: undefined, decision, max };
+  #verdict(req: Req, decision: Decision): Maybe<Verdict> {
+    if (!this.#gate.refuses(req, decision)) return { refusal: undefined, decision };
     const { limit, handler } = this.#gate.options;
     return andThen(this.#gate.message(req, decision, contentOf), (content) => ({
       refusal: refusal(decision, limit, content),
       handle: handler && ((...args: unknown[]) => (async () => handler(...args, decision))().catch(fail)),
       decision,
-      max,
     }));
   }
 }

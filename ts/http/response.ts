@@ -126,11 +126,11 @@ export class RateLimitHeaders {
   }
 
   /** Adds to what other limiters have written. */
-  write<Res>(access: HeaderAccess<Res>, res: Res, decision: Decision, max: readonly number[]): void {
+  write<Res>(access: HeaderAccess<Res>, res: Res, decision: Decision): void {
     if (this.#draft) {
       const others = access.get(res, "ratelimit");
       const stacked = others !== undefined && others !== null;
-      const policy = this.#policyText(max);
+      const policy = this.#policyText(decision);
       const state = this.#stateText(decision);
       access.set(
         res,
@@ -153,8 +153,13 @@ export class RateLimitHeaders {
     return Boolean(refused) || remaining <= decision.remaining;
   }
 
-  #policyText(max: readonly number[]): string {
-    if (max !== this.#policy.max) {
+  /** `max` is taken from the decision, since a rule may have set it. */
+  #policyText(decision: Decision): string {
+    const { tiers, limit } = decision;
+    const [last, rates] = [this.#policy.max, Refills.maxOf(decision)];
+    if (!tiers && !rates && last[0] === limit) return this.#policy.text;
+    const max = rates ?? tiers?.map((tier) => tier.limit) ?? [limit];
+    if (max.some((each, place) => each !== last[place])) {
       const items = this.#tiers.map((tier, place) => `${tier.name};q=${max[place]}${tier.terms}`);
       this.#policy = { max, text: items.join(", ") };
     }

@@ -30,6 +30,7 @@ const REQUEST_OPTIONS = [
   "by",
   "wait",
   "settle",
+  "label",
 ] as const;
 
 const HINTS = {
@@ -70,6 +71,7 @@ export interface RequestSettings<Req, Outcome> {
   wait: number | undefined;
   settle: ((req: Req, outcome: Outcome) => unknown) | undefined;
   key: FromRequest<Req, unknown> | undefined;
+  label: ((req: Req) => unknown) | undefined;
   trust: Trust | undefined;
   /** In lower case. */
   ipHeader: string | undefined;
@@ -183,6 +185,7 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     wait: options.wait.or(undefined, readPatience),
     settle: hook<(req: Req, outcome: Outcome) => unknown>(options.settle, "(req, outcome) => ({ tokens })"),
     key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
+    label: hook<(req: Req) => unknown>(options.label, "(req) => req.tenant.name"),
     trust: options.trustProxy.or(undefined, readTrust),
     ipHeader: options.ipHeader.or(undefined, readIpHeader),
     skip: skipsByFunction ? (options.skip.value as FromRequest<Req, unknown>) : undefined,

@@ -59,6 +59,10 @@ export interface RedisSettings {
   json: string;
   password: PasswordFunction | undefined;
   sharded: boolean;
+  prefix: string;
+  hashKeys: boolean;
+  rules: boolean;
+  activity: boolean;
 }
 
 export function readRedisOptions(value: unknown): RedisSettings {
@@ -75,6 +79,8 @@ export function readRedisOptions(value: unknown): RedisSettings {
       "timeout",
       "hashKeys",
       "sharded",
+      "rules",
+      "activity",
     ],
     secrets: ["url", "cluster", "sentinel", "username", "password", "tls"],
     example: `redisStore(${URL_FORM})`,
@@ -97,12 +103,15 @@ export function readRedisOptions(value: unknown): RedisSettings {
     timeout: options.timeout.or(DEFAULT_TIMEOUT_MS, readTimeout),
     hashKeys: options.hashKeys.or(true, flag),
     sharded: options.sharded.or(false, flag),
+    rules: options.rules.or(true, flag),
+    activity: options.activity.or(true, flag),
   };
   const suspect = [options.tls, options.password].find((given) => !given.absent) ?? options.url.part("", "");
   const rightForm = "Give tls a host to connect to, and the contents of PEM files, not their paths";
   const needsRoots = suspect.parsed(() => native.checkRedisOptions(JSON.stringify(settings)), rightForm);
   const json = JSON.stringify(needsRoots ? { ...settings, runtimeRoots: runtimeRoots() } : settings);
-  return { json, password, sharded: settings.sharded };
+  const { sharded, prefix, hashKeys, rules, activity } = settings;
+  return { json, password, sharded, prefix, hashKeys, rules, activity };
 }
 
 export interface MemorySettings {

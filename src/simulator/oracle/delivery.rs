@@ -69,7 +69,7 @@ impl Oracle {
         self.require_lines_to_move();
         let is_done = |record: &&Record| {
             record.answer.is_some()
-                || matches!(record.kind, Kind::Wait(_)) && record.request.quotas.is_none()
+                || matches!(record.kind, Kind::Wait(_)) && record.request.quotas.is_none() && !self.is_witness
                 || self.processes[record.process].is_dead
         };
         self.oldest += self.records[self.oldest..].iter().take_while(is_done).count();

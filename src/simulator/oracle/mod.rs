@@ -129,6 +129,8 @@ pub struct Oracle {
     pub now: Micros,
     /// How far Redis's clock is ahead of the processes'.
     pub skew: Millis,
+    /// It checks only invariants 1, 2 and 6, for a run that has a judge of its own. A check may then take three trips.
+    pub is_witness: bool,
     timeout: Micros,
     /// The key that is being judged.
     focus: Id,
@@ -155,6 +157,7 @@ impl Oracle {
         Self {
             now,
             skew: Millis::ZERO,
+            is_witness: false,
             timeout,
             focus: 0,
             longest_wait: Micros::ZERO,
@@ -199,6 +202,7 @@ impl Oracle {
             _ if request.command == Command::Release => self.timeout,
             _ => Micros::ZERO,
         };
+        let patience = patience.saturating_add(self.timeout * if self.is_witness { 2 } else { 0 });
         self.records.push(Record {
             process,
             request: request.clone(),
@@ -211,6 +215,9 @@ impl Oracle {
             admitted: None,
             answer: None,
         });
+        if self.is_witness {
+            return;
+        }
         if request.quotas.is_some() {
             return self.quota_asked(ticket);
         }
@@ -242,6 +249,9 @@ impl Oracle {
             run: None,
             outcome: None,
         });
+        if self.is_witness {
+            return;
+        }
         self.outages[process].note_backlog(1, self.now);
         command.into_iter().for_each(|ticket| self.link(ticket, job));
         match request.command {
@@ -261,6 +271,9 @@ impl Oracle {
     pub fn ran(&mut self, job: usize, reply: &Reply) {
         self.focus = self.jobs[job].request.id;
         require!(2, !std::mem::replace(&mut self.jobs[job].has_run, true), "job {job} ran twice");
+        if self.is_witness {
+            return;
+        }
         if self.jobs[job].request.quotas.is_some() {
             return self.quota_ran(job, reply);
         }
@@ -287,6 +300,9 @@ impl Oracle {
         process.tried_at =
             tried_at.min(if process.finished_at == self.now { process.tried_at } else { self.now });
         (job.finished_at, process.finished_at) = (self.now, self.now);
+        if self.is_witness {
+            return;
+        }
         self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
         self.outages[job.process].note_backlog(-1, self.now);
         if job.request.quotas.is_some() {
@@ -313,6 +329,9 @@ impl Oracle {
     pub fn answered(&mut self, answer: &Answer) {
         self.focus = self.records[answer.ticket].request.id;
         self.judge_delivery(answer);
+        if self.is_witness {
+            return;
+        }
         let record = &self.records[answer.ticket];
         if record.request.quotas.is_some() {
             return self.quota_answered(answer);
@@ -339,6 +358,7 @@ impl Oracle {
                 self.require_no_known_refusal(answer);
                 self.judge_fallback(answer);
             }
+            (Some(Source::Rule), _) => unreachable!("the rules have their own judge"),
             (Some(Source::Overload), _) => self.judge_overload(answer),
         }
         if is_acquire && answer.yes {
@@ -359,6 +379,14 @@ impl Oracle {
         self.holds.wipe(self.now);
         self.shares.wipe();
         self.quotas.wipe();
+    }
+
+    /// A process's reads of the rules: when each was sent and ended, whether it was of the list, and whether it succeeded.
+    pub fn reads_of(&self, process: usize) -> impl Iterator<Item = (Micros, Micros, bool, bool)> {
+        self.jobs.iter().filter(move |job| job.process == process).filter_map(|job| {
+            let is_list = job.request.command.errand()?.script.is_some();
+            Some((job.submitted_at, job.finished_at, is_list, job.outcome == Some(Ok(()))))
+        })
     }
 
     /// The latest job of a command.

@@ -79,7 +79,7 @@ impl Record {
                 Reply::Share { units, reading: () }
             }
             // One process has nobody to take turns with.
-            Command::Place(_) => Reply::Placed,
+            Command::Place(_) | Command::Errand(_) => Reply::Placed,
             Command::Reset(_) => self.reset(request),
             Command::Renew | Command::Release => self.renew_or_release(request, now),
         };

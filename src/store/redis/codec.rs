@@ -19,10 +19,11 @@ use crate::algorithm::{
     Algorithm, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Command, OnRefusal, Purpose, Reply, Request};
+use crate::command::{Command, Errand, OnRefusal, Purpose, Reply, Request};
 use crate::decision::{Place, Reading};
 use crate::policy::{Claim, PerTier};
 use redis::{Cmd, RedisWrite, ServerError, Value};
+use std::sync::Arc;
 
 const STALE: f64 = -1.0;
 const FAILED: f64 = -2.0;
@@ -51,6 +52,7 @@ pub struct Decoder {
     repeats: Vec<u8>,
     /// What entries have in common, with the first entry that it holds for.
     runs: Vec<(usize, Request)>,
+    errand: Option<Arc<Errand>>,
 }
 
 fn is_plain(job: &&Job) -> bool {
@@ -67,10 +69,16 @@ impl Encoder {
         prefix: &str,
         anchored: bool,
     ) -> (Vec<Cmd>, Decoder) {
+        let entries = batch.entries(jobs);
+        if let Some((job, errand)) =
+            entries.first().and_then(|job| Some((job, job.request.command.errand()?)))
+        {
+            let commands = job.asking.then(|| redis::cmd("ASKING")).into_iter().chain([self.errand(errand)]);
+            return (commands.collect(), Decoder { errand: Some(errand.clone()), ..Decoder::default() });
+        }
         if batch.reloads {
             self.loaded = [false; 2];
         }
-        let entries = batch.entries(jobs);
         let (mut commands, mut decoder) =
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
         let per_call = if batch.sharded { 1 } else { entries.len() };
@@ -96,6 +104,22 @@ impl Encoder {
         (commands, decoder)
     }
 
+    /// Errands are rare, so each brings its script.
+    fn errand(&self, errand: &Errand) -> Cmd {
+        match errand.script {
+            None => redis::cmd("GET").arg(&errand.keys).take(),
+            Some(source) => {
+                self.eval(source).arg(errand.keys.len()).arg(&errand.keys).arg(&errand.arguments).take()
+            }
+        }
+    }
+
+    fn eval(&self, source: &str) -> Cmd {
+        let select =
+            self.unconfirmed_database.map(|database| format!("redis.call('SELECT', '{database}')\n"));
+        redis::cmd("EVAL").arg(select.unwrap_or_default() + source).take()
+    }
+
     /// `first` is the place of the first of `entries` in its batch. The `anchor` is a first key that the script does
     /// not touch.
     fn call(
@@ -115,13 +139,10 @@ impl Encoder {
         let is_known = self.unconfirmed_database.is_none()
             && std::mem::replace(&mut self.loaded[usize::from(plain)], true)
             && !entries.iter().any(|job| job.needs_source);
-        match self.unconfirmed_database {
-            Some(database) => {
-                call.arg("EVAL").arg(format!("redis.call('SELECT', '{database}')\n{}", script.source))
-            }
-            None if is_known => call.arg("EVALSHA").arg(&script.digest),
-            None => call.arg("EVAL").arg(&script.source),
-        };
+        match is_known {
+            true => _ = call.arg("EVALSHA").arg(&script.digest),
+            false => call = self.eval(&script.source),
+        }
         call.arg(key_count);
         self.plan.clear();
         self.put([time.0, anchor.iter().len() as u64, entries.first().map_or(0, |job| job.request.process)]);
@@ -261,9 +282,28 @@ fn redirect(error: &ServerError, from: &Endpoint) -> Option<Verdict> {
     }
 }
 
+fn end_errand(errand: &Errand, reply: Option<Value>, from: &Endpoint) -> Verdict {
+    *errand.reply.lock() = Some(match reply {
+        Some(Value::BulkString(bytes)) => Ok(bytes),
+        Some(Value::Nil) => Ok(Vec::new()),
+        Some(Value::ServerError(error)) => match redirect(&error, from) {
+            Some(verdict) => return verdict,
+            None => Err(Fault::of_error(from, &error)),
+        },
+        _ => Err(Fault::strange_reply(from)),
+    });
+    Verdict::Done(Reply::Placed)
+}
+
 impl Decoder {
     /// A reply that is not the script's ends the verdicts there, with a fault.
-    pub fn decode(&self, replies: Vec<Value>, from: &Endpoint) -> Response {
+    pub fn decode(&self, mut replies: Vec<Value>, from: &Endpoint) -> Response {
+        if let Some(errand) = &self.errand {
+            return Response {
+                verdicts: vec![end_errand(errand, replies.pop(), from)],
+                ..Response::default()
+            };
+        }
         let verdicts = Vec::with_capacity(self.repeats.iter().map(|&count| usize::from(count)).sum());
         let (mut response, mut next) = (Response { verdicts, ..Response::default() }, 0);
         for (entries, reply) in self.commands.iter().zip(replies) {
@@ -357,6 +397,7 @@ impl Decoder {
                     number().map(|bits| Reply::Held { had_lapsed: bits & 1 > 0 })?
                 }
                 Command::Reset(_) => number().map(|_| Reply::Reset)?,
+                Command::Errand(_) => return None,
             };
             response.verdicts.push(Verdict::Done(reply));
         }

@@ -71,6 +71,11 @@ impl Fault {
         Self::of_reply(endpoint, &format!("{} {}", error.code(), error.details().unwrap_or_default()))
     }
 
+    /// Whether this error reply proves that nothing was written.
+    pub fn is_rejection(&self) -> bool {
+        Cause::of_reply(&self.detail).is_some() || self.detail.contains("WRONGTYPE")
+    }
+
     pub fn timeout(endpoint: &Endpoint, waited: Micros) -> Self {
         match endpoint.passwords.as_ref().is_some_and(|passwords| passwords.is_awaited()) {
             true => Self::no_password(endpoint, format!("gave nothing within {} ms", waited.millis().0)),

@@ -8,7 +8,7 @@ use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::fair_queue::Position;
-use crate::store::{Failure, Finished};
+use crate::store::{Failure, Outcome};
 use dlv_list::{Index, VecList};
 use std::collections::VecDeque;
 
@@ -65,22 +65,6 @@ pub struct Response {
     pub key_fault: Option<Fault>,
 }
 
-pub struct Outcome {
-    pub request: Box<Request>,
-    pub result: Result<Reply, Failure>,
-    pub at: Micros,
-    pub may_have_run: bool,
-}
-
-impl Outcome {
-    #[inline]
-    pub fn lend(&self) -> Finished<'_> {
-        let outcome =
-            self.result.as_ref().map(|reply| reply.map(|reading| reading)).map_err(|failure| *failure);
-        Finished { request: &self.request, outcome, at: self.at, may_have_run: self.may_have_run }
-    }
-}
-
 /// Oldest first, so the next deadline is always at the front. Queues and batches hold only ids.
 #[derive(Default)]
 pub struct Jobs {
@@ -129,7 +113,8 @@ impl Jobs {
     }
 
     pub fn run_out(&mut self, id: JobId, failure: Failure, at: Micros) {
-        self.were_late |= failure == Failure::Outage;
+        let is_errand = self.pending.get(id).is_some_and(Job::is_errand);
+        self.were_late |= failure == Failure::Outage && !is_errand;
         self.finish(id, Err(failure), at);
     }
 }
@@ -151,6 +136,12 @@ fn weight(request: &Request) -> u64 {
 }
 
 impl Job {
+    /// It leaves in a batch of its own.
+    #[inline]
+    pub fn is_errand(&self) -> bool {
+        self.request.command.errand().is_some()
+    }
+
     pub fn note_retry(&mut self) {
         self.retries = self.retries.saturating_add(1);
     }
@@ -186,6 +177,7 @@ pub struct Batch {
     pub weight: u64,
     /// Redis is sharded, so each entry is a script call of its own.
     pub sharded: bool,
+    pub is_errand: bool,
     /// The server has lost its scripts.
     pub reloads: bool,
     /// Some services refuse a script that names no key.

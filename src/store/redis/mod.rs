@@ -17,13 +17,12 @@ pub mod scan;
 pub mod script;
 pub mod settings;
 
-use super::{Event, Finished, Store};
+use super::{Event, Finished, Outcome, Store};
 use crate::clock::{self, Micros};
 use crate::command::Request;
 use crate::key::{Client, Id, Subject};
 use crate::stats::Traffic;
 use driver::Driver;
-use job::Outcome;
 use parking_lot::Mutex;
 use settings::Settings;
 use std::collections::VecDeque;
@@ -60,6 +59,9 @@ pub struct Redis {
     /// Set under the lock, and read without it.
     has_output: Arc<AtomicBool>,
     hash_keys: bool,
+    /// A hot key is hashed once, and so is one that the rules have looked up.
+    last_client: (Id, Client),
+    clock_offset: Option<i64>,
     submitted: Requests,
     /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
     spare: Requests,
@@ -102,6 +104,8 @@ impl Redis {
             driver,
             has_output,
             hash_keys,
+            last_client: Default::default(),
+            clock_offset: None,
             submitted: Vec::new(),
             spare: Vec::new(),
             finished: VecDeque::new(),
@@ -111,12 +115,12 @@ impl Redis {
 }
 
 impl Store for Redis {
-    fn client(&self, id: Id, subject: Subject) -> Client {
-        // A hot key is hashed once for a whole batch.
-        match self.submitted.last() {
-            Some(last) if last.id == id => Client::from_slice(&last.client),
-            _ => subject.client(self.hash_keys),
+    #[inline]
+    fn client(&mut self, id: Id, subject: Subject) -> Client {
+        if self.last_client.0 != id || self.last_client.1.is_empty() {
+            self.last_client = (id, subject.client(self.hash_keys));
         }
+        Client::from_slice(&self.last_client.1)
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
@@ -135,6 +139,7 @@ impl Store for Redis {
             drive(&mut driver, &mut self.submitted, now);
         }
         let links_changed = driver.dispatcher.take_output(&mut self.finished, events);
+        self.clock_offset = driver.dispatcher.clock_offset();
         self.has_output.store(false, Relaxed);
         drop(driver);
         // Each is taken out first. If `finish` panics, the next exchange goes on with the one after it.
@@ -148,6 +153,10 @@ impl Store for Redis {
 
     fn has_news(&self) -> bool {
         self.has_output.load(Relaxed) || !self.finished.is_empty()
+    }
+
+    fn clock_offset(&self) -> Option<i64> {
+        self.clock_offset
     }
 
     fn traffic(&self) -> Traffic {

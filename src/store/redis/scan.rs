@@ -43,12 +43,29 @@ struct PeriodCount {
     reset_ms: i64,
 }
 
+impl Found {
+    /// `None` for a period that has ended, or has no count.
+    pub fn new(
+        owner: Owner,
+        server: usize,
+        key: String,
+        used: Option<u64>,
+        ttl: Option<i64>,
+    ) -> Option<Self> {
+        let period = match owner.start {
+            Some(_) => Some(PeriodCount { server, key, used: used?, reset_ms: time_left(&owner, ttl)? }),
+            None => None,
+        };
+        Some(Self { owner, period })
+    }
+}
+
 /// Until a period ends, by its key's TTL. `None` if it has ended. A user who may not read TTLs gets it as if in UTC.
-fn time_left(owner: &Owner, ttl: &Value) -> Option<i64> {
+fn time_left(owner: &Owner, ttl: Option<i64>) -> Option<i64> {
     let period = owner.policy.tiers[0].period?;
-    let left = match *ttl {
-        Value::Int(ttl) => ttl - period.kept_for().0 as i64,
-        _ => {
+    let left = match ttl {
+        Some(ttl) => ttl - period.kept_for().0 as i64,
+        None => {
             let start = Anchor::parse(owner.start.as_ref()?).ok()?;
             let time = Millis(start.instant(Zone::default())?.max(0) as u64);
             Calendar::new(period, start, Zone::default()).at(time, |span| span.ends.0 as i64)
@@ -130,14 +147,13 @@ impl Scanner {
             connection.try_all(reads),
         ))?;
         for ((owner, key), [count, ttl]) in periods.into_iter().zip(replies.as_chunks().0) {
-            let used = redis::from_redis_value_ref(count).ok();
-            let period = used.zip(time_left(&owner, ttl)).map(|(used, reset_ms)| PeriodCount {
+            found.extend(Found::new(
+                owner,
                 server,
                 key,
-                used,
-                reset_ms,
-            });
-            found.extend(period.map(|period| Found { owner, period: Some(period) }));
+                redis::from_redis_value_ref(count).ok(),
+                redis::from_redis_value_ref(ttl).ok(),
+            ));
         }
         Ok(Some(found))
     }

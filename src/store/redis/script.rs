@@ -1,4 +1,4 @@
-//! The two scripts.
+//! The two scripts that count, and those of errands.
 
 use crate::command::Op;
 use std::sync::LazyLock;
@@ -18,6 +18,10 @@ const MODULES: [(&str, &str); 12] = [
     ("turns", include_str!("../../algorithm/turns.lua")),
     ("muldiv", include_str!("../../algorithm/muldiv.lua")),
 ];
+
+pub const RULES: &str = include_str!("rules.lua");
+pub const CLIENT: &str = include_str!("client.lua");
+pub const ACTIVITY: &str = include_str!("activity.lua");
 
 pub static PLAIN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("plain.lua")));
 

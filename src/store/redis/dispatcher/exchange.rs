@@ -30,6 +30,7 @@ impl Dispatcher {
             (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
         while is_due && let Some(batch) = node.next_batch(&mut self.jobs, sharded, timing, now) {
             match sharded {
+                _ if batch.is_errand => {}
                 true => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
                 false => self.batch_size.record(batch.jobs.len() as u64),
             }
@@ -48,6 +49,11 @@ impl Dispatcher {
     pub(super) fn receive(&mut self, link: LinkId, response: Response) {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
         let Some(flight) = node.take_flight() else { return };
+        if flight.is_errand {
+            node.last_reply = now;
+            let verdict = response.verdicts.into_iter().next().unwrap_or(Verdict::Failed);
+            return self.follow(flight.jobs[0], verdict);
+        }
         // A longer one would leave no job time to be sent, and nothing would be measured again.
         let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
         node.load.measure(round_trip, flight.leads && node.flights.is_empty(), now);

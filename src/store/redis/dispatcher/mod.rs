@@ -11,12 +11,12 @@ mod routing;
 
 use super::discovery::{self, Survey};
 use super::fault::{Cause, Fault};
-use super::job::{Batch, JobId, Jobs, Outcome, Response};
+use super::job::{Batch, JobId, Jobs, Response};
 use super::settings::{Endpoint, Settings, Topology};
 use crate::clock::Micros;
 use crate::command::Request;
 use crate::stats::{Histogram, Traffic};
-use crate::store::{Event, Failure};
+use crate::store::{Event, Failure, Outcome};
 use node::{Link, Node};
 use routing::{Lookup, Routing};
 use slab::Slab;
@@ -178,6 +178,13 @@ impl Dispatcher {
     pub fn uses(&self, link: LinkId) -> bool {
         let current = self.nodes.get(link.node).map(|node| node.link);
         matches!(current, Some(Link::Opening { serial, .. } | Link::Open { serial, .. }) if serial == link.serial)
+    }
+
+    /// `None` unless every server has answered, and none is down.
+    pub fn clock_offset(&self) -> Option<i64> {
+        let is_well = |(_, node): (usize, &Node)| node.breaker.is_closed() && node.link != Link::Idle;
+        (self.latency.count() > 0 && self.routing.breaker.is_closed() && self.nodes.iter().all(is_well))
+            .then_some(self.redis_offset)
     }
 
     pub fn has_output(&self) -> bool {

@@ -46,6 +46,7 @@ pub struct Flight {
     pub sent_at: Micros,
     /// Nothing was in flight before it.
     pub leads: bool,
+    pub is_errand: bool,
 }
 
 pub struct Node {
@@ -120,6 +121,7 @@ impl Node {
         let is_enough = self.gathered.1 >= ENOUGH_CLIENTS || self.queue.len() >= BATCH_JOBS;
         match self.flights.back() {
             _ if self.queue.is_empty() => None,
+            Some(flight) if flight.is_errand => Some(now),
             // What is sent to a wrong or dead server is lost, so more waits for the first reply.
             Some(flight) if !proven && !flight.jobs.is_empty() => None,
             Some(flight) if proven && self.load.distance < NEAR && !is_enough => {
@@ -144,6 +146,7 @@ impl Node {
             repeats: Vec::with_capacity(size),
             weight: 0,
             sharded,
+            is_errand: false,
             reloads: self.lost_scripts,
             probe_key: None,
         };
@@ -167,6 +170,10 @@ impl Node {
                     break;
                 }
             }
+            if !batch.jobs.is_empty() && (batch.is_errand || job.is_errand()) {
+                break;
+            }
+            batch.is_errand = job.is_errand();
             let merges = batch.jobs.last().is_some_and(|&last| jobs.pending[last].merges_with(job));
             batch.weight += match batch.weight {
                 0 => job.weight + CALL_WEIGHT,
@@ -184,10 +191,11 @@ impl Node {
         (!batch.jobs.is_empty()).then_some(batch)
     }
 
-    pub fn note_sent(&mut self, Batch { jobs, weight, .. }: Batch, now: Micros) {
+    pub fn note_sent(&mut self, Batch { jobs, weight, is_errand, .. }: Batch, now: Micros) {
         self.load.in_flight += weight;
-        self.lost_scripts = false;
-        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads: self.flights.is_empty() });
+        self.lost_scripts &= is_errand;
+        let leads = self.flights.iter().all(|flight| flight.is_errand);
+        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads, is_errand });
     }
 
     pub fn take_flight(&mut self) -> Option<Flight> {

@@ -90,7 +90,7 @@ impl Dispatcher {
         (job.node, job.asking) = (None, false);
         let mut slot = 0;
         if self.cluster {
-            job.request.write_key(&mut self.key, &self.settings.prefix, 0, job.bucket_time);
+            job.request.write_first_key(&mut self.key, &self.settings.prefix, job.bucket_time);
             slot = discovery::slot(&self.key);
         }
         let node = self.routing.slots[slot].map(usize::from);

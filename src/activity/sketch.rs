@@ -1,0 +1,98 @@
+//! Finds a limiter's heaviest clients in fixed memory.
+//!
+//! A client's id picks a pair of places. A newcomer wears down the lighter of the two who are there, and takes its place
+//! when that has no weight left. So a count is never too high, and misses only the checks from before its client got in.
+
+use crate::key::Id;
+
+const PAIRS: usize = 512;
+/// How many of the heaviest are wanted. One more is reported, whose count is the error of a merge.
+const TOP: usize = 10;
+/// After this many clients have been named, only those are that may be among the heaviest.
+const NAMED_AT_ONCE: u32 = 16;
+const MOST_NAMED: u32 = 2048;
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    tag: u32,
+    count: u32,
+    weight: u32,
+    /// In the order of naming, from 1.
+    number: u32,
+}
+
+#[derive(Default)]
+pub struct Sketch {
+    pairs: Vec<[Place; 2]>,
+    named: u32,
+    /// A client is named when its count is above this.
+    floor: u32,
+}
+
+impl Sketch {
+    /// An id does not say who the client is. If someone must now say so, this gives the number to file the name under.
+    pub fn add(&mut self, id: Id, count: u32) -> Option<u32> {
+        self.pairs.resize(PAIRS, Default::default());
+        let (pair, tag) = (&mut self.pairs[id as usize % PAIRS], (id >> 32) as u32);
+        let is_second = pair[0].tag != tag && (pair[1].tag == tag || pair[1].weight < pair[0].weight);
+        let place = &mut pair[usize::from(is_second)];
+        if place.tag != tag && place.weight >= count {
+            place.weight -= count;
+            return None;
+        }
+        if place.tag != tag {
+            *place = Place { tag, ..Place::default() };
+        }
+        (place.count, place.weight) = (place.count.saturating_add(count), place.weight.saturating_add(count));
+        if place.number > 0 || place.count <= self.floor || self.named >= MOST_NAMED {
+            return None;
+        }
+        self.named += 1;
+        place.number = self.named;
+        if self.named.is_multiple_of(NAMED_AT_ONCE) {
+            self.floor = self.floor.max(self.heaviest().get(TOP).map_or(1, |(_, count)| *count));
+        }
+        Some(self.named)
+    }
+
+    /// Their numbers and counts, heaviest first.
+    pub fn heaviest(&self) -> Vec<(u32, u32)> {
+        let named = self.pairs.as_flattened().iter().filter(|place| place.number > 0);
+        let mut all: Vec<_> = named.map(|place| (place.number, place.count)).collect();
+        all.sort_unstable_by_key(|&(number, count)| (u32::MAX - count, number));
+        all.truncate(2 * TOP);
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashMap;
+
+    #[test]
+    fn the_heaviest_are_found_among_many_light_ones_and_never_overcounted() {
+        for seed in 0..20 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let heavy: Vec<Id> = (0..TOP).map(|_| rng.u64(..)).collect();
+            let (mut sketch, mut truth, mut names) = (Sketch::default(), HashMap::new(), HashMap::new());
+            for n in 0..50_000 {
+                // Each heavy client sends a hundredth of the checks, and the last begins late.
+                let id = match heavy.get(rng.usize(..100)) {
+                    Some(&id) if id != heavy[0] || n > 25_000 => id,
+                    _ => rng.u64(..),
+                };
+                *truth.entry(id).or_insert(0) += 1;
+                names.extend(sketch.add(id, 1).map(|number| (number, id)));
+            }
+            assert!(names.len() < 100, "{} were named", names.len());
+            for (number, count) in &sketch.heaviest()[..TOP] {
+                let (id, error) = (names[number], 50_000 / PAIRS as u32);
+                assert!(
+                    heavy.contains(&id) && *count <= truth[&id] && count + error >= truth[&id],
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Bans, overrides and exemptions: what one is, and what they come to for one request. ts/rules/ writes them.
+
+mod book;
+
+use crate::address::{Address, parse_range};
+use crate::clock::Millis;
+use crate::command::Command;
+use crate::key::{Subject, secret_hash};
+use crate::policy::PerTier;
+pub use book::Book;
+use ipnet::IpNet;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+/// The digest of a key that is text.
+pub type Key = u128;
+/// Stands for the one client of all requests that have no address.
+const UNKNOWN: Key = 0;
+
+/// `None` for an address, which rules meet by range. `client` is how the subject stands in keys, if that is known.
+pub fn key_of(subject: Subject, client: &[u8]) -> Option<Key> {
+    match subject {
+        Subject::Text(_) => parse_key(client).or_else(|| parse_key(&subject.client(true))),
+        Subject::Address(Address::Unknown) => Some(UNKNOWN),
+        Subject::Address(_) => None,
+        Subject::Stored(client) => parse_key(client),
+    }
+}
+
+fn parse_key(client: &[u8]) -> Option<Key> {
+    let mut digest = [0; size_of::<Key>()];
+    match client {
+        b"unknown" => Some(UNKNOWN),
+        [b'#', digits @ ..] => {
+            hex::decode_to_slice(digits, &mut digest).ok().map(|()| Key::from_be_bytes(digest))
+        }
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effect {
+    Ban,
+    Override(u64),
+    Exempt,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Target {
+    /// Everyone, under the limiter with this name's hash.
+    Limiter(u64),
+    Key(Key),
+    Range(IpNet),
+}
+
+struct Rule {
+    id: u64,
+    effect: Effect,
+    /// The hash of its name.
+    limiter: Option<u64>,
+    tier: Option<String>,
+    /// On Redis's clock.
+    ends: Millis,
+}
+
+/// A field from a later release may narrow a rule, so a rule that has one is passed over.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    #[serde(rename = "type")]
+    kind: String,
+    key: Option<String>,
+    range: Option<String>,
+    limiter: Option<String>,
+    tier: Option<String>,
+    max: Option<u64>,
+    #[serde(rename = "note")]
+    _note: Option<IgnoredAny>,
+}
+
+/// The largest `max`.
+const LARGEST: u64 = 999_999_999_999_999;
+
+impl Rule {
+    /// From a line of docs/stored-format.md.
+    fn parse(line: &[u8]) -> Option<(Target, Self)> {
+        let [_slot, id, ends, _added, json] =
+            str::from_utf8(line).ok()?.splitn(5, '\t').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let Stored { kind, key, range, limiter, tier, max, .. } = serde_json::from_str(json).ok()?;
+        let limiter = limiter.map(secret_hash);
+        let target = match (key, range) {
+            (Some(key), None) => Target::Key(parse_key(key.as_bytes())?),
+            (None, Some(range)) => Target::Range(parse_range(&range)?.trunc()),
+            (None, None) if kind != "ban" => Target::Limiter(limiter?),
+            _ => return None,
+        };
+        let effect = match (&*kind, max, &tier) {
+            ("ban", None, None) => Effect::Ban,
+            ("exempt", None, None) => Effect::Exempt,
+            ("override", Some(max @ ..=LARGEST), _) if limiter.is_some() => Effect::Override(max),
+            _ => return None,
+        };
+        let ends = ends.parse().ok().map(|ends| if ends == 0 { Millis::MAX } else { Millis(ends) })?;
+        Some((target, Self { id: u64::from_str_radix(id, 16).ok()?, effect, limiter, tier, ends }))
+    }
+}
+
+/// What the rules say of one request. The default changes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ruling {
+    /// When the longest ban ends, and its id.
+    pub ban: Option<(Millis, u64)>,
+    pub is_exempt: bool,
+    /// Empty, or one for each tier.
+    pub max: PerTier<Option<u64>>,
+}
+
+impl Ruling {
+    /// Whether it answers the command, whatever the counters say.
+    pub fn decides(&self, command: &Command) -> bool {
+        (self.ban.is_some() || self.is_exempt) && matches!(command, Command::Acquire(..) | Command::Peek(_))
+    }
+}
+
+/// What it takes to judge a request again, once the rules have changed.
+#[derive(Debug)]
+pub struct Case {
+    pub key: Option<Key>,
+    /// As its caller gave it.
+    pub asked: Command,
+    pub ruling: Ruling,
+}
+
+/// Why an override does not apply as it was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Misfit {
+    /// It names no tier of the limiter, or none where there are several.
+    Tier,
+    /// Its `max` is more than the algorithm takes, and is cut.
+    Max,
+}

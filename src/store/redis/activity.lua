@@ -1,0 +1,83 @@
+-- Adds one limiter's figures to the activity, or reads it. docs/stored-format.md has the layout, and
+-- ts/activity/bucket.ts is the twin of `merge`.
+--
+-- KEYS are the index, and then buckets. ARGV is "read", or "add", the limiter's name and its line in the index, the
+-- figures, and when each bucket expires.
+local MOST_NAMES, MOST_LINES, INDEXED_HOURS = 200, 600, 49
+local TOP, MOST_BYTES, ENTRY = 10, 2036, '>BI5I5Bc0Bc0'
+local call, format, encode, decode = redis.call, string.format, struct.pack, struct.unpack
+
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+if ARGV[1] == 'read' then
+  local values = { encode('>d', now) }
+  for place, key in ipairs(KEYS) do
+    local value = call('GET', key) or ''
+    values[place + 1] = encode('>I4', #value) .. value
+  end
+  return table.concat(values)
+end
+
+local function is_indexed(name, line)
+  local hour, index = math.floor(now / 3600000), call('GET', KEYS[1]) or ''
+  local own = format('%d\t', hour) .. name .. '\t' .. line .. '\n'
+  if index:find(own, 1, true) then return true end
+  local lines, names, name_count = { own }, { [name] = true }, 1
+  for each, seen, other, its_line in index:gmatch('((%d+)\t([^\t]*)\t([^\n]*)\n)') do
+    if seen + INDEXED_HOURS > hour and (other ~= name or its_line ~= line) then
+      lines[#lines + 1] = each
+      if not names[other] then names[other], name_count = true, name_count + 1 end
+    end
+  end
+  if name_count > MOST_NAMES then return false end
+  call('SET', KEYS[1], table.concat(lines, '', 1, math.min(#lines, MOST_LINES)), 'PX', INDEXED_HOURS * 3600000)
+  return true
+end
+
+local function merge(stored, added)
+  local kinds, known, arrivals = {}, {}, 0
+  for _, value in ipairs({ stored, added }) do
+    local position = 1
+    while position <= #value do
+      local kind, weight, count, id, label
+      kind, weight, count, id, label, position = decode(ENTRY, value, position)
+      local entry = known[kind .. ' ' .. id]
+      if not entry then
+        arrivals, kinds[kind] = arrivals + 1, kinds[kind] or {}
+        entry = { weight = 0, count = 0, id = id, label = '', arrival = arrivals }
+        known[kind .. ' ' .. id] = entry
+        table.insert(kinds[kind], entry)
+      end
+      entry.weight, entry.count = entry.weight + weight, entry.count + count
+      if label ~= '' then entry.label = label end
+    end
+  end
+  local order = {}
+  for kind, entries in pairs(kinds) do
+    order[#order + 1] = kind
+    table.sort(entries, function(a, b) return a.weight > b.weight or a.weight == b.weight and a.arrival < b.arrival end)
+  end
+  table.sort(order)
+  -- The first of each kind is written first, so that it is the lightest who lose their labels to the size limit.
+  local pieces, room = {}, MOST_BYTES
+  for rank = 1, TOP do
+    for _, kind in ipairs(order) do
+      local entry, dropped = kinds[kind][rank], kinds[kind][TOP + 1]
+      if entry and 13 + #entry.id <= room then
+        local label = 13 + #entry.id + #entry.label <= room and entry.label or ''
+        local weight = entry.weight - (dropped and dropped.weight or 0)
+        pieces[#pieces + 1] = encode(ENTRY, kind, weight, entry.count, #entry.id, entry.id, #label, label)
+        room = room - #pieces[#pieces]
+      end
+    end
+  end
+  return table.concat(pieces)
+end
+
+if not is_indexed(ARGV[2], ARGV[3]) then return 'full' end
+for place = 2, #KEYS do
+  local ttl = ARGV[3 + place] - now
+  if ttl > 0 then call('SET', KEYS[place], merge(call('GET', KEYS[place]) or '', ARGV[4]), 'PX', format('%d', ttl)) end
+end
+return ''

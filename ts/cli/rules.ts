@@ -1,0 +1,126 @@
+// ban, override, exempt, rules and lift.
+import type { Backend } from "../backend.js";
+import { typedClient } from "../clients.js";
+import { argument } from "../options/read.js";
+import type { Rule } from "../types.js";
+import { Exit, type Report, span, table, UsageError } from "./report.js";
+import type { Flags } from "./target.js";
+
+type RuleFlags = Flags & Partial<Record<"limiter" | "tier" | "max" | "for" | "note", string>>;
+
+/** For a POSIX shell. */
+const quoted = (word: string): string =>
+  /^[\w@%+:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
+
+const clientOf = ({ client }: Rule): string | undefined => client && ("ip" in client ? client.ip : client.id);
+const timeLeft = ({ endsAt }: Rule): string | undefined =>
+  endsAt && span(Math.max(Number(endsAt) - Date.now(), 1));
+
+/** A URL may hold a password, so the flags that say where Redis is are not repeated. */
+function commandLine(words: string[], options: Record<string, string | number | undefined>): string {
+  const given = Object.entries(options).filter(([, value]) => value !== undefined);
+  const flags = given.map(
+    ([name, value]) => `--${name}${String(value).startsWith("-") ? "=" : " "}${quoted(String(value))}`,
+  );
+  return ["npx cooper-rate-limit", ...words.map(quoted), ...flags].join(" ");
+}
+
+function commandToAdd(rule: Rule, { prefix }: Flags): string {
+  const { type, limiter, tier, max, note } = rule;
+  const client = clientOf(rule);
+  return commandLine([String(type), ...(client ? [client] : [])], {
+    limiter,
+    tier,
+    max,
+    for: timeLeft(rule),
+    note,
+    prefix,
+  });
+}
+
+function describe(rule: Rule): string {
+  const { type, limiter, tier, max, endsAt, addedAt } = rule;
+  const what =
+    { ban: "A ban of", exempt: "An exemption of", override: `A max of ${max} for` }[type] ?? "A rule for";
+  const where =
+    limiter === undefined ? "every limiter" : `the limiter ${limiter}${tier ? `, tier ${tier}` : ""}`;
+  const length = endsAt
+    ? `for ${span(Number(endsAt) - Number(addedAt))}, until ${endsAt.toISOString()}`
+    : "until it is lifted";
+  return `${what} ${clientOf(rule) ?? "everyone"}, under ${where}, ${length}.`;
+}
+
+const undoLine = (undo: string, { url }: Flags): string =>
+  `To undo${url ? ", with the same flags for Redis" : ""}: ${undo}`;
+
+export async function addRule(
+  backend: Backend,
+  type: Rule["type"],
+  typed: string | undefined,
+  flags: RuleFlags,
+): Promise<Report> {
+  if (type === "ban" && typed === undefined)
+    throw new UsageError("ban needs a key, an address or a range. Quote an id that starts with #.");
+  const { limiter, tier, max, note, prefix } = flags;
+  const client = typed === undefined ? {} : { client: typedClient(argument("The client", typed)) };
+  const { rule, replaced, warnings } = await backend.rules.add({
+    type,
+    ...client,
+    limiter,
+    tier,
+    max,
+    note,
+    for: flags.for,
+  });
+  const undo = replaced ? commandToAdd(replaced, flags) : commandLine(["lift", rule.id], { prefix });
+  const lines = [
+    `Added rule ${rule.id}. ${describe(rule)}`,
+    ...(typeof client.client === "string"
+      ? [`That id is the digest of the key ${quoted(client.client)}.`]
+      : []),
+    ...(replaced ? [`It replaces rule ${replaced.id}. ${describe(replaced)}`] : []),
+    "Running apps follow it within a second.",
+    undoLine(undo, flags),
+  ];
+  return { exit: Exit.done, json: { rule, replaced, warnings, undo }, lines };
+}
+
+export async function lift(backend: Backend, id: string | undefined, flags: Flags): Promise<Report> {
+  if (id === undefined) throw new UsageError("lift needs a rule's id. The command rules lists them.");
+  const rule = await backend.rules.remove(id);
+  if (!rule) {
+    const line = "There is no such rule. It may have ended. If the app sets a prefix, pass it as --prefix.";
+    return { exit: Exit.finding, json: { rule: null }, lines: [line] };
+  }
+  const undo = commandToAdd(rule, flags);
+  const lines = [
+    `Lifted rule ${rule.id}. ${describe(rule)}`,
+    "Running apps follow that within a second.",
+    undoLine(undo, flags),
+  ];
+  return { exit: Exit.done, json: { rule, undo }, lines };
+}
+
+export async function listRules(backend: Backend, { limiter }: RuleFlags): Promise<Report> {
+  const rules = (await backend.rules.list()).filter(
+    (rule) => !limiter || (rule.limiter ?? limiter.trim()) === limiter.trim(),
+  );
+  const rows = rules.map((rule) =>
+    [
+      rule.id,
+      rule.type,
+      clientOf(rule) ?? "everyone",
+      rule.limiter ?? "all",
+      rule.tier,
+      rule.max,
+      timeLeft(rule) ?? "never",
+      rule.note,
+    ].map((cell) => String(cell ?? "-")),
+  );
+  const head = ["ID", "TYPE", "CLIENT", "LIMITER", "TIER", "MAX", "ENDS IN", "NOTE"];
+  return {
+    exit: Exit.done,
+    json: { rules },
+    lines: rules.length > 0 ? table([head, ...rows]) : ["No rules."],
+  };
+}

@@ -1,0 +1,58 @@
+// Calls to Redis that are about no client. They go over the store's own connection, and `stats()` does not count them.
+import { describeFault, type Fault } from "./diagnostics.js";
+import type { Script } from "./native.js";
+import type { ErrandEvent, Queue } from "./queue.js";
+
+export class ErrandFailed extends Error {
+  constructor(
+    /** Set if Redis answered with an error. */
+    readonly fault: Fault | null,
+    readonly mayHaveRun: boolean,
+  ) {
+    super(fault ? describeFault(fault) : "Redis cannot be reached, or does not answer in time");
+  }
+}
+
+export class Errands {
+  readonly #waiting = new Map<number, (event: ErrandEvent) => void>();
+  #started = 0;
+
+  constructor(private readonly queue: Queue) {
+    queue.listeners.errand = (event) => this.#waiting.get(event.number)?.(event);
+  }
+
+  /** It rejects with an `ErrandFailed`. Each caller bounds how many it runs at once. */
+  async run(script: Script, keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
+    const number = ++this.#started;
+    const bytes = args.map((each) => Buffer.from(each));
+    const { reply, fault, mayHaveRun } = await new Promise<ErrandEvent>((resolve) => {
+      this.#waiting.set(number, resolve);
+      this.queue.use((channel) => {
+        if (!channel.startErrand(number, script, keys, bytes, keepsAlive))
+          resolve({ type: "errand", number, reply: null, fault: null, mayHaveRun: false });
+      });
+    });
+    this.#waiting.delete(number);
+    if (reply === null) throw new ErrandFailed(fault, mayHaveRun);
+    return Buffer.from(reply, "hex");
+  }
+
+  /** When the store has closed, no reply will come. */
+  abandon(): void {
+    for (const [number, resolve] of this.#waiting)
+      resolve({ type: "errand", number, reply: null, fault: null, mayHaveRun: true });
+  }
+}
+
+/** Enough to hide the round trip, and too few to delay the checks that share the connection. */
+const AT_ONCE = 8;
+
+export async function fewAtOnce<Item, Result>(
+  items: readonly Item[],
+  work: (item: Item) => Promise<Result>,
+): Promise<Result[]> {
+  const results: Result[] = [];
+  for (let next = 0; next < items.length; next += AT_ONCE)
+    results.push(...(await Promise.all(items.slice(next, next + AT_ONCE).map(work))));
+  return results;
+}
