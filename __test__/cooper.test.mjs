@@ -15,7 +15,7 @@ const from = (...ips) => ips.map((ip) => ({ ip }));
 const limit = (max, rest = "") => `rateLimit({ window: "300d", max: ${max}, ${rest} })`;
 const globally = (middleware) => `// middleware(\ncooper.use(${middleware});`;
 const one = (middleware, handler) => ({ a: `export const x = route("/x", [${middleware}], ${handler});` });
-const keys = async () => (await redis.admin.keys("*")).map((key) => key.replace(/:\d+$/, "")).sort();
+const keys = async () => (await redis.counters()).map((key) => key.replace(/:\d+$/, "")).sort();
 
 for (const runtime of Object.keys(runtimes)) {
   describe(`under ${runtime}`, () => {

@@ -30,7 +30,7 @@ for (const [tier, key] of [
     const ask = { by: tier.per && { user: "ann" }, cost: tier.unit ? { tokens: 3 } : 3 };
     await limiterWith(t, { limits: [tier] }).consume("acme", ask);
     assert.deepEqual(
-      [await redis.admin.keys("*"), await redis.total()],
+      [await redis.counters(), await redis.total()],
       [[`cooper:rl:{=acme}:api~${key}`], 3],
     );
     await redis.admin.incrby(`cooper:rl:{=acme}:api~${key}`, 40);

@@ -42,7 +42,7 @@ for (const [key, options, storeOptions, ...expected] of [
   test(`it writes ${expected[0]}, with a TTL`, async (t) => {
     const limiter = limiterOn(storeFor(t, { url: redis.url, ...storeOptions }), { name: "v", ...options });
     for (const cost of [5, 1]) await limiter.consume(key, { cost });
-    assert.deepEqual((await redis.admin.keys("*")).sort(), expected);
+    assert.deepEqual((await redis.counters()).sort(), expected);
     for (const name of expected) assert((await redis.admin.pttl(name)) > 0, name);
   });
 }
@@ -90,7 +90,7 @@ for (const [options, ask, storeOptions, ...expected] of [
     const limiter = createLimiter({ store: storeFor(t, { url: redis.url, ...storeOptions }), ...options });
     async function look() {
       if (options.lockout) await limiter.block(ip, "1m");
-      assert.deepEqual((await redis.admin.keys("*")).sort(), expected);
+      assert.deepEqual((await redis.counters()).sort(), expected);
       for (const name of expected) assert((await redis.admin.pttl(name)) > 0, name);
     }
     await limiter.run(ip, look, ask);
@@ -114,7 +114,7 @@ test("a plain limiter stores one number, whether it waits, runs or settles into 
   const limiter = limiterOn(storeFor(t, redis.url), { name: "one" });
   await limiter.run(ip, (decision) => limiter.settle(decision, 8));
   const key = `cooper:rl:203.0.113.7:one~300d:${bucket}`;
-  assert.deepEqual([await redis.admin.keys("*"), await redis.admin.get(key)], [[key], "8"]);
+  assert.deepEqual([await redis.counters(), await redis.admin.get(key)], [[key], "8"]);
 });
 
 test("it reads each algorithm's stored value", async (t) => {
@@ -139,7 +139,7 @@ test("it reads each algorithm's stored value", async (t) => {
 test("the key ends with its window even if the process is killed after one request", async () => {
   const source = `await createLimiter({ name: "k", window: "300d", max: 5 }).consume("a"); process.kill(process.pid, "SIGKILL");`;
   await startScript(source, { env: { COOPER_VALKEY_URL: redis.url } }).ended;
-  const key = await until(async () => (await redis.admin.keys("*"))[0]);
+  const key = await until(async () => (await redis.counters())[0]);
   assert(Math.abs(Date.now() + (await redis.admin.pttl(key)) - (bucket + 1) * LONG_MS) < 2000);
 });
 

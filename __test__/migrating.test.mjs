@@ -181,5 +181,5 @@ test("the Nest example fits Nest's types, and counts in Redis", async (t) => {
       [429, null, true],
     ],
   );
-  assert.match((await redis.admin.keys("*")).join(), /nest-default/);
+  assert.match((await redis.counters()).join(), /nest-default/);
 });

@@ -265,7 +265,7 @@ test("a check that crosses a window's end in flight is counted in the new window
     await until(() => windowNow(1000) >= next);
     const early = admitted(await together(2, () => direct.consume("a")));
     request.open();
-    const seen = [early, (await late).allowed, (await redis.admin.keys("*")).length];
+    const seen = [early, (await late).allowed, (await redis.counters()).length];
     return windowNow(1000) === next && seen;
   });
   assert.deepEqual(seen, [2, false, 1]);
@@ -303,7 +303,7 @@ test("processes with wrong clocks agree", {
     );
     const seen = [
       admitted(runs.flatMap((run) => run.result.decisions)),
-      (await redis.admin.keys("*")).length,
+      (await redis.counters()).length,
     ];
     return windowNow(10_000) === window && seen;
   });

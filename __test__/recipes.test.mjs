@@ -225,7 +225,7 @@ test("the better-auth recipe counts each of better-auth's rules in Redis, for al
   assert(wait > 10 && wait <= 60, `The wait was ${wait} s.`);
   // Signing in and "ok" have one window, and a max of 3 and of 100.
   assert.deepEqual(others, [[400, 0], [401, 0], ...Array(4).fill([200, 0])]);
-  assert.deepEqual([...new Set((await redis.admin.keys("*")).join().match(/auth-\d+s/g))].sort(), [
+  assert.deepEqual([...new Set((await redis.counters()).join().match(/auth-\d+s/g))].sort(), [
     "auth-10s",
     "auth-60s",
   ]);

@@ -96,6 +96,8 @@ impl Rulebook {
                 let list = Errand::new(Some(RULES), self.keys.clone()?.into(), vec![b"list".into()]);
                 return Some(list.into_request(Sender::Engine, 0));
             }
+            // The check beside it reports that, as an outage.
+            Some(Err(fault)) if fault.is_of_server() => {}
             Some(Err(fault)) => events.push(Event::RulesUnread { fault: Some(fault) }),
             None if errand.script.is_some() => {
                 self.list_failures += 1;

@@ -71,6 +71,11 @@ impl Fault {
         Self::of_reply(endpoint, &format!("{} {}", error.code(), error.details().unwrap_or_default()))
     }
 
+    /// Whether this error reply would be the same for any key.
+    pub fn is_of_server(&self) -> bool {
+        matches!(Cause::of_reply(&self.detail), Some(Cause::Password | Cause::Refused))
+    }
+
     /// Whether this error reply proves that nothing was written.
     pub fn is_rejection(&self) -> bool {
         Cause::of_reply(&self.detail).is_some() || self.detail.contains("WRONGTYPE")
