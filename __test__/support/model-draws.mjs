@@ -76,7 +76,7 @@ function policies({ windows, locks, ttls, anchors, leases }) {
   });
 }
 
-function steps(policy, { locks, timeouts, moves, leases }) {
+function steps(policy, hasRules, { locks, timeouts, moves, leases }) {
   const tiers = policy.limits ?? [policy];
   const fieldsFor = (names, draw) => Object.fromEntries(names.map((name) => [name, draw(name)]));
   const units = [...new Set(tiers.filter((tier) => !tier.concurrent).map((tier) => tier.unit ?? "requests"))];
@@ -121,7 +121,25 @@ function steps(policy, { locks, timeouts, moves, leases }) {
         options: record({ by: partOf(tier) }),
       }),
     ]);
+  const length = maybe(oneOf(...locks));
+  const overridable = tiers.filter((tier) => tier.name || tiers.length === 1);
+  const rule = fc.oneof(
+    record({ type: fc.constant("ban"), client: key, for: length }),
+    record({ type: fc.constant("exempt"), client: maybe(key), for: length }),
+    ...overridable.map((tier) => ({
+      weight: 4,
+      arbitrary: record({
+        type: fc.constant("override"),
+        client: maybe(key),
+        tier: fc.constant(tier.name),
+        max: maxOf(tier),
+        for: length,
+      }),
+    })),
+  );
   const all = [
+    step(hasRules ? 3 : 0, "addRule", { rule }),
+    step(hasRules ? 3 : 0, "removeRule", { back: fc.nat(2) }),
     ...ofNamed,
     step(2, "usage", { key, options: record({ by, max }) }),
     step(units.length > 0 ? 1 : 0, "charge", { key, options }),
@@ -145,4 +163,6 @@ function steps(policy, { locks, timeouts, moves, leases }) {
 
 /** Gives `{ policy, steps }`. */
 export const cases = (durations) =>
-  policies(durations).chain((policy) => steps(policy, durations).map((steps) => ({ policy, steps })));
+  fc
+    .tuple(policies(durations), fc.boolean())
+    .chain(([policy, hasRules]) => steps(policy, hasRules, durations).map((steps) => ({ policy, steps })));

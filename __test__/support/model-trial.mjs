@@ -1,7 +1,6 @@
 // Gives the same steps to a real limiter and to the plain model, and compares every answer.
 import assert from "node:assert/strict";
 import { createLimiter } from "cooper-rate-limit";
-import { freshName } from "./kit.mjs";
 import { Line, Model, millis, summaryOf } from "./model.mjs";
 
 /** The clock moves by at most this much at a time while a hold is live, so that renewals can keep up. */
@@ -39,6 +38,7 @@ class Trial {
   /** The waiters of `run` whose work has begun and not ended. */
   jobs = [];
   told = [];
+  ruleIds = [];
 
   constructor(world, policy) {
     this.world = world;
@@ -46,7 +46,7 @@ class Trial {
     const tell = (key, { tier, threshold, used, limit }) =>
       this.told.push([key, tier, threshold, used, limit].join(" "));
     const onThreshold = policy.limits?.some((tier) => tier.thresholds) ? tell : undefined;
-    this.limiter = createLimiter({ name: freshName(), store: world.store, onThreshold, ...policy });
+    this.limiter = createLimiter({ name: "model", store: world.store, onThreshold, ...policy });
     this.model = new Model(policy, world.now);
     this.line = new Line(this.model);
   }
@@ -54,7 +54,9 @@ class Trial {
   /** A bucket refills at the `max` of its last charge. A waiter learns of that only when it next asks. */
   wouldChangeRate({ options }) {
     const hasBucket = this.model.tiers.some((tier) => tier.algorithm === "token-bucket");
-    return hasBucket && options?.max !== undefined && this.line.waiters.length > 0;
+    const hasOtherMax =
+      options?.max !== undefined || this.model.rules.some((rule) => rule.type === "override");
+    return hasBucket && options !== undefined && hasOtherMax && this.line.waiters.length > 0;
   }
 
   async consume({ key, options }) {
@@ -71,7 +73,7 @@ class Trial {
   async peek({ key, options }) {
     const [real, expected] = [await this.limiter.peek(key, options), this.model.peek(key, options)];
     // `peek` counts a share as used.
-    if (this.#isLeased() && expected.allowed)
+    if (this.#isLeased() && expected.allowed && !expected.isRuled)
       assert(real.remaining <= expected.remaining, "peek shows too much");
     else this.#compare(real, expected);
   }
@@ -149,6 +151,27 @@ class Trial {
     assert.equal(await this.limiter.restore(key, counts, options), this.model.restore(key, counts, options));
   }
 
+  async addRule({ rule }) {
+    if (rule.type === "override" && this.#isLeased()) return;
+    const { id } = await this.world.store.rules.add({ ...rule, limiter: "model" });
+    this.model.addRule({ ...rule, id });
+    this.ruleIds.push(id);
+    await this.#readRules();
+  }
+
+  async removeRule({ back }) {
+    const id = fromLatest(this.ruleIds, back);
+    if (id) assert.equal(await this.world.store.rules.remove(id), this.model.removeRule(id));
+    await this.#readRules();
+  }
+
+  /** A check that leaves with a stale copy tells a threshold by the `max` that it left with. */
+  async #readRules() {
+    const by = Object.fromEntries(this.model.tiers.flatMap(({ per }) => (per ? [[per, "anyone"]] : [])));
+    if (this.model.tiers.some((tier) => tier.thresholds))
+      await this.limiter.peek("anyone", { by: Object.keys(by).length > 0 ? by : undefined });
+  }
+
   async block({ key, duration }) {
     assert.equal(await this.limiter.block(key, duration), this.model.block(key, duration));
   }
@@ -170,6 +193,7 @@ class Trial {
         waiter.deadline - model.now,
         waiter.deadline + world.graceMs - model.now,
       ]);
+      stops.push(...model.rules.map((rule) => rule.until - model.now));
       if (model.hasHolds()) stops.push(LONGEST_TICK_WITH_HOLDS_MS);
       const tick = Math.min(end - model.now, ...stops.filter((stop) => stop > 0));
       model.now += tick;
@@ -207,8 +231,19 @@ class Trial {
   #judgeAnswers() {
     const { model, line } = this;
     const look = () => {
-      for (const waiter of line.waiters) waiter.seen.push(model.preview(waiter.key, waiter.options));
+      for (const waiter of line.waiters) {
+        const now = model.preview(waiter.key, waiter.options);
+        // A waiter whose `max` a rule has changed starts again.
+        const hasSameLimits = ({ tiers }) =>
+          tiers.every(({ limit }, place) => limit === now.tiers[place].limit);
+        waiter.seen = [...waiter.seen.filter(hasSameLimits), now];
+      }
     };
+    for (const waiter of line.waiters.filter((waiter) => waiter.decision?.source === "rule")) {
+      line.remove(waiter);
+      waiter.expected = model.take(waiter.key, waiter.options);
+      this.#keep(waiter.decision, waiter.expected, waiter.options);
+    }
     look();
     const answered = line.waiters.filter((waiter) => waiter.decision);
     const refused = answered.filter((waiter) => !waiter.decision.allowed);
@@ -266,7 +301,11 @@ class Trial {
       isRight || assert.fail(`wrong ${what}\nreal:  ${show(real)}\nmodel: ${show(expected)}`);
     const isNear = (a, b) => a === b || Math.abs(a - b) <= this.world.driftMs();
     check(real.allowed === expected.allowed, "verdict");
-    check(this.world.sources.includes(real.source), "source");
+    check(expected.isRuled ? real.source === "rule" : this.world.sources.includes(real.source), "source");
+    if (expected.isRuled) {
+      const isEndless = real.retryAfterMs === Number.POSITIVE_INFINITY && !real.allowed;
+      return check(isEndless || isNear(real.retryAfterMs, expected.retryAfterMs), "retryAfterMs");
+    }
     // A refusal that shares may have caused advises a second at most.
     const mayRetrySoon = this.#isLeased() && !real.allowed && Number.isFinite(expected.retryAfterMs);
     const isSoon = real.retryAfterMs > 0 && real.retryAfterMs <= 1000;

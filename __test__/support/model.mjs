@@ -148,6 +148,7 @@ const ALGORITHMS = {
 };
 
 const isCap = (tier) => tier.concurrent !== undefined;
+const refills = ({ tier, max }) => max > 0 || tier.algorithm !== "token-bucket";
 const isWholeRate = (tier) => !isCap(tier) && !tier.per;
 const costIn = (tier, cost) =>
   typeof cost === "number" ? (tier.unit ? undefined : cost) : cost?.[tier.unit ?? "requests"];
@@ -168,6 +169,8 @@ export class Model {
   /** By period and threshold: the highest `max` that it was told for. */
   #marks = new Map();
   told = [];
+  /** Each is `{ type, client, tier, max, until }`. A client is a key, or nobody for everyone. */
+  rules = [];
 
   constructor(options, now) {
     this.tiers = options.limits ?? [options];
@@ -177,7 +180,8 @@ export class Model {
 
   consume(key, options) {
     const claims = this.claims(key, options);
-    if (claims.some((claim) => isWholeRate(claim.tier) && !this.fits(claim))) this.#startLock(key, claims);
+    if (!this.ruleOn(key) && claims.some((claim) => isWholeRate(claim.tier) && !this.fits(claim)))
+      this.#startLock(key, claims);
     return this.take(key, options);
   }
 
@@ -185,20 +189,39 @@ export class Model {
   take(key, options) {
     const decision = this.preview(key, options);
     if (!decision.allowed) return decision;
-    const claims = this.claims(key, options);
+    const claims = this.claims(key, options).filter(({ tier }) => tier.period || !decision.isRuled);
     for (const claim of claims.filter(({ cost }) => cost > 0))
       claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
-    this.#locks.delete(key);
-    this.#tell(key, claims);
-    const admission = this.#decision(key, claims, true);
+    if (!decision.isRuled) this.#locks.delete(key);
+    if (!decision.isRuled || claims.some(({ cost }) => cost > 0)) this.#tell(key, claims);
+    const admission = decision.isRuled ? decision : this.#decision(key, claims, true);
     this.#receipts.set(admission, { key, claims, settled: false });
     return admission;
   }
 
   /** A check that changes nothing. */
   preview(key, options) {
-    const claims = this.claims(key, options);
+    const [claims, rule] = [this.claims(key, options), this.ruleOn(key)];
+    if (rule) return this.#ruled(claims, rule);
     return this.#decision(key, claims, this.lockLeft(key) === 0 && claims.every((claim) => this.fits(claim)));
+  }
+
+  addRule(rule) {
+    const isReplaced = (other) => ["type", "client", "tier"].every((field) => other[field] === rule[field]);
+    const until = this.now + (rule.for ? millis(rule.for) : Number.POSITIVE_INFINITY);
+    this.rules = [...this.rules.filter((other) => !isReplaced(other)), { ...rule, until }];
+  }
+
+  removeRule(id) {
+    const rule = this.rules.find((rule) => rule.id === id);
+    this.rules = this.rules.filter((other) => other !== rule);
+    return rule?.until > this.now;
+  }
+
+  /** The ban or the exemption that decides the key's checks, if any. */
+  ruleOn(key) {
+    const rules = this.#rulesOn(key);
+    return rules.find(({ type }) => type === "ban") ?? (rules[0]?.type === "exempt" ? rules[0] : undefined);
   }
 
   peek(key, { by, max }) {
@@ -210,8 +233,11 @@ export class Model {
     const receipt = this.#receipts.get(decision);
     if (!receipt || receipt.settled) return false;
     receipt.settled = true;
-    const rates = receipt.claims.filter(({ tier }) => !isCap(tier));
-    const trueCost = (claim) => costIn(claim.tier, cost) ?? claim.cost;
+    const rates = receipt.claims
+      .filter(({ tier }) => !isCap(tier))
+      .map((claim) => ({ ...claim, max: this.#overrideOf(claim.key, claim.tier) ?? claim.ownMax }));
+    const trueCost = (claim) =>
+      Math.min(costIn(claim.tier, cost) ?? claim.cost, refills(claim) ? 1e9 : claim.cost);
     const isSent = rates.some(
       (claim) => trueCost(claim) > claim.cost || (trueCost(claim) < claim.cost && this.#stands(claim)),
     );
@@ -230,7 +256,6 @@ export class Model {
 
   charge(key, { cost = 1, ...options }) {
     const claims = this.claims(key, options).filter(({ tier }) => !isCap(tier));
-    const refills = ({ tier, max }) => max > 0 || tier.algorithm !== "token-bucket";
     const charged = claims.filter((claim) => costIn(claim.tier, cost) > 0 && refills(claim));
     for (const { counter, tier, max } of charged) counter.charge(costIn(tier, cost), this.now, max);
     if (charged.length > 0) this.#tell(key, claims);
@@ -280,11 +305,23 @@ export class Model {
   claims(key, { cost, by, max: maxes } = {}) {
     return this.tiers.map((tier, place) => {
       const id = this.#idOf(key, tier, by);
-      const max = [maxes].flat()[place] ?? tier.concurrent ?? tier.max;
+      const ownMax = [maxes].flat()[place] ?? tier.concurrent ?? tier.max;
+      const max = this.#overrideOf(key, tier) ?? ownMax;
       const limit = max === 0 ? 0 : (tier.burst ?? max);
       const units = isCap(tier) ? 1 : (costIn(tier, cost) ?? 1);
       const capacity = limit + (tier.overage ?? 0);
-      return { key, by, tier, id, counter: this.#counter(id, tier), max, limit, capacity, cost: units };
+      return {
+        key,
+        by,
+        tier,
+        id,
+        counter: this.#counter(id, tier),
+        ownMax,
+        max,
+        limit,
+        capacity,
+        cost: units,
+      };
     });
   }
 
@@ -294,6 +331,25 @@ export class Model {
 
   lockLeft(key) {
     return Math.max(0, (this.#locks.get(key)?.until ?? 0) - this.now);
+  }
+
+  /** The one that wins comes first: the key's before everyone's, and then an exemption. */
+  #rulesOn(key) {
+    const rank = (rule) => (rule.client ? 2 : 0) + (rule.type === "exempt" ? 1 : 0);
+    const rules = this.rules.filter(({ client = key, until }) => client === key && until > this.now);
+    return rules.sort((a, b) => rank(b) - rank(a));
+  }
+
+  #overrideOf(key, tier) {
+    return this.#rulesOn(key).find(
+      (rule) => rule.type === "override" && rule.tier === tier.name && (rule.tier || this.tiers.length === 1),
+    )?.max;
+  }
+
+  #ruled(claims, { type, until }) {
+    const wait = type === "exempt" ? 0 : Number.isFinite(until) ? until - this.now : millis("1h");
+    const tiers = claims.map(({ limit }) => ({ limit, remaining: 0, resetMs: wait, retryAfterMs: wait }));
+    return { allowed: type === "exempt", isRuled: true, ...summaryOf(tiers), tiers };
   }
 
   #idOf(key, tier, by) {
@@ -418,6 +474,7 @@ export class Line {
   overdue(waiter, graceMs) {
     const { now } = this.model;
     const isNewAndFirst = waiter.isNew && waiter.cameFirst;
+    if (this.model.ruleOn(waiter.key)) return "a rule decides it";
     if (this.#neverFits(waiter)) return "its cost can never fit";
     if (this.#standing(waiter).mustGo) return "there is room for it";
     if (now >= waiter.deadline + graceMs) return "its time is up";
@@ -445,18 +502,21 @@ export class Line {
    */
   #standing(waiter, ahead = this.#ahead(waiter)) {
     const { model } = this;
-    const awaitedParts = new Set();
+    // One who is short of several parts stands in line for only one of them, whichever that is.
+    const [awaitedParts, keptParts] = [new Set(), new Set()];
     let [mayGo, mustGo] = [true, model.preview(waiter.key, waiter.options).allowed];
     for (const earlier of ahead) {
       const claims = model.claims(earlier.key, earlier.options);
       const parts = claims.filter((claim) => claim.tier.per);
       const isHeldByPart = parts.some((claim) => awaitedParts.has(claim.id) || !model.fits(claim));
       const isHeldByKey = claims.some((claim) => !claim.tier.per && !model.fits(claim));
-      for (const claim of parts) if (!model.fits(claim)) awaitedParts.add(claim.id);
+      const short = parts.filter((claim) => !model.fits(claim));
+      if (short.length === 1 && parts.length === 1) keptParts.add(short[0].id);
+      for (const claim of short) awaitedParts.add(claim.id);
       mayGo &&= isHeldByPart || this.#neverFits(earlier);
       mustGo &&= isHeldByPart && !isHeldByKey;
     }
-    const isBehind = model.claims(waiter.key, waiter.options).some((claim) => awaitedParts.has(claim.id));
-    return { mayGo: mayGo && !isBehind, mustGo: mustGo && !isBehind };
+    const isIn = (parts) => model.claims(waiter.key, waiter.options).some((claim) => parts.has(claim.id));
+    return { mayGo: mayGo && !isIn(keptParts), mustGo: mustGo && !isIn(awaitedParts) };
   }
 }

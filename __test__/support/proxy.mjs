@@ -51,3 +51,9 @@ export async function startProxy(port, hooks = {}) {
   };
   return proxy;
 }
+
+/** A hook that closes the connection in place of passing the chunk on. */
+export function dropLink(_, link) {
+  link.drop();
+  return false;
+}

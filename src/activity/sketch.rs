@@ -25,6 +25,8 @@ struct Place {
 pub struct Sketch {
     pairs: Vec<[Place; 2]>,
     named: u32,
+    /// The numbers and counts of named clients that have lost their places.
+    displaced: Vec<(u32, u32)>,
     /// A client is named when its count is above this.
     floor: u32,
 }
@@ -41,6 +43,7 @@ impl Sketch {
             return None;
         }
         if place.tag != tag {
+            self.displaced.extend((place.number > 0).then_some((place.number, place.count)));
             *place = Place { tag, ..Place::default() };
         }
         (place.count, place.weight) = (place.count.saturating_add(count), place.weight.saturating_add(count));
@@ -59,6 +62,7 @@ impl Sketch {
     pub fn heaviest(&self) -> Vec<(u32, u32)> {
         let named = self.pairs.as_flattened().iter().filter(|place| place.number > 0);
         let mut all: Vec<_> = named.map(|place| (place.number, place.count)).collect();
+        all.extend(&self.displaced);
         all.sort_unstable_by_key(|&(number, count)| (u32::MAX - count, number));
         all.truncate(2 * TOP);
         all

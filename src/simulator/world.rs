@@ -207,7 +207,9 @@ impl World {
         self.run_for(self.settings.timing.timeout + EXCUSED_FOR * 2);
         assert!(self.oracle.none_is_overdue());
         let time = self.now.millis() + self.oracle.skew;
-        self.oracle.balance(|peek| self.servers.scripts.read(peek, time));
+        if !self.oracle.is_witness {
+            self.oracle.balance(|peek| self.servers.scripts.read(peek, time));
+        }
         for process in self.processes.iter_mut().filter(|process| process.stalled_until != Micros::MAX) {
             let (dispatcher, in_use) = (process.dispatcher.borrow(), process.engine.sizes().0);
             let cx = process.engine.context();
