@@ -112,6 +112,11 @@ export interface LimitOptions {
     name?: string | undefined;
     /** Decides a busy key from a share of its budget, with no round trip. For fixed windows. Default false. */
     lease?: boolean | string | undefined;
+    /**
+     * Admits up to this many checks of a key at once, and charges Redis just afterwards. A client may get that many more
+     * in a window for each process. Default 0.
+     */
+    overshoot?: Whole | undefined;
     /** The prefix length that makes one IPv6 client. Default 56. */
     ipv6Subnet?: Whole | undefined;
     /** Default: Redis at `COOPER_VALKEY_URL`, else at `COOPER_CACHE_URL`, else memory. */
@@ -251,7 +256,7 @@ export interface Tier extends TierMarks {
 /** With `limits`, the figures are the tightest tier's, with the longest wait of any. */
 export interface Decision extends Omit<Tier, keyof TierMarks> {
     allowed: boolean;
-    source: "store" | "cache" | "outage" | "overload" | "lease" | "rule";
+    source: "store" | "cache" | "outage" | "overload" | "lease" | "estimate" | "rule";
     /** With `limits`: each tier's own figures, in their order. */
     tiers?: Tier[];
 }

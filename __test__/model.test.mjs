@@ -66,7 +66,7 @@ async function onRedis(url, drawn) {
   const world = {
     store,
     now,
-    sources: ["store", "cache", "lease"],
+    sources: ["store", "cache", "lease", "estimate"],
     graceMs: 0,
     driftMs: () => Date.now() - now + 1000,
     async settled(isDone) {
@@ -85,7 +85,7 @@ async function onRedis(url, drawn) {
 
 test("in memory, every answer is the model's, to the millisecond", () => holdsFor(SHORT, 1000, inMemory));
 
-test("on Redis, the refusal cache and leases change no verdict and no wait", async (t) => {
+test("on Redis, the refusal cache, leases and estimates change no verdict and no wait", async (t) => {
   const redis = await startRedis();
   t.after(redis.stop);
   await holdsFor(LONG, 200, async (drawn) => {

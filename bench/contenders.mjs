@@ -33,13 +33,22 @@ async function bunRedis({ urls }) {
   return client;
 }
 
-function storeFor({ urls, keys }) {
+function storeFor({ urls, keys, store }) {
   if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
-  return redisStore(urls.length > 1 ? { cluster: urls } : urls[0]);
+  return redisStore({ ...(urls.length > 1 ? { cluster: urls } : { url: urls[0] }), ...store });
+}
+
+/** Half are for keys, and half for ranges of four lengths. None is about a client of the benchmark. */
+function addRules(store, count) {
+  const range = (n) => ({ ip: `${100 + (n >> 8)}.${n & 255}.0.0/${[16, 20, 24, 32][(n >> 1) % 4]}` });
+  const rule = (_, n) => store.rules.add({ type: "ban", client: n % 2 ? range(n) : `banned ${n}` });
+  return Promise.all(Array.from({ length: count }, rule));
 }
 
 const ours = (policy) => async (load) => {
-  const limiter = createLimiter({ name: "bench", store: storeFor(load), ...policy(load.max) });
+  const store = storeFor(load);
+  if (load.rules) await addRules(store, load.rules);
+  const limiter = createLimiter({ name: "bench", store, overshoot: load.overshoot, ...policy(load.max) });
   const spent = (decision) => decision.limit - decision.remaining;
   return {
     check: (key) => limiter.consume(key),

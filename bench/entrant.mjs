@@ -1,6 +1,7 @@
 // One contender, warmed up, with a process and servers of its own. After each round it checks that Redis has
 // counted every check.
 import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
 import { serverVersion, startCluster, until } from "../__test__/support/servers.mjs";
 import { program, start } from "./children.mjs";
 import { startRedisAt } from "./distance.mjs";
@@ -10,6 +11,9 @@ import { warmUp, wrk } from "./wrk.mjs";
 
 /** Unused shares go back within a second of going quiet. The rest is for a busy machine. */
 const SHARES_BACK_MS = 3000;
+
+/** The last charges of estimates leave within 5 ms. */
+const chargesIn = (load) => load.overshoot && sleep(100);
 
 const sum = async (servers, read) => (await Promise.all(servers.map(read))).reduce((a, b) => a + b, 0);
 
@@ -61,6 +65,7 @@ async function inProcess(name, load, servers) {
   async function round(seconds) {
     const [before, callsBefore] = [await redisCpu(servers), await redisCalls(servers)];
     const result = await worker.ask({ seconds });
+    await chargesIn(load);
     const cpu = (await redisCpu(servers)) - before;
     const calls = load.distanceMs && ((await redisCalls(servers)) - callsBefore) / result.checks;
     const { asked, admitted, counted: peeked } = await worker.ask();
@@ -80,6 +85,7 @@ async function overHttp(name, load, servers) {
   async function round(seconds) {
     const [earlier, before] = [await server.ask(), await redisCpu(servers)];
     const figures = await wrk(url, load, seconds);
+    await chargesIn(load);
     const [{ served, cpu }, after] = [await server.ask(), await redisCpu(servers)];
     assertCounted(name, load, await servers[0].total(), name.startsWith(NO_LIMITER) ? 0 : served);
     const checks = served - earlier.served;

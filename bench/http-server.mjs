@@ -34,6 +34,7 @@ async function listener() {
     trustProxy: 1,
     headers,
     ...(load.leases && { lease: true }),
+    overshoot: load.overshoot,
     store: redisStore(load.urls[0]),
   });
   return (req, res) => limit(req, res, () => handle(res));

@@ -36,7 +36,20 @@ const flood = { ...base, keys: 10, max: 10, refuses: true };
 const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...BEST_PEERS] };
 const lone = { ...base, on: "memory", inFlight: 1, run: MEMORY };
 
+const OVERSHOOT = { label: "ours, overshoot", name: "ours", overshoot: 5 };
+const WITH_RULES = { label: "ours, 10,000 rules", name: "ours", rules: 10_000 };
+const RULED = {
+  isNew: true,
+  against: "rules and activity off",
+  run: [
+    "ours",
+    WITH_RULES,
+    { label: "rules and activity off", name: "ours", store: { rules: false, activity: false } },
+  ],
+};
+
 const MONTHLY = {
+  isNew: true,
   against: "a plain tier",
   run: [
     "ours, monthly",
@@ -45,10 +58,37 @@ const MONTHLY = {
   ],
 };
 
-/** An entry of `run` is a contender's name, or that with a label and changes to the load. */
 const front = { ...base, on: "memory", front: true, against: NGINX, run: ["ours", NGINX, DIRECT] };
 
+/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run a load that `isNew`. */
 export const loads = {
+  overshoot: {
+    ...far,
+    title: "1 ms away, 10,000 keys, 16 in flight",
+    keys: 10_000,
+    inFlight: 16,
+    max: 10_000,
+    run: [
+      OVERSHOOT,
+      ...PEEKED.map((entry) => ({ ...OVERSHOOT, ...entry, label: `${entry.name}, overshoot` })),
+      ...far.run,
+    ],
+  },
+  "overshoot-http": {
+    ...far,
+    title: "node:http, 1 ms away, 20,000 clients, 16 connections",
+    keys: 20_000,
+    connections: 16,
+    http: true,
+    against: NO_LIMITER,
+    run: [
+      OVERSHOOT,
+      { ...OVERSHOOT, name: "ours, headers off", label: "ours, overshoot, headers off" },
+      "ours",
+      NO_LIMITER,
+      HEADERS_ALONE,
+    ],
+  },
   leased: {
     ...far,
     title: "1 ms away, 100 keys, 16 in flight",
@@ -134,6 +174,15 @@ export const loads = {
       { label: "ours, 2,560 in flight", name: "ours", inFlight: 2560 },
       { label: "ours, both", name: "ours", keys: 100_000, inFlight: 2560 },
     ],
+  },
+  rules: { ...base, title: "Rules and activity, 256 in flight", ...RULED },
+  "rules-flood": { ...flood, title: "Rules and activity, in a flood", ...RULED },
+  "rules-memory": {
+    ...lone,
+    title: "Rules, in memory",
+    isNew: true,
+    against: "no rules",
+    run: [WITH_RULES, { label: "no rules", name: "ours" }],
   },
   quota: { ...base, title: "A monthly quota, 256 in flight", ...MONTHLY },
   "quota-one": { ...base, title: "A monthly quota, 1 in flight", inFlight: 1, ...MONTHLY },

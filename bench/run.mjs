@@ -35,7 +35,8 @@ async function measure(load) {
   for (const entry of load.run) {
     const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
     if (!label.match(values.only)) continue;
-    const hasBaseline = values.baseline && name.startsWith("ours") && !load.front;
+    const hasBaseline =
+      values.baseline && name.startsWith("ours") && !load.front && !load.isNew && !changes.overshoot;
     for (const baseline of hasBaseline ? [undefined, values.baseline] : [undefined]) {
       const entrant = await enter(name, { ...load, ...changes, warmUpSeconds, baseline });
       entrants.push({ label: baseline ? BASELINE + label : label, rounds: [], ...entrant });

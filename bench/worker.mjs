@@ -4,7 +4,7 @@ import { contenders } from "./contenders.mjs";
 
 /** One check in this many is timed, so that the clock costs every contender little. */
 const SAMPLE = 61;
-/** Leased checks are answered within the call, so a loop of them would let no timer run and no reply in. */
+/** Leased checks and estimates are answered within the call, so a loop of them would let no timer run and no reply in. */
 const LONGEST_TURN_MS = 0.5;
 
 const { name, load } = JSON.parse(process.argv[2]);
@@ -50,7 +50,8 @@ async function drive(ms, least = 0) {
       if (began === 0) continue;
       const now = performance.now();
       latencies.push(now - began);
-      if (load.leases && now - turnBegan > LONGEST_TURN_MS) pause ??= nextTurn().then(resume);
+      if ((load.leases || load.overshoot) && now - turnBegan > LONGEST_TURN_MS)
+        pause ??= nextTurn().then(resume);
       if (now - start >= ms && checks - first >= least) going = false;
     }
   }

@@ -22,6 +22,8 @@ pub enum Source {
     Late,
     /// A ban or an exemption.
     Rule,
+    /// With `overshoot`: admitted first, and charged afterwards.
+    Estimate,
 }
 
 impl Source {

@@ -114,6 +114,13 @@ impl<E: Entry> Table<E> {
         (id >> 32) as usize & (self.probation_shard() - 1)
     }
 
+    /// Expired or not.
+    #[inline]
+    pub fn get(&self, id: Id) -> Option<&E> {
+        let find = |shard: usize| self.shards[shard].entries.find(id, |(other, _)| *other == id);
+        find(self.main_shard(id)).or_else(|| find(self.probation_shard())).map(|(_, entry)| entry)
+    }
+
     /// Runs `change` on the entry if there is one, expired or not. It is removed if that leaves it expired.
     #[inline]
     pub fn update<R>(&mut self, id: Id, now: Millis, change: impl FnOnce(&mut E) -> R) -> Option<R> {

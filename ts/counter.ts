@@ -106,6 +106,8 @@ export class Counter implements Target {
       leases,
       handle: this.store.id,
       shadow,
+      // A store in memory has no round trip to save.
+      overshoot: this.store.backend.redis ? (limit.overshoot ?? 0) : 0,
     });
     this.handle = this.store.id;
     this.tierCount = policy.tiers.length;

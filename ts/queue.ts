@@ -27,6 +27,7 @@ const atEndOfTurn = realSetImmediate;
 const sleep = realSleep;
 /** While a store closes, its late charges are tried this often. */
 const LATE_RETRY_MS = 50;
+const CHARGES_AWAITED_MS = 500;
 
 /** src/store/mod.rs and src/activity/mod.rs say what the fields of these are. */
 export interface HeavyEvent {
@@ -253,7 +254,7 @@ export class Queue {
     if (this.#redis?.sharded) throw notCleared("That needs SCAN, which a sharding proxy does not have");
     try {
       if (this.#redis) {
-        await this.settled().then(forget);
+        await Promise.all([this.settled(), this.#charged()]).then(forget);
         await this.#channel.clearRedis(this.#redis.json);
       }
     } catch (error) {
@@ -262,6 +263,14 @@ export class Queue {
       this.#channel.clear();
       void forget();
       this.#exchange();
+    }
+  }
+
+  /** Resolves when the charges of estimates have reached Redis. While more keep coming, it gives up. */
+  async #charged(): Promise<void> {
+    for (let slept = 0; slept < CHARGES_AWAITED_MS && this.#channel.sendCharges(); slept++) {
+      this.#exchange();
+      await sleep(1);
     }
   }
 

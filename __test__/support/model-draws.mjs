@@ -69,11 +69,19 @@ function policies({ windows, locks, ttls, anchors, leases }) {
     { weight: 3, arbitrary: record({ limits: alone(fc.oneof(tier, quota)).map(withNames) }) },
     shapes(leasable).map((policy) => ({ ...policy, lease: true })),
   );
-  return fc.tuple(counting, maybe(oneOf("manual", ...locks))).map(([policy, lockout]) => {
-    // A refusal that shares may have caused locks nobody, and only the limiter knows which those are.
-    const isUncertain = leases && policy.lease && lockout;
-    return withoutGaps({ ...policy, lockout: isUncertain ? "manual" : lockout });
-  });
+  return fc
+    .tuple(counting, maybe(oneOf("manual", ...locks)), oneOf(0, 1, 5, 5))
+    .map(([policy, lockout, overshoot]) => {
+      // A refusal that shares may have caused locks nobody, and only the limiter knows which those are.
+      const isUncertain = leases && policy.lease && lockout;
+      const mayOvershoot =
+        !lockout && !policy.lease && (policy.limits ?? [policy]).every((tier) => tier.window);
+      return withoutGaps({
+        ...policy,
+        lockout: isUncertain ? "manual" : lockout,
+        overshoot: mayOvershoot ? overshoot : undefined,
+      });
+    });
 }
 
 function steps(policy, hasRules, { locks, timeouts, moves, leases }) {

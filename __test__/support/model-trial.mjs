@@ -218,6 +218,8 @@ class Trial {
     const cameFirst = !line.waiters.some((waiter) => waiter.key === key);
     // On a real clock, nothing shows when a limiter has chosen not to pass a waiter over.
     if (!world.tick && !cameFirst && model.tiers.some((tier) => tier.per)) return;
+    // Of several who each need two parts, nothing shows in which order they were admitted.
+    if (new Set(model.tiers.flatMap((tier) => tier.per ?? [])).size > 1 && line.waiters.length > 1) return;
     const deadline = model.now + (timeout ? millis(timeout) : Number.POSITIVE_INFINITY);
     const controller = signal ? new AbortController() : undefined;
     const waiter = { key, options, deadline, isNew: true, cameFirst, controller, seen: [] };
@@ -326,6 +328,11 @@ class Trial {
       }
       // With a lease the other figures are estimates, and a remembered refusal's may be a second old.
       if (this.#isLeased() || real.source === "cache") continue;
+      // An estimate has not seen the latest refunds.
+      if (real.source === "estimate") {
+        check(real.allowed && tier.remaining <= right.remaining, `remaining in tier ${place}`);
+        continue;
+      }
       check(tier.remaining === right.remaining, `remaining in tier ${place}`);
       check(isNear(tier.resetMs, right.resetMs), `resetMs in tier ${place}`);
       check(isNear(tier.retryAfterMs, right.retryAfterMs), `retryAfterMs in tier ${place}`);

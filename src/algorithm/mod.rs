@@ -114,6 +114,17 @@ impl Usage {
         }
     }
 
+    /// As if all these units had been charged just now, at this `max`.
+    #[inline]
+    pub fn of(algorithm: Algorithm, units: u64, max: u64, now: Millis) -> Self {
+        let mut usage = Self::none(algorithm);
+        if let Self::Log(log) = &mut usage {
+            log.oldest = now;
+        }
+        usage.charge(Terms { window: Millis::ZERO, cost: units, max, capacity: max }, now);
+        usage
+    }
+
     /// How many units must leave before the cost fits.
     pub fn excess(&self, terms: Terms, now: Millis) -> u64 {
         self.used(terms.window, now).saturating_add(terms.cost).saturating_sub(terms.capacity)

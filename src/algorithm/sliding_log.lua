@@ -6,6 +6,7 @@
 -- `unpack` fails at 8,000 values, so a large cost is pushed in pieces.
 local PIECE = 1000
 local LONGEST_LOG = 20000
+local EARLIEST_CHARGE = 50
 local call, floor, format = redis.call, math.floor, string.format
 
 return function(now, window, _, capacity)
@@ -59,8 +60,25 @@ return function(now, window, _, capacity)
     return count, oldest, newest, blocker
   end
 
-  local function refund(key, units, ends)
-    if ends <= now or call('LREM', key, -units, format('%d', ends - window)) == 0 then return false end
+  -- An estimate knows its entries' time only roughly, so it takes the first ones from about then.
+  local function remove_near(key, units, time)
+    local length, removed = call('LLEN', key), 0
+    local first, past = 0, length
+    while first < past do
+      local middle = floor((first + past) / 2)
+      if time_at(key, middle) < math.max(time - EARLIEST_CHARGE, cutoff + 1) then first = middle + 1 else past = middle end
+    end
+    while removed < units and first + removed < length do
+      removed = removed + call('LREM', key, removed - units, call('LINDEX', key, first))
+    end
+    return removed
+  end
+
+  local function refund(key, units, ends, is_estimate)
+    if ends <= now then return false end
+    local removed = is_estimate and remove_near(key, units, ends - window)
+      or call('LREM', key, -units, format('%d', ends - window))
+    if removed == 0 then return false end
     -- The list may be gone, and while its slot migrates it is an error to touch it then.
     redis.pcall('PEXPIRE', key, ttl)
     return true

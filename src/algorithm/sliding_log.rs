@@ -10,6 +10,9 @@ pub const LARGEST_LOG: u64 = 10_000;
 /// In debt, a log keeps its newest entries up to this many. Older ones could change no decision.
 pub const LONGEST_LOG: usize = 2 * LARGEST_LOG as usize;
 
+/// An estimate of Redis's clock may be this far ahead.
+const EARLIEST_CHARGE: Millis = Millis(50);
+
 /// As much of a log as one decision needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
@@ -43,6 +46,14 @@ impl Log {
     pub fn charge(&mut self, units: u64, now: Millis) {
         self.0.extend(std::iter::repeat_n(now, units as usize));
         self.0.drain(..self.0.len().saturating_sub(LONGEST_LOG));
+    }
+
+    /// For an estimate, whose charge Redis stamped a little after the time that its caller was told.
+    pub fn refund_near(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
+        let first = self.0.partition_point(|time| {
+            *time + window < ends.saturating_sub(EARLIEST_CHARGE).max(now + Millis(1))
+        });
+        self.0.drain(first..self.0.len().min(first + units as usize)).count() > 0
     }
 
     /// `ends` is when the refunded entries would have left by themselves.

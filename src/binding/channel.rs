@@ -39,6 +39,7 @@ struct LimiterOptions {
     leases: bool,
     handle: u32,
     shadow: bool,
+    overshoot: u16,
 }
 
 #[napi]
@@ -182,6 +183,15 @@ impl Channel {
         self.with(|state| state.engine.close(handle));
     }
 
+    /// Whether Redis has yet to confirm the charge of an estimate. They leave with the next exchange.
+    #[napi(catch_unwind)]
+    pub fn send_charges(&self) -> bool {
+        self.with(|state| {
+            state.engine.send_charges();
+            state.engine.has_charges()
+        })
+    }
+
     #[napi(catch_unwind)]
     pub fn has_late_charges(&self) -> bool {
         self.with(|state| state.engine.late_charges() > 0)
@@ -272,12 +282,21 @@ impl Channel {
             leases,
             handle,
             shadow,
+            overshoot,
         } = from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
         let plain = Limiter::new(Scope::new(&name, policy), on_store_error);
-        let limiter =
-            Limiter { places, ipv6_subnet, tells_refills, leases, handle, is_shadow: shadow, ..plain };
+        let limiter = Limiter {
+            places,
+            ipv6_subnet,
+            tells_refills,
+            leases,
+            handle,
+            is_shadow: shadow,
+            overshoot,
+            ..plain
+        };
         Ok(self.with(|state| state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)))
             as u32)
     }

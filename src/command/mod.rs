@@ -78,6 +78,8 @@ pub enum OnRefusal {
     Nothing,
     /// For a waiter, who takes turns with those of other processes.
     TakePlace(Box<Turn>),
+    /// It never refuses, since the check has been admitted already.
+    Charge,
 }
 
 /// What a waiter's check tells other processes. algorithm/turns.lua has the rules.
@@ -186,7 +188,13 @@ impl Command {
     /// Only checks may be refused unsent for load. Any other command would be lost.
     #[inline]
     pub fn is_check(&self) -> bool {
-        matches!(self, Self::Acquire(..) | Self::Peek(_) | Self::Usage { .. })
+        matches!(self, Self::Acquire(..) | Self::Peek(_) | Self::Usage { .. }) && !self.is_charge()
+    }
+
+    /// Whether it follows an estimate.
+    #[inline]
+    pub fn is_charge(&self) -> bool {
+        matches!(self, Self::Acquire(_, OnRefusal::Charge))
     }
 
     #[inline]

@@ -34,6 +34,8 @@ pub struct Limiter {
     pub tells_refills: bool,
     /// Its busy keys are decided from shares of their budgets.
     pub leases: bool,
+    /// How many checks of a key it may admit that Redis has not confirmed.
+    pub overshoot: u16,
     /// The handle that it was made on. Handles share an engine, and close one by one.
     pub handle: u32,
     /// Its refusals are not acted on.
@@ -52,6 +54,7 @@ impl Limiter {
             on_store_error,
             tells_refills: false,
             leases: false,
+            overshoot: 0,
             handle: 0,
             is_shadow: false,
             tally: AtomicUsize::new(0),

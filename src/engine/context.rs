@@ -1,5 +1,6 @@
 //! What all records share: the time, the timers, the outbox, and the way to the callers.
 
+use super::estimates::Estimates;
 use super::leases::Sightings;
 use super::queue::QueueId;
 use super::quotas::Backlog;
@@ -7,7 +8,7 @@ use super::rulebook::Rulebook;
 use super::rules::Appeals;
 use crate::activity::Activity;
 use crate::algorithm::Usage;
-use crate::clock::Micros;
+use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::decision::{Cause, Figures, Reading, Source};
 use crate::key::Id;
@@ -70,6 +71,7 @@ pub enum Timer {
     Lease,
     Late,
     Rules,
+    Charges,
 }
 
 pub struct Context<A: ?Sized = dyn Answers> {
@@ -86,6 +88,7 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub(super) rules: Rulebook,
     pub(super) appeals: Appeals,
     pub(super) activity: Activity,
+    pub(super) estimates: Estimates,
     pub(super) counts: Counts,
     /// Counts during an outage. `None` for a store in this process, which cannot fail.
     pub(super) local: Option<Box<dyn LocalStore>>,
@@ -124,6 +127,7 @@ impl<A: Answers + ?Sized> Context<A> {
             rules: Rulebook::new(None),
             appeals: Appeals::default(),
             activity: Activity::new(false),
+            estimates: Estimates::default(),
             counts: Counts::default(),
             local,
             outbox: VecDeque::new(),
@@ -159,6 +163,11 @@ impl<A: Answers + ?Sized> Context<A> {
     pub(super) fn due_timer(&mut self) -> Option<(Id, Timer)> {
         self.deadline().filter(|due| *due <= self.now.timers)?;
         self.timers.pop().map(|(timer, _)| timer)
+    }
+
+    #[inline]
+    pub(super) fn store_time(&self) -> Millis {
+        Micros(self.now.store.0.saturating_add_signed(self.clock_offset)).millis()
     }
 
     pub(super) fn take_offset(&mut self, offset: Option<i64>) {

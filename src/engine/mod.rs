@@ -6,6 +6,7 @@
 mod changes;
 mod checks;
 mod context;
+mod estimates;
 mod holds;
 mod leases;
 mod line;
@@ -68,6 +69,7 @@ impl<A: Answers + 'static> Engine<A> {
     pub fn needs_time(&self, request: &Request) -> bool {
         !(self.cx.has_unsent
             && is_plain_check(request)
+            && request.limiter.overshoot == 0
             && self.records.is_empty()
             && self.cx.pending < MAX_PENDING)
     }
@@ -89,7 +91,9 @@ impl<A: Answers + 'static> Engine<A> {
             self.store.submit(request, now.store, &mut |finished| self.cx.answer_plainly(&finished));
         } else if self.visit(request.id, |record, cx| record.check(request, cx)) {
             request.client = self.store.client(request.id, subject);
-            return self.send(request);
+            if request.limiter.overshoot == 0 || !self.estimate(request) {
+                return self.send(request);
+            }
         }
         self.catch_up();
     }
@@ -206,10 +210,16 @@ impl<A: Answers + 'static> Engine<A> {
     /// and tries the late charges.
     pub fn close(&mut self, handle: u32) {
         self.cx.backlog.try_all();
+        self.send_charges();
         self.visit_all(|record, cx| {
             record.holds.close(handle, cx);
             record.end_lease(cx);
         });
+    }
+
+    /// Whether Redis has yet to confirm the charge of an estimate.
+    pub fn has_charges(&self) -> bool {
+        self.cx.estimates.has_charges()
     }
 
     /// How many counters have late charges.
@@ -229,6 +239,7 @@ impl<A: Answers + 'static> Engine<A> {
         self.store.forget();
         self.cx.local.iter_mut().for_each(|local| local.forget());
         self.records.forget_idle();
+        self.cx.estimates.forget();
         self.cx.activity.close(0, &mut Vec::new());
         self.visit_all(Record::clear);
     }
@@ -262,6 +273,7 @@ impl<A: Answers + 'static> Engine<A> {
             } else if let Some((id, timer)) = self.cx.due_timer() {
                 match timer {
                     Timer::Rules => self.review_rules(),
+                    Timer::Charges => self.send_charges(),
                     _ => self.visit(id, |record, cx| record.on_timer(timer, cx)),
                 }
             } else if let Some((id, counter)) = self.cx.backlog.next() {
@@ -279,6 +291,9 @@ impl<A: Answers + 'static> Engine<A> {
         }
         let (records, cx) = (&mut self.records, &mut self.cx);
         cx.pending += 1;
+        if request.limiter.overshoot > 0 {
+            cx.estimates.sent(request, cx.now.store.millis());
+        }
         if cx.pending > MAX_PENDING && request.command.is_check() {
             let shed =
                 Finished { request, outcome: Err(Failure::Overload), at: cx.now.store, may_have_run: false };
@@ -326,8 +341,17 @@ fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
 
 #[inline]
 fn deliver(records: &mut Records, finished: Finished, cx: &mut Context) {
+    let (request, now) = (finished.request, cx.now.store.millis());
     cx.pending -= 1;
-    records.visit(finished.request.id, cx.now.store.millis(), |record| record.receive(&finished, cx));
+    if request.limiter.overshoot > 0 {
+        let time = cx.store_time();
+        cx.estimates.finished(&finished, now, time);
+    }
+    if !request.command.is_charge() {
+        records.visit(request.id, now, |record| record.receive(&finished, cx));
+    } else if finished.outcome.is_err() && !finished.may_have_run {
+        records.visit(request.id, now, |record| record.charge_later(request, cx));
+    }
 }
 
 #[cold]

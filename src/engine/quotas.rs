@@ -1,7 +1,8 @@
 //! What a period needs beyond other tiers: its thresholds are told, and an outage costs it as little as it can.
 //!
 //! Each count that Redis gives goes into the local store, so that an outage goes on from there. What an outage admits
-//! or refunds is summed by counter, and sent as a late charge once Redis is back.
+//! or refunds is summed by counter, and sent as a late charge once Redis is back. So is the charge of an
+//! estimate that met an outage.
 
 use super::context::{Context, Timer};
 use super::record::Record;
@@ -30,6 +31,8 @@ struct LateCharge {
     model: Request,
     tier: usize,
     ends: Millis,
+    /// A bucket refills by it.
+    max: u64,
     /// Below 0 for a refund.
     unsent: i64,
     in_flight: i64,
@@ -65,7 +68,9 @@ impl Backlog {
         self.credit = self.len();
     }
 
-    fn lose(&mut self, units: i64) {
+    /// Only a period's loss is reported. A window's is within the bound of `overshoot`.
+    fn lose(&mut self, charge: &LateCharge, units: i64) {
+        let units = if charge.model.quotas.is_some() { units } else { 0 };
         let lost = &mut self.lost[usize::from(units < 0)];
         *lost = lost.saturating_add(units.unsigned_abs());
     }
@@ -100,19 +105,28 @@ impl Late {
         let counter = request.counter(tier, time);
         if let Some(charge) = self.0.get_mut(&counter.id) {
             charge.unsent = (charge.unsent + units).clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64);
-        } else if cx.backlog.len() < MAX_LATE {
-            let model = Request { hold: 0, ..request.follow_up(Command::Renew) };
-            self.0.insert(
-                counter.id,
-                LateCharge { model, tier, ends: counter.ends, unsent: units, in_flight: 0 },
-            );
-            cx.backlog.queue.push_back((request.id, counter.id));
-            review(cx);
-        } else {
-            cx.backlog.lose(units);
+            return true;
+        }
+        let (model, ends) = (Request { hold: 0, ..request.follow_up(Command::Renew) }, counter.ends);
+        let charge = LateCharge { model, tier, ends, max: 0, unsent: units, in_flight: 0 };
+        if cx.backlog.len() >= MAX_LATE {
+            cx.backlog.lose(&charge, units);
             return false;
         }
+        self.0.insert(counter.id, charge);
+        cx.backlog.queue.push_back((request.id, counter.id));
+        review(cx);
         true
+    }
+
+    /// For an estimate's charge to a window, which is worth sending until `ends`.
+    pub fn owe(&mut self, request: &Request, tier: usize, ends: Millis, cx: &mut Context) {
+        let terms = request.terms(tier);
+        if terms.cost > 0 && self.add(request, tier, ends, terms.cost as i64, cx) {
+            self.0
+                .entry(request.counter(tier, ends).id)
+                .and_modify(|charge| (charge.ends, charge.max) = (ends, terms.max));
+        }
     }
 
     /// For an admission that Redis never got. True if all of it will be charged later.
@@ -148,7 +162,7 @@ impl Late {
     }
 
     pub fn give_up(&mut self, cx: &mut Context) {
-        self.0.values().for_each(|charge| cx.backlog.lose(charge.unsent + charge.in_flight));
+        self.0.values().for_each(|charge| cx.backlog.lose(charge, charge.unsent + charge.in_flight));
         self.forget(None, Millis::ZERO);
     }
 
@@ -162,7 +176,7 @@ impl Late {
         let sent = std::mem::take(&mut charge.in_flight);
         match outcome {
             Ok(_) => {}
-            Err(_) if *may_have_run => cx.backlog.lose(sent),
+            Err(_) if *may_have_run => cx.backlog.lose(charge, sent),
             Err(_) => charge.unsent += sent,
         }
         cx.backlog.in_flight -= 1;
@@ -181,14 +195,14 @@ impl Record {
         let (units, tiers) = (std::mem::take(&mut charge.unsent), &charge.model.policy().tiers);
         let kept_for = tiers[charge.tier].period.map_or(Millis::ZERO, |period| period.kept_for());
         if units == 0 || cx.now.store.millis() >= charge.ends + kept_for {
-            cx.backlog.lose(units);
+            cx.backlog.lose(charge, units);
             self.late.0.remove(&id);
             return review(cx);
         }
         let (mut charges, mut claims): (PerTier<Charge>, PerTier<Claim>) =
             tiers.iter().map(|_| Default::default()).collect();
         charges[charge.tier] = Charge { units: units.min(0).unsigned_abs(), ends: charge.ends };
-        claims[charge.tier].cost = units.max(0) as u64;
+        claims[charge.tier] = Claim { cost: units.max(0) as u64, max: charge.max };
         // No reset is later than this receipt. One that clears the charge has dropped it already.
         let receipt = Receipt { charges, source: Source::Store, serial: u64::MAX };
         let settlement = Settlement { receipt, claims, purpose: Purpose::Late };

@@ -69,7 +69,7 @@ impl Record {
             Timer::Hold(hold) => self.holds.send(hold, cx),
             Timer::Lease => self.review_lease(cx),
             Timer::Late => cx.backlog.try_one(),
-            Timer::Rules => {}
+            Timer::Rules | Timer::Charges => {}
         }
     }
 

@@ -99,6 +99,8 @@ impl Answers for Rc<RefCell<Tap>> {
 struct Simulated {
     dispatcher: Rc<RefCell<Dispatcher>>,
     tap: Rc<RefCell<Tap>>,
+    /// Charges that wait for `hurry`, or for another request.
+    gathered: Vec<Request>,
 }
 
 impl Store for Simulated {
@@ -120,7 +122,15 @@ impl Store for Simulated {
         let job = Request { ticket: tap.tickets.len() as u64, ..request.clone() };
         tap.tickets.push(request.ticket);
         tap.seen.push(Seen::Submitted(request.clone()));
-        self.dispatcher.borrow_mut().submit(Box::new(job));
+        drop(tap);
+        self.gathered.push(job);
+        if !request.command.is_charge() {
+            self.hurry();
+        }
+    }
+
+    fn hurry(&mut self) {
+        self.gathered.drain(..).for_each(|job| self.dispatcher.borrow_mut().submit(Box::new(job)));
     }
 
     fn has_news(&self) -> bool {
@@ -164,7 +174,7 @@ pub struct Process {
 impl Process {
     pub fn new(index: usize, settings: &Arc<Settings>, tap: &Rc<RefCell<Tap>>, now: Micros) -> Self {
         let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), now)));
-        let store = Simulated { dispatcher: dispatcher.clone(), tap: tap.clone() };
+        let store = Simulated { dispatcher: dispatcher.clone(), tap: tap.clone(), gathered: Vec::new() };
         Self {
             engine: Engine::new(
                 Box::new(store),

@@ -372,6 +372,7 @@ impl World {
         drop(dispatcher);
         let process = &mut self.processes[index];
         process.engine.exchange(Now { store: self.now, timers: self.now });
+        let has_hurried = process.dispatcher.borrow().sizes().0 > queued;
         let (pending, due) = (process.engine.context().pending, process.engine.context().deadline());
         assert!(due.is_none_or(|due| due > self.now), "invariant 5: the engine asks to be run for ever");
         // Real timers are up to a millisecond late.
@@ -379,7 +380,7 @@ impl World {
             deadline.into_iter().chain(due).min().map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
         let is_bounded = queued <= pending + 10_000 && nodes <= SERVERS && events <= MAX_EVENTS;
         assert!(is_bounded, "invariant 5: {queued} queued for {nodes} nodes");
-        if self.judge(index) {
+        if self.judge(index) || has_hurried {
             self.processes[index].timer = Some(self.now);
         }
     }

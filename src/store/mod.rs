@@ -26,6 +26,9 @@ pub trait Store {
     /// order.
     fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished));
 
+    /// Charges that follow estimates gather until this is called, or until any other request is submitted.
+    fn hurry(&mut self) {}
+
     /// Starts on what was submitted, and hands over all that has finished or happened since the last exchange.
     /// Every request finishes exactly once. True if a connection has been lost or regained, so that the server may
     /// have lost its data.

@@ -32,12 +32,23 @@ const TIER_OPTIONS = [
 ] as const;
 export const LIMIT_OPTIONS = [
   ...TIER_OPTIONS,
-  ...(["limits", "lockout", "name", "ipv6Subnet", "store", "onStoreError", "lease", "onThreshold"] as const),
+  ...([
+    "limits",
+    "lockout",
+    "name",
+    "ipv6Subnet",
+    "store",
+    "onStoreError",
+    "lease",
+    "overshoot",
+    "onThreshold",
+  ] as const),
 ];
 
 const { DEFAULT_TTL_MS, LARGEST_LOG, MAX_TIERS } = native;
 /** The memory store looks at each of a key's holds in every check. */
 const MOST_CONCURRENT = 10_000;
+const MOST_OVERSHOOT = 10_000;
 export const SPANS = ["100ms", "366d"] as const;
 
 /** The names that express-rate-limit, rate-limiter-flexible and @fastify/rate-limit use. */
@@ -78,6 +89,7 @@ export interface Limit {
   /** For the `RateLimit` header: its decisions also tell when each tier next gains budget. */
   tellsRefills?: boolean;
   leases?: boolean;
+  overshoot?: number;
 }
 
 export function largestMax(tier: TierPolicy): number {
@@ -117,6 +129,21 @@ function readLease(given: Given, { tiers }: Policy): boolean {
       given.refuse(`${unit ? "unit" : "per"} is set too, and a share is one cost for the whole key`, remedy);
   }
   return true;
+}
+
+function readOvershoot(given: Given, { tiers, lockout }: Policy, leases: boolean): number {
+  const overshoot = whole(given, 5, 0, MOST_OVERSHOOT);
+  const conflicts: [unknown, string][] = [
+    [leases, "lease is set too, which saves the round trip in another way"],
+    [
+      tiers.some((tier) => tier.algorithm === "concurrent"),
+      "concurrent is set too, and only Redis can give a slot",
+    ],
+    [tiers.some((tier) => tier.period), "period is set too, and a quota must be exact"],
+    [lockout !== undefined, "lockout is set too, and an estimate would not see a lock"],
+  ];
+  const [, reason] = conflicts.find(([isSet]) => isSet) ?? [];
+  return reason && overshoot > 0 ? given.refuse(reason, "Leave one of them out") : overshoot;
 }
 
 /** Only a tier of `limits` has a name. */
@@ -248,9 +275,11 @@ export function readLimit<Max>(
   const store = (given: Given): Handle =>
     handleOf(given.value) ??
     given.refuse("it is not a store of this package", "Write redisStore(url) or memoryStore()");
+  const leases = options.lease.or(false, (given) => readLease(given, described.policy));
   const limit: Limit = {
     ...described,
-    leases: options.lease.or(false, (given) => readLease(given, described.policy)),
+    leases,
+    overshoot: options.overshoot.or(0, (given) => readOvershoot(given, described.policy, leases)),
     quotas: periods.some(Boolean) ? new Quotas(periods, onThreshold) : undefined,
     listed: !options.limits.absent,
     ipv6Subnet: options.ipv6Subnet.or(56, (given) => whole(withoutSlash(given), 56, 1, 128)),

@@ -358,7 +358,7 @@ impl Oracle {
                 self.require_no_known_refusal(answer);
                 self.judge_fallback(answer);
             }
-            (Some(Source::Rule), _) => unreachable!("the rules have their own judge"),
+            (Some(Source::Rule | Source::Estimate), _) => unreachable!("those have judges of their own"),
             (Some(Source::Overload), _) => self.judge_overload(answer),
         }
         if is_acquire && answer.yes {

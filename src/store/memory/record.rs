@@ -6,7 +6,7 @@ use crate::algorithm::sliding_log::Log;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage, fixed_window};
 use crate::clock::Millis;
 use crate::command::{Charge, Command, Purpose, Reply, Request, Settlement};
-use crate::decision::Reading;
+use crate::decision::{Reading, Source};
 use crate::policy::{Claim, Policy, Tier};
 use crate::table::{Priority, Standing};
 
@@ -116,7 +116,7 @@ impl Record {
     #[inline]
     fn acquire(&mut self, request: &Request, claims: &[Claim], now: Millis) -> bool {
         let policy = request.policy();
-        let admitted = self.admits(policy, claims);
+        let admitted = self.admits(policy, claims) || request.command.is_charge();
         if admitted {
             self.reading.charge(policy, claims);
             for (list, terms) in self.lists.iter_mut().zip(policy.terms(claims)) {
@@ -147,6 +147,9 @@ impl Record {
                 (_, Some(List::Log(log))) if debt > 0 => log.charge(debt, now),
                 (usage, _) if debt > 0 => usage.charge(Terms { cost: debt, ..terms }, now),
                 _ if units == 0 => {}
+                (_, Some(List::Log(log))) if settlement.receipt.source == Source::Estimate => {
+                    returned |= ends > now && log.refund_near(units, ends, window, now)
+                }
                 (_, Some(List::Log(log))) => returned |= ends > now && log.refund(units, ends, window),
                 (Usage::Fixed(counter), _) => returned |= counter.refund(units, ends, window, now),
                 (Usage::Sliding(counters), _) => returned |= counters.refund(units, ends, window, now),

@@ -3,11 +3,11 @@ local DEEPEST_DEBT = 2000000000000000
 
 -- Says whether it returned anything, and whether it charged anything.
 local function settle(tier, key)
-  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends), false end
-  local open, close, _, debt, _, is_restored = unpack(tier)
+  local open, close, _, debt, _, is_chosen = unpack(tier)
+  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends, is_chosen), false end
   if debt > 0 then
     local used = open(key, 0)
-    debt = math.min(is_restored and debt - used or debt, DEEPEST_DEBT - used)
+    debt = math.min(is_chosen and debt - used or debt, DEEPEST_DEBT - used)
   end
   if debt <= 0 then return false, false end
   open(key, debt)

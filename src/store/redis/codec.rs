@@ -16,11 +16,12 @@ use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::period::{Count, level};
 use crate::algorithm::{
-    Algorithm, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window, token_bucket,
+    Algorithm, DEEPEST_DEBT, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window,
+    token_bucket,
 };
 use crate::clock::Millis;
 use crate::command::{Command, Errand, OnRefusal, Purpose, Reply, Request};
-use crate::decision::{Place, Reading};
+use crate::decision::{Place, Reading, Source};
 use crate::policy::{Claim, PerTier};
 use redis::{Cmd, RedisWrite, ServerError, Value};
 use std::sync::Arc;
@@ -56,7 +57,7 @@ pub struct Decoder {
 }
 
 fn is_plain(job: &&Job) -> bool {
-    matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing) if claims[0].cost > 0)
+    matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
         && job.request.policy().is_one_counter()
 }
 
@@ -175,8 +176,9 @@ impl Encoder {
 
     fn plan_run(&mut self, request: &Request, entries: u64, plain: bool, time: Millis) {
         let (policy, claims) = (request.policy(), request.command.claims());
+        let room = |capacity| if request.command.is_charge() { DEEPEST_DEBT } else { capacity };
         if plain {
-            self.put([entries, claims[0].cost, claims[0].max, request.key_count() as u64]);
+            self.put([entries, claims[0].cost, room(claims[0].max), request.key_count() as u64]);
             return self.put(bounds(request, 0, time));
         }
         let span = match request.command {
@@ -194,12 +196,15 @@ impl Encoder {
         );
         self.put([lockout::kept_for(policy, claims).0, span.0, request.hold]);
         for (place, tier) in policy.tiers.iter().enumerate() {
-            // A tier is chosen if a refusal by it can lock, if a reset clears it, if it is restored, or if a place is in its line.
+            // A tier is chosen if a refusal by it can lock, if a reset clears it, if it is restored, if an estimate
+            // is refunded, or if a place is in its line.
             let (claim, surplus, is_chosen) = match &request.command {
                 Command::Settle(settlement) => (
                     Claim { cost: settlement.debt(policy, place), ..settlement.claims[place] },
                     settlement.surplus(place),
-                    settlement.purpose == Purpose::Restore,
+                    settlement.purpose == Purpose::Restore
+                        || settlement.receipt.source == Source::Estimate
+                            && settlement.surplus(place).units > 0,
                 ),
                 Command::Place(placing) => (claims[place], Default::default(), placing.tier == place),
                 Command::Reset(_) => (Claim::default(), Default::default(), request.resets(place)),
@@ -213,7 +218,7 @@ impl Encoder {
                 tier.window.0,
                 terms.cost,
                 terms.max,
-                terms.capacity,
+                room(terms.capacity),
                 is_chosen.into(),
                 surplus.units,
                 surplus.ends.0,

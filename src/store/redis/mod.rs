@@ -63,6 +63,8 @@ pub struct Redis {
     last_client: (Id, Client),
     clock_offset: Option<i64>,
     submitted: Requests,
+    /// Until then, `submitted` has only charges, which stay.
+    is_hurried: bool,
     /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
     spare: Requests,
     finished: VecDeque<Outcome>,
@@ -107,6 +109,7 @@ impl Redis {
             last_client: Default::default(),
             clock_offset: None,
             submitted: Vec::new(),
+            is_hurried: false,
             spare: Vec::new(),
             finished: VecDeque::new(),
             _task: AbortOnDropHandle::new(task),
@@ -124,6 +127,7 @@ impl Store for Redis {
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
+        self.is_hurried |= !request.command.is_charge();
         let spare = self.spare.pop().map(|mut spare| {
             spare.copy_from(request);
             spare
@@ -132,10 +136,13 @@ impl Store for Redis {
     }
 
     fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
-        // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
-        self.submitted.sort_by_key(|request| request.limiter.scope.id);
+        let sends = std::mem::take(&mut self.is_hurried) && !self.submitted.is_empty();
+        if sends {
+            // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
+            self.submitted.sort_by_key(|request| request.limiter.scope.id);
+        }
         let mut driver = self.driver.lock();
-        if !self.submitted.is_empty() {
+        if sends {
             drive(&mut driver, &mut self.submitted, now);
         }
         let links_changed = driver.dispatcher.take_output(&mut self.finished, events);
@@ -149,6 +156,10 @@ impl Store for Redis {
         }
         self.spare.truncate(MAX_SPARE);
         links_changed
+    }
+
+    fn hurry(&mut self) {
+        self.is_hurried = true;
     }
 
     fn has_news(&self) -> bool {

@@ -1,0 +1,272 @@
+//! With `overshoot`, admits a check from what Redis last said of its key, and charges it just afterwards.
+//!
+//! Every key that has used anything needs an estimate, so they are kept in a table of their own, at 32 bytes a tier. An
+//! estimate errs towards more used, and never refuses: a check that it does not cover waits for Redis.
+
+use super::context::{Context, Timer, Verdict};
+use super::record::Record;
+use super::{Answers, Engine};
+use crate::algorithm::{Algorithm, Meter, Terms, Usage, fixed_window};
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, OnRefusal, Reply, Request, Sender};
+use crate::decision::{Reading, Source};
+use crate::policy::{Claim, PerTier};
+use crate::store::Finished;
+use crate::table::{Entry, Table};
+
+/// Past this many, a key that has none waits for Redis. The table has room for those of the checks in flight too.
+const MOST_KEPT: usize = if cfg!(test) { 100 } else { 500_000 };
+const TABLE_SIZE: usize = 1_400_000;
+/// With a timer that is a millisecond late, charges leave within 5 ms.
+const GATHERED_FOR: Micros = Micros(4000);
+const FULL_BATCH: usize = 252;
+/// The weight of the charges that may be unconfirmed at once. Past it Redis is not keeping up, and checks wait for it.
+const MOST_LOAD: u64 = 16_384;
+/// So near a window's end, a charge could land in the next window.
+const WINDOW_MARGIN: Millis = Millis(10);
+/// In place of what is used, until Redis has said.
+const UNKNOWN: u64 = u64::MAX;
+
+/// One key, or one part of it, in one tier.
+#[derive(Clone, Copy, Default)]
+struct Estimate {
+    /// What Redis last said. It is taken to stay used until `expires`, on this process's clock.
+    used: u64,
+    expires: [u8; 6],
+    /// Admissions that Redis has not confirmed. One whose charge failed stays so until `expires`.
+    unconfirmed: u16,
+    /// The units that this process has asked Redis for, with no reply yet.
+    pending: u64,
+}
+
+const _: () = assert!(size_of::<Estimate>() == 24);
+
+impl Entry for Estimate {
+    #[inline]
+    fn expires(&self) -> Millis {
+        if self.pending > 0 { Millis::MAX } else { self.used_until() }
+    }
+}
+
+impl Estimate {
+    #[inline]
+    fn used_until(&self) -> Millis {
+        let [a, b, c, d, e, f] = self.expires;
+        Millis(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
+    }
+
+    #[inline]
+    fn set_used(&mut self, used: u64, until: Millis) {
+        let [a, b, c, d, e, f, ..] = until.0.min((1 << 48) - 1).to_le_bytes();
+        (self.used, self.expires) = (used, [a, b, c, d, e, f]);
+    }
+
+    /// As it stands now.
+    #[inline]
+    fn at(mut self, now: Millis) -> Self {
+        if self.used != UNKNOWN && self.used_until() <= now {
+            self.used = 0;
+            self.unconfirmed = if self.pending == 0 { 0 } else { self.unconfirmed };
+        }
+        self
+    }
+
+    /// For units that Redis has, or may have, and gave no reading of.
+    fn add_unread(&mut self, terms: Terms, algorithm: Algorithm, now: Millis, time: Millis) {
+        let used = self.used.saturating_add(terms.cost);
+        let usage = Usage::of(algorithm, if used == UNKNOWN { terms.cost } else { used }, terms.max, time);
+        self.set_used(used, self.used_until().max(now + usage.reset(terms.window, time)));
+    }
+}
+
+#[derive(Default)]
+pub struct Estimates {
+    /// Made for the first limiter that needs it.
+    table: Option<Table<Estimate>>,
+    /// A reading found no room. Until it would have expired, a key that has no estimate may still have used something.
+    blind_until: Millis,
+    unsent: usize,
+    load: u64,
+}
+
+/// What a request adds to a tier, if Redis takes it.
+#[inline]
+fn claim_of(request: &Request, tier: usize) -> Claim {
+    match &request.command {
+        Command::Acquire(claims, _) => claims[tier],
+        Command::Settle(settlement) => {
+            Claim { cost: settlement.debt(request.policy(), tier), ..settlement.claims[tier] }
+        }
+        _ => Claim::default(),
+    }
+}
+
+#[inline]
+fn load_of(request: &Request) -> u64 {
+    let tiers = request.policy().tiers.iter().zip(request.command.claims());
+    tiers
+        .map(|(tier, claim)| 1 + if tier.algorithm == Algorithm::SlidingLog { claim.cost / 4 } else { 0 })
+        .sum()
+}
+
+impl Estimates {
+    #[inline]
+    fn table(&mut self) -> &mut Table<Estimate> {
+        self.table.get_or_insert_with(|| Table::new(TABLE_SIZE))
+    }
+
+    pub fn has_charges(&self) -> bool {
+        self.load > 0
+    }
+
+    /// For a key that has no estimate.
+    fn first(&mut self, now: Millis) -> Estimate {
+        let is_blind = now < self.blind_until || self.table().len() >= MOST_KEPT;
+        Estimate { used: if is_blind { UNKNOWN } else { 0 }, ..Estimate::default() }
+    }
+
+    /// The reading just after the check, if every tier certainly has room as far as this process knows. `time` is Redis's.
+    #[inline]
+    fn admit(&mut self, request: &Request, now: Millis, time: Millis) -> Option<Reading> {
+        let (mut usage, mut is_free) = (PerTier::new(), true);
+        for (place, tier) in request.policy().tiers.iter().enumerate() {
+            let terms = request.terms(place);
+            let known = self.table().get(request.id_in_tier(place)).copied();
+            let estimate = known.map_or_else(|| self.first(now), |known| known.at(now));
+            let used = estimate.used.saturating_add(estimate.pending + terms.cost);
+            let has_turns = matches!(tier.algorithm, Algorithm::FixedWindow | Algorithm::SlidingWindow);
+            if !terms.can_fit()
+                || used > terms.capacity
+                || estimate.unconfirmed >= request.limiter.overshoot
+                || has_turns && fixed_window::left(tier.window, time) <= WINDOW_MARGIN
+            {
+                return None;
+            }
+            is_free &= terms.cost == 0;
+            usage.push(Usage::of(tier.algorithm, used, terms.max, time));
+        }
+        (!is_free && self.load < MOST_LOAD).then(|| Reading::new(time, usage))
+    }
+
+    /// Takes note of every request of a limiter with `overshoot`, as it is sent.
+    #[inline]
+    pub fn sent(&mut self, request: &Request, now: Millis) {
+        let is_charge = request.command.is_charge();
+        self.load += if is_charge { load_of(request) } else { 0 };
+        for tier in 0..request.policy().tiers.len() {
+            let (id, cost) = (request.id_in_tier(tier), claim_of(request, tier).cost);
+            let add = |estimate: &mut Estimate| {
+                *estimate = estimate.at(now);
+                (estimate.pending, estimate.unconfirmed) =
+                    (estimate.pending + cost, estimate.unconfirmed + u16::from(is_charge));
+            };
+            if cost > 0 && self.table().update(id, now, add).is_none() {
+                let mut estimate = if is_charge { Estimate::default() } else { self.first(now) };
+                add(&mut estimate);
+                self.table().insert(id, estimate, now);
+            }
+        }
+    }
+
+    /// And of how it has ended. `time` is Redis's.
+    #[inline]
+    pub fn finished(&mut self, finished: &Finished, now: Millis, time: Millis) {
+        let Finished { request, outcome, at, may_have_run } = *finished;
+        let is_charge = request.command.is_charge();
+        self.load -= if is_charge { load_of(request) } else { 0 };
+        for (place, tier) in request.policy().tiers.iter().enumerate() {
+            let terms = tier.terms(claim_of(request, place));
+            let (is_full, mut dropped_until) = (self.table().len() > MOST_KEPT, Millis::ZERO);
+            self.table().update(request.id_in_tier(place), now, |estimate| {
+                *estimate = estimate.at(now);
+                estimate.pending = estimate.pending.saturating_sub(terms.cost);
+                match outcome {
+                    Ok(Reply::Acquire { reading, .. }) => {
+                        let usage = &reading.usage[place];
+                        // One more millisecond, for the one that `at` has lost.
+                        let until = at.millis() + usage.reset(tier.window, reading.at) + Millis(1);
+                        estimate.unconfirmed =
+                            estimate.unconfirmed.saturating_sub(u16::from(is_charge && terms.cost > 0));
+                        match is_full && estimate.used == UNKNOWN {
+                            true => dropped_until = until,
+                            // It must outlast the window of any charge that failed.
+                            false if estimate.unconfirmed > 0 => estimate.set_used(
+                                usage.used(tier.window, reading.at),
+                                until.max(estimate.used_until()),
+                            ),
+                            false => estimate.set_used(usage.used(tier.window, reading.at), until),
+                        }
+                    }
+                    Ok(Reply::Reset) if request.resets(place) => estimate.used = 0,
+                    _ if terms.cost > 0 && (may_have_run || is_charge) => {
+                        estimate.add_unread(terms, tier.algorithm, now, time)
+                    }
+                    _ => {}
+                }
+            });
+            self.blind_until = self.blind_until.max(dropped_until);
+        }
+    }
+
+    pub fn forget(&mut self) {
+        (self.table, self.blind_until) = (None, Millis::ZERO);
+    }
+}
+
+impl<A: Answers + 'static> Engine<A> {
+    /// True if it has admitted the check. That takes a copy of the rules that is current, and a Redis that answers.
+    #[inline(never)]
+    pub(super) fn estimate(&mut self, request: &mut Request) -> bool {
+        let Some(offset) = self.store.clock_offset().filter(|_| !self.cx.rules.is_in_doubt) else {
+            return false;
+        };
+        let (now, cx) = (self.cx.now, &mut self.cx);
+        let time = Micros(now.store.0.saturating_add_signed(offset)).millis();
+        let Some(reading) = cx.estimates.admit(request, now.store.millis(), time) else { return false };
+        cx.answer(request, &reading, Verdict { source: Source::Estimate, refusal: None });
+
+        // The binding fills this request in again for the next check, so it serves as the charge with no copy.
+        let had_unsent = cx.has_unsent;
+        if let Command::Acquire(_, on_refusal) = &mut request.command {
+            *on_refusal = OnRefusal::Charge;
+        }
+        request.sender = Sender::Engine;
+        self.send(request);
+        (request.sender, self.cx.has_unsent) = (Sender::Caller, had_unsent);
+
+        let cx = &mut self.cx;
+        cx.estimates.unsent += 1;
+        if cx.estimates.unsent == 1 && !cx.has_timer(0, Timer::Charges) {
+            cx.set_timer(0, Timer::Charges, now.timers + GATHERED_FOR, 0);
+        }
+        // A caller that is answered at once may never let a timer fire.
+        if cx.estimates.unsent >= FULL_BATCH || cx.deadline().is_some_and(|due| due <= now.timers) {
+            self.send_charges();
+            self.exchange(now);
+        }
+        true
+    }
+
+    /// They leave with the next `exchange`.
+    pub fn send_charges(&mut self) {
+        if std::mem::take(&mut self.cx.estimates.unsent) > 0 {
+            self.store.hurry();
+            self.cx.has_unsent = true;
+        }
+    }
+}
+
+impl Record {
+    /// A charge that never reached Redis is sent when that is back, if it would still count then.
+    #[cold]
+    pub fn charge_later(&mut self, request: &Request, cx: &mut Context) {
+        let time = cx.store_time();
+        for (place, tier) in request.policy().tiers.iter().enumerate() {
+            let left = match tier.algorithm {
+                Algorithm::FixedWindow => fixed_window::left(tier.window, time),
+                _ => tier.window,
+            };
+            self.late.owe(request, place, cx.now.store.millis() + left, cx);
+        }
+    }
+}
