@@ -24,6 +24,7 @@ declare const AuthGuard: new () => import("@nestjs/common").CanActivate;
 
 interface Tenant {
   id: string;
+  name: string;
   plan: "free" | "pro";
   billedFrom: Date;
 }
