@@ -9,6 +9,10 @@ import { fail, install, root, run } from "./run.mjs";
 const OLDEST_GLIBC = "2.17";
 /** The first for Apple silicon, and the oldest that Node 22 supports. zig's default is 13. */
 const OLDEST_MACOS = "11.0";
+/** zig drops Rust's list of exports, and then exports every symbol. A DLL can have only 65,535. */
+const WINDOWS_EXPORTS = {
+  CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS: "-C link-arg=scripts/windows-exports.def",
+};
 
 const works = (command, ...args) => spawnSync(command, args).status === 0;
 
@@ -42,7 +46,10 @@ async function buildForWindows(target) {
   const metadata = execFileSync("cargo", ["metadata", "--no-deps", "--format-version=1"], { cwd: root });
   const output = join(JSON.parse(metadata).target_directory, mingw);
   const LIBNODE_PATH = emptyLibnode(join(output, "libnode"));
-  run("cargo", ["zigbuild", "--release", "--locked", "--target", mingw], { LIBNODE_PATH });
+  run("cargo", ["zigbuild", "--release", "--locked", "--target", mingw], {
+    LIBNODE_PATH,
+    ...WINDOWS_EXPORTS,
+  });
   mkdirSync(join(root, "native"), { recursive: true });
   copyFileSync(join(output, "release", "cooper_rate_limit.dll"), join(root, "native", binary));
   record([binary], { source, cross: true });
