@@ -1,8 +1,9 @@
 // Builds other platforms' binaries into native/, with zig as the C compiler and the linker.
 import { execFileSync, spawnSync } from "node:child_process";
-import { copyFileSync, mkdirSync, writeFileSync } from "node:fs";
+import { copyFileSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { binaryFor, manifest, record, sourceHash } from "./binaries.mjs";
+import { isMachO, machOProblems } from "./mach-o.mjs";
 import { fail, install, root, run } from "./run.mjs";
 
 /** The oldest that Rust supports. Amazon Linux 2 has 2.26, and Debian 11 has 2.31. */
@@ -16,12 +17,24 @@ const WINDOWS_EXPORTS = {
 
 const works = (command, ...args) => spawnSync(command, args).status === 0;
 
-function buildWithNapi(target) {
+/** Nothing here can load a macOS binary, so it is read. A faulty one is deleted, or `npm pack` would take it. */
+function checkIfForMacOS(binary, target) {
+  const path = join(root, "native", binary);
+  const file = readFileSync(path);
+  if (!isMachO(file)) return;
+  const problems = machOProblems(file, target);
+  if (problems.length === 0) return console.error(`native/${binary} passes the checks for macOS.`);
+  rmSync(path);
+  fail(problems.map((problem) => `native/${binary} ${problem}.`).join("\n"));
+}
+
+async function buildWithNapi(target) {
   run("rustup", ["target", "add", target]);
   const versioned = target.endsWith("-linux-gnu") ? `${target}.${OLDEST_GLIBC}` : target;
   run("node", ["scripts/build.mjs", "--target", versioned, "--cross-compile"], {
     MACOSX_DEPLOYMENT_TARGET: OLDEST_MACOS,
   });
+  checkIfForMacOS(await binaryFor(target), target);
 }
 
 /**
