@@ -71,10 +71,15 @@ async function measure(seconds) {
   return { checks, rate: (checks / ms) * 1000, p50, p99, appCpu: (user + system) / checks };
 }
 
-async function audit() {
-  const sum = async () => (await Promise.all(keys.map(counted))).reduce((a, b) => a + b);
-  return { asked: checks, admitted, counted: load.peeks ? await sum() : undefined };
+/** A few hundred at a time, so that none is refused for load. */
+async function peekAll() {
+  let sum = 0;
+  for (let first = 0; first < keys.length; first += 500)
+    for (const count of await Promise.all(keys.slice(first, first + 500).map(counted))) sum += count;
+  return sum;
 }
+
+const audit = async () => ({ asked: checks, admitted, counted: load.peeks ? await peekAll() : undefined });
 
 const empty = load.weigh && (await footprint());
 await drive(load.warmUpSeconds * 1000, keys.length);

@@ -19,9 +19,8 @@ const MOST_KEPT: usize = if cfg!(test) { 100 } else { 500_000 };
 const TABLE_SIZE: usize = 1_400_000;
 /// With a timer that is a millisecond late, charges leave within 5 ms.
 const GATHERED_FOR: Micros = Micros(4000);
-const FULL_BATCH: usize = 252;
-/// The weight of the charges that may be unconfirmed at once. Past it Redis is not keeping up, and checks wait for it.
-const MOST_LOAD: u64 = 16_384;
+/// Charges of this weight leave at once.
+const FULL_BATCH: u64 = 252;
 /// So near a window's end, a charge could land in the next window.
 const WINDOW_MARGIN: Millis = Millis(10);
 /// In place of what is used, until Redis has said.
@@ -85,8 +84,9 @@ pub struct Estimates {
     table: Option<Table<Estimate>>,
     /// A reading found no room. Until it would have expired, a key that has no estimate may still have used something.
     blind_until: Millis,
-    unsent: usize,
-    load: u64,
+    /// The weight of the charges that have not left, and how many Redis has not confirmed.
+    unsent: u64,
+    charges: usize,
 }
 
 /// What a request adds to a tier, if Redis takes it.
@@ -102,7 +102,7 @@ fn claim_of(request: &Request, tier: usize) -> Claim {
 }
 
 #[inline]
-fn load_of(request: &Request) -> u64 {
+fn weight_of(request: &Request) -> u64 {
     let tiers = request.policy().tiers.iter().zip(request.command.claims());
     tiers
         .map(|(tier, claim)| 1 + if tier.algorithm == Algorithm::SlidingLog { claim.cost / 4 } else { 0 })
@@ -116,7 +116,7 @@ impl Estimates {
     }
 
     pub fn has_charges(&self) -> bool {
-        self.load > 0
+        self.charges > 0
     }
 
     /// For a key that has no estimate.
@@ -145,14 +145,14 @@ impl Estimates {
             is_free &= terms.cost == 0;
             usage.push(Usage::of(tier.algorithm, used, terms.max, time));
         }
-        (!is_free && self.load < MOST_LOAD).then(|| Reading::new(time, usage))
+        (!is_free).then(|| Reading::new(time, usage))
     }
 
     /// Takes note of every request of a limiter with `overshoot`, as it is sent.
     #[inline]
     pub fn sent(&mut self, request: &Request, now: Millis) {
         let is_charge = request.command.is_charge();
-        self.load += if is_charge { load_of(request) } else { 0 };
+        self.charges += usize::from(is_charge);
         for tier in 0..request.policy().tiers.len() {
             let (id, cost) = (request.id_in_tier(tier), claim_of(request, tier).cost);
             let add = |estimate: &mut Estimate| {
@@ -173,7 +173,7 @@ impl Estimates {
     pub fn finished(&mut self, finished: &Finished, now: Millis, time: Millis) {
         let Finished { request, outcome, at, may_have_run } = *finished;
         let is_charge = request.command.is_charge();
-        self.load -= if is_charge { load_of(request) } else { 0 };
+        self.charges -= usize::from(is_charge);
         for (place, tier) in request.policy().tiers.iter().enumerate() {
             let terms = tier.terms(claim_of(request, place));
             let (is_full, mut dropped_until) = (self.table().len() > MOST_KEPT, Millis::ZERO);
@@ -235,10 +235,10 @@ impl<A: Answers + 'static> Engine<A> {
         (request.sender, self.cx.has_unsent) = (Sender::Caller, had_unsent);
 
         let cx = &mut self.cx;
-        cx.estimates.unsent += 1;
-        if cx.estimates.unsent == 1 && !cx.has_timer(0, Timer::Charges) {
+        if cx.estimates.unsent == 0 && !cx.has_timer(0, Timer::Charges) {
             cx.set_timer(0, Timer::Charges, now.timers + GATHERED_FOR, 0);
         }
+        cx.estimates.unsent += weight_of(request);
         // A caller that is answered at once may never let a timer fire.
         if cx.estimates.unsent >= FULL_BATCH || cx.deadline().is_some_and(|due| due <= now.timers) {
             self.send_charges();

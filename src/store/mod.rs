@@ -38,7 +38,7 @@ pub trait Store {
     fn has_news(&self) -> bool;
 
     /// Its clock less this process's, in microseconds, as of the last exchange. It is the time at which a call that is sent
-    /// now would run. `None` while it does not answer.
+    /// now would run. `None` while it does not answer, or is falling behind.
     fn clock_offset(&self) -> Option<i64> {
         Some(0)
     }

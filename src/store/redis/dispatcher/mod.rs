@@ -180,9 +180,14 @@ impl Dispatcher {
         matches!(current, Some(Link::Opening { serial, .. } | Link::Open { serial, .. }) if serial == link.serial)
     }
 
-    /// `None` unless every server has answered, and none is down.
+    /// `None` unless Redis has answered, and every server is keeping up. Charges pass checks, so they may fill only half
+    /// of a server's window.
     pub fn clock_offset(&self) -> Option<i64> {
-        let is_well = |(_, node): (usize, &Node)| node.breaker.is_closed() && node.link != Link::Idle;
+        let is_well = |(_, node): (usize, &Node)| {
+            let has_room = node.load.room(self.settings.timing, false)
+                > node.load.in_flight + 2 * node.queue.len() as u64;
+            node.breaker.is_closed() && (node.retired || node.is_proven() && has_room)
+        };
         (self.latency.count() > 0 && self.routing.breaker.is_closed() && self.nodes.iter().all(is_well))
             .then_some(self.redis_offset)
     }
