@@ -1,11 +1,15 @@
 // Serves the examples of Cooper's rate-limiting page on loopback, sends six logins and prints the replies.
-// With --serve it then stays up. It counts in Redis if COOPER_VALKEY_URL or COOPER_CACHE_URL is set.
+// With --serve it then stays up, with the dashboard and made-up traffic.
+// It counts in Redis if COOPER_VALKEY_URL or COOPER_CACHE_URL is set.
+import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 import { createLimiter } from "cooper-rate-limit";
+import { dashboard } from "cooper-rate-limit/dashboard";
 import { rateLimit } from "cooper-rate-limit/node";
+import { createTraffic } from "./traffic.mjs";
 
 const { values } = parseArgs({
   options: { serve: { type: "boolean" }, port: { type: "string", default: "0" } },
@@ -23,7 +27,12 @@ const routes = new Map([
   ["GET /me", [rateLimit({ window: "1h", max: 1000, key: (req, ip) => req.headers.authorization ?? ip })]],
 ]);
 
+// The demo has no login, so whoever knows the dashboard's random path may use it. An app would check its session.
+const dashboardPath = `/dashboard/${randomUUID()}`;
+const admin = dashboard({ authorize: (req) => req.url === dashboardPath });
+
 const server = createServer((req, res) => {
+  if (req.url.startsWith("/dashboard")) return admin(req, res);
   const own = routes.get(`${req.method} ${req.url.split("?")[0]}`);
   const chain = [global, ...(own ?? [])];
   const answer = () =>
@@ -54,5 +63,12 @@ for (let attempt = 1; attempt <= 6; attempt++) {
   }
 }
 
-if (values.serve) console.log(`\nServing ${[...routes.keys()].join(", ")} at ${url}. Ctrl-C stops it.`);
-else server.close();
+if (values.serve) {
+  const sendOneSecond = createTraffic();
+  await sendOneSecond(true);
+  setInterval(() => sendOneSecond(true), 1000);
+  console.log(`\nServing ${[...routes.keys()].join(", ")} at ${url}. Ctrl-C stops it.`);
+  console.log(`\nThe dashboard, with made-up traffic: ${url}${dashboardPath}`);
+} else {
+  server.close();
+}

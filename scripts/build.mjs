@@ -1,5 +1,5 @@
 // Builds the release addon and the JS. Arguments go to `napi build`, as in `--target <triple>`.
-import { readFileSync, rmSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { binaryFor, currentRecord, defaultTarget, record, sourceHash } from "./binaries.mjs";
@@ -30,6 +30,8 @@ install();
 await buildAddon(process.argv.slice(2));
 rmSync(join(root, "dist"), { recursive: true, force: true });
 run("tsc", []);
+// The handler that tsc has written imports the page.
+if (existsSync(join(root, "dist/dashboard"))) run("node", ["scripts/bundle-page.mjs"]);
 
 // index.d.ts is the public types and then the root's functions, in one file that a review can read.
 const emitted = (name) => readFileSync(join(root, "dist", name), "utf8");

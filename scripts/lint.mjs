@@ -6,3 +6,4 @@ run("cargo", ["fmt", "--check"]);
 run("cargo", ["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]);
 run("biome", ["ci", "--error-on-warnings"]);
 run("tsc", ["--noEmit"]);
+run("tsc", ["--project", "ts/dashboard/page"]);

@@ -15,6 +15,7 @@ function unsupported(): never {
 export {
   unsupported as clientIp,
   unsupported as createLimiter,
+  unsupported as dashboard,
   unsupported as memoryStore,
   unsupported as rateLimit,
   unsupported as redisStore,

@@ -105,6 +105,7 @@ async function run(args: string[]): Promise<Report> {
   if (command === "lift") return lift(backend(), operand, values);
   if (operand !== undefined && /^(rules|activity|dashboard)$/.test(String(command)))
     throw new UsageError(`${command} takes no argument.`);
+  if (command === "dashboard") return (await import("./dashboard.js")).dashboard(values);
   if (command === "rules") return listRules(backend(), values);
   if (command === "activity") return activity(backend(), values);
   const counters = (): Counters => new Counters(storeOptions(values), values);

@@ -1,0 +1,100 @@
+// The dashboard over HTTP. GET gives the page and POST makes a call, at whatever URL the request has.
+import { type ErrorCode, kindOf, RateLimitError, warnOnce } from "../errors.js";
+import { type AnyRequest, type AnyResponse, send } from "../http/incoming.js";
+import type { Handle } from "../store.js";
+import { readJson } from "./body.js";
+import { documentOf, GUARD_HEADERS } from "./document.js";
+import { hasToken, isJson, isSameOrigin, namesLoopback } from "./guards.js";
+import type { Failure } from "./protocol.js";
+import { Rejection } from "./rejection.js";
+import { Service } from "./service.js";
+
+export interface Settings<Req> {
+  store: Handle;
+  readOnly: boolean;
+  /** An app decides who gets in. The command has a token. */
+  access: { authorize: (req: Req) => unknown } | { token: string };
+}
+
+interface Reply {
+  status: number;
+  type: "text/html" | "application/json";
+  body: string;
+}
+
+const STATUSES: Partial<Record<ErrorCode, number>> = {
+  ERR_RATE_LIMIT_UNAVAILABLE: 503,
+  ERR_RATE_LIMIT_CLOSED: 503,
+};
+
+const json = (status: number, value: unknown): Reply => ({
+  status,
+  type: "application/json",
+  body: JSON.stringify(value),
+});
+
+/** The message of an error that is not ours may quote a credential, so only its name is told. */
+const nameOf = (error: unknown): string => (error instanceof Error ? error.name : kindOf(error));
+
+function failure(error: unknown): Reply {
+  const reply = (status: number, message: string): Reply =>
+    json(status, { error: message } satisfies Failure);
+  if (error instanceof Rejection) return reply(error.status, error.message);
+  if (error instanceof RateLimitError) return reply(STATUSES[error.code] ?? 400, error.message);
+  return reply(500, `The dashboard failed, with ${nameOf(error)}.`);
+}
+
+async function isAuthorized<Req>(authorize: (req: Req) => unknown, req: Req): Promise<boolean> {
+  try {
+    return Boolean(await authorize(req));
+  } catch (error) {
+    const message = `The dashboard's authorize threw ${nameOf(error)}, so the request was refused.`;
+    warnOnce("WARN_RATE_LIMIT_HOOK_FAILED", message, "authorize");
+    return false;
+  }
+}
+
+function write(req: AnyRequest, res: AnyResponse, { status, type, body }: Reply): void {
+  const headers: Record<string, string> = { ...GUARD_HEADERS, "Content-Type": `${type}; charset=utf-8` };
+  if (status === 405) headers.Allow = "GET, HEAD, POST";
+  // Otherwise Node would read the rest of the body, however long, to keep the connection.
+  if (status !== 200 && !req.complete && req.httpVersionMajor === 1) headers.Connection = "close";
+  // The app's CORS middleware is meant for its own routes.
+  if (!res.headersSent) res.removeHeader("Access-Control-Allow-Origin");
+  send(res, { status, headers, body });
+}
+
+/** The handler never rejects. */
+export function createHandler<Req extends AnyRequest>({ store, readOnly, access }: Settings<Req>) {
+  const service = new Service(store, readOnly);
+  const page = documentOf({ readOnly, usesToken: "token" in access });
+
+  async function answer(req: Req): Promise<Reply> {
+    const wantsPage = req.method === "GET" || req.method === "HEAD";
+    if ("token" in access) {
+      if (!namesLoopback(req)) throw new Rejection(403, "Open the dashboard at 127.0.0.1 or localhost.");
+      // The token is in the URL's fragment, which only the page can read. So the page itself needs none.
+      if (!wantsPage && !hasToken(req, access.token))
+        throw new Rejection(
+          403,
+          "The token is missing or wrong. Open the whole URL that the command printed.",
+        );
+    } else if (!(await isAuthorized(access.authorize, req))) {
+      throw new Rejection(403, "You may not use this dashboard. If you were signed in, sign in again.");
+    }
+    if (wantsPage) return { status: 200, type: "text/html", body: page };
+    if (req.method !== "POST") throw new Rejection(405, "The dashboard takes only GET and POST.");
+    if (!isSameOrigin(req)) throw new Rejection(403, "The request came from a page of another origin.");
+    if (!isJson(req)) throw new Rejection(415, "The request's Content-Type must be application/json.");
+    return json(200, await service.answer(await readJson(req)));
+  }
+
+  return async (req: Req, res: AnyResponse): Promise<void> => {
+    const reply = await answer(req).catch(failure);
+    try {
+      write(req, res, reply);
+    } catch {
+      // An HTTP/2 stream throws once its client has left, and then nobody is waiting for the reply.
+    }
+  };
+}

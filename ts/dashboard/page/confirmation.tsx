@@ -1,0 +1,62 @@
+// The dialog round every change: it says what will happen, waits for a yes, and stays open if the change fails.
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import type { CallFailed } from "./api.js";
+import type { Outcome } from "./changes.js";
+import { Modal } from "./modal.js";
+
+export interface Ending {
+  onDone(outcome: Outcome): void;
+  onClose(): void;
+}
+
+interface Props extends Ending {
+  title: string;
+  subtitle?: string | undefined;
+  effect: string;
+  verb: string;
+  isDangerous?: boolean;
+  perform(): Promise<Outcome>;
+  children?: ComponentChildren;
+}
+
+export function Confirmation(props: Props) {
+  const { title, subtitle, effect, verb, isDangerous, perform, onDone, onClose, children } = props;
+  const [isBusy, setBusy] = useState(false);
+  const [error, setError] = useState<string>();
+
+  function fail({ status, message }: CallFailed): void {
+    setError(status === 0 ? `${message} The change may or may not have been made.` : message);
+    setBusy(false);
+  }
+
+  function submit(event: Event): void {
+    event.preventDefault();
+    if (isBusy) return;
+    setBusy(true);
+    setError(undefined);
+    perform().then(onDone, fail);
+  }
+
+  return (
+    <Modal title={title} subtitle={subtitle} onClose={onClose}>
+      <form onSubmit={submit}>
+        {children}
+        <p class="effect">{effect}</p>
+        {error && (
+          <p class="error" role="alert">
+            {error}
+          </p>
+        )}
+        <div class="buttons">
+          <button type="button" onClick={onClose}>
+            Cancel
+          </button>
+          <button type="submit" class={isDangerous ? "primary danger" : "primary"} aria-disabled={isBusy}>
+            {verb}
+          </button>
+        </div>
+      </form>
+    </Modal>
+  );
+}

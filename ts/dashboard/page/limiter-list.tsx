@@ -1,0 +1,81 @@
+// Every limiter with traffic, each with a small chart.
+import { useState } from "preact/hooks";
+import type { Figures, LimiterSummary } from "../protocol.js";
+import { Search } from "./controls.js";
+import { shortCount, sum, visible } from "./format.js";
+
+/** A shorter list is read faster than it is filtered. */
+const FILTER_FROM = 8;
+
+function Sparkline({ admitted, refused }: LimiterSummary) {
+  const totals = admitted.map((number, step) => number + (refused[step] ?? 0));
+  const most = Math.max(...totals, 1);
+  const bars = (heights: number[]): string =>
+    heights
+      .map((height, step) => (height ? `M${step} 1v-${(height / most).toFixed(3)}h.75V1z` : ""))
+      .join("");
+  return (
+    <svg viewBox={`0 0 ${totals.length} 1`} preserveAspectRatio="none" aria-hidden="true">
+      <path class="refused" d={bars(totals.map((total, step) => (refused[step] ? total : 0)))} />
+      <path class="admitted" d={bars(admitted)} />
+    </svg>
+  );
+}
+
+function Totals({ admitted, refused, wouldRefuse }: LimiterSummary) {
+  if (sum(refused) > 0) return <small class="refused">{shortCount(sum(refused))} refused</small>;
+  if (wouldRefuse > 0) return <small class="shadow">would refuse {shortCount(wouldRefuse)}</small>;
+  return <small>{shortCount(sum(admitted))} admitted</small>;
+}
+
+/** The list is one stop for Tab, and the arrow keys move in it. */
+function moveFocus(event: KeyboardEvent): void {
+  const button = event.currentTarget as HTMLElement;
+  const next = { ArrowDown: button.nextElementSibling, ArrowUp: button.previousElementSibling }[event.key];
+  if (!(next instanceof HTMLElement)) return;
+  event.preventDefault();
+  next.focus();
+  next.click();
+}
+
+interface Props {
+  figures: Figures;
+  chosen: string;
+  onChoose(name: string): void;
+}
+
+export function LimiterList({ figures: { limiters }, chosen, onChoose }: Props) {
+  const [filter, setFilter] = useState("");
+  const shown = limiters.filter(({ name }) => name.toLowerCase().includes(filter.trim().toLowerCase()));
+  const tabStop = shown.find(({ name }) => name === chosen) ?? shown[0];
+  return (
+    <nav class="card limiter-list" aria-label="Limiters" tabindex={-1}>
+      <div class="bar">
+        <h2>
+          Limiters <span class="tally">{limiters.length}</span>
+        </h2>
+        {(limiters.length >= FILTER_FROM || filter) && (
+          <Search label="Filter limiters" value={filter} onInput={setFilter} />
+        )}
+      </div>
+      <div class="choices">
+        {shown.map((limiter) => (
+          <button
+            type="button"
+            key={limiter.name}
+            aria-current={limiter.name === chosen}
+            tabindex={limiter === tabStop ? 0 : -1}
+            title={limiter.name}
+            onClick={() => onChoose(limiter.name)}
+            onKeyDown={moveFocus}
+          >
+            <bdi>{visible(limiter.name)}</bdi>
+            <Totals {...limiter} />
+            <Sparkline {...limiter} />
+          </button>
+        ))}
+      </div>
+      {shown.length === 0 && <p class="empty">No limiter has that in its name.</p>}
+    </nav>
+  );
+}
