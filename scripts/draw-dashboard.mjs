@@ -17,10 +17,10 @@ for (let left = SECONDS; left > 0; left--, now += 1000) await sendOneSecond(left
 
 const server = createServer(dashboard({ store, authorize: () => true })).listen(0, "127.0.0.1");
 await once(server, "listening");
-const browser = await launchChromium();
+const browser = await launchChromium(["--disable-lcd-text"]);
 const page = await browser.newPage({
   viewport: { width: 1200, height: 900 },
-  deviceScaleFactor: 1.5,
+  deviceScaleFactor: 1.25,
   timezoneId: "UTC",
 });
 await page.goto(`http://127.0.0.1:${server.address().port}`);

@@ -63,7 +63,7 @@ export function Chart({ figures, detail }: { figures: Figures; detail: LimiterDe
         ref={parent}
         class="plot"
         role="slider"
-        tabindex={0}
+        tabIndex={0}
         aria-label="Chart of checks. The arrow keys move through time"
         aria-valuemin={0}
         aria-valuemax={last}

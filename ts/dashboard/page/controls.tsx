@@ -6,7 +6,7 @@ interface SegmentsProps<Value extends string> {
   label: string;
   options: Record<Value, string>;
   value: Value;
-  onChange(value: Value): void;
+  onChange(value: NoInfer<Value>): void;
 }
 
 /** One choice out of a few. They are radio buttons, so the arrow keys work. */

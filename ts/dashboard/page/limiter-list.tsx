@@ -10,13 +10,14 @@ const FILTER_FROM = 8;
 function Sparkline({ admitted, refused }: LimiterSummary) {
   const totals = admitted.map((number, step) => number + (refused[step] ?? 0));
   const most = Math.max(...totals, 1);
-  const bars = (heights: number[]): string =>
+  const scaled = (number = 0): string => (number / most).toFixed(3);
+  const bars = (heights: number[], floors: number[] = []): string =>
     heights
-      .map((height, step) => (height ? `M${step} 1v-${(height / most).toFixed(3)}h.75V1z` : ""))
+      .map((height, step) => `M${step} 1m0 -${scaled(floors[step])}v-${scaled(height)}h.8v${scaled(height)}z`)
       .join("");
   return (
     <svg viewBox={`0 0 ${totals.length} 1`} preserveAspectRatio="none" aria-hidden="true">
-      <path class="refused" d={bars(totals.map((total, step) => (refused[step] ? total : 0)))} />
+      <path class="refused" d={bars(refused, admitted)} />
       <path class="admitted" d={bars(admitted)} />
     </svg>
   );

@@ -21,7 +21,7 @@ export interface Plot {
 }
 
 const HEIGHT = 200;
-const FONT = "12px system-ui, sans-serif";
+
 const WHOLE_STEPS = Array.from({ length: 13 }, (_, power) =>
   [1, 2, 5].map((digit) => digit * 10 ** power),
 ).flat();
@@ -56,7 +56,8 @@ export function createPlot(
     points: { show: false },
     paths: uPlot.paths.bars?.({ size: [0.74, 48] }),
   });
-  const axis = { stroke: colour("muted"), font: FONT, ticks: { show: false } };
+  const font = `12px ${getComputedStyle(parent).fontFamily}`;
+  const axis = { stroke: colour("muted"), font, ticks: { show: false } };
 
   function shadeOutages(chart: uPlot): void {
     const { ctx, bbox } = chart;
@@ -74,7 +75,7 @@ export function createPlot(
     width: parent.clientWidth,
     height: HEIGHT,
     ms: 1,
-    padding: [8, 8, 0, 0],
+    padding: [8, 16, 0, 0],
     legend: { show: false },
     cursor: { y: false, points: { show: false }, drag: { x: false, y: false } },
     scales: {

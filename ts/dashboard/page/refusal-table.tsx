@@ -37,7 +37,7 @@ export function RefusalTable({ figures, onLimiter }: { figures: Figures; onLimit
               <button type="button" class="link" onClick={() => show(limiter)}>
                 {visible(limiter)}
               </button>{" "}
-              <span class="muted">{causesText(causes, client)}</span>
+              {causes.length > 0 && <span class="muted">· {causesText(causes, client)}</span>}
             </td>
             <td>
               <When seen={client} figures={figures} />
