@@ -67,37 +67,51 @@ async function startAfresh(clients) {
   await refuse(clients);
 }
 
-/** A page whose timers the test can move. The test fails on a script error, or a breach of the page's policy. */
-async function open(t, url, options) {
-  const context = await browser.newContext({ viewport: { width: 1280, height: 900 }, ...options });
-  const faults = [];
+// One tab serves every test, since a new one takes longer than most of them.
+const page = await browser.newPage();
+await page
+  .context()
+  .addCookies(
+    ["127.0.0.1", "app.test"].map((host) => ({ name: "admin", value: "yes", url: `http://${host}` })),
+  );
+const faults = [];
+page.on("pageerror", (error) => faults.push(error.message));
+page.on(
+  "console",
+  (line) => /(script|style|img|connect|default)-src|Trusted/.test(line.text()) && faults.push(line.text()),
+);
+
+/** The test fails on a script error, or a breach of the page's own policy. */
+async function open(t, url, viewport = { width: 1100, height: 800 }) {
   t.after(async () => {
-    await context.close();
-    assert.deepEqual(faults, []);
+    await page.goto("about:blank");
+    assert.deepEqual(faults.splice(0), []);
   });
-  await context.addCookies([{ name: "admin", value: "yes", url: new URL(url).origin }]);
-  const page = await context.newPage();
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (line) => /Content Security|Trusted/.test(line.text()) && faults.push(line.text()));
-  await page.clock.install();
+  await page.setViewportSize(viewport);
   await page.goto(url);
-  return page;
 }
 
-/** Skips the waits between refreshes until this is on the page. */
-const refreshedTo = (page, locator) =>
-  until(async () => (await locator.count()) > 0 || page.clock.fastForward(2500), String(locator));
+/** Skips the wait for the next refresh, as coming back to the tab does. */
+async function refreshedTo(locator) {
+  await until(async () => {
+    await page.evaluate(() => document.dispatchEvent(new Event("visibilitychange")));
+    return locator.waitFor({ timeout: 500 }).then(
+      () => true,
+      () => false,
+    );
+  }, String(locator));
+}
 
 const button = (scope, name) => scope.getByRole("button", { name, exact: typeof name === "string" });
-const heading = (page, name) => page.getByRole("heading", { name });
+const heading = (name) => page.getByRole("heading", { name });
 const rowOf = (scope, table, text) =>
   scope.getByRole("table", { name: table, exact: true }).getByRole("row").filter({ hasText: text });
-const refusedRow = (page, text) => rowOf(page, "Refused clients", text);
-const focused = (page) =>
+const refusedRow = (text) => rowOf(page, "Refused clients", text);
+const focused = () =>
   page.evaluate(() => document.activeElement.ariaLabel ?? document.activeElement.textContent);
 
 /** Fills in the dialog on top, confirms it, and waits for the notice. */
-async function confirm(page, verb, notice, fields = {}) {
+async function confirm(verb, notice, fields = {}) {
   const dialog = page.getByRole("dialog").last();
   for (const [label, text] of Object.entries(fields)) await dialog.getByLabel(label).fill(text);
   await button(dialog, verb).click();
@@ -105,12 +119,12 @@ async function confirm(page, verb, notice, fields = {}) {
 }
 
 test("with no traffic it says so, and then by itself shows who is refused, by what and since when", async (t) => {
-  const page = await open(t, command.url);
-  await heading(page, "No traffic yet").waitFor();
+  await open(t, command.url);
+  await heading("No traffic yet").waitFor();
   await refuse([["acme", 6, "Acme Corp"]]);
-  await refreshedTo(page, refusedRow(page, /burst.*Since \d\d:\d\d6/));
-  await heading(page, "The limiter api is refusing requests").waitFor();
-  assert.match(await refusedRow(page, "Acme").innerText(), /^Acme Corp #\w{8}…\s+api · tier burst\s+Since/);
+  await refusedRow(/burst.*Since \d\d:\d\d6/).waitFor();
+  await heading("The limiter api is refusing requests").waitFor();
+  assert.match(await refusedRow("Acme").innerText(), /^Acme Corp #\w{8}…\s+api · tier burst\s+Since/);
   assert.deepEqual(await page.getByRole("definition").allInnerTexts(), ["2", "6"]);
 
   await page.getByRole("radio", { name: "Busiest" }).check();
@@ -123,25 +137,25 @@ test("a ban, an exemption, a lift and an undo reach both apps", async (t) => {
   await startAfresh([["shop", 3]]);
   await send(apps[0], "bot");
   await flush();
-  const page = await open(t, `${apps[0]}/admin`);
+  await open(t, `${apps[0]}/admin`);
   await page.getByRole("radio", { name: "Busiest" }).check();
   await button(page, "Ban bot").click();
   await page.getByLabel("Lasts").selectOption("1 day");
   await page.getByText("bot will be refused under the limiter api, for 1 day.").waitFor();
   assert.deepEqual(await store.rules.list(), []);
-  await confirm(page, "Ban", "Added the ban of bot", { Note: "scraper" });
+  await confirm("Ban", "Added the ban of bot", { Note: "scraper" });
   const [{ note, addedAt, endsAt }] = await store.rules.list();
   assert.deepEqual([note, endsAt - addedAt], ["scraper", 86_400_000]);
   await rowOf(page, "Busiest", /bot.*banned/).waitFor();
 
-  await button(refusedRow(page, "shop"), "Exempt shop").click();
-  await confirm(page, "Exempt", "Added the exemption of shop");
+  await button(refusedRow("shop"), "Exempt shop").click();
+  await confirm("Exempt", "Added the exemption of shop");
   // The exemption came after the ban, so an app that follows it follows both.
   await bothAnswer("shop", 200);
   assert.deepEqual([await send(apps[0], "bot"), await send(apps[1], "bot")], [429, 429]);
 
   await button(page, /^Lift the exemption of shop/).click();
-  await confirm(page, "Lift", "Lifted the exemption of shop");
+  await confirm("Lift", "Lifted the exemption of shop");
   await bothAnswer("shop", 429);
   await button(page, "Undo").click();
   await page.getByText("Restored the exemption of shop").waitFor();
@@ -150,18 +164,18 @@ test("a ban, an exemption, a lift and an undo reach both apps", async (t) => {
 
 test("a look-up shows each tier's usage and the rules, and an override and a reset reach both apps", async (t) => {
   await startAfresh([["big", 2]]);
-  const page = await open(t, command.url);
+  await open(t, command.url);
   await page.getByLabel("Key, address or range").fill("big");
   await button(page, "Look up").click();
   const client = page.getByRole("dialog").first();
   await rowOf(client, "Usage", /burst.*2$/).waitFor();
-  await rowOf(client, "Usage", /quota period/).waitFor();
+  await rowOf(client, "Usage", /quota\s+period/).waitFor();
 
   await button(client, "Override big").click();
   await page.getByLabel("New max").fill("lots");
   await button(page, "Override").click();
   await page.getByRole("alert").getByText("not a whole number").waitFor();
-  await confirm(page, "Override", "Added the max of 4 for big under the limiter api, tier burst", {
+  await confirm("Override", "Added the max of 4 for big under the limiter api, tier burst", {
     "New max": "4",
   });
   await rowOf(client, "Rules", /big.*max 4/).waitFor();
@@ -169,7 +183,7 @@ test("a look-up shows each tier's usage and the rules, and an override and a res
   await bothAnswer("big", 429);
 
   await button(client, "Reset big").click();
-  await confirm(page, "Reset", "Reset big under api (burst).");
+  await confirm("Reset", "Reset big under api (burst).");
   await rowOf(client, "Usage", /burst\s*0$/).waitFor();
   await bothAnswer("big", 200);
 });
@@ -180,27 +194,25 @@ test("it works by keyboard alone, and keeps the focus and typed text when rows c
     ["second", 2],
     ["third", 1],
   ]);
-  const page = await open(t, command.url);
+  await open(t, command.url);
   const { keyboard } = page;
-  const tabTo = (name) =>
-    until(async () => name.test(await focused(page)) || keyboard.press("Tab"), `${name}`);
-  await refusedRow(page, "third").waitFor();
+  const tabTo = (name) => until(async () => name.test(await focused()) || keyboard.press("Tab"), `${name}`);
+  await refusedRow("third").waitFor();
   await keyboard.press("Tab");
   await keyboard.type("half a ke");
   await tabTo(/^Ban third$/);
   await refuse([["third", 20]]);
   await refreshedTo(
-    page,
     page.locator("[aria-label='Refused clients'] tbody tr:first-child", { hasText: "third" }),
   );
-  assert.equal(await focused(page), "Ban third");
+  assert.equal(await focused(), "Ban third");
   assert.equal(await page.getByLabel("Key, address or range").inputValue(), "half a ke");
 
   await keyboard.press("Enter");
   await page.getByRole("dialog").waitFor();
   await keyboard.press("Escape");
   await page.locator("dialog").waitFor({ state: "detached" });
-  assert.equal(await focused(page), "Ban third");
+  assert.equal(await focused(), "Ban third");
 
   await keyboard.press("Enter");
   await page.getByRole("dialog").waitFor();
@@ -208,7 +220,7 @@ test("it works by keyboard alone, and keeps the focus and typed text when rows c
   await keyboard.press("Tab");
   await keyboard.type("typed ");
   await refuse([["fourth", 1]]);
-  await refreshedTo(page, page.locator("tr", { hasText: "fourth" }));
+  await refreshedTo(page.locator("tr", { hasText: "fourth" }));
   await keyboard.type("slowly\n");
   await rowOf(page, "Rules", /third.*typed slowly/).waitFor();
 
@@ -221,7 +233,7 @@ test("it works by keyboard alone, and keeps the focus and typed text when rows c
   await tabTo(/^Lift$/);
   await keyboard.press("Enter");
   await page.getByText("No bans, overrides or exemptions").waitFor();
-  assert.equal(await focused(page), "Rules");
+  assert.equal(await focused(), "Rules");
 });
 
 test("markup in a label, a note and a key stays text, and long ones fit a phone", async (t) => {
@@ -230,42 +242,44 @@ test("markup in a label, a note and a key stays text, and long ones fit a phone"
     [markup, 2],
     ["long", 1, `\u202e${"W".repeat(60)}`],
   ]);
-  const phone = { viewport: { width: 360, height: 720 }, hasTouch: true, colorScheme: "dark" };
-  const page = await open(t, command.url, phone);
+  await open(t, command.url, { width: 360, height: 720 });
   const overflowing = () =>
     page.evaluate(() =>
       [...document.querySelectorAll("button, input, th, td, canvas, dialog")]
         .filter((element) => element.getBoundingClientRect().right > innerWidth)
         .map((element) => element.outerHTML),
     );
-  await refusedRow(page, "\\u{202e}WWW").waitFor();
-  await button(refusedRow(page, markup), `Ban ${markup}`).tap();
+  await refusedRow("\\u{202e}WWW").waitFor();
+  await button(refusedRow(markup), `Ban ${markup}`).click();
   await page.getByRole("dialog").waitFor();
   assert.deepEqual(await overflowing(), []);
-  await confirm(page, "Ban", `Added the ban of ${markup}`, { Note: `${markup}${"W".repeat(150)}` });
+  await confirm("Ban", `Added the ban of ${markup}`, { Note: `${markup}${"W".repeat(150)}` });
   await rowOf(page, "Rules", `${markup}WWW`).waitFor();
   await page.getByLabel("Key, address or range").fill(markup);
-  await button(page, "Look up").tap();
+  await button(page, "Look up").click();
   await rowOf(page.getByRole("dialog", { name: markup }), "Rules", `${markup}WWW`).waitFor();
   assert.deepEqual([await page.locator("img, b").count(), await overflowing()], [0, []]);
 });
 
 test("the token leaves the address bar, lasts through a reload, and is in no URL or Referer", async (t) => {
-  const page = await open(t, command.origin);
+  // Another port is another origin, which has no token in its storage.
+  const { url, origin, token } = await startCommand(t, ["--url", redis.url]);
+  await open(t, origin);
   const requests = [];
   page.on("request", (request) => requests.push(request));
-  await heading(page, "You have no access").waitFor();
+  t.after(() => page.removeAllListeners("request"));
+  await heading("You have no access").waitFor();
   assert.equal(await page.getByRole("region").count(), 0);
-  await page.goto(command.url);
+  await page.goto(url);
   await page.getByRole("region", { name: "Rules" }).waitFor();
   await page.reload();
   await page.getByRole("region", { name: "Rules" }).waitFor();
-  assert.equal(page.url(), `${command.origin}/`);
-  for (const request of requests) {
-    assert.equal(request.url(), `${command.origin}/`);
-    assert(!request.headers().referer?.includes(command.token));
+  assert.equal(page.url(), `${origin}/`);
+  for (const request of requests.splice(0)) {
+    assert.equal(request.url(), `${origin}/`);
+    assert(!request.headers().referer?.includes(token));
   }
-  const rebound = await page.goto(command.url.replace("127.0.0.1", "other.test"));
+  const rebound = await page.goto(url.replace("127.0.0.1", "other.test"));
   assert.equal(rebound.status(), 403);
 });
 
@@ -284,8 +298,7 @@ test("a page of another origin can do nothing by fetch, form or frame, though th
   const other = await serve(t, (_, res) => res.setHeader("Content-Type", "text/html").end("<body>"));
   // A browser sends Sec-Fetch-Site to loopback, and only Origin to a name over plain HTTP.
   for (const host of ["127.0.0.1", "app.test"]) {
-    const page = await open(t, other.replace("127.0.0.1", host));
-    page.removeAllListeners("console");
+    await open(t, other.replace("127.0.0.1", host));
     const target = local.replace("127.0.0.1", host);
     const read = await page.evaluate(async (target) => {
       const body = JSON.stringify({ call: "add", input: { type: "ban", client: "acme", note: "=" } });
@@ -317,8 +330,8 @@ test("a page of another origin can do nothing by fetch, form or frame, though th
     assert.deepEqual([read, answered.splice(0), await own.rules.list()], ["nothing", statuses, []]);
 
     await page.goto(target);
-    await heading(page, "No traffic yet").waitFor();
-    await page.context().close();
+    await heading("No traffic yet").waitFor();
+    await page.goto("about:blank");
     answered.length = 0;
   }
 });
@@ -330,13 +343,13 @@ test("in a Fastify route it shows a read-only page, where limiters and rules can
   const admin = dashboard({ store: own, authorize: () => true, readOnly: true });
   const app = Fastify({ forceCloseConnections: true });
   app.all("/ops/limits/", (request, reply) => admin(request.raw, reply.hijack().raw));
-  const page = await open(t, `${await app.listen({ port: 0, host: "127.0.0.1" })}/ops/limits/`);
+  await open(t, `${await app.listen({ port: 0, host: "127.0.0.1" })}/ops/limits/`);
   t.after(() => app.close());
-  await heading(page, "Nobody is being refused").waitFor();
+  await heading("Nobody is being refused").waitFor();
   assert.equal(await button(page, /^(Ban|Exempt|Override|Reset|Lift|New rule)/).count(), 0);
   await page.getByLabel("Filter limiters").fill("-11");
   await button(page, /^route-11/).click();
-  await heading(page, "route-11").waitFor();
+  await heading("route-11").waitFor();
   await button(page, "Older").click();
   await page.getByText("26 to 30 of 30").waitFor();
   await page.getByLabel("Filter rules").fill("10.17.");
@@ -346,10 +359,10 @@ test("in a Fastify route it shows a read-only page, where limiters and rules can
 
 test("it says when Redis is down, makes no change, and afterwards shows when Redis was not deciding", async (t) => {
   await startAfresh([["late", 1]]);
-  const page = await open(t, command.url);
-  await refusedRow(page, "late").waitFor();
+  await open(t, command.url);
+  await refusedRow("late").waitFor();
   await redis.stop();
-  await refreshedTo(page, heading(page, "Redis is down"));
+  await refreshedTo(heading("Redis is down"));
   await page.getByText("The figures below are from").waitFor();
   await button(page, "New rule").click();
   await page.getByLabel("Client", { exact: true }).fill("10.0.0.0/8");
@@ -359,6 +372,6 @@ test("it says when Redis is down, makes no change, and afterwards shows when Red
 
   await redis.start();
   await flush();
-  await refreshedTo(page, page.getByText(/Redis was not deciding.*decided 2 checks/));
-  await confirm(page, "Ban", "Added the ban of 10.0.0.0/8 under every limiter");
+  await refreshedTo(page.getByText(/Redis was not deciding.*decided 2 checks/));
+  await confirm("Ban", "Added the ban of 10.0.0.0/8 under every limiter");
 });

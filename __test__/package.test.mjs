@@ -158,6 +158,34 @@ test("an app bundled as cooper build does it runs with no node_modules", async (
   assert.equal(await ok([...runtimes.bun, "user.js"], { cwd: out }), "200 429\n");
 });
 
+test("the dashboard serves its page and its data from a bundle, with no node_modules", async () => {
+  const out = scratchFolder();
+  const source = `import { createServer } from "node:http"; import { memoryStore } from "cooper-rate-limit";
+    import { dashboard } from "cooper-rate-limit/dashboard";
+    const server = createServer(dashboard({ store: memoryStore(), authorize: () => true })).listen(0, "127.0.0.1", async () => {
+      const url = "http://127.0.0.1:" + server.address().port, headers = { "content-type": "application/json" };
+      const body = JSON.stringify({ call: "add", input: { type: "ban", client: "10.0.0.0/8" } });
+      const page = await (await fetch(url)).text(), { rule } = await (await fetch(url, { method: "POST", headers, body })).json();
+      console.log(["Nobody is being refused", "Leon Sorokin"].every((text) => page.includes(text)), rule.client);
+      process.exit();
+    });`;
+  writeFiles(app, { "admin.mjs": source });
+  await ok([tool("bun"), "build", "admin.mjs", "--minify", "--outdir", out, "--target", "bun"], { cwd: app });
+  assert.equal(await ok([...runtimes.bun, "admin.js"], { cwd: out }), "true 10.0.0.0/8\n");
+  assert.equal(await ok([...runtimes.deno, "admin.mjs"], { cwd: app }), "true 10.0.0.0/8\n");
+
+  const edge =
+    'try { require("cooper-rate-limit/dashboard").dashboard() } catch ({ code }) { console.log(code) }';
+  assert.equal(
+    await ok([process.execPath, "--conditions=workerd", "-e", edge], { cwd: app }),
+    "ERR_RATE_LIMIT_NO_BINARY\n",
+  );
+});
+
+test("the lock file names no registry", () => {
+  assert.doesNotMatch(readFileSync(join(root, "package-lock.json"), "utf8"), /"resolved"/);
+});
+
 test("npm/ has a scoped package of this version for each target, and the release workflow builds each", () => {
   const platforms = readdirSync(join(root, "npm"));
   assert.equal(platforms.length, manifest.napi.targets.length);

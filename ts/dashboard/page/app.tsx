@@ -55,9 +55,7 @@ export function App() {
           <TroubleBanner trouble={trouble} staleAt={live.areFiguresStale ? figures?.now : undefined} />
         )}
         {!figures && !trouble && <p class="card empty">Loading…</p>}
-        {figures && !live.areFiguresStale && (
-          <Verdict figures={figures} onLimiter={setLimiter} onSpan={setSpan} />
-        )}
+        {figures && !trouble && <Verdict figures={figures} onLimiter={setLimiter} onSpan={setSpan} />}
         {figures?.detail && (
           <div class={live.areFiguresStale ? "limiters stale" : "limiters"}>
             <LimiterList figures={figures} chosen={figures.detail.name} onChoose={setLimiter} />

@@ -41,12 +41,18 @@ export function When({ seen, figures }: { seen: Counted; figures: Figures }) {
     <span class="ongoing">Since {start}</span>
   ) : (
     <span class="muted">
-      {start}, until {until(seen.lastAt, figures)}
+      {start} to {until(seen.lastAt, figures)}
     </span>
   );
 }
 
-export function ClientActions(subject: Subject & { who: Who }) {
+interface ActionsProps extends Subject {
+  who: Who;
+  /** Offered only for an exemption or an override, which need a limiter. */
+  likelyLimiter?: string | undefined;
+}
+
+export function ClientActions({ likelyLimiter, ...subject }: ActionsProps) {
   const { propose } = useIntents();
   if (isReadOnly) return null;
   return (
@@ -57,7 +63,13 @@ export function ClientActions(subject: Subject & { who: Who }) {
           key={kind}
           class={kind}
           aria-label={`${ACTIONS[kind]} ${nameOf(subject.who)}`}
-          onClick={() => propose({ kind, ...subject })}
+          onClick={() =>
+            propose({
+              kind,
+              limiter: kind === "exempt" || kind === "override" ? likelyLimiter : undefined,
+              ...subject,
+            })
+          }
         >
           {ACTIONS[kind]}
         </button>

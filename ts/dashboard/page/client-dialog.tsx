@@ -76,7 +76,7 @@ export function ClientDialog({ who, changesMade, onClose, children }: Props) {
       {!usage && !error && <p class="empty">Loading…</p>}
       {usage && (
         <section tabindex={-1}>
-          <ClientActions who={who} limiter={heaviest?.limiter} />
+          <ClientActions who={who} likelyLimiter={heaviest?.limiter} />
           <h3>Usage</h3>
           <UsageTable usage={usage} />
           <h3>Rules on this client</h3>

@@ -40,7 +40,9 @@ export function ClientTable({ figures, detail }: { figures: Figures; detail: Lim
                 <td class={list}>
                   <When seen={client} figures={figures} />
                 </td>
-                <td class="number count">{count(client.count)}</td>
+                <td class="number count" data-unit={unit.toLowerCase()}>
+                  {count(client.count)}
+                </td>
                 <td class="end">
                   <ClientActions who={client} limiter={detail.name} tier={tier} />
                 </td>

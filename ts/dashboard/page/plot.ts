@@ -89,7 +89,7 @@ export function createPlot(
         space: 64,
         incrs: MINUTE_STEPS,
         grid: { show: false },
-        values: (_, all) => all.map(tickText),
+        values: (_, all) => all.map((at) => (at > Math.max(...bars.times) ? "" : tickText(at))),
       },
       {
         ...axis,

@@ -42,7 +42,9 @@ export function RefusalTable({ figures, onLimiter }: { figures: Figures; onLimit
             <td>
               <When seen={client} figures={figures} />
             </td>
-            <td class="number count">{count(client.count)}</td>
+            <td class="number count" data-unit="refused">
+              {count(client.count)}
+            </td>
             <td class="end">
               <ClientActions who={client} limiter={limiter} tier={causes.find((cause) => cause.tier)?.tier} />
             </td>

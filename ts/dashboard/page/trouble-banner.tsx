@@ -5,7 +5,7 @@ import type { Trouble } from "./use-overview.js";
 
 const TITLES: Record<Trouble["kind"], string> = {
   redis: "Redis is down, or cannot be used",
-  partial: "Redis did not give all that this page shows",
+
   server: "The dashboard has lost its server",
   denied: "You have no access",
 };

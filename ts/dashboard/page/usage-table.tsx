@@ -16,15 +16,18 @@ function Row({ limiter, tier, part, isPeriod, used, resetMs, lockedMs }: TierUsa
         {lockedMs > 0 && <span class="badge ban">locked for {length(lockedMs)}</span>}
       </td>
       <td class="time muted">{used > 0 && resetMs > 0 && `Resets in ${length(resetMs)}`}</td>
-      <td class="number count">{count(used)}</td>
+      <td class="number count" data-unit="used">
+        {count(used)}
+      </td>
     </tr>
   );
 }
 
 export function UsageTable({ usage: { tiers, isRange, unread } }: { usage: ClientUsage }) {
   if (isRange) return <p class="empty">A range has no counters. Look up one address to see its usage.</p>;
-  const used = tiers.filter(isUsed);
-  const rows = tiers.length > MOST_ROWS ? used : [...used, ...tiers.filter((tier) => !isUsed(tier))];
+  const rows = tiers
+    .filter((tier) => tiers.length <= MOST_ROWS || isUsed(tier))
+    .sort((a, b) => a.limiter.localeCompare(b.limiter));
   const hidden = tiers.length - rows.length;
   return (
     <>
@@ -52,7 +55,8 @@ export function UsageTable({ usage: { tiers, isRange, unread } }: { usage: Clien
       {unread.length > 0 && (
         <p class="aside">
           Not shown: {unread.map(({ limiter, tier }) => visible(`${limiter} (${tier})`)).join(", ")}. Periods
-          and tiers with <code>per</code> are found with <code>SCAN</code>, which this store does not allow.
+          and tiers with <code>per</code> are found with <code>SCAN</code>, which needs Redis and an ACL that
+          allows it.
         </p>
       )}
     </>

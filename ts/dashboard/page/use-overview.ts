@@ -11,7 +11,7 @@ const REST_FACTOR = 10;
 const LONGEST_REST_MS = 10_000;
 
 export interface Trouble {
-  kind: "redis" | "partial" | "server" | "denied";
+  kind: "redis" | "server" | "denied";
   message: string;
 }
 
@@ -34,7 +34,7 @@ async function read(query: Query): Promise<(last: Live) => Live> {
     return (last) => ({
       figures: figures ?? last.figures,
       rules: rules ?? last.rules,
-      trouble: problem ? { kind: figures || rules ? "partial" : "redis", message: problem } : undefined,
+      trouble: problem ? { kind: "redis", message: problem } : undefined,
       areFiguresStale: !figures,
       areRulesStale: !rules,
     });
