@@ -95,10 +95,13 @@ async function open(t, url, viewport = { width: 1100, height: 800 }) {
 async function refreshedTo(locator) {
   await until(async () => {
     await page.evaluate(() => document.dispatchEvent(new Event("visibilitychange")));
-    return locator.waitFor({ timeout: 500 }).then(
-      () => true,
-      () => false,
-    );
+    return locator
+      .first()
+      .waitFor({ timeout: 300 })
+      .then(
+        () => true,
+        () => false,
+      );
   }, String(locator));
 }
 
@@ -181,6 +184,11 @@ test("a look-up shows each tier's usage and the rules, and an override and a res
   await rowOf(client, "Rules", /big.*max 4/).waitFor();
   await bothAnswer("big", 200);
   await bothAnswer("big", 429);
+
+  await button(client, "Override big").click();
+  await confirm("Override", "It replaces the max of 4", { "New max": "3" });
+  await button(client, "Undo").click();
+  await client.getByText("Restored the max of 4 for big").waitFor();
 
   await button(client, "Reset big").click();
   await confirm("Reset", "Reset big under api (burst).");

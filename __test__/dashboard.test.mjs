@@ -238,6 +238,18 @@ test("the overview puts those still refused first, and blames no client's ban on
   );
 });
 
+test("one client that many limiters refuse does not hide another client", async (t) => {
+  const { store, url } = await setUp(t, { clock: stillClock() });
+  const limiters = Array.from({ length: 6 }, () => limiterOn(store, { max: 1 }));
+  for (const limiter of limiters) await inTurn(9, () => limiter.consume({ ip: "192.0.2.1" }));
+  await inTurn(2, () => limiters[0].consume({ ip: "192.0.2.2" }));
+  const { refusals } = (await call(url, "overview", SPAN)).json.figures;
+  assert.deepEqual(
+    refusals.slice(0, 2).map(({ client }) => client.id),
+    ["192.0.2.1", "192.0.2.2"],
+  );
+});
+
 test("with 200 limiters and 10,000 rules the overview stays small, and a filter finds one rule", async (t) => {
   stderrOf(t);
   const { store, url } = await setUp(t, { clock: stillClock() });

@@ -57,10 +57,15 @@ function couldApply({ firstAt, lastAt, rule }: Cause, client: Client): boolean {
 function refusalsOf({ limiters, now, stepMs }: Report, rules: RuleIndex): Refusal[] {
   const isRecent = ({ lastAt }: { lastAt: Date }): number =>
     Number(Number(now) - Number(lastAt) < 2 * stepMs);
-  return limiters
+  const ranked = limiters
     .filter((detail) => total(detail, "refused") > 0)
     .flatMap((detail) => detail.mostRefused.map((refused) => ({ detail, refused })))
-    .sort((a, b) => isRecent(b.refused) - isRecent(a.refused) || b.refused.count - a.refused.count)
+    .sort((a, b) => isRecent(b.refused) - isRecent(a.refused) || b.refused.count - a.refused.count);
+  // One client that many limiters refuse must not hide all the others.
+  const firstRows = new Map(ranked.toReversed().map((row) => [row.refused.id, row]));
+  const isRepeat = (row: (typeof ranked)[number]): number => Number(firstRows.get(row.refused.id) !== row);
+  return ranked
+    .toSorted((a, b) => isRecent(b.refused) - isRecent(a.refused) || isRepeat(a) - isRepeat(b))
     .slice(0, MOST_REFUSALS)
     .map(({ detail, refused }) => {
       const client = clientOf(refused, detail.limiter, rules);

@@ -58,7 +58,11 @@ export function App() {
         {figures && !trouble && <Verdict figures={figures} onLimiter={setLimiter} onSpan={setSpan} />}
         {figures?.detail && (
           <div class={live.areFiguresStale ? "limiters stale" : "limiters"}>
-            <LimiterList figures={figures} chosen={figures.detail.name} onChoose={setLimiter} />
+            <LimiterList
+              figures={figures}
+              chosen={figures.limiters.find(({ name }) => name === limiter)?.name ?? figures.detail.name}
+              onChoose={setLimiter}
+            />
             <LimiterPanel figures={figures} detail={figures.detail} />
           </div>
         )}

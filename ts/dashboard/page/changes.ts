@@ -15,22 +15,24 @@ const FOLLOWED = "Running apps follow within a second.";
 /** The shortest time that a rule may last. */
 const SHORTEST_MS = 100;
 
+const hasEnded = ({ endsAt }: ShownRule): boolean =>
+  endsAt !== undefined && endsAt - storeTime() < SHORTEST_MS;
+
 /** Adds a rule again, with the end that it had. */
-async function restore({
-  type,
-  client,
-  label,
-  limiter,
-  tier,
-  max,
-  note,
-  endsAt,
-}: ShownRule): Promise<Outcome> {
-  const leftMs = endsAt && Math.round(endsAt - storeTime());
-  if (leftMs !== undefined && leftMs < SHORTEST_MS) return { text: "That rule would have ended by now." };
+async function restore(old: ShownRule): Promise<Outcome> {
+  if (hasEnded(old)) return { text: "That rule would have ended by now." };
+  const { type, client, label, limiter, tier, max, note, endsAt } = old;
   const whom = client === undefined ? { everyone: true } : { client };
-  const rest = { limiter, tier, max, note, for: leftMs === undefined ? undefined : `${leftMs}ms` };
-  const { rule } = await call("add", { type: type as RuleType, ...whom, ...rest });
+  const left = endsAt === undefined ? undefined : `${Math.round(endsAt - storeTime())}ms`;
+  const { rule } = await call("add", {
+    type: type as RuleType,
+    ...whom,
+    limiter,
+    tier,
+    max,
+    note,
+    for: left,
+  });
   return { text: `Restored the ${ruleText({ ...rule, label })}. ${FOLLOWED}` };
 }
 
@@ -41,8 +43,9 @@ export async function addRule(input: NewRule, label: string | undefined): Promis
   const added = { ...rule, label: rule.client?.startsWith("#") ? name : label };
   const old = replaced && { ...replaced, label: added.label };
   async function undo(): Promise<Outcome> {
-    const { text } = await liftRule(added);
-    return old ? restore(old) : { text };
+    // The old rule replaces the new one, so the client is never without either.
+    if (old && !hasEnded(old)) return restore(old);
+    return { text: (await liftRule(added)).text };
   }
   const replacing = old ? ` It replaces the ${ruleText(old)}.` : "";
   return { text: `Added the ${ruleText(added)}.${replacing} ${FOLLOWED}`, warnings, undo };

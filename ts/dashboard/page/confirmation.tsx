@@ -1,6 +1,6 @@
 // The dialog round every change: it says what will happen, waits for a yes, and stays open if the change fails.
 import type { ComponentChildren } from "preact";
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import type { CallFailed } from "./api.js";
 import type { Outcome } from "./changes.js";
 import { Modal } from "./modal.js";
@@ -22,11 +22,15 @@ interface Props extends Ending {
 
 export function Confirmation(props: Props) {
   const { title, subtitle, effect, verb, isDangerous, perform, onDone, onClose, children } = props;
+  const form = useRef<HTMLFormElement>(null);
   const [isBusy, setBusy] = useState(false);
   const [error, setError] = useState<string>();
 
   function fail({ status, message }: CallFailed): void {
-    setError(status === 0 ? `${message} The change may or may not have been made.` : message);
+    const reason = status === 0 ? `${message} The change may or may not have been made.` : message;
+    // The person may have closed the dialog meanwhile, and must still be told.
+    if (!form.current) onDone({ text: `${title}: that did not succeed.`, warnings: [reason] });
+    setError(reason);
     setBusy(false);
   }
 
@@ -40,7 +44,7 @@ export function Confirmation(props: Props) {
 
   return (
     <Modal title={title} subtitle={subtitle} onClose={onClose}>
-      <form onSubmit={submit}>
+      <form ref={form} onSubmit={submit}>
         {children}
         <p class="effect">{effect}</p>
         {error && (
