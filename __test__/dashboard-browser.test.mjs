@@ -294,18 +294,18 @@ test("the token leaves the address bar, lasts through a reload, and is in no URL
 test("a page of another origin can do nothing by fetch, form or frame, though the person is signed in", async (t) => {
   const own = memoryStore();
   const admin = dashboard({ store: own, authorize: (req) => req.headers.cookie === "admin=yes" });
-  const answered = [];
+  const answered = { "127.0.0.1": [], "app.test": [] };
   // This app lets every origin call it with cookies.
   const local = await serve(t, async (req, res) => {
     res.setHeader("Access-Control-Allow-Origin", req.headers.origin ?? "*");
     res.setHeader("Access-Control-Allow-Credentials", "true");
     if (req.method === "OPTIONS") return res.setHeader("Access-Control-Allow-Headers", "content-type").end();
     await admin(req, res);
-    answered.push(`${req.method} ${res.statusCode} ${req.headers.cookie}`);
+    answered[req.headers.host.split(":")[0]].push(`${req.method} ${res.statusCode} ${req.headers.cookie}`);
   });
   const other = await serve(t, (_, res) => res.setHeader("Content-Type", "text/html").end("<body>"));
   // A browser sends Sec-Fetch-Site to loopback, and only Origin to a name over plain HTTP.
-  for (const host of ["127.0.0.1", "app.test"]) {
+  for (const host of Object.keys(answered)) {
     await open(t, other.replace("127.0.0.1", host));
     const target = local.replace("127.0.0.1", host);
     const read = await page.evaluate(async (target) => {
@@ -335,12 +335,10 @@ test("a page of another origin can do nothing by fetch, form or frame, though th
     }, target);
     const statuses = ["POST 403", "POST 403", "GET 200", "POST 403"].map((status) => `${status} admin=yes`);
     // A page that had run in the frame would have made a call of its own.
-    assert.deepEqual([read, answered.splice(0), await own.rules.list()], ["nothing", statuses, []]);
+    assert.deepEqual([read, answered[host], await own.rules.list()], ["nothing", statuses, []]);
 
     await page.goto(target);
     await heading("No traffic yet").waitFor();
-    await page.goto("about:blank");
-    answered.length = 0;
   }
 });
 
