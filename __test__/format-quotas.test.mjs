@@ -29,7 +29,10 @@ for (const [tier, key] of [
   test(`cooper:rl:{=acme}:api~${key} is written, and read under any policy`, async (t) => {
     const ask = { by: tier.per && { user: "ann" }, cost: tier.unit ? { tokens: 3 } : 3 };
     await limiterWith(t, { limits: [tier] }).consume("acme", ask);
-    assert.deepEqual([await redis.counters(), await redis.total()], [[`cooper:rl:{=acme}:api~${key}`], 3]);
+    assert.deepEqual(
+      [await redis.counters(), await redis.total()],
+      [[`cooper:rl:{=acme}:api~${key}`], 3],
+    );
     await redis.admin.incrby(`cooper:rl:{=acme}:api~${key}`, 40);
     const decision = await limiterWith(t, {
       limits: [tier, { ...rate, name: "other" }],

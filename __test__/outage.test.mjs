@@ -301,7 +301,10 @@ test("processes with wrong clocks agree", {
     const runs = await together(3, (n) =>
       script(source, { env: { LD_PRELOAD: join(cwd, "skew.so"), SKEW: [-10, 0, 86_400][n] } }),
     );
-    const seen = [admitted(runs.flatMap((run) => run.result.decisions)), (await redis.counters()).length];
+    const seen = [
+      admitted(runs.flatMap((run) => run.result.decisions)),
+      (await redis.counters()).length,
+    ];
     return windowNow(10_000) === window && seen;
   });
   assert.deepEqual(seen, [5, 1]);
