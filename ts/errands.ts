@@ -1,24 +1,33 @@
 // Calls to Redis that are about no client. They go over the store's own connection, and `stats()` does not count them.
-import { describeFault, type Fault } from "./diagnostics.js";
+import { announce, describeFault, type Fault } from "./diagnostics.js";
 import type { Script } from "./native.js";
 import type { ErrandEvent, Queue } from "./queue.js";
+import type { OutageMessage } from "./types.js";
 
 export class ErrandFailed extends Error {
   constructor(
     /** Set if Redis answered with an error. */
     readonly fault: Fault | null,
     readonly mayHaveRun: boolean,
+    outage?: Fault,
   ) {
-    super(fault ? describeFault(fault) : "Redis cannot be reached, or does not answer in time");
+    const cause = fault ?? outage;
+    super(cause ? describeFault(cause) : "Redis does not answer in time");
   }
 }
 
 export class Errands {
   readonly #waiting = new Map<number, (event: ErrandEvent) => void>();
   #started = 0;
+  /** Why Redis was last reported down, until it is up again. */
+  #outage: Fault | undefined;
 
   constructor(private readonly queue: Queue) {
     queue.listeners.errand = (event) => this.#waiting.get(event.number)?.(event);
+    queue.listeners.down = queue.listeners.up = (event: OutageMessage) => {
+      this.#outage = event.type === "down" ? event : undefined;
+      announce(event);
+    };
   }
 
   /** It rejects with an `ErrandFailed`. Each caller bounds how many it runs at once. */
@@ -33,7 +42,7 @@ export class Errands {
       });
     });
     this.#waiting.delete(number);
-    if (reply === null) throw new ErrandFailed(fault, mayHaveRun);
+    if (reply === null) throw new ErrandFailed(fault, mayHaveRun, this.#outage);
     return Buffer.from(reply, "hex");
   }
 

@@ -173,7 +173,9 @@ function rethrow(error: unknown): never {
 
 function rowsOf({ limiter, client, lockedMs, tiers, headings }: Entry): TierRow[] {
   const [, part] = client.split(" ");
-  const rows = tiers.flatMap(({ used, resetMs, period }, place) => {
+  const rows = tiers.flatMap(({ used, resetMs: wholeInMs, period, algorithm }, place) => {
+    // Nobody knows when a hold will end.
+    const resetMs = algorithm === "concurrent" ? 0 : wholeInMs;
     const tier = headings[place];
     return tier
       ? [{ limiter, tier, ...(part && { part }), isPeriod: Boolean(period), used, resetMs, lockedMs }]
