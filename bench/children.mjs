@@ -2,7 +2,6 @@
 import assert from "node:assert/strict";
 import { execFile, fork } from "node:child_process";
 import { on } from "node:events";
-import { resolve } from "node:path";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
 import { tool } from "../__test__/support/programs.mjs";
@@ -24,11 +23,9 @@ export async function program(name, args, advice) {
   }
 }
 
-/** A script that answers each message with one. A load with a `baseline` runs that checkout's script and build. */
+/** A script that answers each message with one. */
 export function start(script, settings, runtime = "node") {
-  const { baseline } = settings.load;
-  const path = baseline ? resolve(baseline, "bench", script) : here(script);
-  const child = owned(fork(path, [JSON.stringify(settings)], { ...RUNTIMES[runtime], silent: true }));
+  const child = owned(fork(here(script), [JSON.stringify(settings)], { ...RUNTIMES[runtime], silent: true }));
   let stderr = "";
   child.stderr.on("data", (text) => (stderr += text));
   const messages = on(child, "message", { close: ["close"] });

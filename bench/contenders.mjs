@@ -1,6 +1,8 @@
 // Every limiter behind one shape: `check(key)` resolves or rejects, and `allowed(result)` reads either.
 // Peers are called at their cheapest public entry, which for two of them is the store beneath the middleware.
-import { createLimiter, memoryStore, rateLimit, redisStore } from "cooper-rate-limit";
+import { product } from "./product.mjs";
+
+const { createLimiter, memoryStore, rateLimit, redisStore } = product("cooper-rate-limit");
 
 /** Long enough that no window ends during a round, and short enough for the peers' timers. */
 const DAYS = 20;
@@ -48,7 +50,12 @@ function addRules(store, count) {
 const ours = (policy) => async (load) => {
   const store = storeFor(load);
   if (load.rules) await addRules(store, load.rules);
-  const limiter = createLimiter({ name: "bench", store, overshoot: load.overshoot, ...policy(load.max) });
+  const limiter = createLimiter({
+    name: "bench",
+    store,
+    ...(load.overshoot && { overshoot: load.overshoot }),
+    ...policy(load.max),
+  });
   const spent = (decision) => decision.limit - decision.remaining;
   return {
     check: (key) => limiter.consume(key),

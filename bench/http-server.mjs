@@ -1,10 +1,11 @@
 // A node:http server for wrk to load. Each request names one of the load's clients in X-Forwarded-For.
 import { createServer } from "node:http";
-import { redisStore } from "cooper-rate-limit";
-import { rateLimit } from "cooper-rate-limit/node";
 import { contenders } from "./contenders.mjs";
 import { HEADERS_ALONE, NO_LIMITER } from "./loads.mjs";
+import { product } from "./product.mjs";
 
+const { redisStore } = product("cooper-rate-limit");
+const { rateLimit } = product("cooper-rate-limit/node");
 const { name, load } = JSON.parse(process.argv[2]);
 let served = 0;
 
@@ -34,7 +35,7 @@ async function listener() {
     trustProxy: 1,
     headers,
     ...(load.leases && { lease: true }),
-    overshoot: load.overshoot,
+    ...(load.overshoot && { overshoot: load.overshoot }),
     store: redisStore(load.urls[0]),
   });
   return (req, res) => limit(req, res, () => handle(res));
