@@ -297,9 +297,7 @@ export interface Limiter {
     /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
     charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
     /** Raises the named periods' counts to at least these. False if Redis could not be told. */
-    restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: {
-        by?: By | undefined;
-    }): Promise<boolean>;
+    restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: Pick<UsageOptions, "by" | "at">): Promise<boolean>;
     /** Returns what that decision took, once. True if anything was returned. */
     refund(decision: Decision): Promise<boolean>;
     /**

@@ -164,7 +164,7 @@ test("a bad date, zone, threshold or pair is refused with its cause and a right 
     [{ anchor: 1_800_000_000 }, "anchor", /seconds or milliseconds.*"2027-01-31"/],
     [{ anchor: "1800000000000" }, "anchor", /seconds or milliseconds/],
     [{ anchor: new Date(1_800_000_123) }, "anchor", /seconds are taken for milliseconds/],
-    [{ anchor: "01/02/2027" }, "anchor", /either way round/],
+    [{ anchor: "01/02/2027" }, "anchor", /can be read in two ways/],
     [{ anchor: "2027-02-30" }, "anchor", /no such date/],
     [{ anchor: "2027-01-31 9am" }, "anchor", /not an ISO time/],
     [{ anchor: "Jan 31, 2027" }, "anchor", /not an ISO date/],

@@ -49,6 +49,26 @@ test("activity names who is refused and by what, with labels as text", async (t)
   assert.equal(JSON.parse(added).warnings.length, 1);
 });
 
+test("a rule that may meet nobody says so", async (t) => {
+  assert.match((await run("ban", "abc")).stdout, /No app has written activity under this prefix/);
+  const store = storeFor(t, redis.url);
+  const limit = rateLimit({
+    name: "api",
+    window: LONG,
+    max: 5,
+    store,
+    key: () => "abc",
+    label: () => "Acme Inc",
+  });
+  await limit(() => new Response())(new Request("http://app.example"));
+  await store.close();
+  assert.match(
+    (await run("ban", "Acme Inc")).stdout,
+    new RegExp(`That is the label of ${ABC}, and not its key`),
+  );
+  assert.match((await run("ban", "abc")).stdout, /Running apps follow it/);
+});
+
 test("each command says what it did, and its line to undo works in a shell", async () => {
   const note = "it's $(bad) `too`";
   const rules = async () => (await json("rules")).rules.map(({ type, client, note }) => [type, client, note]);

@@ -131,7 +131,7 @@ test("the example: an upgrade halfway, the mails, a usage page, the invoice, and
     const overage = await lastMonthsOverage(tenant);
     await call(41);
     await store.clear();
-    const recovered = [await used(), await recover(tenant, 42), await used()];
+    const recovered = [await used(), await recover(tenant, { used: 42, startsAt: new Date(now) }), await recover(tenant, page), await used(), await lastMonthsOverage(tenant)];
     await createLimiter({ name: "legacy", window: "30d", max: 100, store }).consume("acme", { cost: 60 });
     console.log(JSON.stringify({ statuses, mails, page, overage, recovered, moved: [await moveOver(tenant), await used()] }));
     process.exit();`;
@@ -154,7 +154,7 @@ test("the example: an upgrade halfway, the mails, a usage page, the invoice, and
           resetsAt: "2027-02-28T00:00:00.000Z",
         },
         overage: 250,
-        recovered: [0, true, 42],
+        recovered: [0, true, true, 42, 250],
         moved: [true, 60],
       },
       "",

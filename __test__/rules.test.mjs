@@ -122,6 +122,18 @@ for (const [where, open] of placesWith(redis)) {
       );
     });
 
+    test("the period before is read and restored without today's override", async (t) => {
+      const anchor = new Date(Date.now() - HOUR);
+      const { limiter, add } = await api(t, { limits: [{ name: "quota", period: "week", anchor, max: 20 }] });
+      await add({ type: "override", limiter: "api", max: 500 });
+      const at = new Date(anchor - 1);
+      assert.equal(await limiter.restore("acme", { quota: 25 }, { at }), true);
+      const figures = async (options) =>
+        (await limiter.usage("acme", options)).map(({ used, limit }) => `${used}/${limit}`);
+      assert.deepEqual([await figures({ at }), await figures()], [["25/20"], ["0/500"]]);
+      await assert.rejects(limiter.restore("acme", { quota: 1 }, { at: "2001-01-01" }), /no longer kept/);
+    });
+
     test("the refund of an exempt check frees nobody's units", async (t) => {
       const { limiter, add } = await api(t);
       await limiter.consume("acme", { cost: 3 });

@@ -57,7 +57,8 @@ pub enum Anchor {
 
 impl Anchor {
     pub fn parse(text: &str) -> Result<Self, Invalid> {
-        let text = text.trim();
+        // Databases write an offset after a space, or "UTC" in its place.
+        let text = &text.trim().replace(" UTC", "Z").replace(" +", "+").replace(" -", "-");
         let pieces = Pieces::parse(text).map_err(|_| why_no_date(text))?;
         let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
         let in_offset = |offset: Offset| offset.to_timestamp(local).map(Timestamp::as_millisecond);
@@ -93,7 +94,7 @@ fn why_no_date(text: &str) -> Invalid {
     } else if digits().take(3).eq([4, 2, 2]) && text.get(4..5) == Some("-") {
         "there is no such date"
     } else if digits().take(2).all(|length| (1..=2).contains(&length)) {
-        "the day and the month could be either way round"
+        "a date that does not start with its year can be read in two ways"
     } else {
         "it is not an ISO date"
     })

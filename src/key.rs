@@ -40,7 +40,8 @@ pub fn secret_hash(value: impl Hash) -> u64 {
 /// Stands for one client of one limiter inside this process.
 pub type Id = u64;
 /// A client as it stands in a key.
-pub type Client = SmallVec<[u8; 40]>;
+pub type Client = SmallVec<[u8; CLIENT_BYTES]>;
+const CLIENT_BYTES: usize = 40;
 
 /// Whom a check is about.
 #[derive(Clone, Copy)]
@@ -52,25 +53,64 @@ pub enum Subject<'a> {
     Stored(&'a [u8]),
 }
 
+type Digest = [u8; DIGEST_BYTES];
+
+fn digest_of(text: &[u8]) -> Digest {
+    *digest(&SHA256, text).as_ref().first_chunk().expect("SHA-256 is longer")
+}
+
 impl Subject<'_> {
     pub fn client(&self, hash_keys: bool) -> Client {
         let mut out = Client::new();
+        self.write(&mut out, hash_keys, digest_of);
+        out
+    }
+
+    /// Replaces `out`.
+    #[inline]
+    fn write(&self, out: &mut Client, hash_keys: bool, digest: impl FnOnce(&[u8]) -> Digest) {
         match *self {
-            Self::Address(address) => address.write(&mut out).expect("a vector takes any write"),
-            Self::Stored(client) => out.extend_from_slice(client),
             Self::Text(text) if hash_keys || text.len() > LONGEST_PLAIN_KEY => {
-                let mut marked = [DIGEST_MARK; 1 + 2 * DIGEST_BYTES];
-                hex::encode_to_slice(&digest(&SHA256, text).as_ref()[..DIGEST_BYTES], &mut marked[1..])
+                let mut marked = [DIGEST_MARK; CLIENT_BYTES];
+                const_hex::encode_to_slice(digest(text), &mut marked[1..=2 * DIGEST_BYTES])
                     .expect("two digits a byte");
-                out.extend_from_slice(&marked);
+                *out = Client::from_buf_and_len(marked, 1 + 2 * DIGEST_BYTES);
             }
             Self::Text(text) => {
-                out.push(PLAIN_MARK);
+                *out = Client::from_slice(&[PLAIN_MARK]);
                 percent_encode(text, ESCAPED_IN_KEYS)
                     .for_each(|piece| out.extend_from_slice(piece.as_bytes()));
             }
+            Self::Address(address) => {
+                out.clear();
+                address.write(out).expect("a vector takes any write");
+            }
+            Self::Stored(client) => *out = Client::from_slice(client),
         }
-        out
+    }
+}
+
+/// The digests of the latest keys, by id. To find one costs a fraction of what SHA-256 does.
+#[derive(Default)]
+pub struct Digests(Vec<[(Id, Digest); 2]>);
+
+impl Digests {
+    /// 1.5 MB, from the first key that is text.
+    const PAIRS: usize = 1 << 15;
+
+    /// Replaces `out` with the subject as it stands in keys.
+    #[inline]
+    pub fn write(&mut self, out: &mut Client, id: Id, subject: Subject, hash_keys: bool) {
+        subject.write(out, hash_keys, |text| {
+            if self.0.is_empty() {
+                self.0 = vec![Default::default(); Self::PAIRS];
+            }
+            let pair = &mut self.0[id as usize % Self::PAIRS];
+            if pair[0].0 != id && pair[1].0 != id {
+                *pair = [(id, digest_of(text)), pair[0]];
+            }
+            pair[usize::from(pair[0].0 != id)].1
+        });
     }
 }
 
@@ -98,6 +138,8 @@ pub struct Scope {
     pub is_tagged: bool,
     /// Some of its tiers are named, so other scopes of the same name reach their counters.
     pub has_names: bool,
+    /// It is one fixed window with no name, no parts and no lockout, as `{ window, max }` is. Such checks take short cuts.
+    pub is_bare: bool,
     /// Each tier as a policy of its own, for a store that keeps it apart.
     pub alone: Vec<Policy>,
     /// One for each kind of subject, so that no text can pass for an address. They depend on the name alone.
@@ -152,6 +194,7 @@ impl Scope {
             tails: tails.collect(),
             is_tagged,
             has_names,
+            is_bare: policy.is_plain() && !has_names,
             alone,
             id,
             hashers,
@@ -220,6 +263,12 @@ impl Scope {
             key.push(b':');
             key.extend_from_slice(itoa::Buffer::new().format(time.bucket(*window)).as_bytes());
         }
+    }
+
+    /// What the key of a scope that `is_bare` has after its client, at `time`.
+    pub fn write_bare_tail(&self, tail: &mut Vec<u8>, time: Millis) {
+        self.write_key(tail, "", &[], &[], 0, time);
+        tail.remove(0);
     }
 
     /// Replaces `key` with one that lies beside the tier's counter, in the same slot of a cluster. The tiers that

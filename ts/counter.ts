@@ -197,9 +197,19 @@ export class Counter implements Target {
     return this.#send({ ...this.#request(Op.Settle, ask, Never), units });
   }
 
-  /** Each cost is a count that its tier is raised to. */
-  restore(ask: Ask): Maybe<boolean> {
-    return this.#send(this.#request(Op.Restore, ask, Never));
+  /** Each cost is a count that its tier is raised to. With `at`, it rejects unless that period is still kept. */
+  async restore(ask: Ask, at: Moment | undefined): Promise<boolean> {
+    const request = this.#request(Op.Restore, ask, Never);
+    if (at === undefined) return this.#send(request);
+    const time = instantOf(at, ask.quota);
+    const measures = await this.measure(ask, time);
+    if (measures === false) return false;
+    usageOf(
+      this.limit,
+      measures.map((measure, place) => (ofTier(ask.cost, place) > 0 ? measure : { ...measure, used: 0 })),
+    );
+    // As in a receipt, it is the end of the charge that names its period.
+    return this.#send({ ...request, ends: time + 1 });
   }
 
   block(ask: Ask, span: number): Maybe<boolean> {

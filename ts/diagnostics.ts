@@ -80,7 +80,7 @@ function announceOfRules(event: RuleEvent): void {
   } else {
     const limiter = shown(displayName(event.limiter));
     const fault = {
-      tier: `does not name one tier of the limiter ${limiter}, and is passed over`,
+      tier: `does not name one tier of the limiter ${limiter}, as it is set up here, and so is passed over here`,
       max: `has a larger max than the limiter ${limiter} takes, and is cut to ${native.LARGEST_LOG}`,
     }[event.misfit];
     warnOnce("WARN_RATE_LIMIT_RULE_UNUSABLE", `The override ${event.rule} ${fault}.`, fault);

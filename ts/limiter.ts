@@ -224,11 +224,12 @@ export function publicLimiter(value: unknown): Limiter {
       return andThen(ask, (ask) => counter.charge(ask));
     },
     async restore(key, given, options) {
-      const { by } = callOptions(options, ["by"]);
+      const { by, at } = callOptions(options, ["by", "at"]);
+      const moment = readAt(at, quotas);
       const counts = readCounts(argument("counts", given));
       const parts = readPartsOf(argument("by", by), limit.policy, (place) => counts[place] !== undefined);
       const ask = about(readExactKey(key), key, { cost: counts.map((count) => count ?? 0), parts });
-      return andThen(ask, (ask) => counter.restore(ask));
+      return andThen(ask, (ask) => counter.restore(ask, moment));
     },
     async reset(key, given) {
       const { by, tier } = callOptions(given, ["by", "tier"]);

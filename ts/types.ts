@@ -360,7 +360,7 @@ export interface Limiter {
   restore(
     key: Key,
     counts: Readonly<Record<string, Whole>>,
-    options?: { by?: By | undefined },
+    options?: Pick<UsageOptions, "by" | "at">,
   ): Promise<boolean>;
   /** Returns what that decision took, once. True if anything was returned. */
   refund(decision: Decision): Promise<boolean>;

@@ -14,6 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub const MAX_LIMITERS: usize = 200;
+/// A limiter has one for each policy. The archive refuses the limiters that are too many, with a warning.
+const MOST_TALLIES: usize = 3 * MAX_LIMITERS;
 const MINUTE: Millis = Millis(60_000);
 /// A sketch sees every one of this many checks. After that it sees one in 32 on average, which counts for those before it.
 const UNSAMPLED: u64 = 50_000;
@@ -149,7 +151,7 @@ impl Activity {
         }
         let place = self.tallies.iter().position(|tally| tally.key == key).unwrap_or(self.tallies.len());
         if place == self.tallies.len() {
-            (place < MAX_LIMITERS).then_some(())?;
+            (place < MOST_TALLIES).then_some(())?;
             self.opened = self.opened.wrapping_add(1);
             self.tallies.push(Tally {
                 key,

@@ -333,7 +333,8 @@ impl State {
             .split_at_mut_checked(Head::Length as usize)
             .ok_or_else(malformed)?;
         let cx = self.engine.context();
-        head[Head::Count as usize] = cx.answers.take(answers) as u32 as f64;
+        let count = if cx.answers.is_empty() { 0 } else { cx.answers.take(answers) };
+        head[Head::Count as usize] = count as u32 as f64;
         head[Head::Deadline as usize] = cx.deadline().map_or(-1.0, |due| due.0 as f64 / 1000.0);
         let flags = [
             (Flag::MoreAnswers, !cx.answers.is_empty()),

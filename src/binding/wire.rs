@@ -181,6 +181,11 @@ fn whole(number: f64) -> u64 {
 }
 
 #[inline]
+fn claim(tier: &TierFields) -> Claim {
+    Claim { cost: whole(tier[AskTier::Cost as usize]), max: whole(tier[AskTier::Max as usize]) }
+}
+
+#[inline]
 fn time(millis: f64) -> Option<Millis> {
     (millis >= 0.0).then_some(Millis(millis as u64))
 }
@@ -255,15 +260,32 @@ impl<'a> Reader<'a> {
             }
             KeyForm::Stored => Subject::Stored(key),
         };
-        let mut claims = self.each_tier(limiter, |tier| Claim {
-            cost: whole(tier[AskTier::Cost as usize]),
-            max: whole(tier[AskTier::Max as usize]),
-        });
+        (request.locking, request.hold) = (*Locking::VARIANTS.get(self.get(Ask::Locking) as usize)?, 0);
+        (request.ticket, request.id) =
+            (u64::from(self.epoch) << 32 | self.get(Ask::Ticket), limiter.scope.identify(subject));
+        match &mut request.command {
+            // Most checks are like the one before.
+            Command::Acquire(claims, on_refusal @ (OnRefusal::Lock | OnRefusal::Charge))
+                if op == Op::Acquire && limiter.scope.is_bare && request.locking != Locking::Never =>
+            {
+                claims[0] = claim(self.tiers.first()?);
+                if matches!(on_refusal, OnRefusal::Charge) {
+                    *on_refusal = OnRefusal::Lock;
+                }
+            }
+            _ => self.read_command(op, request, subject)?,
+        }
+        Some((request, subject))
+    }
+
+    #[inline(never)]
+    fn read_command(&mut self, op: Op, request: &mut Request, subject: Subject) -> Option<()> {
+        let limiter = &*request.limiter;
+        let mut claims = self.each_tier(limiter, claim);
         if limiter.scope.has_names {
             self.read_quotas(limiter, &mut request.quotas, &mut claims);
         }
-        (request.locking, request.hold) = (*Locking::VARIANTS.get(self.get(Ask::Locking) as usize)?, 0);
-        let command = match op {
+        request.command = match op {
             Op::Acquire if request.locking != Locking::Never => Command::Acquire(claims, OnRefusal::Lock),
             Op::Acquire | Op::Wait | Op::Leave | Op::Confirm => Command::Acquire(claims, OnRefusal::Nothing),
             Op::Peek => Command::Peek(claims),
@@ -282,12 +304,9 @@ impl<'a> Reader<'a> {
             }
             Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
         };
-        let id = limiter.scope.identify(subject);
         request.parts =
-            if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, id, subject)?) };
-        (request.ticket, request.id, request.command) =
-            (u64::from(self.epoch) << 32 | self.get(Ask::Ticket), id, command);
-        Some((request, subject))
+            if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, request.id, subject)?) };
+        Some(())
     }
 
     /// It keeps the last request's `quotas` if they are equal, since those know their periods already.

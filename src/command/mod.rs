@@ -152,7 +152,7 @@ pub enum Purpose {
     Correction,
     /// What an outage kept from one period. A debt too goes to the period of the receipt.
     Late,
-    /// Each cost is a count that its period is raised to.
+    /// Each cost is a count that its period is raised to. The receipt may name the period before.
     Restore,
 }
 
@@ -171,10 +171,24 @@ impl Command {
         }
     }
 
-    /// Those whose `max` an override replaces.
+    /// As `==`, and quick for the usual check.
+    #[inline(always)]
+    pub fn equals(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Acquire(own, OnRefusal::Lock), Self::Acquire(others, OnRefusal::Lock))
+            | (Self::Acquire(own, OnRefusal::Charge), Self::Acquire(others, OnRefusal::Charge))
+                if own.len() == 1 && others.len() == 1 =>
+            {
+                own[0] == others[0]
+            }
+            _ => self == other,
+        }
+    }
+
+    /// Those whose `max` an override replaces. Today's rules say nothing of an earlier time.
     pub fn claims_mut(&mut self) -> &mut [Claim] {
         match self {
-            Self::Acquire(claims, _) | Self::Peek(claims) | Self::Usage { claims, .. } => claims,
+            Self::Acquire(claims, _) | Self::Peek(claims) | Self::Usage { claims, at: None } => claims,
             Self::Settle(settlement) => &mut settlement.claims,
             _ => &mut [],
         }

@@ -153,12 +153,13 @@ impl Request {
         if !Arc::ptr_eq(&self.limiter, &other.limiter) {
             self.limiter = other.limiter.clone();
         }
-        if self.command != other.command {
+        if !self.command.equals(&other.command) {
             self.command = other.command.clone();
         }
-        self.client.clear();
-        self.client.insert_from_slice(0, &other.client);
-        self.parts.clone_from(&other.parts);
+        self.client = Client::from_slice(&other.client);
+        if self.parts.is_some() || other.parts.is_some() {
+            self.parts.clone_from(&other.parts);
+        }
         self.case.clone_from(&other.case);
         self.address = other.address;
         if self.quotas != other.quotas {
@@ -170,7 +171,7 @@ impl Request {
     #[inline]
     pub fn is_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.limiter, &other.limiter)
-            && self.command == other.command
+            && self.command.equals(&other.command)
             && (self.quotas.is_none() || self.quotas == other.quotas && self.sender == other.sender)
     }
 
@@ -298,7 +299,7 @@ impl Request {
             Command::Usage { at, .. } => *at,
             Command::Settle(settlement) => {
                 let charge = settlement.surplus(tier);
-                let is_pinned = charge.units > 0 || settlement.purpose == Purpose::Late;
+                let is_pinned = charge.units > 0 || settlement.purpose != Purpose::Correction;
                 charge.ends.0.checked_sub(1).filter(|_| is_pinned).map(Millis)
             }
             _ => None,

@@ -201,7 +201,7 @@ impl<A: Answers + ?Sized> Context<A> {
         changed
     }
 
-    /// For a plain check in memory, which needs no record.
+    /// For a plain check that needs no record.
     #[inline(always)]
     pub(super) fn answer_plainly(&mut self, &Finished { request, outcome, .. }: &Finished) {
         if let Ok(Reply::Acquire { admitted, reading }) = outcome {

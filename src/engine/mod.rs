@@ -21,7 +21,7 @@ mod waiting;
 
 use crate::activity::Activity;
 use crate::clock::Micros;
-use crate::command::{Command, Errand, Locking, Request, Sender};
+use crate::command::{Command, Errand, Locking, Reply, Request, Sender};
 use crate::decision::Cause;
 use crate::key::{Id, Subject};
 use crate::stats::Stats;
@@ -89,8 +89,10 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.stamp(request);
         if !self.cx.is_remote() {
             self.store.submit(request, now.store, &mut |finished| self.cx.answer_plainly(&finished));
-        } else if self.visit(request.id, |record, cx| record.check(request, cx)) {
-            request.client = self.store.client(request.id, subject);
+        } else if self.records.is_empty() && request.limiter.scope.is_bare
+            || self.visit(request.id, |record, cx| record.check(request, cx))
+        {
+            self.store.name_client(request, subject);
             if request.limiter.overshoot == 0 || !self.estimate(request) {
                 return self.send(request);
             }
@@ -162,6 +164,7 @@ impl<A: Answers + 'static> Engine<A> {
                 self.store.exchange(now.store, &mut events, &mut |finished| receive(records, finished, cx));
             if events.iter().any(|event| matches!(event, Event::Up { .. })) {
                 cx.backlog.try_all();
+                cx.rules.recover();
             }
             cx.events.append(&mut events);
             cx.take_offset(self.store.clock_offset());
@@ -258,7 +261,7 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// For a request that a record may keep. News comes first: after a restart, holds are written before others are taken.
     fn prepare(&mut self, request: &mut Request, subject: Subject) {
-        request.client = self.store.client(request.id, subject);
+        self.store.name_client(request, subject);
         if self.store.has_news() && request.policy().has_holds() {
             self.exchange(self.cx.now);
         }
@@ -318,10 +321,19 @@ impl<A: Answers + 'static> Engine<A> {
 fn is_plain_check(request: &Request) -> bool {
     matches!(request.command, Command::Acquire(..))
         && request.locking != Locking::Provisional
-        && !request.policy().has_holds()
+        && (request.limiter.scope.is_bare || !request.policy().has_holds())
 }
 
+/// It leaves nothing to remember, so it needs no blank record.
 #[inline]
+fn is_bare_admission(&Finished { request, outcome, .. }: &Finished) -> bool {
+    matches!(outcome, Ok(Reply::Acquire { admitted: true, .. }))
+        && request.sender == Sender::Caller
+        && request.limiter.scope.is_bare
+        && !request.limiter.leases
+}
+
+#[inline(always)]
 fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
     if let Some(errand) = finished.request.command.errand() {
         end_errand(errand, &finished, cx);
@@ -339,7 +351,7 @@ fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn deliver(records: &mut Records, finished: Finished, cx: &mut Context) {
     let (request, now) = (finished.request, cx.now.store.millis());
     cx.pending -= 1;
@@ -347,7 +359,9 @@ fn deliver(records: &mut Records, finished: Finished, cx: &mut Context) {
         let time = cx.store_time();
         cx.estimates.finished(&finished, now, time);
     }
-    if !request.command.is_charge() {
+    if records.is_empty() && is_bare_admission(&finished) {
+        cx.answer_plainly(&finished);
+    } else if !request.command.is_charge() {
         records.visit(request.id, now, |record| record.receive(&finished, cx));
     } else if finished.outcome.is_err() && !finished.may_have_run {
         records.visit(request.id, now, |record| record.charge_later(request, cx));
@@ -365,8 +379,10 @@ fn end_errand(
         return cx.outbox.extend(cx.rules.take(errand, reply, at, &mut cx.events));
     }
     cx.awaited_errands -= request.hold as usize;
-    let (reply, fault) =
-        (reply.as_ref().and_then(|reply| reply.as_ref().ok().map(hex::encode)), reply.and_then(Result::err));
+    let (reply, fault) = (
+        reply.as_ref().and_then(|reply| reply.as_ref().ok().map(const_hex::encode)),
+        reply.and_then(Result::err),
+    );
     // A server that will not write says so at a script's first write. A proxy's own error says nothing.
     let is_rejected = fault.as_ref().is_some_and(Fault::is_rejection);
     cx.events.push(Event::Errand {

@@ -23,6 +23,8 @@ pub struct Rulebook {
     /// When the read that is on its way left, and when the last one did that has ended.
     reading_since: Option<Micros>,
     read_at: Micros,
+    /// Whether the last read did.
+    has_failed: bool,
     /// A long list may not fit into the timeout. Each try would then be an outage, so after a few they become rare.
     list_failures: u32,
     list_paused_until: Micros,
@@ -44,6 +46,7 @@ impl Rulebook {
             clock_offset: 0,
             reading_since: None,
             read_at: Micros::ZERO,
+            has_failed: false,
             list_failures: 0,
             list_paused_until: Micros::ZERO,
             is_in_doubt: false,
@@ -87,6 +90,7 @@ impl Rulebook {
         at: Micros,
         events: &mut Vec<Event>,
     ) -> Option<Request> {
+        self.has_failed = reply.as_ref().is_none_or(Result::is_err);
         match reply {
             Some(Ok(list)) if errand.script.is_some() => self.load(&list, at, events),
             Some(Ok(version)) if version == self.version => {}
@@ -140,6 +144,13 @@ impl Rulebook {
         }
         if are_gone {
             (self.book, self.version, self.judged_until) = (Book::default(), Vec::new(), Millis::ZERO);
+        }
+    }
+
+    /// An outage has ended. The copy was only kept for want of a better one.
+    pub fn recover(&mut self) {
+        if self.has_failed {
+            self.distrust(false);
         }
     }
 

@@ -14,6 +14,7 @@ use crate::key::{Id, Subject};
 use crate::policy::{Claim, PerTier};
 use crate::rules::{Case, Key, Ruling, key_of};
 use crate::store::{Event, Finished, Outcome};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 /// The wait that a ban with no end advises.
@@ -24,8 +25,8 @@ const ENDLESS_BAN: Millis = Millis(3_600_000);
 pub struct Appeals {
     pub held: Vec<Outcome>,
     pub checks: Vec<Request>,
-    /// With their numbers and deadlines.
-    waiters: Vec<(Request, u64, Micros)>,
+    /// With their numbers and deadlines. One who was about to leave has no deadline, and does not start again.
+    waiters: Vec<(Request, u64, Option<Micros>)>,
 }
 
 impl<A: Answers + 'static> Engine<A> {
@@ -49,7 +50,8 @@ impl<A: Answers + 'static> Engine<A> {
             return false;
         }
         let needs_key = may_appeal || self.cx.rules.book.needs_key(request);
-        let key = needs_key.then(|| key_of(subject, &self.store.client(request.id, subject))).flatten();
+        self.store.name_client(request, subject);
+        let key = needs_key.then(|| key_of(subject, &request.client)).flatten();
         let ruling = rule_on(request, key, &mut self.cx);
         request.case = may_appeal
             .then(|| Arc::new(Case { key, asked: request.command.clone(), ruling: ruling.clone() }));
@@ -58,9 +60,6 @@ impl<A: Answers + 'static> Engine<A> {
             return false;
         }
         if !is_in_doubt {
-            if ruling.ban.is_none() && request.quotas.is_some() {
-                request.client = self.store.client(request.id, subject);
-            }
             self.obey(request, &ruling);
         } else if is_waiter {
             self.cx.rules.judged_until = Millis::ZERO;
@@ -126,7 +125,16 @@ impl<A: Answers + 'static> Engine<A> {
                 })
             });
         }
+        let overruled: HashSet<u64> =
+            self.cx.appeals.waiters.iter().map(|(waiter, ..)| waiter.ticket).collect();
         for outcome in std::mem::take(&mut self.cx.appeals.held) {
+            // Redis has marked what the try found as told, though the try is now nobody's.
+            if let (Ok(Reply::Acquire { reading, .. }), request) = (&outcome.result, &outcome.request)
+                && request.sender == Sender::Line
+                && overruled.contains(&request.ticket)
+            {
+                self.cx.tell_thresholds(request, reading);
+            }
             receive(&mut self.records, outcome.lend(), &mut self.cx);
         }
         for mut check in std::mem::take(&mut self.cx.appeals.checks) {
@@ -136,9 +144,10 @@ impl<A: Answers + 'static> Engine<A> {
             }
         }
         for (mut waiter, number, deadline) in std::mem::take(&mut self.cx.appeals.waiters) {
-            if !self.start_again(&mut waiter) {
-                let timeout = deadline.saturating_sub(self.cx.now.timers);
-                self.visit(waiter.id, |record, cx| record.wait(waiter, number, timeout, cx));
+            match deadline.map(|deadline| deadline.saturating_sub(self.cx.now.timers)) {
+                None => self.cx.answers.changed(&waiter, false),
+                Some(_) if self.start_again(&mut waiter) => {}
+                Some(timeout) => self.visit(waiter.id, |record, cx| record.wait(waiter, number, timeout, cx)),
             }
         }
         self.watch_for_waiters();
@@ -214,9 +223,10 @@ fn is_overruled(request: &Request, cx: &mut Context) -> bool {
 }
 
 fn overrule_waiters(line: &mut Line, cx: &mut Context) {
-    let waiters =
-        line.waiters.iter().filter(|(_, waiter)| !waiter.is_closing && is_overruled(&waiter.request, cx));
-    for (number, deadline) in waiters.map(|(number, waiter)| (*number, waiter.deadline)).collect::<Vec<_>>() {
+    let overruled = line.waiters.iter().filter(|(_, waiter)| is_overruled(&waiter.request, cx));
+    let overruled =
+        overruled.map(|(number, waiter)| (*number, (!waiter.is_closing).then_some(waiter.deadline)));
+    for (number, deadline) in overruled.collect::<Vec<_>>() {
         let request = line.remove(number, cx);
         cx.appeals.waiters.extend(request.map(|request| (request, number, deadline)));
     }

@@ -11,10 +11,9 @@ use ipnet::IpNet;
 use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
-use std::net::IpAddr;
 
-/// Places for the clients that no rule names.
-const UNRULED: usize = 1 << 16;
+/// Pairs of places for the clients that no rule names.
+const UNRULED: usize = 1 << 15;
 /// Scopes that have been told of a misfit. Past this many, they are told again.
 const MOST_TOLD: usize = 1000;
 
@@ -30,8 +29,9 @@ pub struct Book {
     has_keys: bool,
     has_limiters: bool,
     ends: BTreeSet<(Millis, u64)>,
-    /// Clients that were looked up in vain, which saves their next checks a digest. A new `hasher` forgets them.
-    unruled: Vec<u64>,
+    /// Clients that were looked up in vain, which saves their next checks a digest. A new `salt` forgets them.
+    unruled: Vec<[u64; 2]>,
+    salt: u64,
     hasher: DefaultHashBuilder,
     told: HashSet<(u64, Misfit)>,
     /// For whoever asked for a ruling to take: a rule's id, and what is wrong with it.
@@ -66,8 +66,8 @@ impl Book {
         }
         self.ends.insert((rule.ends, rule.id));
         self.rules.entry(target).or_default().push(rule);
-        self.unruled.resize(UNRULED, 0);
-        self.hasher = DefaultHashBuilder::default();
+        self.unruled.resize(UNRULED, [0; 2]);
+        self.salt = fastrand::u64(..);
         true
     }
 
@@ -83,20 +83,17 @@ impl Book {
 
     #[inline]
     fn mark(&self, request: &Request) -> u64 {
-        let address = request.address.map_or(0, |address| match address {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
-            IpAddr::V6(ip) => ip.to_bits(),
-        });
-        self.hasher.hash_one((request.id, address))
+        let address = request.address.map_or(0, |address| self.hasher.hash_one(address));
+        request.id ^ address ^ self.salt
     }
 
     #[inline]
     fn is_unruled(&self, mark: u64) -> bool {
-        self.unruled.get(mark as usize % UNRULED) == Some(&mark)
+        self.unruled.get(mark as usize % UNRULED).is_some_and(|pair| (pair[0] == mark) | (pair[1] == mark))
     }
 
     /// False if no rule is about the request.
-    #[inline]
+    #[inline(always)]
     pub fn may_apply(&self, request: &Request) -> bool {
         !self.is_empty()
             && (!self.is_unruled(self.mark(request))
@@ -134,8 +131,11 @@ impl Book {
                 }
             }
         }
-        if !is_named && let Some(place) = self.unruled.get_mut(mark as usize % UNRULED) {
-            *place = mark;
+        if !is_named
+            && !is_unruled
+            && let Some(pair) = self.unruled.get_mut(mark as usize % UNRULED)
+        {
+            *pair = [mark, pair[0]];
         }
         if self.told.len() > MOST_TOLD {
             self.told.clear();

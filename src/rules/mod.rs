@@ -32,7 +32,7 @@ fn parse_key(client: &[u8]) -> Option<Key> {
     match client {
         b"unknown" => Some(UNKNOWN),
         [b'#', digits @ ..] => {
-            hex::decode_to_slice(digits, &mut digest).ok().map(|()| Key::from_be_bytes(digest))
+            const_hex::decode_to_slice(digits, &mut digest).ok().map(|()| Key::from_be_bytes(digest))
         }
         _ => None,
     }

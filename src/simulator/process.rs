@@ -4,7 +4,7 @@ use crate::clock::{Micros, Millis};
 use crate::command::Request;
 use crate::decision::{Cause, Figures, Reading, Source};
 use crate::engine::{Answers, Engine, Verdict, figures};
-use crate::key::{Client, Id, Subject};
+use crate::key::Subject;
 use crate::policy::PerTier;
 use crate::stats::Traffic;
 use crate::store::memory::Memory;
@@ -104,8 +104,8 @@ struct Simulated {
 }
 
 impl Store for Simulated {
-    fn client(&mut self, _: Id, subject: Subject) -> Client {
-        subject.client(false)
+    fn name_client(&mut self, request: &mut Request, subject: Subject) {
+        request.client = subject.client(false);
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {

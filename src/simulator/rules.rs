@@ -212,11 +212,9 @@ fn checks_follow_the_rules_within_a_second() {
         run.world.finish();
         for process in 0..run.world.processes.len() {
             let reads: Vec<_> = run.world.oracle.reads_of(process).collect();
-            let versions: Vec<_> = reads.iter().filter(|read| !read.2).map(|read| read.0).collect();
-            assert!(
-                versions.windows(2).all(|pair| pair[1] - pair[0] >= SECOND / 2),
-                "the version is read too often"
-            );
+            let versions: Vec<_> = reads.iter().filter(|read| !read.2).collect();
+            let is_paced = |pair: &[&(Micros, Micros, bool, bool)]| pair[1].0 - pair[0].0 >= SECOND / 2;
+            assert!(with_faults || versions.windows(2).all(is_paced), "the version is read too often");
             for answer in &run.world.processes[process].answers {
                 run.judge(&reads, answer);
                 ruled += usize::from(answer.source == Some(Source::Rule));

@@ -10,17 +10,15 @@ use crate::algorithm::period::Count;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
-use crate::key::{Client, Id, Name, Subject};
+use crate::key::{Name, Subject};
 use crate::rules::Misfit;
 use crate::stats::Traffic;
 use redis::fault::Fault;
 use serde::Serialize;
 
 pub trait Store {
-    /// How a client stands in this store's keys, if it has keys.
-    fn client(&mut self, _id: Id, _subject: Subject) -> Client {
-        Client::new()
-    }
+    /// Sets the request's `client`, if this store has keys.
+    fn name_client(&mut self, _: &mut Request, _: Subject) {}
 
     /// Finishes a request within the call, or holds it for the next `exchange`. One client's requests are sent in this
     /// order.

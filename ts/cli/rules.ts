@@ -53,13 +53,28 @@ function describe(rule: Rule): string {
 const undoLine = (undo: string, { url }: Flags): string =>
   `To undo${url ? ", with the same flags for Redis" : ""}: ${undo}`;
 
+/** Why a rule may meet nobody. */
+async function hintsOn(backend: Backend, rule: Rule, typed: unknown): Promise<string[]> {
+  const { known, limiters } = await backend.activity({ since: "1h", limiter: rule.limiter });
+  if (known.length === 0)
+    return ["No app has written activity under this prefix. If one should have, check --url and --prefix."];
+  const clients = limiters.flatMap(({ busiest, mostRefused }) => [...busiest, ...mostRefused]);
+  const others = clients.filter(
+    ({ id, label }) => label === typed && id.startsWith("#") && id !== clientOf(rule),
+  );
+  const [labelled] = typeof typed === "string" ? others : [];
+  return labelled
+    ? [`That is the label of ${labelled.id}, and not its key. To meet that client, give its id, in quotes.`]
+    : [];
+}
+
 export async function addRule(
   backend: Backend,
   type: Rule["type"],
   typed: string | undefined,
   flags: RuleFlags,
 ): Promise<Report> {
-  if (type === "ban" && typed === undefined)
+  if (type === "ban" && !typed?.trim())
     throw new UsageError("ban needs a key, an address or a range. Quote an id that starts with #.");
   const { limiter, tier, max, note, prefix } = flags;
   const client = typed === undefined ? {} : { client: typedClient(argument("The client", typed)) };
@@ -72,6 +87,7 @@ export async function addRule(
     note,
     for: flags.for,
   });
+  const hints = await hintsOn(backend, rule, client.client).catch(() => []);
   const undo = replaced ? commandToAdd(replaced, flags) : commandLine(["lift", rule.id], { prefix });
   const lines = [
     `Added rule ${rule.id}. ${describe(rule)}`,
@@ -79,10 +95,10 @@ export async function addRule(
       ? [`That id is the digest of the key ${quoted(client.client)}.`]
       : []),
     ...(replaced ? [`It replaces rule ${replaced.id}. ${describe(replaced)}`] : []),
-    "Running apps follow it within a second.",
+    ...(hints.length > 0 || warnings.length > 0 ? hints : ["Running apps follow it within a second."]),
     undoLine(undo, flags),
   ];
-  return { exit: Exit.done, json: { rule, replaced, warnings, undo }, lines };
+  return { exit: Exit.done, json: { rule, replaced, warnings: [...warnings, ...hints], undo }, lines };
 }
 
 export async function lift(backend: Backend, id: string | undefined, flags: Flags): Promise<Report> {

@@ -118,7 +118,10 @@ export function duration(given: Given, shortest: string, longest: string, advice
   }
   const span = given.parsed(() => native.parseDuration(value), rightForm);
   if (span >= native.parseDuration(shortest) && span <= native.parseDuration(longest)) return span;
-  return given.refuse(`it is not from ${shortest} to ${longest}`, rightForm);
+  return given.refuse(
+    `it is not from ${shortest} to ${longest}`,
+    `${advice}${advice ? "Otherwise write" : "Write"} one in that range, such as "${longest}"`,
+  );
 }
 
 /** Case, spaces and the separator do not matter: `"Token_Bucket"` and `"tokenBucket"` are `"token-bucket"`. */

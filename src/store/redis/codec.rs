@@ -41,6 +41,7 @@ pub struct Encoder {
     /// if that failed. So they select it again themselves, and fail with it.
     pub unconfirmed_database: Option<u64>,
     key: Vec<u8>,
+    tail: Vec<u8>,
     plan: Vec<u8>,
 }
 
@@ -58,7 +59,7 @@ pub struct Decoder {
 
 fn is_plain(job: &&Job) -> bool {
     matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
-        && job.request.policy().is_one_counter()
+        && (job.request.limiter.scope.is_bare || job.request.policy().is_one_counter())
 }
 
 impl Encoder {
@@ -161,6 +162,10 @@ impl Encoder {
             place += run.len();
             self.plan_run(request, run.len() as u64, plain, time);
             let key_count = request.key_count();
+            if request.limiter.scope.is_bare && key_count == 1 {
+                self.write_bare_keys(&mut call, run, prefix, time);
+                continue;
+            }
             for job in run {
                 for place in 0..key_count {
                     job.request.write_key(&mut self.key, prefix, place, time);
@@ -172,6 +177,23 @@ impl Encoder {
         call.arg(&self.plan).arg(repeats.iter().any(|count| *count > 1).then_some(repeats));
         decoder.commands.push(Some(entries.len()));
         call
+    }
+
+    /// They differ only in their clients, so the rest is written once.
+    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[&Job], prefix: &str, time: Millis) {
+        let (key, tail) = (&mut self.key, &mut self.tail);
+        run[0].request.limiter.scope.write_bare_tail(tail, time);
+        prefix.as_bytes().clone_into(key);
+        key.push(b':');
+        for client in run.iter().map(|job| &job.request.client[..]) {
+            let (start, end) = (prefix.len() + 1, prefix.len() + 1 + client.len());
+            if key.len() != end + tail.len() {
+                key.resize(end, 0);
+                key.extend_from_slice(tail);
+            }
+            key[start..end].copy_from_slice(client);
+            call.write_arg(key);
+        }
     }
 
     fn plan_run(&mut self, request: &Request, entries: u64, plain: bool, time: Millis) {
@@ -372,6 +394,19 @@ impl Decoder {
             let mut number = || numbers.next().map(|number| number as u64);
             let is_refused = granted.is_some();
             let reply = match &request.command {
+                // What `unmerge` gives, at a third of the cost.
+                Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Charge)
+                    if !is_refused && request.limiter.scope.is_bare =>
+                {
+                    let (last, cost) = (number()?, claims[0].cost);
+                    response.verdicts.extend((0..jobs as u64).rev().map(|later| {
+                        let count = last.saturating_sub(later * cost);
+                        let usage =
+                            PerTier::from_buf_and_len([Usage::Fixed(fixed_window::Counter { count }); 2], 1);
+                        Verdict::Done(Reply::Acquire { admitted: true, reading: Reading::new(now, usage) })
+                    }));
+                    continue;
+                }
                 Command::Acquire(..) => {
                     let after = reading(request, is_refused, now, number)?;
                     let granted = granted.map_or(jobs, |granted| granted as usize);

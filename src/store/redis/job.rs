@@ -120,6 +120,9 @@ impl Jobs {
 }
 
 fn weight(request: &Request) -> u64 {
+    if request.limiter.scope.is_bare && request.command.turn().is_none() {
+        return 1;
+    }
     let (policy, claims) = (request.policy(), request.command.claims());
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
         Algorithm::FixedWindow | Algorithm::Period => 1,

@@ -20,7 +20,7 @@ pub mod settings;
 use super::{Event, Finished, Outcome, Store};
 use crate::clock::{self, Micros};
 use crate::command::Request;
-use crate::key::{Client, Id, Subject};
+use crate::key::{Digests, Subject};
 use crate::stats::Traffic;
 use driver::Driver;
 use parking_lot::Mutex;
@@ -59,8 +59,7 @@ pub struct Redis {
     /// Set under the lock, and read without it.
     has_output: Arc<AtomicBool>,
     hash_keys: bool,
-    /// A hot key is hashed once, and so is one that the rules have looked up.
-    last_client: (Id, Client),
+    digests: Digests,
     clock_offset: Option<i64>,
     submitted: Requests,
     /// Until then, `submitted` has only charges, which stay.
@@ -106,7 +105,7 @@ impl Redis {
             driver,
             has_output,
             hash_keys,
-            last_client: Default::default(),
+            digests: Digests::default(),
             clock_offset: None,
             submitted: Vec::new(),
             is_hurried: false,
@@ -119,11 +118,8 @@ impl Redis {
 
 impl Store for Redis {
     #[inline]
-    fn client(&mut self, id: Id, subject: Subject) -> Client {
-        if self.last_client.0 != id || self.last_client.1.is_empty() {
-            self.last_client = (id, subject.client(self.hash_keys));
-        }
-        Client::from_slice(&self.last_client.1)
+    fn name_client(&mut self, request: &mut Request, subject: Subject) {
+        self.digests.write(&mut request.client, request.id, subject, self.hash_keys);
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {

@@ -198,8 +198,13 @@ impl Dispatcher {
 
     /// True if a connection has been lost or regained since the last call.
     pub fn take_output(&mut self, finished: &mut VecDeque<Outcome>, events: &mut Vec<Event>) -> bool {
-        self.jobs.finished.iter_mut().for_each(|outcome| outcome.at += self.stalled);
-        finished.append(&mut self.jobs.finished);
+        if self.stalled > Micros::ZERO {
+            self.jobs.finished.iter_mut().for_each(|outcome| outcome.at += self.stalled);
+        }
+        match finished.is_empty() {
+            true => std::mem::swap(finished, &mut self.jobs.finished),
+            false => finished.append(&mut self.jobs.finished),
+        }
         events.append(&mut self.events);
         std::mem::take(&mut self.links_changed)
     }
