@@ -138,6 +138,8 @@ test("dates, zones and periods as people type them give what the clean form give
     period: ["Month", " month ", "monthly", "1 month", "MONTHLY"],
     timeZone: ["america/new_york", " America/New York\n", "US/Eastern", () => "America/New_York"],
     anchor: [
+      "2027-01-31 14:30:00 UTC",
+      "2027-01-31 15:30:00 +0100",
       " 2027-01-31 09:30 ",
       "2027-01-31t09:30",
       "2027-01-31 14:30:00+00",

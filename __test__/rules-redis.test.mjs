@@ -104,6 +104,38 @@ test("a check that left with a stale copy gives back its charge and its slot, an
   assert.equal(app.stats().checks, 4);
 });
 
+test("an overruled waiter still tells its threshold, and one whose store is closing does not get in", async (t) => {
+  const [operator, told] = [otherProcess(t, redis), []];
+  stderrOf(t);
+  await operator.rules.add({ type: "exempt", client: "free", limiter: "api" });
+  await operator.rules.add(BAN);
+  const quota = { name: "quota", period: "year", max: 2, thresholds: [0.5] };
+  const limiterFor = (store) =>
+    limiterOn(store, { name: "api", limits: [quota], onThreshold: (key) => told.push(key) });
+  assert.deepEqual(
+    [(await limiterFor(otherProcess(t, redis)).wait("free")).source, told],
+    ["rule", ["free"]],
+  );
+  const closing = otherProcess(t, redis);
+  const run = assert.rejects(limiterFor(closing).run("abc", assert.fail), { code: "ERR_RATE_LIMIT_CLOSED" });
+  await Promise.all([run, closing.close()]);
+  assert.equal((await limiterFor(operator).usage("abc"))[0].used, 0);
+});
+
+test("a ban from during an outage is followed as soon as Redis decides again", async (t) => {
+  const { proxy, store } = await behindProxy(t, redis);
+  stderrOf(t);
+  const limiter = limiterOn(store, { max: 1e6 });
+  proxy.hooks.request = dropLink;
+  await limiter.consume("abc");
+  await otherProcess(t, redis).rules.add(BAN);
+  proxy.hooks.request = undefined;
+  const source = await until(() =>
+    limiter.consume("abc").then(({ source }) => source !== "outage" && source),
+  );
+  assert.equal(source, "rule");
+});
+
 test("a change reaches a share, a remembered refusal and a waiter of another process", PATIENT, async (t) => {
   const [operator, app] = [otherProcess(t, redis), otherProcess(t, redis)];
   stderrOf(t);

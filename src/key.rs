@@ -90,13 +90,13 @@ impl Subject<'_> {
     }
 }
 
-/// The digests of the latest keys, by id. To find one costs a fraction of what SHA-256 does.
+/// The digests of the latest keys, by id. They spare a busy key SHA-256.
 #[derive(Default)]
 pub struct Digests(Vec<[(Id, Digest); 2]>);
 
 impl Digests {
-    /// 1.5 MB, from the first key that is text.
-    const PAIRS: usize = 1 << 15;
+    /// With 30,000, a miss of the processor's cache cost more than the digest that it saved.
+    const PAIRS: usize = 256;
 
     /// Replaces `out` with the subject as it stands in keys.
     #[inline]

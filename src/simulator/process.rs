@@ -9,10 +9,10 @@ use crate::policy::PerTier;
 use crate::stats::Traffic;
 use crate::store::memory::Memory;
 use crate::store::redis::dispatcher::Dispatcher;
+use crate::store::redis::outcomes::Outcomes;
 use crate::store::redis::settings::Settings;
 use crate::store::{Event, Failure, Finished, Store};
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -138,9 +138,9 @@ impl Store for Simulated {
     }
 
     fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
-        let mut finished = VecDeque::new();
+        let mut finished = Outcomes::default();
         let links_changed = self.dispatcher.borrow_mut().take_output(&mut finished, events);
-        for mut outcome in finished {
+        while let Some(mut outcome) = finished.pop() {
             let (job, result) = (outcome.request.ticket as usize, outcome.lend().outcome.map(|_| ()));
             outcome.request.ticket = self.tap.borrow().tickets[job];
             self.tap.borrow_mut().seen.push(Seen::Finished(job, result, outcome.at));

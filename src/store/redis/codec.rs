@@ -394,17 +394,13 @@ impl Decoder {
             let mut number = || numbers.next().map(|number| number as u64);
             let is_refused = granted.is_some();
             let reply = match &request.command {
-                // What `unmerge` gives, at a third of the cost.
+                // What `unmerge` gives, in short.
                 Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Charge)
                     if !is_refused && request.limiter.scope.is_bare =>
                 {
                     let (last, cost) = (number()?, claims[0].cost);
-                    response.verdicts.extend((0..jobs as u64).rev().map(|later| {
-                        let count = last.saturating_sub(later * cost);
-                        let usage =
-                            PerTier::from_buf_and_len([Usage::Fixed(fixed_window::Counter { count }); 2], 1);
-                        Verdict::Done(Reply::Acquire { admitted: true, reading: Reading::new(now, usage) })
-                    }));
+                    let counts = (0..jobs as u64).rev().map(|later| last.saturating_sub(later * cost));
+                    response.verdicts.extend(counts.map(|count| Verdict::Counted(count, now)));
                     continue;
                 }
                 Command::Acquire(..) => {

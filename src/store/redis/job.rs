@@ -2,6 +2,7 @@
 
 use super::discovery::{SLOTS, slot};
 use super::fault::Fault;
+use super::outcomes::Outcomes;
 use super::settings::Address;
 use crate::algorithm::Algorithm;
 use crate::algorithm::sliding_log::LARGEST_LOG;
@@ -10,7 +11,6 @@ use crate::command::{Command, Reply, Request};
 use crate::fair_queue::Position;
 use crate::store::{Failure, Outcome};
 use dlv_list::{Index, VecList};
-use std::collections::VecDeque;
 
 /// Dearer checks are not merged, so that their sum stays exact in a double.
 const DEAREST_MERGED: u64 = u32::MAX as u64;
@@ -39,10 +39,12 @@ pub struct Job {
     pub position: Option<Position>,
 }
 
-/// What Redis did with one job. All but the first two prove that it did not run.
+/// What Redis did with one job. All but the first three prove that it did not run.
 #[derive(Clone, Debug)]
 pub enum Verdict {
     Done(Reply),
+    /// Short for the admission that `outcomes::counted` gives.
+    Counted(u64, Millis),
     Failed,
     /// The server will not count, as when it is full or read-only.
     Rejected,
@@ -69,7 +71,7 @@ pub struct Response {
 #[derive(Default)]
 pub struct Jobs {
     pub pending: VecList<Job>,
-    pub finished: VecDeque<Outcome>,
+    pub finished: Outcomes,
     /// Some have run out of time, and follow `onStoreError`.
     pub were_late: bool,
 }
@@ -103,12 +105,15 @@ impl Jobs {
                     .filter_map(Reply::reading_mut)
                     .for_each(|reading| job.request.name_counters(reading));
             }
-            self.finished.push_back(Outcome {
-                request: job.request,
-                result,
-                at,
-                may_have_run: job.may_have_run,
-            });
+            self.finished.push(Outcome { request: job.request, result, at, may_have_run: job.may_have_run });
+        }
+    }
+
+    /// It does not touch the request, which is in another core's cache.
+    #[inline]
+    pub fn finish_counted(&mut self, id: JobId, count: u64, time: Millis, at: Micros) {
+        if let Some(job) = self.pending.remove(id) {
+            self.finished.push_counted(job.request, at, count, time);
         }
     }
 

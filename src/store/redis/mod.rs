@@ -12,20 +12,21 @@ mod driver;
 pub mod endpoint;
 pub mod fault;
 pub mod job;
+pub mod outcomes;
 pub mod password;
 pub mod scan;
 pub mod script;
 pub mod settings;
 
-use super::{Event, Finished, Outcome, Store};
+use super::{Event, Finished, Store};
 use crate::clock::{self, Micros};
 use crate::command::Request;
 use crate::key::{Digests, Subject};
 use crate::stats::Traffic;
 use driver::Driver;
+use outcomes::Outcomes;
 use parking_lot::Mutex;
 use settings::Settings;
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -66,7 +67,7 @@ pub struct Redis {
     is_hurried: bool,
     /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
     spare: Requests,
-    finished: VecDeque<Outcome>,
+    finished: Outcomes,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -110,7 +111,7 @@ impl Redis {
             submitted: Vec::new(),
             is_hurried: false,
             spare: Vec::new(),
-            finished: VecDeque::new(),
+            finished: Outcomes::default(),
             _task: AbortOnDropHandle::new(task),
         })
     }
@@ -146,7 +147,7 @@ impl Store for Redis {
         self.has_output.store(false, Relaxed);
         drop(driver);
         // Each is taken out first. If `finish` panics, the next exchange goes on with the one after it.
-        while let Some(outcome) = self.finished.pop_front() {
+        while let Some(outcome) = self.finished.pop() {
             finish(outcome.lend());
             self.spare.push(outcome.request);
         }

@@ -4,6 +4,7 @@ use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::store::redis::codec::Encoder;
 use crate::store::redis::job::{Batch, Jobs, Verdict};
+use crate::store::redis::outcomes::counted;
 use crate::store::redis::settings::Endpoint;
 use redis::{Commands, Connection};
 use std::cell::RefCell;
@@ -62,6 +63,7 @@ impl Lua {
         assert!(response.server_fault.is_none() && response.key_fault.is_none(), "{response:?}");
         let done = |verdict| match verdict {
             Verdict::Done(reply) => reply,
+            Verdict::Counted(count, time) => counted(count, time),
             other => panic!("{other:?}"),
         };
         response.verdicts.into_iter().map(done).collect()

@@ -76,7 +76,10 @@ impl Dispatcher {
                     .is_some_and(|job| job.request.command.claims().iter().any(|claim| claim.cost > 0))
             };
             written = written
-                || matches!(verdict, Verdict::Done(Reply::Acquire { admitted: true, .. })) && is_charge(id);
+                || matches!(
+                    verdict,
+                    Verdict::Counted(..) | Verdict::Done(Reply::Acquire { admitted: true, .. })
+                ) && is_charge(id);
             self.follow(id, verdict);
         }
         if let Some(fault) = response.key_fault.filter(|_| now >= self.key_fault_at + REMIND_EVERY) {
@@ -90,11 +93,12 @@ impl Dispatcher {
         self.report(event);
     }
 
-    #[inline]
+    #[inline(always)]
     fn follow(&mut self, id: JobId, verdict: Verdict) {
         let (mut importer, mut pauses) = (None, false);
         match verdict {
             Verdict::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
+            Verdict::Counted(count, time) => return self.jobs.finish_counted(id, count, time, self.now),
             Verdict::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
             Verdict::Rejected => {
                 self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.may_have_run = false);

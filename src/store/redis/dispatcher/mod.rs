@@ -12,6 +12,7 @@ mod routing;
 use super::discovery::{self, Survey};
 use super::fault::{Cause, Fault};
 use super::job::{Batch, JobId, Jobs, Response};
+use super::outcomes::Outcomes;
 use super::settings::{Endpoint, Settings, Topology};
 use crate::clock::Micros;
 use crate::command::Request;
@@ -125,7 +126,7 @@ impl Dispatcher {
     /// Fails a request that a panic has kept from being submitted.
     pub fn refuse(&mut self, request: Box<Request>) {
         let (result, at) = (Err(Failure::Outage), self.now);
-        self.jobs.finished.push_back(Outcome { request, result, at, may_have_run: false });
+        self.jobs.finished.push(Outcome { request, result, at, may_have_run: false });
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -197,14 +198,8 @@ impl Dispatcher {
     }
 
     /// True if a connection has been lost or regained since the last call.
-    pub fn take_output(&mut self, finished: &mut VecDeque<Outcome>, events: &mut Vec<Event>) -> bool {
-        if self.stalled > Micros::ZERO {
-            self.jobs.finished.iter_mut().for_each(|outcome| outcome.at += self.stalled);
-        }
-        match finished.is_empty() {
-            true => std::mem::swap(finished, &mut self.jobs.finished),
-            false => finished.append(&mut self.jobs.finished),
-        }
+    pub fn take_output(&mut self, finished: &mut Outcomes, events: &mut Vec<Event>) -> bool {
+        finished.take_from(&mut self.jobs.finished, self.stalled);
         events.append(&mut self.events);
         std::mem::take(&mut self.links_changed)
     }
