@@ -1,4 +1,4 @@
-// Turns rounds into tables and a chart.
+// Turns rounds into tables.
 import { BASELINE, CEILING } from "./loads.mjs";
 
 const FIGURES = {
@@ -50,7 +50,7 @@ export function summarise(load, entrants) {
 }
 
 /** The fastest first, with the row that ours is compared with. */
-export function ranked(load, rows) {
+function ranked(load, rows) {
   rows.sort((a, b) => b.rate - a.rate);
   const isRival = (row) =>
     load.against
@@ -104,28 +104,4 @@ export function detailTable({ title, rows }) {
     ...shown.map((figure) => digits(row[figure])),
   ];
   return table([[title, "Checks/s", "Spread", ...shown.map((figure) => FIGURES[figure])], ...rows.map(line)]);
-}
-
-/** One bar for each ratio, with a line at 1. */
-export function chart(loads) {
-  const bars = ratios(loads);
-  const [left, width, step] = [340, 380, 24];
-  const scale = width / Math.max(1, ...bars.map((bar) => bar.ratio));
-  const bottom = 40 + bars.length * step;
-  const bar = ({ title, ratio }, place) => {
-    const [y, length] = [40 + place * step, Math.round(ratio * scale)];
-    return (
-      `<text x="${left - 8}" y="${y + 13}" text-anchor="end">${title}</text>` +
-      `<rect x="${left}" y="${y}" width="${length}" height="17" fill="${ratio >= 1 ? "#2a7ab0" : "#c9752b"}"/>` +
-      `<text x="${left + Math.max(length, scale) + 6}" y="${y + 13}">${ratio.toFixed(2)}</text>`
-    );
-  };
-  return [
-    `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 ${bottom + 10}" font-family="sans-serif" font-size="12">`,
-    '<rect width="100%" height="100%" fill="#fff"/>',
-    '<text x="390" y="22" text-anchor="middle" font-size="14">Checks a second, as a ratio to what each is compared with</text>',
-    ...bars.map(bar),
-    `<path d="M${(left + scale).toFixed(1)} 34V${bottom}" stroke="#222" stroke-dasharray="3"/>`,
-    "</svg>\n",
-  ].join("\n");
 }

@@ -51,17 +51,18 @@ async function measure(load) {
   return summarise(load, entrants);
 }
 
-const [results, blocks] = [[], new Map()];
+const [results, sharedTables] = [[], new Map()];
 for (const load of chosen.map((id) => loads[id])) {
-  if (load.shared) blocks.set(load, await measureShared(load, values.only));
-  else {
-    const result = await measure(load);
-    const seconds = load.http || load.front ? Math.ceil(values.seconds) : values.seconds;
-    const note = `Medians of ${values.rounds} rounds of ${seconds} s. ${distanceNote(result.roundTripMs)}`;
-    results.push(result);
-    blocks.set(load, `${detailTable(result)}\n\n${note.trim()}`);
+  if (load.shared) {
+    sharedTables.set(load, await measureShared(load, values.only));
+    console.log(`${sharedTables.get(load)}\n`);
+    continue;
   }
-  console.log(`${blocks.get(load)}\n`);
+  const result = await measure(load);
+  const seconds = load.http || load.front ? Math.ceil(values.seconds) : values.seconds;
+  const note = `Medians of ${values.rounds} rounds of ${seconds} s. ${distanceNote(result.roundTripMs)}`;
+  results.push(result);
+  console.log(`${detailTable(result)}\n\n${note.trim()}\n`);
 }
 const bun = (await program(tool("bun"), ["--version"], "Run npm install.")).trim();
 const setting =
@@ -69,4 +70,4 @@ const setting =
   `Bun ${bun}, ${serverVersion().replace(" server v=", " ")}. Redis is on loopback unless a load gives a distance.`;
 console.log(results.length > 0 ? `${setting}\n\n${ratioTable(results)}` : setting);
 if (values.baseline) console.log(`\n${baselineTable(results)}`);
-if (values.write) writePage(blocks, setting);
+if (values.write) writePage(results, sharedTables, setting);
