@@ -12,8 +12,8 @@ use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
-/// Pairs of places for the clients that no rule names.
-const UNRULED: usize = 1 << 15;
+/// Sets of four places for the clients that no rule names. A larger table would fall out of the processor's cache.
+const UNRULED: usize = 1 << 13;
 /// Scopes that have been told of a misfit. Past this many, they are told again.
 const MOST_TOLD: usize = 1000;
 
@@ -29,8 +29,9 @@ pub struct Book {
     has_keys: bool,
     has_limiters: bool,
     ends: BTreeSet<(Millis, u64)>,
-    /// Clients that were looked up in vain, which saves their next checks a digest. A new `salt` forgets them.
-    unruled: Vec<[u64; 2]>,
+    /// Clients that were looked up in vain, which saves their next checks a digest. A new `salt` forgets them. A
+    /// client passes for one of them once in a billion, and only until the rules next change.
+    unruled: Vec<[u32; 4]>,
     salt: u64,
     hasher: DefaultHashBuilder,
     told: HashSet<(u64, Misfit)>,
@@ -66,7 +67,7 @@ impl Book {
         }
         self.ends.insert((rule.ends, rule.id));
         self.rules.entry(target).or_default().push(rule);
-        self.unruled.resize(UNRULED, [0; 2]);
+        self.unruled.resize(UNRULED, [0; 4]);
         self.salt = fastrand::u64(..);
         true
     }
@@ -89,7 +90,10 @@ impl Book {
 
     #[inline]
     fn is_unruled(&self, mark: u64) -> bool {
-        self.unruled.get(mark as usize % UNRULED).is_some_and(|pair| (pair[0] == mark) | (pair[1] == mark))
+        let tag = (mark >> 32) as u32;
+        self.unruled
+            .get(mark as usize % UNRULED)
+            .is_some_and(|set| set.iter().fold(false, |any, &each| any | (each == tag)))
     }
 
     /// False if no rule is about the request.
@@ -133,9 +137,9 @@ impl Book {
         }
         if !is_named
             && !is_unruled
-            && let Some(pair) = self.unruled.get_mut(mark as usize % UNRULED)
+            && let Some(set) = self.unruled.get_mut(mark as usize % UNRULED)
         {
-            *pair = [mark, pair[0]];
+            *set = [(mark >> 32) as u32, set[0], set[1], set[2]];
         }
         if self.told.len() > MOST_TOLD {
             self.told.clear();
