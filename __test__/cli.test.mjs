@@ -45,7 +45,7 @@ for (const [where, options, flags] of [
     assert.deepEqual(await counters("show", " ::ffff:203.0.113.7 ", ...flags), [0, ...both]);
     assert.match(
       (await cli(["show", "203.0.113.7:443", ...flags])).stdout,
-      /^login +300d\+lock1h +300d +203.0.113.7 +3 +\d+[dhms]\w* +(1h|59m\w*)$/m,
+      /^login +300d\+lock1h +203.0.113.7 +3 +\d+[dhms]\w* +(1h|59m\w*)$/m,
     );
     assert.deepEqual(await counters("reset", "203.0.113.7", "--limiter", "login", ...flags), [0, both[1]]);
     assert.deepEqual(

@@ -14,9 +14,12 @@ import { native } from "../native.js";
 import type { Counters } from "./counters.js";
 import { Exit, type Report, span, table } from "./report.js";
 
-/** A row for each tier. The TIER column is left out if it would only repeat POLICY. */
+const needsHeading = ({ tiers }: Pick<Usage, "tiers">): boolean =>
+  tiers.length > 1 || Boolean(tiers[0]?.name);
+
+/** A row for each tier. TIER is left out where it would only repeat POLICY. */
 function usageTable(entries: Entry[]): string[] {
-  const namesTiers = entries.some(({ tiers }) => tiers.length > 1 || tiers[0]?.name);
+  const namesTiers = entries.some(needsHeading);
   const row = (before: string[], tier: string, after: string[]): string[] => [
     ...before,
     ...(namesTiers ? [tier] : []),
@@ -25,7 +28,14 @@ function usageTable(entries: Entry[]): string[] {
   const rows = entries.flatMap(({ limiter, policy, client, tiers, headings, lockedMs }) => {
     const own = tiers.flatMap(({ used, resetMs }, place) =>
       headings[place]
-        ? [row([limiter, policy], headings[place], [client, String(used), span(resetMs), span(lockedMs)])]
+        ? [
+            row([limiter, policy], needsHeading({ tiers }) ? headings[place] : "", [
+              client,
+              String(used),
+              span(resetMs),
+              span(lockedMs),
+            ]),
+          ]
         : [],
     );
     return own.length > 0 ? own : [row([limiter, policy], "lock", [client, "-", "-", span(lockedMs)])];
