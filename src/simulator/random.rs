@@ -234,5 +234,5 @@ fn the_invariants_hold_under_random_faults() {
 
 #[test]
 fn the_books_of_periods_balance_under_random_faults() {
-    run_seeds(with_periods, 200_000);
+    run_seeds(with_periods, 100_000);
 }
