@@ -339,9 +339,6 @@ impl Oracle {
         let (is_waiter, is_acquire) =
             (matches!(record.kind, Kind::Wait(_)), matches!(record.request.command, Command::Acquire(..)));
         let was_behind = is_waiter && self.judge_wait(answer);
-        if is_waiter && answer.source == Some(Source::Lease) {
-            self.records[answer.ticket].precedes = self.records.len();
-        }
         match (answer.source, answer.cause) {
             (None, _) if is_waiter => {}
             (None, _) => {
@@ -360,6 +357,10 @@ impl Oracle {
             }
             (Some(Source::Rule | Source::Estimate), _) => unreachable!("those have judges of their own"),
             (Some(Source::Overload), _) => self.judge_overload(answer),
+        }
+        // Not before `judge_leased`, which must see a reset that came while this admission was kept back.
+        if is_waiter && answer.source == Some(Source::Lease) {
+            self.records[answer.ticket].precedes = self.records.len();
         }
         if is_acquire && answer.yes {
             self.book_admission(answer);
