@@ -29,8 +29,11 @@ const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-buck
 /** With no rules to read, a pause in a test sends no check to Redis. */
 const NO_RULES = { rules: false };
 
-/** A limiter whose store has heard from Redis. */
+/** A limiter whose store has heard from every server. */
 async function warm(store, options) {
+  await joined(limiterOn(store));
+  await until(() => store.stats().connection === "connected");
+  // Its reply brings the engine that news.
   await joined(limiterOn(store));
   return limiterOn(store, { overshoot: 5, ...(options?.limits ? {} : { max: 100 }), ...options });
 }
