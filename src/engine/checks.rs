@@ -181,6 +181,8 @@ impl Record {
         let Some(mut check) = self.provisional.lock.take_if(|_| self.provisional.admitted == 0) else {
             return false;
         };
+        // A share that was taken since the refusal must not count against the client.
+        self.end_lease(cx);
         cx.stamp(&mut check);
         self.remembered.outdate(&check);
         self.send(*check, cx);

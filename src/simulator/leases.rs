@@ -3,7 +3,7 @@
 use super::callers::Caller;
 use super::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnStoreError};
+use crate::command::{Command, Limiter, Locking, OnStoreError};
 use crate::decision::Source;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::store::redis::settings::Topology;
@@ -118,6 +118,29 @@ fn a_block_or_a_reset_elsewhere_is_seen_within_a_second() {
     world.ask(&Caller::new(&leased, "key", &[1 << 40]).on(1), Command::Reset(None));
     load(&mut world, &[(0, &leased)], 1 << 40, SECOND);
     assert_eq!(load(&mut world, &[(0, &leased)], 1 << 40, SECOND).0, 5000);
+}
+
+#[test]
+fn a_lock_that_was_put_off_does_not_count_a_share_that_was_taken_meanwhile() {
+    let (mut world, caller) = (world(1), Caller::new(&leasing("1d+lock1m"), "key", &[1000]));
+    let provisional = Caller { locking: Locking::Provisional, ..caller.clone() };
+    let (open, refunded) = (world.consume(&provisional, 1), world.consume(&caller, 100));
+    world.run_for(SECOND / 100);
+    let refused = world.consume(&provisional, 987);
+    world.run_for(SECOND / 100);
+    assert!(!world.answer(refused).yes);
+    world.settle(&world.answer(refunded), 0);
+    // These leave exactly 987, and take a share of it.
+    for _ in 0..12 {
+        world.consume(&caller, 1);
+        world.run_for(SECOND / 100);
+    }
+    assert!(world.stored_remaining(&caller)[0] < 987);
+    world.confirm(open);
+    world.run_for(SECOND / 100);
+    let next = world.consume(&caller, 1);
+    world.run_for(SECOND / 100);
+    assert!(world.answer(next).yes);
 }
 
 #[test]

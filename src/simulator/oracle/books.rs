@@ -15,8 +15,7 @@ use super::{Answer, Job, Kind, Oracle, Run};
 use crate::algorithm::Meter as _;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Reply, Request};
-use crate::decision::Reading;
-use crate::decision::Source;
+use crate::decision::{Reading, Source};
 use crate::key::Id;
 use crate::policy::Claim;
 use std::collections::{BTreeMap, HashMap};
@@ -235,7 +234,9 @@ impl Oracle {
                 !run.yes && request.limiter.leases && self.shares.explain(&request, &run, self.now);
             let earlier = self.books.locks.insert(request.id, reading.locked_until).unwrap_or_default();
             if reading.locked_until > earlier.max(at) && matches!(reply, Reply::Acquire { .. }) {
-                require!(10, !run.is_due_to_shares, "job {job} is locked out by units that shares hold");
+                let may_be_spent = self.kept_back(self.jobs[job].process, request.id, 0) > 0;
+                let is_deserved = !run.is_due_to_shares || may_be_spent;
+                require!(10, is_deserved, "job {job} is locked out by units that shares hold");
                 require!(10, request.lockout().is_some(), "job {job} starts a lock, though it may not");
             }
         }
@@ -263,11 +264,20 @@ impl Oracle {
         }
     }
 
+    /// For a settlement. A waiter's admission may have been kept back, so such a reset may have come before it or after.
+    fn was_reset_in_its_wait(&self, ticket: usize) -> bool {
+        let Kind::Settles(admission) = self.records[ticket].kind else { return false };
+        let record = &self.records[admission];
+        let reset = self.books.resets.get(&(record.process, Counter::of(&record.request, 0)));
+        reset.is_some_and(|reset| (admission..record.precedes).contains(reset))
+    }
+
     /// A change is never dropped, unless it has nothing to do.
     pub(super) fn book_change(&mut self, &Answer { ticket, .. }: &Answer) {
         let is_void = match &self.records[ticket].request.command {
             Command::Settle(settlement) => {
                 settlement.receipt.source.is_outage()
+                    || settlement.receipt.source == Source::Lease && self.was_reset_in_its_wait(ticket)
                     || self.corrections(ticket).iter().all(|(surplus, _, debt)| surplus + debt.cost == 0)
             }
             _ => false,
