@@ -57,7 +57,8 @@ test("a missing password is named when the first batch is too long for a client 
   const server = createServer((socket) => socket.on("error", () => {}).once("data", () => socket.end(reply)));
   await once(server.listen(0, "127.0.0.1"), "listening");
   t.after(() => server.close());
-  const limiter = limiterOn(storeFor(t, `127.0.0.1:${server.address().port}`));
+  // This server answers only once, so no read of the rules may take that answer.
+  const limiter = limiterOn(storeFor(t, { url: `127.0.0.1:${server.address().port}`, rules: false }));
   await together(100, (n) => limiter.consume(n));
   assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
   assert.match(stderr[0], /rejected the username or password/);

@@ -80,6 +80,21 @@ for (const [where, setUp] of [
   });
 }
 
+test("a check is not locked out by an old max when the rules arrive as it is made", async (t) => {
+  const operator = otherProcess(t, redis);
+  stderrOf(t);
+  const policy = { name: "api", limits: [{ window: "300d", max: 2 }, { concurrent: 9 }], lockout: "1h" };
+  await together(2, () => limiterOn(operator, policy).consume("spent"));
+  await operator.rules.add({ type: "override", client: "spent", limiter: "api", tier: "300d", max: 8 });
+  const limiter = limiterOn(otherProcess(t, redis), policy);
+  // The event loop does not turn, so each call takes in the replies that have come since the last.
+  const decisions = await together(6, () => {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 30);
+    return limiter.consume("spent");
+  });
+  assert.deepEqual([admitted(decisions), await redis.counters("*~lock")], [6, []]);
+});
+
 test("a check that left with a stale copy gives back its charge and its slot, and starts no lock", async (t) => {
   const [operator, app] = [otherProcess(t, redis), otherProcess(t, redis)];
   stderrOf(t);

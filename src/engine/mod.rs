@@ -77,7 +77,7 @@ impl<A: Answers + 'static> Engine<A> {
     /// Answers the request within the call if it can. Otherwise it leaves with the next `exchange`.
     #[inline]
     pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Now) {
-        self.cx.now = now;
+        self.begin(request, now);
         if self.is_ruled(request, subject, false) {
             return self.catch_up();
         }
@@ -110,7 +110,7 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// Answers an acquire once there is room, or `timeout` from now. `number` names the waiter, and is higher than all before.
     pub fn wait(&mut self, request: &mut Request, subject: Subject, number: u64, timeout: Micros, now: Now) {
-        self.cx.now = now;
+        self.begin(request, now);
         if self.is_ruled(request, subject, true) {
             return self.catch_up();
         }
@@ -259,12 +259,19 @@ impl<A: Answers + 'static> Engine<A> {
         self.records.sizes()
     }
 
-    /// For a request that a record may keep. News comes first: after a restart, holds are written before others are taken.
+    /// News comes first: after a restart, holds are written before others are taken. It may bring new rules, so none is
+    /// taken in between judging a request and sending it.
+    #[inline]
+    fn begin(&mut self, request: &Request, now: Now) {
+        self.cx.now = now;
+        if !request.limiter.scope.is_bare && self.store.has_news() && request.policy().has_holds() {
+            self.exchange(now);
+        }
+    }
+
+    /// For a request that a record may keep.
     fn prepare(&mut self, request: &mut Request, subject: Subject) {
         self.store.name_client(request, subject);
-        if self.store.has_news() && request.policy().has_holds() {
-            self.exchange(self.cx.now);
-        }
         self.cx.stamp(request);
     }
 
