@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import {
   admitted,
+  blockLoop,
   codesIn,
   gate,
   inTurn,
@@ -220,13 +221,12 @@ test("a blocked event loop does not make Redis look dead", async (t) => {
   const { redis, stderr } = await setUp(t);
   // Not through the proxy, which runs on the loop that is blocked.
   const limiter = limiterOn(storeFor(t, { url: redis.url, ...SHORT }));
-  const block = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, TIMEOUT * 1.5);
   const beforeItLeaves = limiter.consume("a");
-  block();
+  blockLoop(TIMEOUT * 1.5);
   await null;
   const afterItLeft = limiter.consume("a");
   await null;
-  block();
+  blockLoop(TIMEOUT * 1.5);
   assert.deepEqual(
     [(await beforeItLeaves).source, (await afterItLeft).source, stderr],
     ["store", "store", []],

@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { after, beforeEach, test } from "node:test";
 import {
   admitted,
+  blockLoop,
   capOn,
   codesIn,
   inTurn,
@@ -89,7 +90,7 @@ test("a check is not locked out by an old max when the rules arrive as it is mad
   const limiter = limiterOn(otherProcess(t, redis), policy);
   // The event loop does not turn, so each call takes in the replies that have come since the last.
   const decisions = await together(6, () => {
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 30);
+    blockLoop(30);
     return limiter.consume("spent");
   });
   assert.deepEqual([admitted(decisions), await redis.counters("*~lock")], [6, []]);

@@ -6,6 +6,9 @@ import { until } from "./servers.mjs";
 
 export { sleep };
 
+/** Sleeps without letting the event loop turn. */
+export const blockLoop = (ms) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
+
 /** A window that no test crosses the end of, short of bad luck a few seconds a year. */
 export const LONG = "300d";
 export const LONG_MS = 300 * 86_400_000;
