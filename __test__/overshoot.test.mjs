@@ -33,7 +33,7 @@ const NO_RULES = { rules: false };
 async function warm(store, options) {
   await joined(limiterOn(store));
   await until(() => store.stats().connection === "connected");
-  // Its reply brings the engine that news.
+  // The engine learns that every server is connected when it takes in this reply.
   await joined(limiterOn(store));
   return limiterOn(store, { overshoot: 5, ...(options?.limits ? {} : { max: 100 }), ...options });
 }

@@ -63,7 +63,7 @@ test('"local" goes on from the last count, and what it admitted is charged once 
   assert.deepEqual([told, codesIn(stderr)], [["known"], ["STORE_DOWN", "STORE_UP"]]);
 });
 
-test('"allow" is charged past max, "deny" owes nothing, and settlements and charges are kept under both', async (t) => {
+test('"allow" is charged past max, "deny" charges nothing, and settlements and charges are kept under both', async (t) => {
   for (const [onStoreError, total] of [
     ["allow", 30 + 15],
     ["deny", 15],

@@ -99,7 +99,7 @@ describe("between processes", { concurrency: true }, () => {
     const [here, there] = await processes(t, 2, limiterOn, { max: 5 });
     await here.consume("k", { cost: 3 });
     const waiter = watch(there.wait("k", { cost: 4 }));
-    // The waiter must have waited for long enough to be owed a turn.
+    // The waiter must have waited for long enough to get the next turn.
     await sleep(1200);
     assert.deepEqual(
       [(await here.peek("k")).allowed, (await here.consume("k")).allowed, waiter.done],

@@ -17,7 +17,7 @@ return function(now, tier, plan, position)
     open(KEYS[base + tier], 0)
   end
 
-  -- Marks the thresholds that are reached and untold, and returns a bit for each. It cannot fail: the check is charged.
+  -- Marks the thresholds that are newly reached, and returns a bit for each. It must not fail: the check is already charged.
   function period.tell(base)
     local bits, stored, told = 0, nil, nil
     for i = 1, threshold_count do

@@ -1,4 +1,4 @@
-//! GCRA, kept as tokens owed and not as an arrival time.
+//! GCRA, stored as the tokens that are spent, and not as an arrival time.
 //!
 //! The theoretical arrival time is `now + (spent * window - credit) / rate`. Holding its parts keeps every
 //! step in whole numbers, and lets a new `max` apply to the tokens that are already spent.
@@ -35,8 +35,8 @@ impl Bucket {
     }
 
     fn time_for(&self, tokens: u64, window: Millis) -> Millis {
-        let owed = (u128::from(tokens) * u128::from(window.0)).saturating_sub(self.credit.into());
-        Millis(owed.div_ceil(self.rate.max(1).into()).min(LONGEST_WAIT.0.into()) as u64)
+        let missing = (u128::from(tokens) * u128::from(window.0)).saturating_sub(self.credit.into());
+        Millis(missing.div_ceil(self.rate.max(1).into()).min(LONGEST_WAIT.0.into()) as u64)
     }
 }
 

@@ -266,7 +266,7 @@ impl Record {
                 Algorithm::FixedWindow => fixed_window::left(tier.window, time),
                 _ => tier.window,
             };
-            self.late.owe(request, place, cx.now.store.millis() + left, cx);
+            self.late.add_estimate(request, place, cx.now.store.millis() + left, cx);
         }
     }
 }

@@ -259,8 +259,8 @@ impl<A: Answers + 'static> Engine<A> {
         self.records.sizes()
     }
 
-    /// News comes first: after a restart, holds are written before others are taken. It may bring new rules, so none is
-    /// taken in between judging a request and sending it.
+    /// Takes in the store's replies before a request with holds. If Redis has restarted, the holds that stand are then
+    /// written again before a new one is taken. Replies can change the rules, so this must come before `is_ruled`.
     #[inline]
     fn begin(&mut self, request: &Request, now: Now) {
         self.cx.now = now;

@@ -119,8 +119,8 @@ impl Late {
         true
     }
 
-    /// For an estimate's charge to a window, which is worth sending until `ends`.
-    pub fn owe(&mut self, request: &Request, tier: usize, ends: Millis, cx: &mut Context) {
+    /// Keeps an estimate's charge that never reached Redis. It is sent later, unless `ends` has passed.
+    pub fn add_estimate(&mut self, request: &Request, tier: usize, ends: Millis, cx: &mut Context) {
         let terms = request.terms(tier);
         if terms.cost > 0 && self.add(request, tier, ends, terms.cost as i64, cx) {
             self.0

@@ -264,7 +264,7 @@ impl Oracle {
         }
     }
 
-    /// For a settlement. A waiter's admission may have been kept back, so such a reset may have come before it or after.
+    /// Whether the key was reset while the settled check waited. Its admission may have been kept back, and so wiped.
     fn was_reset_in_its_wait(&self, ticket: usize) -> bool {
         let Kind::Settles(admission) = self.records[ticket].kind else { return false };
         let record = &self.records[admission];

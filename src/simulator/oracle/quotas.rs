@@ -1,7 +1,7 @@
 //! Judges the limiters that have periods, as docs/quotas.md describes them.
 //!
-//! The simulator's periods are days, of which one ends during each run. What an outage admits is owed to Redis, and must
-//! be paid once: by a late charge that runs, or else by a warning that it may be lost.
+//! The simulator's periods are days, of which one ends during each run. Each unit that is admitted in an outage must be
+//! accounted for once: by a late charge that runs, or else by a warning that it may be lost.
 
 use super::ledger::Counter;
 use super::{Answer, Kind, Oracle};
@@ -30,9 +30,10 @@ struct View {
     /// Bounds on its count: the last that Redis gave, with what the process has admitted or settled since.
     least: i64,
     most: i64,
-    /// What it has promised to charge late, less what it has sent. The second leaves refunds out.
-    owed: i64,
-    ever_owed: i64,
+    /// The late charges that it has not sent yet, less refunds.
+    unsent: i64,
+    /// All its late charges, sent or not, with no refunds.
+    late_total: i64,
 }
 
 #[derive(Default)]
@@ -44,11 +45,11 @@ pub struct Quotas {
     replies: HashMap<usize, Vec<(Account, i64)>>,
     /// Thresholds that Redis has marked since it last lost its data.
     marked: HashSet<(Account, usize)>,
-    /// By job: how many its reply marks. By process: how many it has received, less those that it has told.
+    /// By job: how many its reply marks. By process: how many it has received, less those that it has reported.
     marks: HashMap<usize, i64>,
-    untold: HashMap<usize, i64>,
+    unreported_thresholds: HashMap<usize, i64>,
     /// By process: units of late charges whose replies never came, less those that it has warned of.
-    unreported: HashMap<usize, i64>,
+    unreported_units: HashMap<usize, i64>,
     /// Clients that have had waiters, whose admissions may be counted here before anyone is answered.
     waited: HashSet<Id>,
     pub late_charges: usize,
@@ -61,11 +62,11 @@ impl Quotas {
     }
 
     pub fn told(&mut self, process: usize) {
-        *self.untold.entry(process).or_default() -= 1;
+        *self.unreported_thresholds.entry(process).or_default() -= 1;
     }
 
     pub fn warned(&mut self, process: usize, units: u64) {
-        *self.unreported.entry(process).or_default() -= units as i64;
+        *self.unreported_units.entry(process).or_default() -= units as i64;
     }
 
     fn view(&mut self, process: usize, account: Account) -> &mut View {
@@ -143,16 +144,17 @@ impl Oracle {
         {
             books.late_charges += 1;
             for (account, units) in changes(&job.request, settlement, Millis::ZERO) {
-                books.view(job.process, account).owed -= units;
-                *books.unreported.entry(job.process).or_default() +=
+                books.view(job.process, account).unsent -= units;
+                *books.unreported_units.entry(job.process).or_default() +=
                     if outcome.is_ok() { 0 } else { units.abs() };
             }
         }
         if outcome.is_ok() {
-            *books.untold.entry(job.process).or_default() += books.marks.remove(&number).unwrap_or(0);
+            *books.unreported_thresholds.entry(job.process).or_default() +=
+                books.marks.remove(&number).unwrap_or(0);
             for (account, count) in books.replies.remove(&number).unwrap_or_default() {
                 let view = books.view(job.process, account);
-                (view.least, view.most) = (count + view.owed.min(0), count + view.ever_owed);
+                (view.least, view.most) = (count + view.unsent.min(0), count + view.late_total);
             }
         }
     }
@@ -203,7 +205,7 @@ impl Oracle {
             let view = self.quotas.view(process, account);
             (view.least, view.most) = (view.least + units, view.most + units.max(0));
             if is_owed {
-                (view.owed, view.ever_owed) = (view.owed + units, view.ever_owed + units.max(0));
+                (view.unsent, view.late_total) = (view.unsent + units, view.late_total + units.max(0));
             }
         }
     }
@@ -237,11 +239,13 @@ impl Oracle {
             );
         }
         for ((process, account), view) in books.views.iter().filter(|((process, _), _)| is_alive(*process)) {
-            require!(13, view.owed == 0, "process {process} still owes {} to {account:x?}", view.owed);
+            require!(13, view.unsent == 0, "process {process} has not sent {} to {account:x?}", view.unsent);
         }
-        for (what, left) in [("lost units", &books.unreported), ("thresholds", &books.untold)] {
+        for (what, left) in
+            [("lost units", &books.unreported_units), ("thresholds", &books.unreported_thresholds)]
+        {
             for (process, left) in left.iter().filter(|(process, _)| is_alive(**process)) {
-                require!(13, *left == 0, "process {process} has not told of {left} {what}");
+                require!(13, *left == 0, "process {process} has not reported {left} {what}");
             }
         }
     }

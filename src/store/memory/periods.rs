@@ -23,11 +23,11 @@ impl Memory {
         self.set_number(counter.id, counter.count, priority, expiry(request, tier, counter), now);
     }
 
-    /// Marks the thresholds that are reached and untold, and returns a bit for each.
+    /// Marks the thresholds that are newly reached, and returns a bit for each.
     pub(super) fn tell(&mut self, request: &Request, tier: usize, counter: Count, now: Millis) -> u8 {
         let (max, expires, mut bits) = (request.shown_max(tier), expiry(request, tier, counter), 0);
         for (place, &threshold) in request.thresholds(tier).iter().enumerate() {
-            // A mark is one more than the highest `max` that was told.
+            // A mark is one more than the highest `max` that the threshold was reported for.
             let id = || secret_hash((counter.id, threshold));
             if counter.count >= level(threshold, max) && self.number(id(), now) <= max {
                 self.set_number(id(), max + 1, Priority::admitted(1, 1), expires, now);

@@ -182,7 +182,7 @@ impl Dispatcher {
                         let fault = Fault::timeout(&node.endpoint, timing.timeout);
                         self.fail_node(index, Breaker::Open, fault);
                     }
-                    // Connecting has used up its time. If that went untold, a short-lived process would never count.
+                    // The job timed out while connecting. Warn, or a short-lived process would count nothing in silence.
                     Link::Opening { .. } | Link::Open { proven: false, .. }
                         if job.retries == 0
                             && node.breaker.is_closed()
@@ -204,7 +204,7 @@ impl Dispatcher {
         }
     }
 
-    /// Jobs can run out of time while every server answers. They follow `onStoreError`, which must never go untold.
+    /// Jobs can run out of time while every server answers. They fall back to `onStoreError`, so the user gets a warning.
     pub(super) fn report_lateness(&mut self) {
         let is_all_well = || {
             self.routing.breaker.is_closed() && self.nodes.iter().all(|(_, node)| node.breaker.is_closed())
