@@ -5,9 +5,11 @@ import { readFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { join } from "node:path";
 import { test } from "node:test";
+import { setImmediate } from "node:timers/promises";
 import { certificates } from "./support/certificates.mjs";
 import {
   codesIn,
+  gate,
   joined,
   limiterOn,
   sleep,
@@ -106,6 +108,22 @@ test("a denied command or key is named as an ACL fault, and leaves no key withou
     await redis.admin.acl("SETUSER", username, "~*", "+@all");
     await until(async () => (await limiter.consume("a")).source === "store");
     assert.deepEqual(codesIn(stderr.splice(0)), ["STORE_DOWN", "STORE_UP"]);
+  }
+});
+
+test("an ACL that denies the rules' key with all others gets one warning, though the connection opens late", async (t) => {
+  const [stderr, redis] = [stderrOf(t), await redisFor(t)];
+  await redis.admin.acl("SETUSER", "stranger", "on", ">secret", "~other:*", "+@all");
+  // A batch is sorted by a random hash of each limiter, so one limiter would prove little.
+  for (let n = 0; n < 16; n++) {
+    const login = gate();
+    const password = () => login.wait().then(() => "secret");
+    const store = storeFor(t, { url: redis.url, username: "stranger", password });
+    const decision = limiterOn(store).consume("a");
+    await Promise.all([login.reached, setImmediate()]);
+    login.open();
+    assert.deepEqual([(await decision).source, codesIn(stderr.splice(0))], ["outage", ["STORE_DOWN"]]);
+    await store.close();
   }
 });
 

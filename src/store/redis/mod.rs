@@ -136,7 +136,9 @@ impl Store for Redis {
         let sends = std::mem::take(&mut self.is_hurried) && !self.submitted.is_empty();
         if sends {
             // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
-            self.submitted.sort_by_key(|request| request.limiter.scope.id);
+            // Errands go last. A fault of the whole server is then met first by a check, which reports it as an outage.
+            self.submitted
+                .sort_by_key(|request| (request.command.errand().is_some(), request.limiter.scope.id));
         }
         let mut driver = self.driver.lock();
         if sends {
