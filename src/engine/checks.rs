@@ -153,8 +153,14 @@ impl Record {
         match request.sender {
             Sender::Caller if cx.answers.wants(request) => self.answer(request, reading, verdict, cx),
             Sender::Line => self.tried(request, reading, verdict, cx),
-            _ if verdict.refusal.is_none() => self.give_back(request, reading, verdict.source, cx),
-            _ => {}
+            _ if verdict.refusal.is_some() => {}
+            _ if verdict.source.is_outage() => {
+                // It was charged only now, so a reset that was asked for after it has not wiped it.
+                let mut charged = request.clone();
+                cx.stamp(&mut charged);
+                self.give_back(&charged, reading, verdict.source, cx)
+            }
+            _ => self.give_back(request, reading, verdict.source, cx),
         }
     }
 

@@ -240,10 +240,14 @@ impl Remembered {
 
     /// Adds a block that Redis could not be told of.
     pub fn block(&mut self, request: &Request, span: Millis, now: Micros) {
-        let known = self.whole.at(request, now).map(|known| known.reading.clone());
-        let mut reading = known.unwrap_or_else(|| Reading::unused(request.policy(), now.millis()));
+        // A reading moves on by whole milliseconds. Dated now, it would fall behind by the fraction at every block.
+        let known = self.whole.at(request, now).map(|known| {
+            (known.reading.clone(), known.received + now.saturating_sub(known.received).millis().micros())
+        });
+        let (mut reading, at) =
+            known.unwrap_or_else(|| (Reading::unused(request.policy(), now.millis()), now));
         reading.locked_until = reading.locked_until.max(reading.at + span);
-        self.remember(request, &reading, now);
+        self.remember(request, &reading, at);
     }
 
     /// Redis is about to know better, so what is known serves only if it does not answer.

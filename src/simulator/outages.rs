@@ -4,8 +4,8 @@ use super::callers::Caller;
 use super::scenarios::{joined, limiter_of, ms};
 use super::servers::Health;
 use super::world::World;
-use crate::clock::Micros;
-use crate::command::OnStoreError;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Locking, OnStoreError};
 use crate::decision::Source;
 use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
@@ -95,4 +95,37 @@ fn a_waiter_who_fits_stays_behind_a_known_refusal_and_does_not_spin() {
     world.run_for(ms(5000));
     assert!(world.answer(large).yes && world.answer(small).yes);
     assert!(world.answer(large).given_at <= world.answer(small).given_at && world.took(large) > ms(3000));
+}
+
+#[test]
+fn blocks_that_fail_do_not_lengthen_a_longer_lock() {
+    let (mut world, login) = (world(), Caller::new(&limiter_of("1s+lock1m"), "key", &[1]));
+    let block = |span| Command::Block { span, claims: login.claims(1) };
+    world.ask(&login, block(Millis(60_000)));
+    world.run_for(ms(100));
+    stop_redis(&mut world);
+    for _ in 0..100 {
+        world.ask(&login, block(Millis(1)));
+        world.run_for(Micros(10_900));
+    }
+    let check = world.consume(&login, 1);
+    world.run_for(ms(250));
+    let left = 60_000 - 100 - 1090;
+    assert!((left..=left + 2).contains(&world.answer(check).wait().0), "{:?}", world.answer(check));
+}
+
+#[test]
+fn a_check_that_only_starts_a_lock_is_not_counted_here_though_a_reset_follows_it() {
+    let (mut world, login) = (world(), Caller::new(&limiter_of("1d+lock1m"), "key", &[2]));
+    let counting = Caller { locking: Locking::Provisional, ..login.clone() };
+    let first = world.consume(&counting, 2);
+    world.run_for(ms(100));
+    assert!(!decide(&mut world, &counting, 1).0);
+    world.servers.each[0].health = Health::BlackHole;
+    // This sends the check for the lock that was put off.
+    world.confirm(first);
+    let next = world.consume(&login, 2);
+    world.ask(&login, Command::Reset(None));
+    world.run_for(ms(300));
+    assert_eq!((world.answer(next).yes, world.answer(next).source), (true, Some(Source::Outage)));
 }

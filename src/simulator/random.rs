@@ -232,6 +232,14 @@ fn the_invariants_hold_under_random_faults() {
     run_seeds(of_every_kind, 500_000);
 }
 
+/// Each has an order of events that comes about once in 2,000 seeds.
+#[test]
+fn the_invariants_hold_on_rare_seeds() {
+    for seed in [15_213, 101_386, 104_624, 106_948, 109_018] {
+        simulate(seed, of_every_kind());
+    }
+}
+
 #[test]
 fn the_books_of_periods_balance_under_random_faults() {
     run_seeds(with_periods, 100_000);

@@ -38,6 +38,12 @@ impl Holds {
         owned.flat_map(|(_, holds)| holds.values_mut()).for_each(|due| *due += span);
     }
 
+    /// Whether a caller has the request's hold.
+    pub fn is_owned(&self, process: usize, request: &Request) -> bool {
+        caps(request)
+            .any(|cap| self.owned.get(&(process, cap)).is_some_and(|owned| owned.contains_key(&request.hold)))
+    }
+
     pub fn count(&self, process: usize, cap: Counter) -> u64 {
         self.owned.get(&(process, cap)).map_or(0, |holds| holds.len() as u64)
     }
@@ -81,13 +87,11 @@ impl Oracle {
 
     pub(super) fn release_submitted(&mut self, number: usize) {
         let job = &self.jobs[number];
-        let is_owned = |cap| {
-            self.holds
-                .owned
-                .get(&(job.process, cap))
-                .is_some_and(|owned| owned.contains_key(&job.request.hold))
-        };
-        require!(7, !caps(&job.request).any(is_owned), "job {number} releases a hold whose work goes on");
+        require!(
+            7,
+            !self.holds.is_owned(job.process, &job.request),
+            "job {number} releases a hold whose work goes on"
+        );
         self.holds.releases.insert(job.request.hold, number);
     }
 

@@ -262,7 +262,10 @@ impl Oracle {
             Command::Renew | Command::Release => {
                 (request.command == Command::Release).then(|| self.release_submitted(job));
                 self.hold_touched(process, &request);
-                self.mirror(process, &request);
+                // The hold of an admission that is kept back may be given up unseen, while this renewal is on its way.
+                if request.command == Command::Release || self.holds.is_owned(process, &request) {
+                    self.mirror(process, &request);
+                }
             }
             _ => {}
         }

@@ -76,6 +76,8 @@ struct KnownCounter {
     sights: Sights<Rc<Meter>>,
     /// A cost that Redis refused, and the count then.
     refusal: Option<(u64, Rc<Meter>)>,
+    /// When the process learnt of that.
+    refused_at: Micros,
     /// Jobs before this number were submitted before the process's last reset.
     reset_at: usize,
 }
@@ -85,6 +87,8 @@ struct KnownLock {
     sights: Sights<Millis>,
     /// When the lock ends, as Redis last told.
     until: Millis,
+    /// When the process learnt of that end.
+    learnt_at: Micros,
     /// When a block ends that could not reach Redis, on the process's clock.
     blocked_until: Micros,
     reset_at: usize,
@@ -151,14 +155,14 @@ impl Oracle {
             known.refusal.take_if(|(cost, _)| meter.fits(*cost, run.at) || is_log);
             let is_refusal = !run.yes && !meter.fits(claim.cost, run.at) && claim.cost <= meter.capacity;
             if is_refusal && job.command.is_some() && !meter.is_cap() && number >= known.reset_at {
-                known.refusal = Some((claim.cost, meter.clone()));
+                (known.refusal, known.refused_at) = (Some((claim.cost, meter.clone())), self.now);
             }
         }
         if request.policy().lockout.is_some() {
             let lock = known.locks.entry((job.process, request.id)).or_default();
             lock.sights.add(Sight { state: run.locked_until, at: run.at, received, is_lifted: false });
             if number >= lock.reset_at && (job.command.is_some() || run.locked_until < lock.until) {
-                lock.until = run.locked_until;
+                (lock.until, lock.learnt_at) = (run.locked_until, self.now);
             }
         }
     }
@@ -372,14 +376,19 @@ impl Oracle {
     pub(super) fn require_no_known_refusal(&self, answer: &Answer) {
         let (record, soon) = (&self.records[answer.ticket], self.time() + Millis(1));
         let (request, known) = (&record.request, &self.knowledge);
-        let is_locked = known.locks.get(&(record.process, request.id)).is_some_and(|lock| lock.until > soon);
+        // A waiter's admission is decided when its try fails, and may then be kept back.
+        let failed_try = self.job_of(answer.ticket).filter(|job| matches!(job.outcome, Some(Err(_))));
+        let decided_at = failed_try.map_or(self.now, |job| job.finished_at);
+        let lock = known.locks.get(&(record.process, request.id));
+        let is_locked = lock.is_some_and(|lock| lock.until > soon && lock.learnt_at <= decided_at);
         let is_refused = Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
-            let Some(KnownCounter { refusal: Some((cost, then)), sights, .. }) =
+            let Some(KnownCounter { refusal: Some((cost, then)), refused_at, sights, .. }) =
                 known.counters.get(&(record.process, counter))
             else {
                 return false;
             };
             claim.cost >= *cost
+                && *refused_at <= decided_at
                 && !then.fits(*cost, soon)
                 && sights.0.back().is_some_and(|last| !last.state.fits(*cost, soon))
         });
