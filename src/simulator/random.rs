@@ -232,10 +232,10 @@ fn the_invariants_hold_under_random_faults() {
     run_seeds(of_every_kind, 500_000);
 }
 
-/// Each has an order of events that comes about once in 2,000 seeds.
+/// Each has an order of events that the usual seeds do not reach.
 #[test]
 fn the_invariants_hold_on_rare_seeds() {
-    for seed in [15_213, 101_386, 104_624, 106_948, 109_018] {
+    for seed in [15_213, 101_386, 104_624, 104_830, 106_948, 109_018] {
         simulate(seed, of_every_kind());
     }
 }

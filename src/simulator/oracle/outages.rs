@@ -39,6 +39,8 @@ pub struct Outages {
     failed_tries: HashMap<Id, Micros>,
     /// The local count as the last such try left it.
     seen_by_waiters: HashMap<Counter, Rc<Meter>>,
+    /// By client: when a settlement last changed the local count.
+    settled_at: HashMap<Id, Micros>,
     /// How many resets the local count has had, and the number of each counter's last.
     resets: u64,
     last_resets: HashMap<Counter, u64>,
@@ -197,6 +199,7 @@ impl Oracle {
                     corrections.iter_mut().for_each(|(surplus, ..)| *surplus = 0);
                 }
                 settle(&mut self.outages[process].ledger, request, &corrections, now);
+                self.outages[process].settled_at.insert(request.id, self.now);
             }
             Command::Block { span, .. } if has_failed => {
                 self.knowledge.block_here(process, request.id, self.now + span.micros());
@@ -225,11 +228,12 @@ impl Oracle {
 
     /// Charges an admission to the local count. True if it had room there.
     fn count_locally(&mut self, answer: &Answer) -> bool {
+        let tried_at = self.job_of(answer.ticket).map_or(Micros::MAX, |job| job.finished_at);
         let (record, now) = (&mut self.records[answer.ticket], self.now.millis());
         let (mut request, outages) =
             (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);
         let (resets, did_fit) = outages.at_try.remove(&(answer.ticket as u64)).unwrap_or((u64::MAX, false));
-        // While a waiter's admission is held, a reset or a window's end may wipe its charge, and other holds may be confirmed.
+        // While a waiter's admission is held, a reset or a window's end may wipe its charge.
         let is_wiped = |counter: &Counter| {
             outages.last_resets.get(counter).is_some_and(|last| *last > resets)
                 || resets != u64::MAX && answer.tiers[counter.place].ends <= now
@@ -238,7 +242,10 @@ impl Oracle {
         if let Command::Acquire(claims, _) = &mut request.command {
             wiped.iter().for_each(|counter| claims[counter.place].cost = 0);
         }
-        let fits = outages.fits(&request, now) || did_fit && answer.hold != 0;
+        // Other holds may be confirmed meanwhile, and debts charged.
+        let may_have_filled = answer.hold != 0
+            || tried_at < self.now && outages.settled_at.get(&request.id).is_some_and(|at| *at >= tried_at);
+        let fits = outages.fits(&request, now) || did_fit && may_have_filled;
         if let Command::Acquire(claims, _) = &request.command {
             record.ends = outages.ledger.charge(&request, claims, now);
         }
