@@ -73,7 +73,8 @@ for (const [where, setUp] of [
       decisions.map((decision) => decision.allowed),
       rules.map((_, n) => n < 20),
     );
-    assert.equal((await limiter.usage("k39"))[0].used, 0);
+    // A ban is answered while the charge is on its way back, and a read can overtake that after a NOSCRIPT.
+    await until(async () => (await limiter.usage("k39"))[0].used === 0, "the charge to be given back");
     await app.close();
     const [{ admitted, refused }] = await operators[0].activity();
     assert.deepEqual([admitted, refused, stderr], [21, 20, []]);
