@@ -139,18 +139,16 @@ test("an overruled waiter still tells its threshold, and one whose store is clos
   assert.equal((await limiterFor(operator).usage("abc"))[0].used, 0);
 });
 
-test("a ban from during an outage is followed as soon as Redis decides again", async (t) => {
+test("a ban from during an outage is followed as soon as the outage is reported over", async (t) => {
   const { proxy, store } = await behindProxy(t, redis);
-  stderrOf(t);
+  const stderr = stderrOf(t);
   const limiter = limiterOn(store, { max: 1e6 });
   proxy.hooks.request = dropLink;
   await limiter.consume("abc");
   await otherProcess(t, redis).rules.add(BAN);
   proxy.hooks.request = undefined;
-  const source = await until(() =>
-    limiter.consume("abc").then(({ source }) => source !== "outage" && source),
-  );
-  assert.equal(source, "rule");
+  await until(() => codesIn(stderr).includes("STORE_UP"), "the end of the outage");
+  assert.equal((await limiter.consume("abc")).source, "rule");
 });
 
 test("a change reaches a share, a remembered refusal and a waiter of another process", PATIENT, async (t) => {
