@@ -5,7 +5,6 @@ import { readFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { join } from "node:path";
 import { test } from "node:test";
-import { setImmediate } from "node:timers/promises";
 import { certificates } from "./support/certificates.mjs";
 import {
   codesIn,
@@ -19,6 +18,7 @@ import {
   together,
 } from "./support/kit.mjs";
 import { cli, root, script } from "./support/programs.mjs";
+import { nextTurn } from "./support/scenes.mjs";
 import { freePort, startRedis, until } from "./support/servers.mjs";
 
 async function redisFor(t, options) {
@@ -59,8 +59,7 @@ test("a missing password is named when the first batch is too long for a client 
   const server = createServer((socket) => socket.on("error", () => {}).once("data", () => socket.end(reply)));
   await once(server.listen(0, "127.0.0.1"), "listening");
   t.after(() => server.close());
-  // This server answers only once, so no read of the rules may take that answer.
-  const limiter = limiterOn(storeFor(t, { url: `127.0.0.1:${server.address().port}`, rules: false }));
+  const limiter = limiterOn(storeFor(t, `127.0.0.1:${server.address().port}`));
   await together(100, (n) => limiter.consume(n));
   assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
   assert.match(stderr[0], /rejected the username or password/);
@@ -120,7 +119,7 @@ test("an ACL that denies the rules' key with all others gets one warning, though
     const password = () => login.wait().then(() => "secret");
     const store = storeFor(t, { url: redis.url, username: "stranger", password });
     const decision = limiterOn(store).consume("a");
-    await Promise.all([login.reached, setImmediate()]);
+    await Promise.all([login.reached, nextTurn()]);
     login.open();
     assert.deepEqual([(await decision).source, codesIn(stderr.splice(0))], ["outage", ["STORE_DOWN"]]);
     await store.close();

@@ -410,6 +410,11 @@ impl Oracle {
         request.policy().terms(request.command.claims()).all(|terms| terms.cost <= terms.capacity)
     }
 
+    /// When `onStoreError` decided a check. That is when its job failed, though a waiter may get its answer later.
+    fn fell_back_at(&self, ticket: usize) -> Micros {
+        self.failure_of(ticket).and(self.job_of(ticket)).map_or(self.now, |job| job.finished_at)
+    }
+
     fn failure_of(&self, ticket: usize) -> Option<Failure> {
         self.job_of(ticket)?.outcome?.err()
     }

@@ -228,7 +228,7 @@ impl Oracle {
 
     /// Charges an admission to the local count. True if it had room there.
     fn count_locally(&mut self, answer: &Answer) -> bool {
-        let tried_at = self.job_of(answer.ticket).map_or(Micros::MAX, |job| job.finished_at);
+        let tried_at = self.fell_back_at(answer.ticket);
         let (record, now) = (&mut self.records[answer.ticket], self.now.millis());
         let (mut request, outages) =
             (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);

@@ -376,9 +376,7 @@ impl Oracle {
     pub(super) fn require_no_known_refusal(&self, answer: &Answer) {
         let (record, soon) = (&self.records[answer.ticket], self.time() + Millis(1));
         let (request, known) = (&record.request, &self.knowledge);
-        // A waiter's admission is decided when its try fails, and may then be kept back.
-        let failed_try = self.job_of(answer.ticket).filter(|job| matches!(job.outcome, Some(Err(_))));
-        let decided_at = failed_try.map_or(self.now, |job| job.finished_at);
+        let decided_at = self.fell_back_at(answer.ticket);
         let lock = known.locks.get(&(record.process, request.id));
         let is_locked = lock.is_some_and(|lock| lock.until > soon && lock.learnt_at <= decided_at);
         let is_refused = Counter::all(request).zip(request.command.claims()).any(|(counter, claim)| {
