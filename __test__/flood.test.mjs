@@ -111,8 +111,8 @@ test("a backlog that a working Redis cannot clear in time is overload, and no ou
   const limiter = limiterOn(store, { name, algorithm: "sliding-log", max: 10_000 });
   await joined(limiter);
   proxy.hooks.reply = () => 400;
-  // These are few, so they are soon queued. They are so dear that the round trips in 2 s could never carry them all,
-  // whatever the distance that was measured before.
+  // These are few, so they are soon queued. They are too expensive for all of them to be sent within 2 s,
+  // whatever round trip was measured before.
   const decisions = await together(4000, (n) => limiter.consume(n, { cost: 2000 }));
   const sources = [...new Set(decisions.map((decision) => decision.source))].sort();
   assert.deepEqual([sources, stderr], [["overload", "store"], []]);
@@ -156,9 +156,9 @@ test("a million refused keys leave the refusal cache bounded", async () => {
   assert(result < 40, `it grew by ${result} MB`);
 });
 
-test("a flood of dear checks earns no local budget", async (t) => {
+test("a flood of expensive checks does not fall back to the local count", async (t) => {
   const stderr = stderrOf(t);
-  // A machine that stalls Redis for a whole timeout makes a true outage, so that flood is repeated. If dear checks
+  // A machine that stalls Redis for a whole timeout makes a true outage, so that flood is repeated. If expensive checks
   // were sent as freely as cheap ones, every flood would stall it.
   const decisions = await until(async () => {
     const store = storeFor(t, { url: redis.url, timeout: "600ms" });

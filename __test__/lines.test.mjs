@@ -152,9 +152,9 @@ for (const [where, open] of placesWith(redis)) {
         const limiter = limiterOn(open(t));
         await limiter.consume("k", { cost: 5 });
         const first = watch(limiter.wait("k"));
-        const tooDear = watch(limiter.wait("k", { cost: 6, timeout }));
-        await until(() => tooDear.done, "the refusal", 5000);
-        assert.deepEqual([tooDear.value.retryAfterMs, first.done], [Number.POSITIVE_INFINITY, false]);
+        const tooExpensive = watch(limiter.wait("k", { cost: 6, timeout }));
+        await until(() => tooExpensive.done, "the refusal", 5000);
+        assert.deepEqual([tooExpensive.value.retryAfterMs, first.done], [Number.POSITIVE_INFINITY, false]);
       });
     }
   });

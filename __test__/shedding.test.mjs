@@ -76,7 +76,7 @@ test(
     const [limiter, direct] = [store, otherProcess(t, redis)].map((each) => limiterOn(each, policy));
     const held = await limiter.consume("k");
     proxy.hooks.reply = () => 350;
-    // Checks this dear are sent a few at a time. The slot refuses them, so they cost Redis little.
+    // Checks this expensive are sent a few at a time. The slot refuses them, so they cost Redis little.
     const flood = together(8000, (n) => limiter.consume("k", { cost: 9000 + (n % 2) }));
     const told = Promise.all([limiter.block("k", "1h"), limiter.settle(held, 1000), limiter.release(held)]);
     // Those that are shed once the block is known are refused by it.

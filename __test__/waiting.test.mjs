@@ -37,7 +37,7 @@ for (const [where, open] of [
 ]) {
   describe(where, { concurrency: true }, () => {
     for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
-      test(`${algorithm} admits in order, and a cheap waiter does not pass a dear one`, async (t) => {
+      test(`${algorithm} admits in order, and a cheap waiter does not pass an expensive one`, async (t) => {
         const [limiter, order] = [limiterOn(open(t), { window: "100ms", max: 20, algorithm }), []];
         await together(20, async (n) => {
           assert((await limiter.wait("k", { cost: n % 5 === 2 ? 11 : 1 })).allowed);

@@ -131,9 +131,9 @@ impl Record {
                         }
                     });
                 }
-                let is_owed =
+                let is_uncharged =
                     allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
-                let is_late = is_owed && request.quotas.is_some() && self.late.admit(request, cx);
+                let is_late = is_uncharged && request.quotas.is_some() && self.late.admit(request, cx);
                 Verdict::of(request, allowed, &reading, if is_late { Source::Late } else { Source::Outage })
             }
         };

@@ -144,7 +144,7 @@ fn a_lock_that_was_put_off_does_not_count_a_share_that_was_taken_meanwhile() {
 }
 
 #[test]
-fn leasing_goes_on_when_a_window_turns_and_after_one_dear_check() {
+fn leasing_goes_on_when_a_window_turns_and_after_one_expensive_check() {
     let (mut world, leased) = (world(1), leasing("200ms"));
     for _ in 0..10 {
         world.consume(&Caller::new(&leased, "key", &[1 << 40]), 1 << 36);

@@ -53,13 +53,13 @@ fn tally(world: &mut World) -> (usize, usize, usize) {
 }
 
 #[test]
-fn a_dear_client_gets_nobody_else_refused() {
-    // At 2,000 a second it asks for several times what Redis can do.
+fn expensive_checks_get_no_other_client_refused() {
+    // At 2,000 a second, these checks are several times the work that Redis can do.
     for every in [ms(10), Micros(500)] {
         let mut world = joined(Topology::Single, ms(30), 250);
         let (log, plain, mut others) = (limiter_of("100ms.sl"), limiter_of("1m"), Vec::new());
         for n in 0..1000 {
-            check(&mut world, &log, "dear", 8500 + n % 1000);
+            check(&mut world, &log, "expensive", 8500 + n % 1000);
             others.push(check(&mut world, &plain, n, 1));
             world.run_for(every);
         }

@@ -171,7 +171,7 @@ impl Oracle {
         let (may_have_run, has_reply) =
             (job.is_some_and(|job| job.may_have_run), job.is_some_and(|job| job.outcome == Some(Ok(()))));
         let name = self.describe(answer.ticket);
-        let (changes, is_owed) = match &request.command {
+        let (changes, is_charged_late) = match &request.command {
             Command::Acquire(..) if answer.source.is_some_and(Source::is_outage) => {
                 // A waiter's answer may come in a later period than its try.
                 let time = request
@@ -204,7 +204,7 @@ impl Oracle {
         for (account, units) in changes {
             let view = self.quotas.view(process, account);
             (view.least, view.most) = (view.least + units, view.most + units.max(0));
-            if is_owed {
+            if is_charged_late {
                 (view.unsent, view.late_total) = (view.unsent + units, view.late_total + units.max(0));
             }
         }

@@ -12,8 +12,8 @@ use crate::fair_queue::Position;
 use crate::store::{Failure, Outcome};
 use dlv_list::{Index, VecList};
 
-/// Dearer checks are not merged, so that their sum stays exact in a double.
-const DEAREST_MERGED: u64 = u32::MAX as u64;
+/// Checks that cost more than this are not merged, because a double might not hold their sum exactly.
+const MAX_MERGED_COST: u64 = u32::MAX as u64;
 
 /// It names nothing once its job has finished, so no job can finish twice.
 pub type JobId = Index<Job>;
@@ -166,7 +166,7 @@ impl Job {
     /// Whether one entry of a call can stand for both.
     #[inline]
     pub fn merges_with(&self, other: &Self) -> bool {
-        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims, _) if claims.iter().all(|claim| claim.cost <= DEAREST_MERGED));
+        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims, _) if claims.iter().all(|claim| claim.cost <= MAX_MERGED_COST));
         self.request.id == other.request.id
             && self.asking == other.asking
             && is_cheap()
