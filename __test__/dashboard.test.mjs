@@ -14,6 +14,7 @@ import { ask, call, serve, startCommand } from "./support/dashboard.mjs";
 import { codesIn, gate, inTurn, limiterOn, started, stderrOf, storeFor } from "./support/kit.mjs";
 import { cli, start } from "./support/programs.mjs";
 import { startRedis, until } from "./support/servers.mjs";
+import { app, startWorker } from "./support/worker.mjs";
 
 const BAN = { type: "ban", client: "203.0.113.7", for: "1h" };
 const SPAN = { span: "15m" };
@@ -52,6 +53,20 @@ test("authorize is required, and a wrong option is refused without showing a pas
   ])
     assert.throws(() => dashboard(options), { code: /_OPTION$/, message });
   assert.doesNotMatch(stderr.join(), /hunter2/);
+});
+
+test("as a Cooper route or middleware it fails, names the command, and never calls authorize", async (t) => {
+  const a = `
+    import { dashboard } from "cooper-rate-limit/dashboard";
+    const admin = dashboard({ authorize: () => console.error("asked") });
+    export const asRoute = route("/a", [], admin), asMiddleware = route("/b", [admin]);`;
+  const worker = startWorker(t, app({ a }));
+  for (const target of ["a.asRoute", "a.asMiddleware"]) {
+    const { status, error } = await worker.call(target);
+    assert.equal(status, 500);
+    assert.match(error.message, /npx cooper-rate-limit dashboard/);
+  }
+  assert.doesNotMatch((await worker.stop()).stderr, /asked/);
 });
 
 test("only a truthy result of authorize gets the page, data or a change", async (t) => {

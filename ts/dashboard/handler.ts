@@ -64,7 +64,12 @@ function write(req: AnyRequest, res: AnyResponse, { status, type, body }: Reply)
   send(res, { status, headers, body });
 }
 
-/** The handler never rejects. */
+const WRONG_HOST =
+  "dashboard() needs the request and response of node:http, and was called with something else. " +
+  "Cooper has neither, so there run npx cooper-rate-limit dashboard in the app's folder. " +
+  "On Fastify, Koa or Hono, pass the raw objects.";
+
+/** The handler rejects only when it is given no response to write to. */
 export function createHandler<Req extends AnyRequest>({ store, readOnly, access }: Settings<Req>) {
   const service = new Service(store, readOnly);
   const page = documentOf({ readOnly, usesToken: "token" in access });
@@ -90,6 +95,9 @@ export function createHandler<Req extends AnyRequest>({ store, readOnly, access 
   }
 
   return async (req: Req, res: AnyResponse): Promise<void> => {
+    // Under Cooper `req` is the client's own JSON, so this comes before `authorize` can see it.
+    if (typeof res?.setHeader !== "function")
+      throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", WRONG_HOST);
     const reply = await answer(req).catch(failure);
     try {
       write(req, res, reply);
