@@ -80,7 +80,10 @@ export interface UsageOptions extends PeekOptions {
 }
 /** What every `rateLimit` has beside being a middleware. */
 export interface Metered<Req> {
-    /** What this request's client has used of each tier. It charges nothing. */
+    /**
+     * What this request's client has used of each tier. It charges nothing. Under Cooper it takes only a request that
+     * a `rateLimit` middleware has seen, and never a handler's argument.
+     */
     usage(req: Req, options?: Pick<UsageOptions, "at">): Promise<TierUsage[]>;
 }
 export interface ConcurrentOptions<Max = Whole> {

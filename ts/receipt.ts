@@ -3,7 +3,7 @@ import type { Request as Check } from "./request.js";
 import type { Decision } from "./types.js";
 
 /** A constructor that returns its argument makes a subclass put its private fields on that object. */
-class Adopt {
+export class Adopt {
   constructor(target: object) {
     // biome-ignore lint/correctness/noConstructorReturn: that is the purpose of this class.
     return target;

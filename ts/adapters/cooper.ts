@@ -2,10 +2,11 @@ import type { Ask, Counter } from "../counter.js";
 import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { HIDDEN_SOCKET } from "../http/address.js";
 import type { Admission } from "../http/admission.js";
-import { Gate, type Host } from "../http/gate.js";
+import { ASK_BY_KEY, Gate, type Host } from "../http/gate.js";
 import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
 import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
+import { Adopt } from "../receipt.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision, Metered } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { type Sdk, sdk } from "./cooper-sdk.js";
@@ -21,7 +22,28 @@ const NO_HEADER = "127.0.0.1";
 
 const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimit")?.writable;
 
+/**
+ * Marks the requests that our middlewares have seen, and the views of them that hooks get. A request is plain data
+ * here, so nothing else tells it from a handler's argument, in which a client can write `headers` and `ip`.
+ */
+class Seen extends Adopt {
+  readonly #isSeen = true;
+
+  static has(req: object): boolean {
+    return #isSeen in req && req.#isSeen;
+  }
+
+  static mark<Req extends object>(req: Req): Req {
+    if (!Seen.has(req)) new Seen(req);
+    return req;
+  }
+}
+
 const cooper: Host<CooperRequest> = {
+  isRequest: Seen.has,
+  notARequest:
+    "Under Cooper, usage takes only a request that a rateLimit middleware has seen. A handler's argument is the " +
+    `client's own body. ${ASK_BY_KEY}`,
   defaultTrust: 1,
   peer: () => null,
   placeholder: (req) => (req.ip === NO_HEADER ? NO_HEADER : undefined),
@@ -34,7 +56,7 @@ const cooper: Host<CooperRequest> = {
     "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted one share " +
     "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key. " +
     "For a WebSocket route only a key helps.",
-  view: (req, ip) => ({ ...req, ip }),
+  view: (req, ip) => Seen.mark({ ...req, ip }),
 };
 
 function textOf(message: unknown): string {
@@ -62,6 +84,18 @@ function refusalError({ CooperError }: Sdk, seconds: number, text: string | unde
   if (TRACES_ADJUSTABLE) limits.stackTraceLimit = stackTraceLimit;
   error.retryAfter = seconds;
   return error;
+}
+
+/** Cooper sets these on every request. An honest body lacks them, so a handler that calls a middleware fails at once. */
+function hasRequestFields(req: Request | undefined): boolean {
+  return typeof req?.headers === "object" && typeof req.ip === "string";
+}
+
+function notCoopersRequest(): Error {
+  const message =
+    "A rateLimit middleware was called with something other than Cooper's request. A handler's argument is the " +
+    "client's own body, so put the middleware in the route's list, or use createLimiter with a key.";
+  return new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
 }
 
 /** A WebSocket message has no address, so one socket could spend the budget of all the others. */
@@ -122,6 +156,8 @@ class Passage {
 
   begin(places: Places): void {
     const { gate, host, req } = this;
+    if (host.inWorker && !hasRequestFields(req)) throw notCoopersRequest();
+    Seen.mark(req);
     const place = places.of(req, host);
     // A worker makes each request anew, but a test may send one object again and again.
     if (!host.inWorker && req[PAID]?.some((paid) => paid.gate === gate)) req[PAID] = [];

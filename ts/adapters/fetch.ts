@@ -33,6 +33,7 @@ export type RateLimitConfig<Req extends Request = Request> = RateLimitOptions<
 const infos = new WeakMap<Request, ServerInfo>();
 
 const web: Framework<Request, Response> = {
+  isRequest: (request) => typeof request.headers?.get === "function",
   peer: (request) => peerOf(request, infos.get(request)),
   hungUp: (request) => hasHungUp(request, infos.get(request)),
   onHangUp: (request, leave) => onHangUp(request, infos.get(request), leave),

@@ -20,6 +20,7 @@ export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<
 >;
 
 const hono: Framework<Context, Context> = {
+  isRequest: (c) => typeof c.req?.header === "function",
   peer: (c) => peerOf(c.req.raw, c.env),
   hungUp: (c) => hasHungUp(c.req.raw, c.env),
   onHangUp: (c, leave) => onHangUp(c.req.raw, c.env, leave),

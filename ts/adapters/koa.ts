@@ -23,6 +23,7 @@ export type RateLimitConfig<Ctx extends Context = Context> = RateLimitOptions<
 >;
 
 const koa: Framework<Context, Context> = {
+  isRequest: (ctx) => typeof ctx.req?.on === "function",
   peer: (ctx) => ctx.req.socket?.remoteAddress,
   hungUp: (ctx) => ctx.req.socket?.destroyed,
   ip: (ctx) => ctx.ip,

@@ -18,10 +18,14 @@ import { audit, exactAddress, NO_ADDRESS } from "./audit.js";
 
 /** What a framework knows of its own requests. */
 export interface Host<Req> extends Origin<Req> {
+  /** Tells a request from data that a client sent, such as a body, which can imitate all but a method. */
+  isRequest(req: Req): boolean;
   /** What `trustProxy` is when it is not given. */
   defaultTrust?: number;
   /** The warning for a request with no address. */
   noAddress?: string;
+  /** The error of `usage` for what is not a request. */
+  notARequest?: string;
   hungUp?(req: Req): boolean | undefined;
   /** Calls `leave` when the client hangs up, until the function that it returns is called. */
   onHangUp?(req: Req, leave: () => void): () => void;
@@ -52,6 +56,9 @@ export class HungUp extends Error {}
 const NO_ADDRESS_REMEDY =
   "This host shows no address for some requests, and all those share one budget. Give rateLimit a key. Or, behind a " +
   "proxy, set trustProxy, or ipHeader if the proxy overwrites that header.";
+
+export const ASK_BY_KEY = "Ask a limiter by key: createLimiter({ name, limits }).usage(key).";
+const NOT_A_REQUEST = `usage takes the request that the middleware would get, and this is not a request. ${ASK_BY_KEY}`;
 
 export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly options: RequestSettings<Req, Outcome>;
@@ -100,8 +107,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   async usage(req: Req, counter: Counter, given: unknown = {}): Promise<TierUsage[]> {
     const { at } = fields(argument("", given), { names: ["at"], example: "{ at }" });
     const moment = readAt(at.value, this.options.limit.quotas);
-    if (typeof req !== "object" || req === null)
-      argument("req", req).refuse("it is not a request", "For a key, use createLimiter");
+    if (typeof req !== "object" || req === null || !this.#host.isRequest(req))
+      throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", this.#host.notARequest ?? NOT_A_REQUEST);
     const address = clientAddress(this.#host, req, this.#rules);
     const ip = exactAddress(address);
     const amounts = await this.#amounts(this.#host.view?.(req, ip) ?? req, ip, 0);

@@ -71,6 +71,7 @@ export interface NodeRequest {
 
 /** How to read the requests of node:http, Express, Fastify and Nest. */
 export const nodeHost: Host<NodeRequest> = {
+  isRequest: (req) => typeof (req.raw?.on ?? (req as AnyRequest).on) === "function",
   peer: (req) => req.socket?.remoteAddress,
   hungUp: (req) => req.socket?.destroyed,
   ip: (req) => req.ip,
