@@ -3,7 +3,7 @@ import { readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { after, beforeEach, describe, test } from "node:test";
 import { codesIn, LONG_MS, roomInWindow, sleep, together } from "./support/kit.mjs";
-import { exec, project, root, runtimes, writeFiles } from "./support/programs.mjs";
+import { cli, exec, project, root, runtimes, writeFiles } from "./support/programs.mjs";
 import { startRedis, until } from "./support/servers.mjs";
 import { app, IMPORTS, installSdk, startWorker } from "./support/worker.mjs";
 
@@ -244,6 +244,29 @@ test("WebSocket messages pass an app-wide limiter, and nothing else can pose as 
     ],
   );
   assert.deepEqual(codesIn((await stop()).stderr), ["WEBSOCKET", "NO_ADDRESS"]);
+});
+
+test("a WebSocket's messages are shown and banned as having no address, and never as 127.0.0.1", async (t) => {
+  const ws = `
+    const store = redisStore({ timeout: "10s" });
+    const skip = (req) => void (globalThis.ip = req.ip);
+    export const x = api({ path: "/ws", stream: "websocket", middleware: [${limit(9, 'name: "ws", skip, store')}] }, () => ip);
+    export const ban = route("/ban", [], (client) => store.rules.add({ type: "ban", client }));
+    export const close = route("/close", [], () => store.close());`;
+  const { call, stop } = worker(t, { ws });
+  const message = { headers: {}, input: { type: "message", data: 1 } };
+  await call("ws.ban", { input: { ip: "127.0.0.0/8" } });
+  assert.equal((await call("ws.x", message)).result, "unknown");
+  await call("ws.ban", { input: { id: "unknown" } });
+  assert.equal((await call("ws.x", message)).status, 429);
+  await call("ws.close");
+  await stop();
+  assert.deepEqual(await keys(), ["cooper:rl:unknown:ws~300d"]);
+  for (const command of ["top", "activity"]) {
+    const { stdout } = await cli([command], { env: { COOPER_VALKEY_URL: redis.url } });
+    assert.match(stdout, /unknown/);
+    assert.doesNotMatch(stdout, /127\.0\.0\.1(?!:)/);
+  }
 });
 
 test("a bad option in a file whose errors Cooper swallows reaches stderr", async (t) => {

@@ -20,6 +20,9 @@ type Next = (req: Request) => unknown;
 /** What Cooper makes `req.ip` when there is no X-Forwarded-For. Otherwise it is that whole header. */
 const NO_HEADER = "127.0.0.1";
 
+/** A WebSocket's message has none. */
+const hasHeaders = (req: CooperRequest): boolean => Object.keys(req.headers ?? {}).length > 0;
+
 const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimit")?.writable;
 
 /**
@@ -46,7 +49,7 @@ const cooper: Host<CooperRequest> = {
     `client's own body. ${ASK_BY_KEY}`,
   defaultTrust: 1,
   peer: () => null,
-  placeholder: (req) => (req.ip === NO_HEADER ? NO_HEADER : undefined),
+  placeholder: (req) => (req.ip === NO_HEADER && hasHeaders(req) ? NO_HEADER : undefined),
   header(req, name) {
     const value = req.headers?.[name];
     if (name !== "x-forwarded-for" || typeof req.ip !== "string") return value;
@@ -100,8 +103,7 @@ function notCoopersRequest(): Error {
 
 /** A WebSocket message has no address, so one socket could spend the budget of all the others. */
 function passesAsMessage(req: Request, place: Place, gate: CooperGate): boolean {
-  if (!place.webSocket || !place.appWide || gate.options.key || Object.keys(req.headers).length > 0)
-    return false;
+  if (!place.webSocket || !place.appWide || gate.options.key || hasHeaders(req)) return false;
   warnOnce(
     "WARN_RATE_LIMIT_WEBSOCKET",
     "WebSocket messages carry no address, so an app-wide limiter without a key lets them pass.",
