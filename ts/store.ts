@@ -91,6 +91,13 @@ export function openMemoryStore(options: unknown): Store {
   return open(new Backend(readMemoryOptions(options)), () => true);
 }
 
+let connectionListener: ((settings: RedisSettings) => void) | undefined;
+
+/** `listener` hears of each Redis store that needs a new connection. */
+export function onConnection(listener: (settings: RedisSettings) => void): void {
+  connectionListener = listener;
+}
+
 export function openRedisStore(options: unknown): Store {
   const settings = readRedisOptions(options);
   const isEqual = (other: RedisSettings): boolean =>
@@ -102,6 +109,7 @@ export function openRedisStore(options: unknown): Store {
     holders: 0,
   };
   connections.add(connection);
+  if (!shared) connectionListener?.(settings);
   connection.holders++;
   return open(connection.backend, () => --connection.holders === 0 && connections.delete(connection));
 }

@@ -25,7 +25,8 @@ export function app(services) {
 export function startWorker(t, folder, { runtime = "node", url, sdk = "cooper-stack" } = {}) {
   const env = { COOPER_PROJECT_ROOT: folder, ...(url && { COOPER_VALKEY_URL: url }) };
   const program = start([...runtimes[runtime], `node_modules/${sdk}/dist/bridge.js`], { cwd: folder, env });
-  const waiting = [];
+  // Reply 0 says that the worker is ready.
+  const waiting = [() => {}];
   // Anything on stdout that is not a reply fails the test here.
   createInterface({ input: program.child.stdout }).on("line", (line) =>
     waiting[JSON.parse(line).id](JSON.parse(line)),

@@ -34,7 +34,7 @@ pub async fn respond(
     let is_websocket = body.is_end_stream() && headers::asks_for_websocket(&head);
     // Such a client may or may not send its body after an answer of ours, so what follows cannot be trusted.
     let may_withhold_body = head.headers.contains_key(EXPECT);
-    let outcome = match headers::prepare_request(&mut head, &client.address, &upstream.shared.default_host) {
+    let outcome = match headers::prepare_request(&mut head, &client.address, &upstream.shared) {
         Err(answer) => Outcome::Own(answer),
         Ok(()) => {
             let request = Request::from_parts(head, Upload::new(body, &busy));

@@ -1,5 +1,6 @@
 //! What the front changes in the head of a request, and of a response.
 
+use super::Shared;
 use super::answers::{self, Answer};
 use bytes::Bytes;
 use hyper::header::{
@@ -10,6 +11,8 @@ use hyper::{Method, Uri, Version};
 use smallvec::SmallVec;
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+/// Shows Cooper's worker that a request came through the front. ts/run/guard.ts reads it.
+const FRONT_SECRET: HeaderName = HeaderName::from_static("x-cooper-rate-limit-front");
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 
 fn is(value: &[u8], word: &str) -> bool {
@@ -71,7 +74,7 @@ fn append_address(headers: &mut HeaderMap, address: &str) -> Option<()> {
 }
 
 /// Makes a client's request ready for Cooper.
-pub fn prepare_request(head: &mut Parts, address: &str, default_host: &HeaderValue) -> Result<(), Answer> {
+pub(super) fn prepare_request(head: &mut Parts, address: &str, shared: &Shared) -> Result<(), Answer> {
     if head.method == Method::CONNECT {
         return Err(answers::NO_TUNNELS);
     }
@@ -89,7 +92,12 @@ pub fn prepare_request(head: &mut Parts, address: &str, default_host: &HeaderVal
     remove_hop_by_hop(headers);
     // hyper answers it.
     headers.remove(EXPECT);
-    headers.entry(HOST).or_insert_with(|| default_host.clone());
+    headers.entry(HOST).or_insert_with(|| shared.default_host.clone());
+    // Either way, a client's own copy is gone.
+    match &shared.secret {
+        Some(secret) => headers.insert(FRONT_SECRET, secret.clone()),
+        None => headers.remove(FRONT_SECRET),
+    };
     headers.insert(CONNECTION, HeaderValue::from_static("keep-alive"));
     append_address(headers, address).ok_or(answers::BAD_TARGET)
 }

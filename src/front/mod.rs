@@ -44,6 +44,8 @@ pub struct Settings {
     tls: Option<TlsOptions>,
     /// What the JS runtime trusts, as PEM text.
     roots: String,
+    /// Sent to Cooper with every request, under `cooper-rate-limit run`.
+    secret: Option<String>,
     limits: Limits,
 }
 
@@ -60,6 +62,7 @@ struct Shared {
     target: Target,
     /// For a request that has no `Host`.
     default_host: HeaderValue,
+    secret: Option<HeaderValue>,
     tls: Option<Tls>,
     limits: Limits,
     /// How many clients each worker has.
@@ -88,11 +91,12 @@ pub struct Front {
 impl Front {
     /// `report` is called from the workers' threads. Its last event is `Closed`.
     pub fn start(settings: Settings, report: impl Fn(Event) + Send + Sync + 'static) -> io::Result<Self> {
-        let Settings { host, port, target, tls, roots, limits } = settings;
+        let Settings { host, port, target, tls, roots, secret, limits } = settings;
         let tls = tls.map(|options| Tls::new(options, roots)).transpose();
         let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS);
         let shared = Arc::new(Shared {
             default_host: HeaderValue::from_str(&target.authority).map_err(io::Error::other)?,
+            secret: secret.map(HeaderValue::try_from).transpose().map_err(io::Error::other)?,
             target,
             tls: tls.map_err(|invalid| io::Error::other(invalid.0))?,
             limits: limits.within_open_files(),

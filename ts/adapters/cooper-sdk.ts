@@ -4,6 +4,7 @@ import { createRequire } from "node:module";
 import { basename, dirname, extname, join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { warnOnce } from "../errors.js";
+import type { Trust } from "../options/request.js";
 
 export const SDK_NAMES = ["cooper-stack", "cooper", "@eldridge-morgan/cooper"] as const;
 
@@ -52,11 +53,19 @@ function attempt<T>(find: () => T): T[] {
 
 const beside = (file: string, name: string): string => join(dirname(file), name + extname(file));
 
-async function find(): Promise<Sdk> {
+const requireOfApp = (): NodeJS.Require =>
+  createRequire(join(process.env.COOPER_PROJECT_ROOT || process.cwd(), "package.json"));
+
+/** The bridge, if it is this process's program, and the root module of each SDK that the app can import. */
+export function sdkFiles(): { bridge: string[]; roots: string[] } {
   const program = attempt(() => realpathSync(process.argv[1] as string));
   const bridge = program.filter((file) => /^bridge\.[jt]s$/.test(basename(file)));
-  const appRequire = createRequire(join(process.env.COOPER_PROJECT_ROOT || process.cwd(), "package.json"));
-  const roots = SDK_NAMES.flatMap((name) => attempt(() => appRequire.resolve(name)));
+  return { bridge, roots: SDK_NAMES.flatMap((name) => attempt(() => requireOfApp().resolve(name))) };
+}
+
+async function find(): Promise<Sdk> {
+  const { bridge, roots } = sdkFiles();
+  const appRequire = requireOfApp();
   const files = [...bridge.flatMap((file) => [beside(file, "error"), beside(file, "registry")]), ...roots];
   const load = (file: string): Promise<Exports> => import(pathToFileURL(file).href).catch(() => ({}));
   const modules = await Promise.all(files.map(load));
@@ -84,4 +93,14 @@ let found: Sdk | Promise<Sdk> | undefined;
 export function sdk(): Sdk | Promise<Sdk> {
   found ??= find().then((sdk) => (found = sdk));
   return found;
+}
+
+/** It is global, since the app may import another copy of this package than the one that `run` came from. */
+const DEFAULT_TRUST = Symbol.for("cooper-rate-limit.trustProxy");
+
+/** The `trustProxy` of a limiter that gives none: the front alone, or what `run --trust-proxy` says. */
+export const defaultTrust = (): Trust => Reflect.get(globalThis, DEFAULT_TRUST) ?? 1;
+
+export function setDefaultTrust(trust: Trust): void {
+  Reflect.set(globalThis, DEFAULT_TRUST, trust);
 }

@@ -9,7 +9,7 @@ import { Given } from "../options/read.js";
 import { Adopt } from "../receipt.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision, Metered } from "../types.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
-import { type Sdk, sdk } from "./cooper-sdk.js";
+import { defaultTrust, type Sdk, sdk } from "./cooper-sdk.js";
 
 /** A client chooses every string-named field of `req`, so what a request has paid is kept under a symbol. */
 const PAID = Symbol("cooper-rate-limit");
@@ -47,7 +47,9 @@ const cooper: Host<CooperRequest> = {
   notARequest:
     "Under Cooper, usage takes only a request that a rateLimit middleware has seen. A handler's argument is the " +
     `client's own body. ${ASK_BY_KEY}`,
-  defaultTrust: 1,
+  get defaultTrust() {
+    return defaultTrust();
+  },
   peer: () => null,
   placeholder: (req) => (req.ip === NO_HEADER && hasHeaders(req) ? NO_HEADER : undefined),
   header(req, name) {
@@ -67,7 +69,7 @@ function textOf(message: unknown): string {
   throw new TypeError(`it returned ${kindOf(message)}, and under Cooper a message is text`);
 }
 
-function checkOptions({ message, ipHeader, trust }: CooperGate["options"]): void {
+function checkOptions({ message, ipHeader, trust = defaultTrust() }: CooperGate["options"]): void {
   if (typeof message === "object")
     new Given("message", message).refuse("under Cooper a message is text", "Write a string, or use handler");
   if (ipHeader !== undefined && typeof trust === "object")

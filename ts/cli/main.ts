@@ -15,6 +15,8 @@ import { FLAGS, storeOptions } from "./target.js";
 const HELP = `Usage: cooper-rate-limit <command> [options]
 
 Commands:
+  run [-- <command>]
+                  In place of cooper run: start Cooper with this limiter, behind the front
   activity        Who is being refused, by what, and since when
   dashboard       The same in a browser, with buttons for the commands below
   ban <client>    Refuse a key, an address or a range
@@ -53,14 +55,16 @@ Options:
   --timeout <time>    doctor: the store's timeout in your app. Default: 250ms
   --fix               doctor: write the file that gets a global limiter loaded
   --to <url or port>  front: where Cooper listens
-  --port <port>       front, dashboard: where to listen. front takes --host <address> too
+  --port <port>       run, front, dashboard: where to listen. run's default: 4000
+  --host <address>    run, front: the address to listen on. Default: every interface
+  --trust-proxy <n>   run: the proxies before Cooper, the front included, or their ranges. Default: 1
   --json              Print JSON
   -h, --help          Print this
   --version           Print the version
 
 Exit codes:
   0  Done
-  1  The client has no counters, there is no such rule, or doctor found a problem
+  1  The client has no counters, there is no such rule, doctor found a problem, or Cooper failed under run
   2  The command line is wrong
   3  Redis cannot be used`;
 
@@ -85,6 +89,10 @@ const OPTIONS = {
 } as const;
 
 async function run(args: string[]): Promise<Report> {
+  if (args[0] === "run") {
+    const wantsHelp = parseArgs({ args, options: OPTIONS, strict: false }).values.help;
+    return wantsHelp ? run(["help"]) : (await import("../run/command.js")).run(args.slice(1));
+  }
   const { values, positionals } = parseArgs({ args, options: OPTIONS, allowPositionals: true });
   const [command, operand, ...extra] = positionals;
   if (values.version) {
@@ -93,6 +101,7 @@ async function run(args: string[]): Promise<Report> {
   }
   if (values.help || command === "help")
     return { exit: Exit.done, json: { help: HELP }, lines: HELP.split("\n") };
+  if (command === "run") throw new UsageError("Put run before its flags.");
   if (extra.length > 0) throw new UsageError("There are too many arguments. Quote a key that has spaces.");
   if (command === "doctor") return doctor(operand ?? ".", values);
   if (command === "front") {

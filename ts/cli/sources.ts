@@ -65,12 +65,27 @@ function importsOf(source: Source, all: Source[]): Source[] {
 
 const USE = /\bcooper\s*\.\s*use\s*\(/;
 
+/** Whether Cooper loads it at start. */
+const preloaded = ({ name, text }: Source): boolean =>
+  /^services\/.*\.[jt]s$/.test(name) && /middleware\(|authHandler/.test(text);
+
+function withImports(first: Source[], all: Source[]): Set<Source> {
+  const loaded = new Set(first);
+  for (const source of loaded) for (const imported of importsOf(source, all)) loaded.add(imported);
+  return loaded;
+}
+
+/** What `run` loads: the files that call `cooper.use`, after those through which Cooper would, since they set the order. */
+export function filesForGlobals(sources: Source[]): Source[] {
+  const callers = sources.filter(({ code }) => USE.test(code));
+  const leadsToCaller = (source: Source): boolean =>
+    [...withImports([source], sources)].some((loaded) => callers.includes(loaded));
+  return [...new Set([...sources.filter(preloaded).filter(leadsToCaller), ...callers])];
+}
+
 /** The files that call `cooper.use`, and that Cooper does not load at start. */
 export function unloadedFiles(sources: Source[]): Source[] {
-  const preloaded = ({ name, text }: Source): boolean =>
-    /^services\/.*\.[jt]s$/.test(name) && /middleware\(|authHandler/.test(text);
-  const loaded = new Set(sources.filter(preloaded));
-  for (const source of loaded) for (const imported of importsOf(source, sources)) loaded.add(imported);
+  const loaded = withImports(sources.filter(preloaded), sources);
   return sources.filter((source) => USE.test(source.code) && !loaded.has(source));
 }
 

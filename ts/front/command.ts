@@ -5,9 +5,9 @@ import { log } from "./log.js";
 import { startFront } from "./server.js";
 
 /** Docker kills a process 10 s after SIGTERM. */
-const DRAIN_SECONDS = 8;
+export const DRAIN_SECONDS = 8;
 /** Windows never sends SIGTERM. Its supervisors send Ctrl+C or Ctrl+Break, which are the other two. */
-const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
+export const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
 
 /** Serves until one of `SIGNALS`, and resolves when the last connection has closed. */
 export async function front(flags: Flags): Promise<Report> {

@@ -22,6 +22,8 @@ export interface Settings {
   port: number;
   /** Every interface when undefined. */
   host: string | undefined;
+  /** Sent to Cooper with every request, in place of any that a client sent. */
+  secret?: string;
 }
 
 const WILDCARDS = ["0.0.0.0", "::"];
@@ -54,8 +56,9 @@ function readTarget(to: string | undefined): Target {
   };
 }
 
-function readPort(port: string | undefined): number {
-  if (!port) throw new UsageError("front needs --port, where clients will connect, such as --port 8080.");
+export function readPort(port: string | undefined): number {
+  if (port === undefined)
+    throw new UsageError("front needs --port, where clients will connect, such as --port 8080.");
   const number = Number(/^:?(\d+)$/.exec(port)?.[1]);
   if (number <= 65_535) return number;
   throw new UsageError(
@@ -63,7 +66,7 @@ function readPort(port: string | undefined): number {
   );
 }
 
-function readHost(host: string | undefined): string | undefined {
+export function readHost(host: string | undefined): string | undefined {
   // An unset shell variable must not open the front on every interface.
   if (host === "") throw new UsageError("--host is empty. Leave it out to listen on every interface.");
   return host && unbracketed(host);

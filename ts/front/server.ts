@@ -36,7 +36,7 @@ function cannotListen(code: string, { port, host }: Settings): UsageError {
 }
 
 /** Tests shorten the `limits` of src/front/limits.rs. */
-export function startFront(settings: Settings, limits: Record<string, number> = {}): Front {
+export function startFront(settings: Settings, limits: Record<string, number> = {}, logTrouble = log): Front {
   const { target } = settings;
   const isTls = target.protocol === "https:";
   const json = JSON.stringify({
@@ -53,7 +53,7 @@ export function startFront(settings: Settings, limits: Record<string, number> = 
   function report(text: string): void {
     const event: Event = JSON.parse(text);
     if (event.kind === "closed") close(event.cut);
-    else log(describe(event, settings));
+    else logTrouble(describe(event, settings));
   }
   try {
     const front = new native.Front(json, report);

@@ -21,7 +21,7 @@ export interface Host<Req> extends Origin<Req> {
   /** Tells a request from data that a client sent, such as a body, which can imitate all but a method. */
   isRequest(req: Req): boolean;
   /** What `trustProxy` is when it is not given. */
-  defaultTrust?: number;
+  defaultTrust?: AddressRules["trust"];
   /** The warning for a request with no address. */
   noAddress?: string;
   /** The error of `usage` for what is not a request. */

@@ -6,7 +6,13 @@ import { CooperError } from "./error.js";
 import { registry } from "./registry.js";
 
 let generation = 0;
-const load = (file) => import(`${pathToFileURL(file)}${generation ? `?v=${generation}` : ""}`);
+const modules = new Map();
+
+async function load(file) {
+  if (!modules.has(file))
+    modules.set(file, await import(`${pathToFileURL(file)}${generation ? `?v=${generation}` : ""}`));
+  return modules.get(file);
+}
 
 async function preload() {
   for (const name of readdirSync("services")) {
@@ -24,6 +30,7 @@ async function call({ source, export: name, input, headers = {} }) {
 
 function reload() {
   generation++;
+  modules.clear();
   return preload();
 }
 
@@ -43,3 +50,4 @@ createInterface({ input: process.stdin }).on("line", (line) => {
     (error) => reply({ id, error: describe(error) }),
   );
 });
+reply({ id: 0, result: { ready: true } });

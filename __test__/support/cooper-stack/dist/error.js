@@ -1,4 +1,4 @@
-const STATUS = { RATE_LIMITED: 429, INVALID_ARGUMENT: 400, UNAUTHORIZED: 401 };
+const STATUS = { RATE_LIMITED: 429, INVALID_ARGUMENT: 400, UNAUTHORIZED: 401, PERMISSION_DENIED: 403 };
 
 export class CooperError extends Error {
   constructor(code, message) {

@@ -1,6 +1,7 @@
 import { registry } from "./registry.js";
 
 export { CooperError } from "./error.js";
+export { rateLimit } from "./rateLimit.js";
 export { registry };
 
 export const cooper = { use: (...list) => registry.globalMiddleware.push(...list) };

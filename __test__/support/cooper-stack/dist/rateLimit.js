@@ -1,0 +1,4 @@
+/** Cooper's built-in limiter, which no test should reach. */
+export const rateLimit = () => () => {
+  throw new Error("The built-in limiter ran.");
+};
