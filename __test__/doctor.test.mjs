@@ -1,8 +1,8 @@
 import assert from "node:assert/strict";
-import { cpSync, readFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
-import { cli, project, root } from "./support/programs.mjs";
+import { cli, project, writeFiles } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { freePort, startRedis } from "./support/servers.mjs";
 import { installSdk } from "./support/worker.mjs";
@@ -20,11 +20,21 @@ async function doctor(files, env = { COOPER_VALKEY_URL: redis.url }) {
   return { findings, notes, checks: findings.map((finding) => finding.check) };
 }
 
-test("the example app is healthy", async () => {
-  const folder = installSdk(project({}));
-  cpSync(join(root, "examples/cooper"), folder, { recursive: true });
-  const { code, stdout } = await cli(["doctor", folder, "--url", redis.url]);
-  assert.deepEqual([code, stdout.trim().split("\n").at(-1)], [0, "No problems found."]);
+test("it recommends run for the code of Cooper's page, and finds nothing once a script uses run", async () => {
+  const limits = 'import { rateLimit } from "cooper-stack/rateLimit"; cooper.use(rateLimit(options));';
+  const folder = installSdk(project({ "services/limits.ts": limits }));
+  const check = async (...flags) => JSON.parse((await cli(["doctor", folder, "--json", ...flags])).stdout);
+  const { findings } = await check();
+  for (const name of ["unloaded-global", "built-in-limiter", "no-redis-url"])
+    assert.match(findings.find(({ check }) => check === name).fix, /^Start .* cooper-rate-limit run/);
+  const scripts = { dev: "cooper run", start: "npx cooper-rate-limit  run --port 80 -- cooper run" };
+  writeFiles(folder, { "package.json": JSON.stringify({ scripts }) });
+  const after = await check("--fix");
+  assert.deepEqual([after.underRun, after.findings, after.fixed], [true, [], []]);
+  assert.match(
+    after.notes.join("\n"),
+    /"start" starts the app.*\n.*"dev" starts Cooper without.*\n.*not running/,
+  );
 });
 
 test("it finds a cooper.use file that is never loaded, and its fix works", async () => {

@@ -9,6 +9,9 @@ export interface Finding {
   fix: string;
 }
 
+/** The first remedy for every finding that `run` solves. */
+export const USE_RUN = "Start the app with npx cooper-rate-limit run, in place of cooper run.";
+
 export interface Source {
   /** From the app's root, with forward slashes. */
   name: string;
@@ -99,7 +102,7 @@ export function unloadedGlobals(sources: Source[]): Finding[] {
   return unloadedFiles(sources).map((source) => ({
     check: "unloaded-global",
     problem: `${at(source, source.code.search(USE))} calls cooper.use, but Cooper does not load that file at start, so it limits nothing.`,
-    fix: `Run doctor --fix, or add services/preload.ts with the comment "// middleware(" and the line: ${preloadImport(source)}`,
+    fix: `${USE_RUN} Or run doctor --fix, or add services/preload.ts with the comment "// middleware(" and the line: ${preloadImport(source)}`,
   }));
 }
 
@@ -112,7 +115,7 @@ export function builtInImports(sources: Source[]): Finding[] {
     return {
       check: "built-in-limiter",
       problem: `${at(source, index)} imports Cooper's built-in limiter, whose limiters share their counters.`,
-      fix: 'Import rateLimit from "cooper-rate-limit".',
+      fix: `${USE_RUN} Or import rateLimit from "cooper-rate-limit".`,
     };
   });
 }
@@ -157,6 +160,17 @@ export function hiddenOptions(sources: Source[]): Finding[] {
       };
     }),
   );
+}
+
+/** The names of the scripts in package.json whose command matches. */
+export function scriptsWith(root: string, command: RegExp): string[] {
+  try {
+    const { scripts } = JSON.parse(readFileSync(join(root, "package.json"), "utf8").trim());
+    return Object.keys(scripts).filter((name) => command.test(scripts[name]));
+  } catch {
+    // There is no package.json, or it has no scripts that npm could run.
+    return [];
+  }
 }
 
 /** The bridges that Cooper's server could start for this app, best first. */
