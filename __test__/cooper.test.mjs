@@ -304,7 +304,15 @@ test("skip sees the derived address, and a skipped request keeps no forged _rate
     result: null,
     error: undefined,
   });
-  assert.equal((await call("a.x", { ip: "10.0.0.1, 6.6.6.6" })).error.retryAfter, LONG_MS / 1000);
+  assert.equal((await call("a.x", { ip: "10.0.0.1, 6.6.6.6" })).status, 429);
+});
+
+test("the error's retryAfter fits a JavaScript timer, and its message has the true wait", async (t) => {
+  const { retryAfter, message } = (await worker(t, one(limit(0))).call("a.x")).error;
+  assert.deepEqual(
+    [retryAfter, message],
+    [2_147_483, `Rate limit exceeded. Try again in ${LONG_MS / 1000}s.`],
+  );
 });
 
 test("a limiter with the middleware's name resets it, and stacked limiters of one name each charge their own cost", async (t) => {

@@ -97,6 +97,19 @@ test("the gateway recipe limits each user, and settles tokens at their true coun
   assert.deepEqual(await withRecipe("An LLM gateway", body), ["200 429 200", "200 429 200"]);
 });
 
+test("the gateway recipe tells an SDK not to retry a long wait, and lets it retry a short one", async () => {
+  const reply = "(req, res, next) => ((res.locals.tokens = req.body.used), next())";
+  const body = `${serving(`recipe.gateway, ${reply}`)}
+    const [spent, busy] = [{ user: { org: "a", id: 1 }, used: 50_000_000 }, { user: { org: "b", id: 1 }, used: 1 }];
+    await post(spent, ...Array(20).fill(busy));
+    const ask = (body) => fetch("http://127.0.0.1:" + server.address().port, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
+    return [await ask(spent), await ask(busy)].map(({ status, headers }) => [status, headers.get("x-should-retry")]);`;
+  assert.deepEqual(await withRecipe("An LLM gateway", body), [
+    [429, "false"],
+    [429, null],
+  ]);
+});
+
 test("the client recipe pauses for a Retry-After, and fails at once if that is past its timeout", async () => {
   const body = `
     const { createServer } = await import("node:http");

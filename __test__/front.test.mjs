@@ -45,7 +45,8 @@ test("each address has its own budget, and gets the response of Cooper's page", 
     );
     assert.equal(replies.map((reply) => reply.status).join(), "200,200,200,200,200,429");
     const { headers, text } = replies[5];
-    const retryAfter = Number(headers["retry-after"]);
+    const { retryAfter } = JSON.parse(text).error;
+    assert.equal(headers["retry-after"], String(Math.min(retryAfter, 2_147_483)));
     const message = `Rate limit exceeded. Try again in ${retryAfter}s.`;
     assert.equal(headers["content-type"], "application/json");
     assert.deepEqual(JSON.parse(text), { error: { code: "RATE_LIMITED", message, retryAfter } });
@@ -79,6 +80,18 @@ test("the wait is the last one in the message, with or without a Content-Length"
   }
   const head = await send(port, { path: "/sized", method: "HEAD" });
   assert.deepEqual([head.status, head.headers["content-length"]], [429, `${Buffer.byteLength(body)}`]);
+});
+
+test("Retry-After fits a JavaScript timer, and the body has the true wait", async (t) => {
+  const error = { code: "RATE_LIMITED", message: "Try again in 2419200s." };
+  const { port } = await pair(t, (req, res) => {
+    const retryAfter = req.url === "/passed-on" ? 2_147_483 : undefined;
+    res.writeHead(429, JSON_TYPE).end(JSON.stringify({ error: { ...error, retryAfter } }));
+  });
+  for (const path of ["/dropped", "/passed-on"]) {
+    const { headers, text } = await send(port, { path });
+    assert.deepEqual([headers["retry-after"], JSON.parse(text).error.retryAfter], ["2147483", 2_419_200]);
+  }
 });
 
 test("any other response passes untouched", async (t) => {

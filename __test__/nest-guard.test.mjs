@@ -80,7 +80,7 @@ for (const [host, isFastify] of Object.entries({ Express: false, Fastify: true }
         assert.deepEqual([first.body, (await post("bob")).body], [{ left: 1 }, { left: 1 }]);
         assert.match(first.ratelimit, /^"users-.*";r=1;t=\d+$/);
         assert.deepEqual([refused.status, refused.body.error.code], [429, "RATE_LIMITED"]);
-        assert.equal(refused.body.error.retryAfter, Number(refused["retry-after"]));
+        assert.equal(Math.min(refused.body.error.retryAfter, 2_147_483), Number(refused["retry-after"]));
       });
     }
 

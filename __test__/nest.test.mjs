@@ -125,6 +125,12 @@ for (const [host, Adapter] of Object.entries({ Express: ExpressAdapter, Fastify:
     assert.deepEqual([...refusal(response), response.text], [503, "60", '{"filtered":429}']);
   });
 
+  test(`${host}: Retry-After fits a JavaScript timer`, async (t) => {
+    const get = await serve(t, Adapter, onClock(t).storage, [{ ttl: 28 * 24 * 60 * MINUTE, limit: 1 }]);
+    await get("plain");
+    assert.deepEqual(refusal(await get("plain")), [429, "2147483"]);
+  });
+
   test(`${host}: named throttlers count apart`, async (t) => {
     const { clock, storage } = onClock(t);
     const get = await serve(t, Adapter, storage, [
@@ -213,7 +219,7 @@ test("a ttl that was meant as seconds is served as the shortest window, with one
 test("a ttl of years is served as the longest window", async (t) => {
   const [stderr, { storage }] = [stderrOf(t), onClock(t)];
   const records = await inTurn(2, () => storage.increment("k", 1e12, 1, 1e12, "years"));
-  assert.deepEqual([records[0].isBlocked, records[1].timeToBlockExpire], [false, 366 * 86_400]);
+  assert.deepEqual([records[0].isBlocked, records[1].timeToExpire], [false, 366 * 86_400]);
   assert.deepEqual(codesIn(stderr), ["ADJUSTED"]);
 });
 

@@ -34,6 +34,13 @@ for (const [title, framework] of Object.entries(frameworks)) {
       }
     });
 
+    test("Retry-After fits a JavaScript timer, and the body has the true wait", async (t) => {
+      const { headers, body } = await refusal(t, { window: "28d" });
+      assert.deepEqual([headers["retry-after"], JSON.parse(body).error.retryAfter], ["2147483", 2_419_200]);
+      const handled = await refusal(t, { window: "28d", handler: framework.handler(() => "no") });
+      assert.equal(handled.headers["retry-after"], "2147483");
+    });
+
     test("a message that fails gives the usual refusal", async (t) => {
       for (const message of [
         () => assert.fail(),

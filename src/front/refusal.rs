@@ -7,6 +7,9 @@ use serde_json::Value;
 /// Cooper's refusal is about 90 bytes. This leaves room for a long message of the app's own.
 pub const LARGEST: usize = 16 * 1024;
 
+/// A JavaScript timer holds 2^31 - 1 ms. Given more, clients such as got and axios-retry retry at once.
+const LONGEST_RETRY_AFTER: u64 = 2_147_483;
+
 pub fn may_be_one<B>(response: &Response<B>) -> bool {
     let header = |name| response.headers().get(name).map(HeaderValue::as_bytes);
     response.status() == StatusCode::TOO_MANY_REQUESTS
@@ -26,15 +29,17 @@ fn wait_in(message: &str) -> Option<u64> {
     waits.last()
 }
 
-/// The seconds to wait, and the body with `error.retryAfter`, if this is a `RATE_LIMITED` error that tells them.
+/// The seconds for `Retry-After`, and the body with the true wait in `error.retryAfter`, if this is a `RATE_LIMITED`
+/// error that gives a wait.
 pub fn complete(body: &[u8]) -> Option<(u64, Vec<u8>)> {
     let mut json: Value = serde_json::from_slice(body).ok()?;
     let error = json.get_mut("error").filter(|error| error["code"] == "RATE_LIMITED")?;
     let seconds = wait_in(error["message"].as_str()?)?;
-    if error["retryAfter"].is_null() {
+    // The middleware cuts this field to the longest header, since Cooper may make the header from it.
+    if error["retryAfter"].is_null() || error["retryAfter"] == LONGEST_RETRY_AFTER {
         error["retryAfter"] = seconds.into();
     }
-    Some((seconds, serde_json::to_vec(&json).ok()?))
+    Some((seconds.min(LONGEST_RETRY_AFTER), serde_json::to_vec(&json).ok()?))
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@ import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../errors.js";
 import { HIDDEN_SOCKET } from "../http/address.js";
 import type { Admission } from "../http/admission.js";
 import { ASK_BY_KEY, Gate, type Host } from "../http/gate.js";
-import { epochSeconds, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
+import { epochSeconds, forHeader, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
 import { andThen } from "../maybe.js";
 import { Given } from "../options/read.js";
 import { Adopt } from "../receipt.js";
@@ -87,7 +87,8 @@ function refusalError({ CooperError }: Sdk, seconds: number, text: string | unde
   if (TRACES_ADJUSTABLE) limits.stackTraceLimit = undefined;
   const error = new CooperError(REFUSAL_CODE, refusalMessage(seconds, text));
   if (TRACES_ADJUSTABLE) limits.stackTraceLimit = stackTraceLimit;
-  error.retryAfter = seconds;
+  // Cooper's router makes the header from this field. The front takes the true wait from the message.
+  error.retryAfter = forHeader(seconds);
   return error;
 }
 

@@ -1,7 +1,7 @@
 // A storage for @nestjs/throttler. Nest's own guard picks the key and the limit, and answers the request.
 import { Counter } from "../counter.js";
 import { shown, warnOnce } from "../errors.js";
-import { seconds } from "../http/response.js";
+import { forHeader, seconds } from "../http/response.js";
 import { native } from "../native.js";
 import {
   describePolicy,
@@ -87,7 +87,7 @@ function toRecord(decision: Decision, limit: number, ttl: number): ThrottlerStor
     timeToExpire: seconds(resetMs),
     isBlocked: !allowed,
     // With a limit of 0 no wait is long enough, but `Retry-After` must be a number.
-    timeToBlockExpire: seconds(Number.isFinite(retryAfterMs) ? retryAfterMs : ttl),
+    timeToBlockExpire: forHeader(seconds(Number.isFinite(retryAfterMs) ? retryAfterMs : ttl)),
   };
 }
 

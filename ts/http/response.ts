@@ -30,6 +30,12 @@ export function retryAfter(decision: Decision, limit: Limit): number {
   return Math.max(1, seconds(wait));
 }
 
+/** A JavaScript timer holds 2^31 - 1 ms. Given more, clients such as got and axios-retry retry at once. */
+const LONGEST_RETRY_AFTER = 2_147_483;
+
+/** The seconds for the `Retry-After` header. A body gives the true wait. */
+export const forHeader = (wait: number): number => Math.min(wait, LONGEST_RETRY_AFTER);
+
 export function refusalMessage(retryAfter: number, text = "Rate limit exceeded."): string {
   return `${text} Try again in ${retryAfter}s.`;
 }
@@ -68,7 +74,7 @@ export function refusal(decision: Decision, limit: Limit, content: Content | und
   const wait = retryAfter(decision, limit);
   const { headers, body } =
     content ?? jsonError(429, { code: REFUSAL_CODE, message: refusalMessage(wait), retryAfter: wait });
-  return { status: 429, headers: { "Retry-After": String(wait), ...headers }, body };
+  return { status: 429, headers: { "Retry-After": String(forHeader(wait)), ...headers }, body };
 }
 
 /** For a request that the client made too large to count. */
@@ -171,7 +177,7 @@ export class RateLimitHeaders {
     for (let place = 0; place < this.#tiers.length; place++) {
       const { name, isCap } = this.#tiers[place] as { name: string; isCap: boolean };
       const tier: Tier = decision.tiers?.[place] ?? decision;
-      // A tier that refused gives its wait, so that `t` and Retry-After never disagree.
+      // A tier that refused gives its wait, so that `t` is the wait that the refusal gives.
       const gainsIn = tier.retryAfterMs || (Refills.of(decision)?.[place] ?? tier.resetMs);
       const isInVain = gainsIn === Number.POSITIVE_INFINITY;
       const until =
