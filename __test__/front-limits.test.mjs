@@ -5,7 +5,18 @@ import { createServer, request } from "node:http";
 import { Readable } from "node:stream";
 import { pipeline } from "node:stream/promises";
 import { test } from "node:test";
-import { command, echo, HOST, listen, pair, raw, SWITCHED, send, UPGRADE } from "./support/front.mjs";
+import {
+  command,
+  echo,
+  frontFor,
+  HOST,
+  listen,
+  pair,
+  raw,
+  SWITCHED,
+  send,
+  UPGRADE,
+} from "./support/front.mjs";
 import { gate, inTurn, sleep, stderrOf } from "./support/kit.mjs";
 import { residentOf } from "./support/programs.mjs";
 import { until } from "./support/servers.mjs";
@@ -34,6 +45,40 @@ test("a head that is too large gets 431 and a target that is too long 414, with 
   await isServed(port);
 });
 
+test("a head may have 100 fields and 408 KiB, and not a byte more", async (t) => {
+  const cooper = await listen(
+    t,
+    createServer({ maxHeaderSize: 1 << 20 }, (_, res) => res.end()),
+  );
+  const { port } = await frontFor(t, cooper.port);
+  const head = (bytes) => {
+    const start = `GET / HTTP/1.1\r\nHost: app\r\nConnection: close\r\n${"X-Field: 1\r\n".repeat(97)}Cookie: `;
+    return `${start.padEnd(bytes - 4, "c")}\r\n\r\n`;
+  };
+  for (const [bytes, status] of [
+    [408 * 1024, "200"],
+    [408 * 1024 + 1, "431"],
+    [410 * 1024, "431"],
+  ])
+    assert.equal(await statusesOf(raw(port, head(bytes))), status);
+});
+
+test("half a head behind a request gets 408, and an empty line there does not", async (t) => {
+  const { port } = await pair(t, echo, { headMs: 50 });
+  const blank = raw(port, `${GET}\r\n`);
+  await blank.sees(" 200 ");
+  await sleep(400);
+  assert.equal(await statusesOf(raw(port, `${GET}GET /rest HT`)), "200,408");
+  assert.doesNotMatch(blank.text, / 408 /);
+});
+
+test("half a head behind a request is served when its rest comes in time", async (t) => {
+  const client = raw((await pair(t, echo)).port, `${GET}GET /rest HT`);
+  await sleep(1600);
+  client.socket.write("TP/1.1\r\nHost: app\r\n\r\n");
+  await client.sees('"url":"/rest"');
+});
+
 test("a head that never ends gets 408 however often it is added to, after a request too", async (t) => {
   const { port } = await pair(t, echo, { headMs: 300 });
   const [first, second] = [raw(port, ""), raw(port, GET)];
@@ -52,19 +97,13 @@ test("the limits on heads and bodies do not touch a silent connection, a slow an
   const handler = (req, res) => (req.url === "/slow" ? slow.wait() : sleep(0)).then(() => echo(req, res));
   const { cooper, port } = await pair(t, handler, { headMs: 50, bodyMs: 50 });
   cooper.on("upgrade", (_, socket) => socket.write(SWITCHED, () => socket.pipe(socket)));
-  // The last has half of its next head in the front's hands while it is idle.
-  const [silent, socket, used] = [
-    raw(port, ""),
-    raw(port, `${UPGRADE}\r\n`),
-    raw(port, `${GET}GET /rest HT`),
-  ];
+  const [silent, socket] = [raw(port, ""), raw(port, `${UPGRADE}\r\n`)];
   const waiting = send(port, { path: "/slow" });
   await sleep(1600);
   silent.socket.write(GET);
   socket.socket.write("ping");
-  used.socket.write("TP/1.1\r\nHost: app\r\n\r\n");
   slow.open();
-  await Promise.all([silent.sees(" 200 "), socket.sees("ping"), used.sees('"url":"/rest"')]);
+  await Promise.all([silent.sees(" 200 "), socket.sees("ping")]);
   assert.equal((await waiting).status, 200);
 });
 

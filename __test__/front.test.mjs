@@ -147,11 +147,18 @@ test("a WebSocket carries the address and both directions, and closes with its c
   await until(() => cooper.sockets[0].destroyed);
 });
 
-test("a WebSocket that Cooper refuses gets Cooper's answer", async (t) => {
-  const { port } = await pair(t, (_, res) => res.writeHead(404, { "content-length": 2 }).end("no"));
+test("a WebSocket that Cooper refuses gets Cooper's answer, and both its connections are closed", async (t) => {
+  const { cooper, port } = await pair(t, echo);
+  // Node reads no more requests from a connection that it has given to this listener.
+  cooper.on("upgrade", (_, socket) =>
+    socket.resume().write("HTTP/1.1 404 No\r\nContent-Length: 2\r\n\r\nno"),
+  );
   const client = raw(port, `${UPGRADE}\r\n`);
   await client.closed;
   assert.match(client.text, /^HTTP\/1.1 404 .*\r\n\r\nno$/s);
+  // Each of the front's threads has connections of its own, and there are at most eight.
+  for (let n = 0; n < 8; n++) assert.equal((await send(port, { method: "POST" })).status, 200);
+  await until(() => cooper.sockets[0].readableEnded);
 });
 
 test("requests with an offer of h2c, Expect, Trailer, HTTP/1.0 or pipelining are served", async (t) => {
@@ -250,14 +257,14 @@ test("it answers 502 while Cooper is down, and logs that once, with nothing of t
   ]);
 });
 
-test("a response that breaks off does so for the client too, and a malformed one is a 502", async (t) => {
+test("a response that breaks off does so for the client too, and a malformed one or half a refusal is a 502", async (t) => {
   stderrOf(t);
   const { port } = await pair(t, (req, res) => {
     if (req.url === "/bad") req.socket.end("HTTP/1.1 099 Odd\r\nContent-Length: 0\r\n\r\n");
     else res.writeHead(Number(req.url.slice(1)), JSON_TYPE).write("{", () => res.destroy());
   });
-  for (const path of ["/200", "/429"]) await assert.rejects(send(port, { path }), { code: "ECONNRESET" });
-  assert.equal((await send(port, { path: "/bad" })).status, 502);
+  await assert.rejects(send(port, { path: "/200" }), { code: "ECONNRESET" });
+  for (const path of ["/bad", "/429"]) assert.equal((await send(port, { path })).status, 502);
 });
 
 test("a client that hangs up closes its request to Cooper", async (t) => {

@@ -122,6 +122,12 @@ impl Client {
         self.socket.borrow().poll_read_ready(cx)
     }
 
+    /// Whether a parser that is gone had read part of a pipelined head. Reading that again starts the head's time limit.
+    /// Some clients send an empty line after a body, and that begins no head.
+    pub fn has_begun_head(&self) -> bool {
+        !self.unread.borrow().trim_ascii().is_empty()
+    }
+
     pub fn put_back(&self, bytes: &[u8]) {
         self.unread.borrow_mut().splice(..0, bytes.iter().copied());
     }

@@ -5,6 +5,7 @@ use super::client::{Busy, Client, Io, Order, Stage};
 use super::exchange;
 use super::limits::{LARGEST_HEAD, Wait};
 use super::upstream::Upstream;
+use futures_util::FutureExt;
 use futures_util::future::select;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -56,6 +57,7 @@ async fn is_woken_by_request(client: &Client) -> bool {
     client.stage.set(Stage::Parked);
     poll_fn(|cx| match client.take_order(cx) {
         Some(_) => Poll::Ready(false),
+        None if client.has_begun_head() => Poll::Ready(true),
         None => client.poll_readable(cx).map(|readable| readable.is_ok()),
     })
     .await
@@ -63,9 +65,11 @@ async fn is_woken_by_request(client: &Client) -> bool {
 
 async fn serve_requests(client: &Rc<Client>, upstream: &Rc<Upstream>) -> End {
     client.stage.set(Stage::Unanswered);
-    let service = service_fn(|request| Box::pin(exchange::respond(request, Busy::new(client), upstream)));
+    let service =
+        service_fn(|request| Box::pin(exchange::respond(request, Busy::new(client), upstream).never_error()));
     let mut http = http1::Builder::new()
         .max_buf_size(LARGEST_HEAD)
+        .max_header_size(LARGEST_HEAD)
         .serve_connection(TokioIo::new(Io(client.clone())), service);
     let end = poll_fn(|cx| {
         match client.take_order(cx) {

@@ -16,18 +16,13 @@ use std::rc::Rc;
 const READ_WITH_HEAD: u64 = 4096;
 
 enum Outcome {
-    Relayed(Response<Incoming>, Lent),
+    Relayed(Response<Download>),
     /// Cooper has agreed to a WebSocket.
     Switched(Response<Bytes>),
     Own(Answer),
 }
 
-/// An error closes the client's connection with no response.
-pub async fn respond(
-    request: Request<Incoming>,
-    busy: Busy,
-    upstream: &Rc<Upstream>,
-) -> hyper::Result<Response<Download>> {
+pub async fn respond(request: Request<Incoming>, busy: Busy, upstream: &Rc<Upstream>) -> Response<Download> {
     let client = busy.0.clone();
     client.stage.set(Stage::Unanswered);
     let (mut head, body) = request.into_parts();
@@ -46,9 +41,9 @@ pub async fn respond(
     let (mut response, must_close) = match outcome {
         Outcome::Switched(response) => {
             client.stage.set(Stage::Tunnel);
-            return Ok(response.map(|empty| Download::own(empty, busy)));
+            return response.map(|empty| Download::own(empty, busy));
         }
-        Outcome::Relayed(response, link) => (relay(response, link, busy).await?, false),
+        Outcome::Relayed(response) => (response, false),
         Outcome::Own(answer) => {
             let response = answer.response().map(|body| Download::own(body, busy));
             let is_clients_fault = response.status() != StatusCode::BAD_GATEWAY;
@@ -59,13 +54,13 @@ pub async fn respond(
         headers::set_close(response.headers_mut());
     }
     client.stage.set(Stage::Answered);
-    Ok(response)
+    response
 }
 
 async fn forward(
     mut request: Request<Upload>,
     is_websocket: bool,
-    client: &Client,
+    client: &Rc<Client>,
     upstream: &Rc<Upstream>,
 ) -> Result<Outcome, Failure> {
     if is_websocket {
@@ -73,13 +68,14 @@ async fn forward(
     }
     let is_small = request.body().size_hint().upper().is_some_and(|size| size <= READ_WITH_HEAD);
     let (mut response, mut link) = upstream.send(request).await?;
-    if client.is_uploading() || !is_small && response.status().as_u16() >= 400 {
+    // A server that has refused an upgrade may read no more requests from that connection.
+    if is_websocket || client.is_uploading() || !is_small && response.status().as_u16() >= 400 {
         link.retire();
     }
     *response.version_mut() = Version::HTTP_11;
     headers::prepare_response(response.headers_mut());
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(Outcome::Relayed(response, link));
+        return Ok(Outcome::Relayed(relay(response, link, Busy::new(client)).await?));
     }
     let upgraded = if is_websocket { hyper::upgrade::on(&mut response).await.ok() } else { None };
     let unasked = || Failure::Cooper(io::Error::other("it switched protocols unasked"));
@@ -95,6 +91,7 @@ fn fail(failure: Failure, upstream: &Upstream) -> Outcome {
 }
 
 /// Only a refusal is read and changed. The answer to HEAD has no body to take the wait from.
+/// It fails if a refusal breaks off, when the client has been sent none of it.
 async fn relay(response: Response<Incoming>, link: Lent, busy: Busy) -> hyper::Result<Response<Download>> {
     let mut response = response.map(|body| Download::from_cooper(body, link, busy));
     if refusal::may_be_one(&response)

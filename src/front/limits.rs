@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use std::time::Duration;
 
-/// hyper's default, and so what Cooper takes. hyper also takes at most 100 fields, and a target of 64 KiB.
+/// hyper's default buffer, and so about what Cooper takes. hyper also takes at most 100 fields, and a target of 64 KiB.
 pub const LARGEST_HEAD: usize = 408 * 1024;
 
 /// For the runtime's own files, and for the clients who are being told that the front is full.
