@@ -231,13 +231,14 @@ test("--trust-proxy is every limiter's default, as a count or as ranges", async 
   ]);
 });
 
-test("a second copy of the SDK, a helper and a late call all add their middleware once, through a reload", async (t) => {
+test("a second copy of the SDK, a helper, a late call and CommonJS all add their middleware once, through a reload", async (t) => {
   const mark = (name) => `(req, next) => next({ ...req, marks: [...(req.marks ?? []), "${name}"] })`;
   const folder = cooperApp({
     "services/a.js": API + route("a", "", "async (_, req) => req.marks"),
     "services/boot.js": '// middleware(\nimport { install } from "../lib/install.js";\ninstall();',
     "services/once.js": '// middleware(\nimport "../lib/start.js";',
-    "services/version.js": `${COOPER}cooper.use(${mark("first")});`,
+    "services/version.js": `${COOPER}globalThis.cooper = cooper;\ncooper.use(${mark("first")});`,
+    "services/written-in.cjs": `cooper.use(${mark("CommonJS")});`,
     "lib/install.js": `${COOPER}export function install() { cooper.use(${mark("helper")}); }`,
     "lib/start.js": 'import { later } from "./later.js";\nlater();',
     "lib/later.js": `${COOPER}export async function later() { await 0; cooper.use(${mark("late")}); }`,
@@ -249,10 +250,10 @@ test("a second copy of the SDK, a helper and a late call all add their middlewar
   });
   const { call, statuses } = await serve(t, folder, { env });
   assert.deepEqual(await statuses("GET /b", 2), [200, 429]);
-  assert.deepEqual((await call("GET /a")).json, ["helper", "late", "first"]);
+  assert.deepEqual((await call("GET /a")).json, ["helper", "late", "first", "CommonJS"]);
   writeFiles(folder, { "services/version.js": `${COOPER}cooper.use(${mark("second")});` });
   await until(async () => (await call("GET /a")).json.includes("second"));
-  assert.deepEqual((await call("GET /a")).json, ["helper", "late", "second"]);
+  assert.deepEqual((await call("GET /a")).json, ["helper", "late", "second", "CommonJS"]);
 });
 
 test("the record names the app's own store without its password, and is stale once run is killed", async (t) => {

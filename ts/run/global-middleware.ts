@@ -1,7 +1,9 @@
 // Loads the files that call `cooper.use`, and on a hot reload replaces what they added. Cooper itself does not
 // load most of them, and only ever appends to its list.
 import { existsSync } from "node:fs";
+import { basename } from "node:path";
 import { pathToFileURL } from "node:url";
+import { stripVTControlCharacters } from "node:util";
 import type { Registry, Sdk } from "../adapters/cooper-sdk.js";
 import { filesForGlobals, pathFrom, readSources } from "../cli/sources.js";
 import { reasonOf } from "../errors.js";
@@ -17,6 +19,15 @@ interface Entry {
 
 const TSX_ADVICE =
   ' This Node cannot load TypeScript: install Bun, or install tsx and set NODE_OPTIONS="--import tsx".';
+
+/** Why an import failed, on one line. */
+function explain(thrown: unknown): string {
+  // Bun gives syntax errors as a list of objects that are no instances of Error.
+  const { message = reasonOf(thrown), code, position } = Object(Object(thrown).errors?.[0] ?? thrown);
+  const where = position?.line ? ` (line ${position.line} of ${basename(position.file)})` : "";
+  const reason = stripVTControlCharacters(`${message}${where}`).replace(/\s+/g, " ").replace(/\.?$/, ".");
+  return code === "ERR_UNKNOWN_FILE_EXTENSION" ? reason + TSX_ADVICE : reason;
+}
 
 export class GlobalMiddleware {
   readonly #root: string;
@@ -74,15 +85,22 @@ export class GlobalMiddleware {
     const earlier = this.#live.flatMap(({ caller }) => (caller && !caller.deferred ? caller.file : []));
     let failure: Error | undefined;
     for (const file of new Set([...files, ...earlier.filter(existsSync)])) {
-      await import(pathToFileURL(file).href + query).catch((error) => {
-        const advice = error?.code === "ERR_UNKNOWN_FILE_EXTENSION" ? TSX_ADVICE : "";
-        // Bun's syntax errors are no instances of Error.
-        const reason = String(error?.message ?? reasonOf(error)).replace(/\.?$/, ".");
-        failure ??= new Error(`${pathFrom(this.#root, file)} could not be loaded: ${reason}${advice}`);
+      await this.#import(file, query).catch((error) => {
+        failure ??= new Error(`${pathFrom(this.#root, file)} could not be loaded: ${explain(error)}`);
       });
       this.#watchRegistries({ file, deferred: false });
     }
     return failure;
+  }
+
+  async #import(file: string, query: string): Promise<void> {
+    const url = pathToFileURL(file).href + query;
+    const wasRequired = query !== "" && !process.versions.bun && file in require.cache;
+    await import(url);
+    if (!wasRequired || this.#next?.some(({ caller }) => caller?.file === file)) return;
+    // Node does not run a CommonJS file again for a new query, and its middleware would be lost.
+    delete require.cache[file];
+    await import(`${url}&uncached`);
   }
 
   /** The app may have its own copy of the SDK, whose list the bridge never reads. `caller` has just loaded it. */
