@@ -18,7 +18,7 @@ import { timeout } from "hono/timeout";
 import Koa3 from "koa";
 import Koa2 from "koa2";
 import { freshName, gate, inTurn, LONG, sleep, stderrOf } from "./support/kit.mjs";
-import { script } from "./support/programs.mjs";
+import { runtimes, script } from "./support/programs.mjs";
 import { until } from "./support/servers.mjs";
 
 async function listen(t, server) {
@@ -74,6 +74,49 @@ test("a handler that has sent no head keeps its slot, however quiet it is", asyn
   assert.deepEqual([await cap.isFree(), cap.settled], [true, [499]]);
 });
 
+for (const runtime of Object.keys(runtimes)) {
+  test(`${runtime}: a pipeline after the client has left frees every slot, and a look at res.closed frees none`, async () => {
+    const source = `
+      import { once } from "node:events";
+      import { createServer, get } from "node:http";
+      import { PassThrough, pipeline, promises, Readable } from "node:stream";
+      import { setTimeout as sleep } from "node:timers/promises";
+      import { rateLimit as forNode } from "cooper-rate-limit/node";
+      const body = () => new Readable({ read() {} });
+      const seen = [];
+      for (const send of [
+        async (res) => pipeline(body(), res, () => {}),
+        (res) => promises.pipeline(body(), res),
+        (res) => promises.pipeline(body(), new PassThrough(), res),
+      ]) {
+        const settled = [];
+        const caps = ["outer", "inner"].map((name) => ({ name, concurrent: 1, ttl: "1h", store: memoryStore() }));
+        const [outer, inner] = caps.map((cap) => forNode({ ...cap, key: () => "k", settle: (_, { status }) => void settled.push(status) }));
+        const free = () => Promise.all(caps.map(async (cap) => (await createLimiter(cap).peek("k")).allowed));
+        const server = createServer((req, res) => outer(req, res, () => inner(req, res, () => server.emit("admitted", res))));
+        await once(server.listen(0, "127.0.0.1"), "listening");
+        const client = get("http://127.0.0.1:" + server.address().port).on("error", () => {});
+        const [res] = await once(server, "admitted");
+        client.destroy();
+        await once(res, "close");
+        void res.closed;
+        await sleep(20);
+        const before = await free();
+        send(res).catch(() => {});
+        while (settled.length < 2) await sleep(5);
+        seen.push([before, await free(), settled]);
+      }
+      console.log(JSON.stringify(seen));
+      process.exit();`;
+    const expected = [
+      [false, false],
+      [true, true],
+      [499, 499],
+    ];
+    assert.deepEqual((await script(source, { runtime, timeout: 20_000 })).result, Array(3).fill(expected));
+  });
+}
+
 test("a quiet stream whose client stays keeps its slot", async () => {
   const cap = capOfOne();
   const route = forFetch(cap.options)(() => new Response(new ReadableStream()));
@@ -110,7 +153,7 @@ test("a middleware after the limiter that keeps calls from a dead response hides
   assert.deepEqual([await cap.isFree(), cap.settled], [true, [200]]);
 });
 
-test("a stream that Koa does not cancel keeps its slot while it sends, and ends once quiet", async (t) => {
+test("a queued response's stream keeps its slot for as long as Koa reads it", async (t) => {
   const [cap, slow, body] = [capOfOne(), gate(), new Readable({ read() {} })];
   const app = new Koa3().use((ctx, next) => (ctx.path === "/first" ? new Promise(() => {}) : next()));
   app
@@ -118,13 +161,16 @@ test("a stream that Koa does not cancel keeps its slot while it sends, and ends 
     .use(async (ctx) => Object.assign(ctx, { body: await slow.wait().then(() => body) }));
   const server = createServer(Object.assign(app, { silent: true }).callback());
   const client = connect(new URL(await listen(t, server)).port, "127.0.0.1");
-  // A response that is queued behind another is not told of the hang-up.
+  const responses = [];
+  server.on("request", (_, res) => responses.push(res));
   client.write(["/first", "/"].map((path) => `GET ${path} HTTP/1.1\r\nHost: app\r\n\r\n`).join(""));
   const [[socket]] = await Promise.all([once(server, "connection"), slow.reached]);
   client.destroy();
   await new Promise((closed) => socket.on("close", closed));
+  assert.equal(await cap.isFree(), false);
   slow.open();
-  await keepsSlotWhile(cap, () => body.push("more"));
+  // Older Nodes leave a queued response open after a hang-up, so Koa pipes into it. Newer ones destroy it.
+  if (!responses[1].destroyed) await keepsSlotWhile(cap, () => body.push("more"));
   await cap.frees();
   assert.deepEqual(cap.settled, [499]);
 });

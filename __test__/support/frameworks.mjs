@@ -1,7 +1,8 @@
 // Every HTTP adapter behind one shape, so that one table of behaviours runs against them all.
 import { once } from "node:events";
 import { createServer } from "node:http";
-import { pipeline, Readable } from "node:stream";
+import { Readable } from "node:stream";
+import { pipeline } from "node:stream/promises";
 import { createAdaptorServer } from "@hono/node-server";
 import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
@@ -18,7 +19,7 @@ import { freshName, gate, inTurn, LONG, sleep, stderrOf } from "./kit.mjs";
 /** What `handle` gives is a status, or a stream for the body. */
 const isStream = (answer) => answer instanceof Readable;
 const respond = (res, answer) =>
-  isStream(answer) ? pipeline(answer, res, () => {}) : res.writeHead(answer).end();
+  isStream(answer) ? pipeline(answer, res).catch(() => {}) : res.writeHead(answer).end();
 const toResponse = (answer) =>
   isStream(answer) ? new Response(ReadableStream.from(answer)) : new Response(null, { status: answer });
 

@@ -5,6 +5,7 @@ import type { Readable } from "node:stream";
 import { setImmediate, setTimeout } from "node:timers";
 import { type AnyResponse, isGone, onHangUp } from "./incoming.js";
 import { type Ending, QUIET_MS, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
+import { onRefusedPipeline } from "./refused-pipeline.js";
 
 /**
  * What the framework shows of the handler. Express shows nothing, so there only its calls on the response tell. Once a
@@ -85,6 +86,8 @@ export class ResponseWatch<Response> {
   /** A later middleware, such as compression, may have wrapped these methods, and passes no call on to a dead response. */
   #watchCallsAfterHangUp(): void {
     this.#watchEnd();
+    // The next turn comes after the handler's `catch`, so `settle` sees what that does.
+    onRefusedPipeline(this.res, () => setImmediate(() => this.#bodyEnded(false)));
     for (const method of ["write", "writeHead"]) {
       intercept(this.res, method, (run) => {
         this.#restartQuiet();
