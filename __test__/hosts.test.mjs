@@ -40,9 +40,12 @@ const KINDS = {
 const ON_NODE_HTTP = ["node:http", "Express 5", "Fastify", "Koa 3", "Nest on Express"];
 const HOSTS = {
   node: [...Object.keys(nodeHosts), "Hono", "fetch"],
-  bun: [...ON_NODE_HTTP, "Hono", "fetch"],
-  deno: [...ON_NODE_HTTP, "Hono", "fetch"],
+  bun: [...ON_NODE_HTTP, "Hono", "Hono 5", "fetch"],
+  deno: [...ON_NODE_HTTP, "Hono", "Hono 5", "fetch"],
 };
+
+/** The run on the newest Node leaves out Bun and Deno, which it would not change. */
+const RUNTIMES = process.env.TEST_NEWEST ? ["node"] : Object.keys(HOSTS);
 
 const isHttp2 = (host) => /http\/?2/i.test(host);
 
@@ -52,7 +55,7 @@ const hasKind = (runtime, host, kind) =>
 
 /** The cells in which a host hides what happened. docs/flow-control.md lists them. */
 function hiddenBy(runtime, host, kind) {
-  const isWeb = host === "Hono" || host === "fetch";
+  const isWeb = host.startsWith("Hono") || host === "fetch";
   return {
     range: isWeb && runtime === "bun" && kind === "range",
     hangUp: isWeb && runtime !== "bun" && kind === "upgrade",
@@ -111,7 +114,7 @@ async function startHosts(runtime) {
   return { program, ports: JSON.parse(program.stdout.split("\n")[0]) };
 }
 
-for (const runtime of Object.keys(HOSTS)) {
+for (const runtime of RUNTIMES) {
   describe(runtime, { concurrency: 12 }, async () => {
     const { program, ports } = await startHosts(runtime);
     after(() => {

@@ -27,12 +27,12 @@ export function run(command, args, env = {}) {
   if (status !== 0) process.exit(status ?? 1);
 }
 
-/** Installs the packages if they are missing or older than the lock file. */
-export function install() {
-  const installed = join(root, "node_modules", ".package-lock.json");
-  const current = () => statSync(installed).mtimeMs >= statSync(join(root, "package-lock.json")).mtimeMs;
+/** Installs a folder's packages if they are missing or older than its lock file. */
+export function install(folder = root) {
+  const installed = join(folder, "node_modules", ".package-lock.json");
+  const current = () => statSync(installed).mtimeMs >= statSync(join(folder, "package-lock.json")).mtimeMs;
   if (process.env.npm_lifecycle_event === "prepare" || (existsSync(installed) && current())) return;
-  run("npm", ["ci", "--include=dev"]);
+  run("npm", ["ci", "--include=dev", "--prefix", folder]);
 }
 
 /** Ends this script with a message. */

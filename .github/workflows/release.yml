@@ -95,6 +95,8 @@ jobs:
           done
       - name: Publish the platform packages, then the main one without a binary
         run: |
+          # npm refuses a prerelease that has no tag. The variable also reaches the `npm publish` that napi runs.
+          if [[ "$GITHUB_REF_NAME" == *-* ]]; then export npm_config_tag=next; fi
           npx napi pre-publish --tag-style npm --no-gh-release
           rm native/*.node native/built.json
           npm pkg delete scripts.prepack scripts.prepare

@@ -1,5 +1,5 @@
 # Every push runs the portable tests on Linux, macOS and Windows: on a binary built there, and on the one that
-# `npm run build:all` makes on Linux. The whole suite runs on Linux.
+# `npm run build:all` makes on Linux. The whole suite runs on Linux, on each Node from 20 to 26.
 name: Test
 
 on:
@@ -16,13 +16,17 @@ concurrency:
 
 jobs:
   suite:
+    strategy:
+      fail-fast: false
+      matrix:
+        node: [20, 22, 24, 26]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4
         with:
-          node-version: 20
+          node-version: ${{ matrix.node }}
       - run: bash .ci/run
 
   tarball:

@@ -2,7 +2,6 @@
 import { createReadStream, readFileSync } from "node:fs";
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
-import { Hono } from "hono";
 import { RANGE } from "./node.mjs";
 
 const { Bun, Deno } = globalThis;
@@ -64,11 +63,10 @@ async function serve(fetch, websocket = { message() {} }) {
   return createAdaptorServer({ fetch, websocket: { server: new WebSocketServer({ noServer: true }) } });
 }
 
-export const webHosts = {
-  async Hono({ optionsWith, begin }) {
-    const { upgradeWebSocket, websocket } = await import(
-      Bun ? "hono/bun" : Deno ? "hono/deno" : "@hono/node-server"
-    );
+const hono =
+  (load) =>
+  async ({ optionsWith, begin }) => {
+    const { Hono, upgradeWebSocket, websocket } = await load();
     // Bun empties a request that it has upgraded, but Hono has read the path by then.
     const app = new Hono()
       .use(forHono(optionsWith((c) => c.req.path)))
@@ -78,7 +76,21 @@ export const webHosts = {
       return cell.kind === "upgrade" ? upgradeWebSocket(c, {}) : responseOf(cell);
     });
     return serve(app.fetch, websocket);
-  },
+  };
+
+/** Hono 5 has no helpers for Bun and Deno, so there the route calls the runtime itself. */
+function upgradeWebSocket(c) {
+  if (Deno) return Deno.upgradeWebSocket(c.req.raw).response;
+  c.env.upgrade(c.req.raw);
+  return new Response(null);
+}
+
+export const webHosts = {
+  Hono: hono(async () => ({
+    ...(await import("hono")),
+    ...(await import(Bun ? "hono/bun" : Deno ? "hono/deno" : "@hono/node-server")),
+  })),
+  "Hono 5": hono(async () => ({ ...(await import("../../newest/hono.mjs")), upgradeWebSocket })),
   fetch({ optionsWith, begin }) {
     const paths = new WeakMap();
     const route = forFetch(optionsWith((request) => paths.get(request)))(async (request, server) => {
