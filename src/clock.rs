@@ -57,6 +57,11 @@ impl Micros {
         Self(self.0.saturating_add(other.0))
     }
 
+    /// The same instant on a clock that is `offset` microseconds ahead.
+    pub const fn shifted(self, offset: i64) -> Self {
+        Self(self.0.saturating_add_signed(offset))
+    }
+
     pub const fn millis(self) -> Millis {
         Millis(self.0 / 1000)
     }

@@ -186,9 +186,9 @@ impl Reading {
         }
     }
 
-    /// Takes the chosen tiers for unused, which refuses nobody.
-    pub fn forget_tiers(&mut self, policy: &Policy, is_chosen: impl Fn(usize) -> bool) {
-        for (place, tier) in policy.tiers.iter().enumerate().filter(|(place, _)| is_chosen(*place)) {
+    /// Takes some tiers for unused, which refuses nobody.
+    pub fn forget_tiers(&mut self, policy: &Policy, is_forgotten: impl Fn(usize) -> bool) {
+        for (place, tier) in policy.tiers.iter().enumerate().filter(|(place, _)| is_forgotten(*place)) {
             self.usage[place] = Usage::none(tier.algorithm);
         }
     }

@@ -20,9 +20,9 @@ pub struct FairQueue<T> {
     fifo_weight: u64,
     /// The place of the last urgent item in `fifo`, from 1.
     last_urgent: usize,
-    backlog: BTreeMap<Position, (T, Id)>,
-    /// For each client in the backlog: its latest turn, and how many items it has there.
-    clients: HashMap<Id, (u64, usize)>,
+    backlog: BTreeMap<Position, (T, Id, u64)>,
+    /// For each client in the backlog: its latest turn, and the positions of its items, oldest first.
+    clients: HashMap<Id, (u64, VecDeque<Position>)>,
     /// The latest turn that was served.
     turn: u64,
     arrivals: u64,
@@ -58,10 +58,11 @@ impl<T: Copy> FairQueue<T> {
             return None;
         }
         let (turn, queued) = self.clients.entry(client).or_default();
-        (*turn, *queued) = ((*turn).max(self.turn) + weight, *queued + 1);
+        *turn = (*turn).max(self.turn) + weight;
         self.arrivals += 1;
-        let position = (if *queued == 1 && weight <= LIGHT { 0 } else { *turn }, self.arrivals);
-        self.backlog.insert(position, (item, client));
+        let position = (if queued.is_empty() && weight <= LIGHT { 0 } else { *turn }, self.arrivals);
+        queued.push_back(position);
+        self.backlog.insert(position, (item, client, weight));
         Some(position)
     }
 
@@ -72,6 +73,15 @@ impl<T: Copy> FairQueue<T> {
         None
     }
 
+    /// Takes a client's items out of the backlog, so that the next urgent item comes after them.
+    pub fn promote(&mut self, client: Id) {
+        for position in self.clients.remove(&client).map(|(_, queued)| queued).unwrap_or_default() {
+            if let Some((item, _, weight)) = self.backlog.remove(&position) {
+                self.push_urgent(item, weight);
+            }
+        }
+    }
+
     pub fn has_urgent(&self) -> bool {
         self.last_urgent > 0
     }
@@ -80,7 +90,7 @@ impl<T: Copy> FairQueue<T> {
     #[inline]
     pub fn peek(&self) -> Option<(T, bool)> {
         let first = self.fifo.front().map(|&(item, _)| (item, false));
-        first.or_else(|| self.backlog.first_key_value().map(|(&(turn, _), &(item, _))| (item, turn > 0)))
+        first.or_else(|| self.backlog.first_key_value().map(|(&(turn, _), &(item, ..))| (item, turn > 0)))
     }
 
     #[inline]
@@ -96,10 +106,11 @@ impl<T: Copy> FairQueue<T> {
     }
 
     pub fn remove(&mut self, position: Position) -> Option<T> {
-        let (item, client) = self.backlog.remove(&position)?;
+        let (item, client, _) = self.backlog.remove(&position)?;
         if let Entry::Occupied(mut entry) = self.clients.entry(client) {
-            entry.get_mut().1 -= 1;
-            if entry.get().1 == 0 {
+            let queued = &mut entry.get_mut().1;
+            queued.binary_search(&position).into_iter().for_each(|place| _ = queued.remove(place));
+            if queued.is_empty() {
                 entry.remove();
             }
         }

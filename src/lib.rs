@@ -8,7 +8,9 @@
 
 mod activity;
 mod address;
+mod admin;
 mod algorithm;
+mod backend;
 #[cfg(not(test))]
 mod binding;
 mod calendar;
@@ -18,6 +20,7 @@ mod decision;
 mod duration;
 mod engine;
 mod error;
+mod event;
 mod fair_queue;
 mod front;
 mod key;

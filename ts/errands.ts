@@ -1,6 +1,5 @@
 // Calls to Redis that are about no client. They go over the store's own connection, and `stats()` does not count them.
 import { announce, describeFault, type Fault } from "./diagnostics.js";
-import type { Script } from "./native.js";
 import type { ErrandEvent, Queue } from "./queue.js";
 import type { OutageMessage } from "./types.js";
 
@@ -23,7 +22,7 @@ export class Errands {
   #outage: Fault | undefined;
 
   constructor(private readonly queue: Queue) {
-    queue.listeners.errand = (event) => this.#waiting.get(event.number)?.(event);
+    queue.listeners.admin = (event) => this.#waiting.get(event.number)?.(event);
     queue.listeners.down = queue.listeners.up = (event: OutageMessage) => {
       this.#outage = event.type === "down" ? event : undefined;
       announce(event);
@@ -31,25 +30,26 @@ export class Errands {
   }
 
   /** It rejects with an `ErrandFailed`. Each caller bounds how many it runs at once. */
-  async run(script: Script, keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
+  async run(script: "rules" | "activity" | "client", keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
     const number = ++this.#started;
-    const bytes = args.map((each) => Buffer.from(each));
-    const { reply, fault, mayHaveRun } = await new Promise<ErrandEvent>((resolve) => {
+    const bytes = args.map((each) => Buffer.from(each).toString("hex"));
+    const action = JSON.stringify({ action: "script", script, keys, arguments: bytes });
+    const { Ok, Err } = await new Promise<ErrandEvent>((resolve) => {
       this.#waiting.set(number, resolve);
       this.queue.use((channel) => {
-        if (!channel.startErrand(number, script, keys, bytes, keepsAlive))
-          resolve({ type: "errand", number, reply: null, fault: null, mayHaveRun: false });
+        if (!channel.startAction(number, action, keepsAlive))
+          resolve({ type: "admin", number, Err: { fault: null, mayHaveRun: false } });
       });
     });
     this.#waiting.delete(number);
-    if (reply === null) throw new ErrandFailed(fault, mayHaveRun, this.#outage);
-    return Buffer.from(reply, "hex");
+    if (Err) throw new ErrandFailed(Err.fault, Err.mayHaveRun, this.#outage);
+    return Buffer.from(String(Ok), "hex");
   }
 
   /** When the store has closed, no reply will come. */
   abandon(): void {
     for (const [number, resolve] of this.#waiting)
-      resolve({ type: "errand", number, reply: null, fault: null, mayHaveRun: true });
+      resolve({ type: "admin", number, Err: { fault: null, mayHaveRun: true } });
   }
 }
 

@@ -17,4 +17,3 @@ export const native: typeof Binding = load();
 export type Channel = Binding.Channel;
 export type Ranges = Binding.Ranges;
 export type Scanner = Binding.Scanner;
-export type Script = Binding.Script;

@@ -49,11 +49,10 @@ export interface TallyEvent extends Record<"tally" | "at" | "checks" | "refused"
 }
 
 export interface ErrandEvent {
-  type: "errand";
+  type: "admin";
   number: number;
-  reply: string | null;
-  fault: Fault | null;
-  mayHaveRun: boolean;
+  Ok?: unknown;
+  Err?: { fault: Fault | null; mayHaveRun: boolean };
 }
 
 type EngineEvent =

@@ -3,18 +3,18 @@
 use super::scanner::Clearing;
 use super::wire::{Flag, Head, Reader, Writer};
 use super::{bare, from_json};
+use crate::backend::Backend;
 use crate::clock::{self, Millis};
-use crate::command::{Command, Errand, Limiter, OnStoreError, Op, Request};
+use crate::command::{Command, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
+use crate::event::Event;
 use crate::key::{Name, Scope};
 use crate::policy::Policy;
-use crate::store::Event;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
-use crate::store::redis::script::{ACTIVITY, CLIENT, RULES};
 use crate::store::redis::settings::Settings;
-use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint8Array, Uint16Array};
+use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint16Array};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use napi_derive::napi;
@@ -43,17 +43,10 @@ struct LimiterOptions {
 }
 
 #[napi]
-pub enum Script {
-    Rules,
-    Activity,
-    Client,
-}
-
-#[napi]
 pub struct Channel(Rc<RefCell<Option<State>>>);
 
 struct State {
-    engine: Engine<Writer>,
+    backend: Backend<Writer>,
     /// Each with its latest request.
     limiters: Slab<Request>,
     requests: Float64Array,
@@ -123,7 +116,7 @@ impl Channel {
         };
         let (limiters, key) = (Slab::new(), Vec::new());
         let state = State {
-            engine,
+            backend: Backend::new(engine),
             limiters,
             requests,
             text,
@@ -162,7 +155,7 @@ impl Channel {
     /// Forgets all that this process holds.
     #[napi(catch_unwind)]
     pub fn clear(&self) {
-        self.with(|state| state.engine.clear());
+        self.with(|state| state.backend.engine.clear());
     }
 
     /// Deletes the store's counters in Redis, on a connection of its own. A fault is thrown as JSON.
@@ -175,93 +168,86 @@ impl Channel {
     /// The two steps of closing a handle. An exchange must follow each.
     #[napi(catch_unwind)]
     pub fn end_waits(&self, handle: u32) {
-        self.with(|state| state.engine.end_waits(Some(handle)));
+        self.with(|state| state.backend.engine.end_waits(Some(handle)));
     }
 
     #[napi(catch_unwind)]
     pub fn close_handle(&self, handle: u32) {
-        self.with(|state| state.engine.close(handle));
+        self.with(|state| state.backend.engine.close(handle));
     }
 
     /// Whether Redis has yet to confirm the charge of an estimate. They leave with the next exchange.
     #[napi(catch_unwind)]
     pub fn send_charges(&self) -> bool {
         self.with(|state| {
-            state.engine.send_charges();
-            state.engine.has_charges()
+            state.backend.engine.send_charges();
+            state.backend.engine.has_charges()
         })
     }
 
     #[napi(catch_unwind)]
     pub fn has_late_charges(&self) -> bool {
-        self.with(|state| state.engine.late_charges() > 0)
+        self.with(|state| state.backend.engine.late_charges() > 0)
     }
 
-    /// The version's key, and the list's.
+    /// Makes the engine follow the rules that are stored in Redis.
     #[napi(catch_unwind)]
-    pub fn read_rules_from(&self, version: String, list: String) {
-        self.with(|state| state.engine.read_rules_from([version, list]));
+    pub fn follow_rules(&self) {
+        self.with(|state| state.backend.engine.follow_rules());
     }
 
     /// After this process has changed the rules in Redis. An exchange must follow.
     #[napi(catch_unwind)]
-    pub fn distrust_rules(&self, are_gone: bool) {
-        self.with(|state| state.engine.change_rules(|rules| rules.distrust(are_gone)));
+    pub fn distrust_rules(&self) {
+        self.with(|state| state.backend.engine.distrust_rules());
     }
 
     /// For a store in memory. Rules are given as their stored lines. An exchange must follow.
     #[napi(catch_unwind)]
     pub fn change_rules(&self, added: Option<String>, removed: Vec<String>) {
-        self.with(|state| state.engine.change_rules(|rules| rules.change(added.as_deref(), &removed)));
+        self.with(|state| {
+            state.backend.engine.change_rules(Arc::default(), |book| {
+                removed.iter().for_each(|line| book.remove(line.as_bytes()));
+                added.iter().for_each(|line| _ = book.add(line.as_bytes()));
+            })
+        });
     }
 
     #[napi(catch_unwind)]
     pub fn count_activity(&self) {
-        self.with(|state| state.engine.count_activity());
+        self.with(|state| state.backend.engine.count_activity());
     }
 
     /// Leaves events with the activity since the last call.
     #[napi(catch_unwind)]
     pub fn close_tallies(&self) {
-        self.with(|state| state.engine.close_tallies());
+        self.with(|state| state.backend.engine.close_tallies());
     }
 
-    /// An exchange must follow. False if the channel is closed.
+    /// Starts an admin action, which is given as JSON. An exchange must follow. False if the channel is closed.
     #[napi(catch_unwind)]
-    pub fn start_errand(
-        &self,
-        number: f64,
-        script: Script,
-        keys: Vec<String>,
-        arguments: Vec<Uint8Array>,
-        is_awaited: bool,
-    ) -> bool {
-        let source = match script {
-            Script::Rules => RULES,
-            Script::Activity => ACTIVITY,
-            Script::Client => CLIENT,
-        };
-        let errand = Errand::new(Some(source), keys, arguments.iter().map(|bytes| bytes.to_vec()).collect());
-        self.with(|state| {
-            state.engine.start_errand(errand, number as u64, is_awaited);
+    pub fn start_action(&self, number: f64, action: String, keeps_alive: bool) -> Result<bool> {
+        let action = from_json(&action)?;
+        Ok(self.with(|state| {
+            state.backend.start(action, number as u64, keeps_alive);
             true
-        })
+        }))
     }
 
     /// Leaves an event for the late charges that are still unsent.
     #[napi(catch_unwind)]
     pub fn give_up(&self) {
-        self.with(|state| state.engine.give_up());
+        self.with(|state| state.backend.engine.give_up());
     }
 
     /// No ticket that has been handed over will be answered, so each may be used again.
     #[napi(catch_unwind)]
     pub fn abandon(&self) {
         self.with(|state| {
-            let cx = state.engine.context();
+            let cx = state.backend.engine.context();
             cx.answers.abandon();
             cx.events.retain(|event| !matches!(event, Event::Threshold { .. } | Event::Heavy { .. }));
-            state.engine.end_waits(None);
+            state.backend.engine.end_waits(None);
         });
     }
 
@@ -297,25 +283,32 @@ impl Channel {
             overshoot,
             ..plain
         };
-        Ok(self.with(|state| state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)))
-            as u32)
+        Ok(self.with(|state| {
+            state.backend.engine.add_limiter(&limiter);
+            state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)) as u32
+        }))
     }
 
     #[napi(catch_unwind)]
     pub fn remove_limiter(&self, limiter: u32) {
-        self.with(|state| state.limiters.try_remove(limiter as usize));
+        self.with(|state| {
+            let removed = state.limiters.try_remove(limiter as usize);
+            removed.inspect(|request| state.backend.engine.remove_limiter(&request.limiter))
+        });
     }
 
     /// JSON.
     #[napi(catch_unwind)]
     pub fn take_events(&self) -> Result<String> {
-        Ok(serde_json::to_string(&self.with(|state| std::mem::take(&mut state.engine.context().events)))?)
+        Ok(serde_json::to_string(
+            &self.with(|state| std::mem::take(&mut state.backend.engine.context().events)),
+        )?)
     }
 
     /// JSON.
     #[napi(catch_unwind)]
     pub fn stats(&self) -> Result<String> {
-        Ok(serde_json::to_string(&self.with(|state| Some(state.engine.stats())))?)
+        Ok(serde_json::to_string(&self.with(|state| Some(state.backend.engine.stats())))?)
     }
 }
 
@@ -325,14 +318,14 @@ impl State {
     fn exchange(&mut self, env: Env) -> Result<()> {
         let malformed = || Error::from_reason("the request is malformed");
         self.dispatch().ok_or_else(malformed)?;
-        let cx = self.engine.context();
-        let (is_pending, has_errands) = (cx.pending > 0, cx.awaited_errands > 0);
-        self.hold_process(env, is_pending || has_errands)?;
+        self.backend.catch_up();
+        let is_pending = self.backend.engine.context().pending > 0;
+        self.hold_process(env, is_pending || self.backend.has_awaited_actions())?;
         // SAFETY: only this thread's JS can reach the array, and it is waiting for this call.
         let (head, answers) = unsafe { self.answers.as_mut() }
             .split_at_mut_checked(Head::Length as usize)
             .ok_or_else(malformed)?;
-        let cx = self.engine.context();
+        let cx = self.backend.engine.context();
         let count = if cx.answers.is_empty() { 0 } else { cx.answers.take(answers) };
         head[Head::Count as usize] = count as u32 as f64;
         head[Head::Deadline as usize] = cx.deadline().map_or(-1.0, |due| due.0 as f64 / 1000.0);
@@ -350,26 +343,26 @@ impl State {
 
     #[inline]
     fn dispatch(&mut self) -> Option<()> {
-        let cx = self.engine.context();
+        let cx = self.backend.engine.context();
         let mut reader =
             Reader::new(&self.requests, &self.text, cx.answers.epoch, cx.process, self.hash_keys)?;
         let op = reader.op()?;
         if op == Op::Exchange {
-            self.engine.exchange(self.clocks.read(&reader));
+            self.backend.exchange(self.clocks.read(&reader));
             return Some(());
         }
         let (request, subject) = reader.request(op, &mut self.limiters, &mut self.key)?;
-        let now = if op != Op::Acquire || self.engine.needs_time(request) {
+        let now = if op != Op::Acquire || self.backend.engine.needs_time(request) {
             self.clocks.read(&reader)
         } else {
-            self.engine.context().now
+            self.backend.engine.context().now
         };
         match op {
-            Op::Wait => self.engine.wait(request, subject, reader.number(), reader.timeout(), now),
-            Op::Leave => self.engine.leave(request.id, reader.number()),
-            Op::Confirm => self.engine.confirm(request.id, now),
-            Op::Abandon => self.engine.abandon(request.id, request.hold),
-            _ => self.engine.submit(request, subject, now),
+            Op::Wait => self.backend.engine.wait(request, subject, reader.number(), reader.timeout(), now),
+            Op::Leave => self.backend.engine.leave(request, reader.number()),
+            Op::Confirm => self.backend.engine.confirm(request, subject, now),
+            Op::Abandon => self.backend.engine.abandon(request),
+            _ => self.backend.engine.submit(request, subject, now),
         }
         Some(())
     }

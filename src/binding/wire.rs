@@ -244,7 +244,7 @@ impl<'a> Reader<'a> {
         let limiter = &*request.limiter;
         self.tiers = self.tiers.get(..limiter.places.len())?;
         let units = self.text.split_off(..self.get(Ask::KeyLength) as usize)?;
-        (request.address, request.case) = (None, None);
+        request.address = None;
         if self.get(Ask::AddressLength) > 0 {
             key.clear();
             append_wtf8(key, self.text.split_off(..self.get(Ask::AddressLength) as usize)?);
@@ -302,7 +302,7 @@ impl<'a> Reader<'a> {
                 request.hold = self.process + self.number();
                 Command::Release
             }
-            Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
+            Op::Lock | Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
         };
         request.parts =
             if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, request.id, subject)?) };

@@ -1,6 +1,5 @@
 //! What can be asked of a store, and what it replies.
 
-mod errand;
 mod request;
 
 use crate::algorithm::Algorithm;
@@ -8,9 +7,7 @@ use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::{Reading, Source};
 use crate::policy::{Claim, PerTier, Policy};
-pub use errand::Errand;
 pub use request::{Limiter, Locking, OnStoreError, Part, Request, Sender};
-use std::sync::Arc;
 use strum::VariantArray;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +16,8 @@ pub enum Command {
     Acquire(PerTier<Claim>, OnRefusal),
     /// Tells whether such an acquire would be admitted, and changes nothing.
     Peek(PerTier<Claim>),
+    /// As a peek, but a refusal by a rate starts the lockout.
+    Lock(PerTier<Claim>),
     /// Reads what is used. With `at`, periods are read as they were at that time.
     Usage {
         claims: PerTier<Claim>,
@@ -44,8 +43,6 @@ pub enum Command {
     /// Gives the request's hold a new `ttl`. Like a release, it may run twice.
     Renew,
     Release,
-    /// Only Redis takes it.
-    Errand(Arc<Errand>),
 }
 
 /// The one numbering of commands. JS and the script both get it from here.
@@ -53,6 +50,7 @@ pub enum Command {
 pub enum Op {
     Acquire,
     Peek,
+    Lock,
     Block,
     Share,
     Place,
@@ -111,7 +109,6 @@ pub enum Reply<R = Reading> {
     Peek { fits: bool, reading: R },
     Block { reading: R },
     Share { units: u64, reading: R },
-    // To a placing, and to an errand, which holds its own reply.
     Placed,
     // Its reading has the periods alone.
     Settle { returned: bool, charged: bool, reading: R },
@@ -163,11 +160,12 @@ impl Command {
         match self {
             Self::Acquire(claims, _)
             | Self::Peek(claims)
+            | Self::Lock(claims)
             | Self::Usage { claims, .. }
             | Self::Block { claims, .. }
             | Self::Share { claims, .. } => claims,
             Self::Place(placing) => &placing.claims,
-            Self::Settle(_) | Self::Reset(_) | Self::Renew | Self::Release | Self::Errand(_) => &[],
+            Self::Settle(_) | Self::Reset(_) | Self::Renew | Self::Release => &[],
         }
     }
 
@@ -194,15 +192,11 @@ impl Command {
         }
     }
 
-    #[inline]
-    pub fn errand(&self) -> Option<&Arc<Errand>> {
-        if let Self::Errand(errand) = self { Some(errand) } else { None }
-    }
-
     /// Only checks may be refused unsent for load. Any other command would be lost.
     #[inline]
     pub fn is_check(&self) -> bool {
-        matches!(self, Self::Acquire(..) | Self::Peek(_) | Self::Usage { .. }) && !self.is_charge()
+        matches!(self, Self::Acquire(..) | Self::Peek(_) | Self::Lock(_) | Self::Usage { .. })
+            && !self.is_charge()
     }
 
     /// Whether it follows an estimate.
@@ -224,6 +218,7 @@ impl Command {
         match self {
             Self::Acquire(..) => Op::Acquire,
             Self::Peek(_) | Self::Usage { .. } => Op::Peek,
+            Self::Lock(_) => Op::Lock,
             Self::Block { .. } => Op::Block,
             Self::Share { .. } => Op::Share,
             Self::Place(_) => Op::Place,
@@ -231,7 +226,6 @@ impl Command {
             Self::Reset(_) => Op::Reset,
             Self::Renew => Op::Renew,
             Self::Release => Op::Release,
-            Self::Errand(_) => Op::Exchange,
         }
     }
 }
@@ -267,10 +261,10 @@ impl Settlement {
     }
 
     /// Gives nothing back to the chosen tiers. True if it still changes something.
-    pub fn void_surplus(&mut self, is_chosen: impl Fn(usize) -> bool) -> bool {
+    pub fn void_surplus(&mut self, is_voided: impl Fn(usize) -> bool) -> bool {
         let tiers = self.claims.iter_mut().zip(&self.receipt.charges).enumerate();
         tiers.fold(false, |any, (place, (claim, charge))| {
-            if is_chosen(place) {
+            if is_voided(place) {
                 claim.cost = claim.cost.max(charge.units);
             }
             any || claim.cost != charge.units

@@ -7,7 +7,6 @@ use crate::clock::Millis;
 use crate::decision::Reading;
 use crate::key::{Client, Id, SHARES, Scope, TOLD, TURNS, mark_side_key};
 use crate::policy::{PerTier, Policy};
-use crate::rules::Case;
 use serde::Deserialize;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -106,8 +105,8 @@ pub struct Request {
     pub quotas: Option<Arc<Vec<Option<Quota>>>>,
     /// The whole address that it came from, whatever its key is. Rules go by it.
     pub address: Option<IpAddr>,
-    /// Set if the rules may judge it again.
-    pub case: Option<Arc<Case>>,
+    /// Set if it was judged by a stale copy of the rules, which has this version. The store runs it only if that is current.
+    pub rules_version: Option<Arc<[u8]>>,
 }
 
 /// One part of a client, for a tier with `per`.
@@ -135,13 +134,13 @@ impl Request {
             parts: None,
             quotas: None,
             address: None,
-            case: None,
+            rules_version: None,
         }
     }
 
     /// A request of the engine's own, about the same client, parts and hold.
     pub fn follow_up(&self, command: Command) -> Self {
-        Self { command, sender: Sender::Engine, locking: Locking::Never, case: None, ..self.clone() }
+        Self { command, sender: Sender::Engine, locking: Locking::Never, rules_version: None, ..self.clone() }
     }
 
     /// As `clone_from`, which a small vector does one item at a time.
@@ -160,7 +159,7 @@ impl Request {
         if self.parts.is_some() || other.parts.is_some() {
             self.parts.clone_from(&other.parts);
         }
-        self.case.clone_from(&other.case);
+        self.rules_version.clone_from(&other.rules_version);
         self.address = other.address;
         if self.quotas != other.quotas {
             self.quotas = other.quotas.clone();
@@ -173,6 +172,12 @@ impl Request {
         Arc::ptr_eq(&self.limiter, &other.limiter)
             && self.command.equals(&other.command)
             && (self.quotas.is_none() || self.quotas == other.quotas && self.sender == other.sender)
+    }
+
+    /// Stands for the client in every limiter of this name. Those may share counters.
+    #[inline]
+    pub fn client_id(&self) -> Id {
+        self.id ^ self.limiter.scope.id
     }
 
     pub fn part(&self, place: usize) -> Option<&Part> {
@@ -221,15 +226,6 @@ impl Request {
         scope.write_side_key(key, (prefix, kind), &self.client, self.part_text(tier), tier, time);
     }
 
-    /// The key that routes it.
-    #[inline]
-    pub fn write_first_key(&self, key: &mut Vec<u8>, prefix: &str, time: Millis) {
-        match self.command.errand() {
-            Some(errand) => errand.keys[0].as_bytes().clone_into(key),
-            None => self.write_key(key, prefix, 0, time),
-        }
-    }
-
     #[inline]
     fn write_counter_key(&self, key: &mut Vec<u8>, prefix: &str, place: usize, time: Millis) {
         self.limiter.scope.write_key(key, prefix, &self.client, self.part_text(place), place, time);
@@ -248,14 +244,14 @@ impl Request {
     /// a period unless it names that, and it ends no hold, since that work is still going on.
     pub fn resets(&self, place: usize) -> bool {
         let tier = &self.policy().tiers[place];
-        let is_chosen = match self.command {
+        let is_cleared = match self.command {
             Command::Reset(Some(named)) => place == named && tier.per.is_some() == self.part(place).is_some(),
             _ => {
                 tier.period.is_none()
                     && if self.parts.is_some() { self.part(place).is_some() } else { tier.per.is_none() }
             }
         };
-        is_chosen && !tier.is_concurrent()
+        is_cleared && !tier.is_concurrent()
     }
 
     /// Only a reset of the whole key does.
@@ -266,7 +262,8 @@ impl Request {
     /// How long a refusal of it locks the client out for, if at all.
     pub fn lockout(&self) -> Option<Millis> {
         self.policy().lockout.filter(|span| {
-            *span > Millis::ZERO && matches!(self.command, Command::Acquire(_, OnRefusal::Lock))
+            *span > Millis::ZERO
+                && matches!(self.command, Command::Acquire(_, OnRefusal::Lock) | Command::Lock(_))
         })
     }
 

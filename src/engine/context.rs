@@ -1,78 +1,18 @@
-//! What all records share: the time, the timers, the outbox, and the way to the callers.
+//! What all records share: the time, the timers, what is known of counters, the outbox, and the way to the callers.
 
-use super::estimates::Estimates;
-use super::leases::Sightings;
-use super::queue::QueueId;
-use super::quotas::Backlog;
-use super::rulebook::Rulebook;
-use super::rules::Appeals;
+use super::answers::{Answers, Verdict};
+use super::shared::{Backlog, Estimates, Remembered, Rulebook, Sightings};
+use super::timers::{Now, RecordId, Timers};
 use crate::activity::Activity;
 use crate::algorithm::Usage;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
-use crate::decision::{Cause, Figures, Reading, Source};
-use crate::key::Id;
+use crate::command::{Command, OnStoreError, Reply, Request, Sender};
+use crate::decision::{Cause, Reading, Source};
+use crate::event::Event;
 use crate::stats::Counts;
-use crate::store::{Event, Finished, LocalStore};
+use crate::store::{Finished, LocalStore};
 use keyed_priority_queue::KeyedPriorityQueue;
-use std::cmp::Reverse;
 use std::collections::VecDeque;
-
-/// When very many things are retried, each waits longer, so that together they make 10,000 requests a second.
-const TIME_PER_RETRY: Micros = Micros(100);
-
-/// Tests move these apart: a memory store's `clock` moves the first, and fake timers the second.
-#[derive(Clone, Copy, Default)]
-pub struct Now {
-    pub store: Micros,
-    pub timers: Micros,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Verdict {
-    pub source: Source,
-    /// `None` for an admission.
-    pub refusal: Option<Cause>,
-}
-
-impl Verdict {
-    #[inline]
-    pub fn of(request: &Request, allowed: bool, reading: &Reading, source: Source) -> Self {
-        let cause = || reading.cause(request.policy(), request.command.claims()).unwrap_or(Cause::Rate(0));
-        Self { source, refusal: (!allowed).then(cause) }
-    }
-
-    pub fn uncounted(cause: Cause) -> Self {
-        Self {
-            source: if cause == Cause::Outage { Source::Outage } else { Source::Overload },
-            refusal: Some(cause),
-        }
-    }
-}
-
-/// Where answers go.
-pub trait Answers {
-    /// For a check. An admission's receipt is the request's serial and costs, with each tier's `ends`.
-    fn decided(&mut self, request: &Request, reading: &Reading, verdict: Verdict);
-    /// For `usage`. There is no reading if the store gave none.
-    fn measured(&mut self, _: &Request, _: Option<&Reading>) {}
-    /// For any other command: whether it changed anything in the store. A wait that is ended early gets `false`.
-    fn changed(&mut self, request: &Request, changed: bool);
-    /// False if the caller has stopped listening.
-    fn wants(&self, _: &Request) -> bool {
-        true
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Timer {
-    Queue(QueueId),
-    Hold(u64),
-    Lease,
-    Late,
-    Rules,
-    Charges,
-}
 
 pub struct Context<A: ?Sized = dyn Answers> {
     pub events: Vec<Event>,
@@ -80,13 +20,12 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub pending: usize,
     pub has_unsent: bool,
     pub waiters: usize,
-    pub awaited_errands: usize,
     pub process: u64,
     pub now: Now,
     /// The store's clock less this process's, in microseconds, when it last answered.
-    pub(super) clock_offset: i64,
+    pub clock_offset: i64,
     pub(super) rules: Rulebook,
-    pub(super) appeals: Appeals,
+    pub(super) remembered: Remembered,
     pub(super) activity: Activity,
     pub(super) estimates: Estimates,
     pub(super) counts: Counts,
@@ -97,15 +36,16 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub(super) serial: u64,
     pub(super) cleared: u64,
     /// How many waiters each key has.
-    pub(super) lines: KeyedPriorityQueue<Id, usize>,
+    pub(super) lines: KeyedPriorityQueue<RecordId, usize>,
     /// How many releases wait for the store.
     pub(super) releases: usize,
     /// How long the store took over a waiter's latest try.
     pub(super) round_trip: Micros,
     pub(super) sightings: Sightings,
     pub(super) backlog: Backlog,
-    /// By when they are due, and then by rank.
-    timers: KeyedPriorityQueue<(Id, Timer), Reverse<(Micros, u64)>>,
+    /// Requests that have made room in a named tier. Other limiters' waiters may be waiting for that.
+    pub(super) made_room: Vec<Request>,
+    pub(super) timers: Timers,
     pub answers: A,
 }
 
@@ -121,11 +61,10 @@ impl<A: Answers + ?Sized> Context<A> {
             has_unsent: false,
             waiters: 0,
             process,
-            awaited_errands: 0,
             now: Now::default(),
             clock_offset: 0,
-            rules: Rulebook::new(None),
-            appeals: Appeals::default(),
+            rules: Rulebook::new(),
+            remembered: Remembered::new(),
             activity: Activity::new(false),
             estimates: Estimates::default(),
             counts: Counts::default(),
@@ -138,40 +77,20 @@ impl<A: Answers + ?Sized> Context<A> {
             round_trip: Micros::ZERO,
             sightings: Sightings::default(),
             backlog: Backlog::default(),
-            timers: KeyedPriorityQueue::new(),
+            made_room: Vec::new(),
+            timers: Timers::default(),
         }
     }
 
     /// When `exchange` must next be called, on the timers' clock.
     #[inline]
     pub fn deadline(&self) -> Option<Micros> {
-        self.timers.peek().map(|(_, Reverse((due, _)))| *due)
-    }
-
-    /// `Micros::MAX` stops the timer.
-    pub(super) fn set_timer(&mut self, id: Id, timer: Timer, due: Micros, rank: u64) {
-        match due {
-            Micros::MAX => self.timers.remove(&(id, timer)),
-            _ => self.timers.push((id, timer), Reverse((due, rank))),
-        };
-    }
-
-    pub(super) fn has_timer(&self, id: Id, timer: Timer) -> bool {
-        self.timers.get_priority(&(id, timer)).is_some()
-    }
-
-    pub(super) fn due_timer(&mut self) -> Option<(Id, Timer)> {
-        self.deadline().filter(|due| *due <= self.now.timers)?;
-        self.timers.pop().map(|(timer, _)| timer)
+        self.timers.next_due()
     }
 
     #[inline]
     pub(super) fn store_time(&self) -> Millis {
-        Micros(self.now.store.0.saturating_add_signed(self.clock_offset)).millis()
-    }
-
-    pub(super) fn take_offset(&mut self, offset: Option<i64>) {
-        self.clock_offset = offset.unwrap_or(self.clock_offset);
+        self.now.store.shifted(self.clock_offset).millis()
     }
 
     #[inline]
@@ -206,18 +125,18 @@ impl<A: Answers + ?Sized> Context<A> {
     pub(super) fn answer_plainly(&mut self, &Finished { request, outcome, .. }: &Finished) {
         if let Ok(Reply::Acquire { admitted, reading }) = outcome {
             if request.quotas.is_some() {
-                self.tell_thresholds(request, reading);
+                self.report_thresholds(request, reading);
             }
             self.answer(request, reading, Verdict::of(request, admitted, reading, Source::Store));
         }
     }
 
-    /// They go to the caller ahead of its answer, even if that undoes the admission: the store has marked them as told.
-    pub(super) fn tell_thresholds(&mut self, request: &Request, reading: &Reading) {
+    /// Has the hook called for the thresholds that the store has just marked as reported. That comes before the answer.
+    pub(super) fn report_thresholds(&mut self, request: &Request, reading: &Reading) {
         for tier in request.telling().filter(|_| self.answers.wants(request)) {
             let Usage::Period(counter) = reading.usage[tier] else { continue };
-            let told = (0..request.thresholds(tier).len()).filter(|bit| counter.told >> bit & 1 == 1);
-            self.events.extend(told.map(|threshold| Event::Threshold {
+            let reached = (0..request.thresholds(tier).len()).filter(|bit| counter.told >> bit & 1 == 1);
+            self.events.extend(reached.map(|threshold| Event::Threshold {
                 ticket: request.ticket as u32,
                 tier: request.limiter.places[tier],
                 threshold,
@@ -225,6 +144,36 @@ impl<A: Answers + ?Sized> Context<A> {
                 limit: request.shown_max(tier),
                 ends: counter.ends,
             }));
+        }
+    }
+
+    /// Takes in the periods' counts of a reply from the store, so that an outage goes on from them.
+    #[inline]
+    pub(super) fn take_counts(&mut self, request: &Request, reading: &Reading) {
+        if request.quotas.is_none() {
+            return;
+        }
+        // A try's thresholds go to whichever waiter gets its admission.
+        if request.sender != Sender::Line {
+            self.report_thresholds(request, reading);
+        }
+        let Some(local) =
+            self.local.as_mut().filter(|_| request.limiter.on_store_error == OnStoreError::Local)
+        else {
+            return;
+        };
+        for (tier, usage) in reading.usage.iter().enumerate() {
+            if let &Usage::Period(mut counter) = usage {
+                counter.count = counter.count.saturating_add_signed(self.backlog.units_of(counter.id));
+                local.set_count(request, tier, counter, self.now.store.millis());
+            }
+        }
+    }
+
+    /// For a command that is no check. Nobody waits for those that the engine has sent itself.
+    pub(super) fn answer_change(&mut self, request: &Request, changed: bool) {
+        if request.sender == Sender::Caller {
+            self.answers.changed(request, changed);
         }
     }
 
@@ -251,26 +200,4 @@ impl<A: Answers + ?Sized> Context<A> {
         }
         self.answers.decided(request, reading, verdict);
     }
-}
-
-/// What a caller is told of one tier.
-#[inline(always)]
-pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usize) -> Figures {
-    let (usage, terms) = (&reading.usage[tier], request.terms(tier));
-    let mut figures = reading.figures(usage, terms, verdict.refusal.is_none());
-    if request.limiter.tells_refills {
-        figures.refill = reading.refill(usage, terms);
-    }
-    if let Some(quota) = request.quota(tier) {
-        (figures.limit, figures.max) = (figures.limit - quota.overage, figures.max - quota.overage);
-        figures.remaining = figures.remaining.saturating_sub(quota.overage);
-        figures.ends = request.counter(tier, reading.at).ends;
-        figures.refill = figures.ends.saturating_sub(reading.at);
-    }
-    verdict.refusal.map_or(figures, |cause| cause.advise(figures))
-}
-
-/// The pause before each of `count` things is tried again.
-pub fn paced(pause: Micros, count: usize) -> Micros {
-    pause.max(TIME_PER_RETRY * count as u64)
 }

@@ -1,43 +1,41 @@
 //! Answers every request. It does no I/O: requests and the time go in, and answers and the next deadline come out.
 //!
-//! All that this process knows of a key is in that key's [`Record`]. Every request, reply and timer goes through it. A
-//! record acts only on its [`Context`], where it leaves answers, requests for the store, and timers.
+//! From the bottom up: `shared` is what is known of counters and rules, `context` gathers that with the timers and the outbox,
+//! `record` is what is going on for one key, and `steps` moves a record on.
 
-mod changes;
-mod checks;
+mod answers;
 mod context;
-mod estimates;
-mod holds;
-mod leases;
-mod line;
-mod queue;
-mod quotas;
+mod overshoot;
 mod record;
-mod refusals;
-mod rulebook;
 mod rules;
-mod turns;
-mod waiting;
+mod shared;
+mod steps;
+mod timers;
 
 use crate::activity::Activity;
 use crate::clock::Micros;
-use crate::command::{Command, Errand, Locking, Reply, Request, Sender};
+use crate::command::{Command, Limiter, Locking, Reply, Request, Sender};
 use crate::decision::Cause;
-use crate::key::{Id, Subject};
+use crate::event::Event;
+use crate::key::Subject;
 use crate::stats::Stats;
-use crate::store::redis::fault::Fault;
-use crate::store::{Event, Failure, Finished, LocalStore, Store};
-pub use context::{Answers, Now, Verdict, figures};
-use context::{Context, Timer};
+use crate::store::call::Call;
+use crate::store::{Failure, Finished, LocalStore, Store};
+pub use answers::{Answers, Verdict, figures};
+use context::Context;
 use record::{Record, Records};
-use rulebook::Rulebook;
+#[cfg(test)]
+pub use shared::MAX_LATE;
+use shared::Step;
+pub use timers::Now;
+use timers::{RecordId, Timer};
 
-/// Checks that may wait for a remote store at once. It is more than Redis answers within the default timeout.
+/// Checks that may wait for a remote store at once. It is more than a server answers within the default timeout.
 pub const MAX_PENDING: usize = 100_000;
 pub const MAX_WAITERS_OF_KEY: usize = 10_000;
 pub const MAX_WAITERS: usize = 100_000;
 
-/// An engine lives on its JS thread. Only the Redis store behind it has another.
+/// An engine lives on its JS thread. Only a remote store behind it has another.
 pub struct Engine<A> {
     store: Box<dyn Store>,
     records: Records,
@@ -47,12 +45,16 @@ pub struct Engine<A> {
 impl<A: Answers + 'static> Engine<A> {
     /// A store that can fail needs a `local` one to stand in for it. `process` is a random number below 2^52.
     pub fn new(store: Box<dyn Store>, local: Option<Box<dyn LocalStore>>, process: u64, answers: A) -> Self {
-        Self { store, records: Records::new(), cx: Context::new(local, process, answers) }
+        Self { store, records: Records::default(), cx: Context::new(local, process, answers) }
     }
 
-    /// Has it read the rules under these keys: the version's and the list's.
-    pub fn read_rules_from(&mut self, keys: [String; 2]) {
-        self.cx.rules = Rulebook::new(Some(keys));
+    /// Every limiter is added before its first request, since it may share counters with others.
+    pub fn add_limiter(&mut self, limiter: &Limiter) {
+        self.cx.estimates.add_limiter(limiter, self.cx.serial, self.cx.serial > self.cx.process);
+    }
+
+    pub fn remove_limiter(&mut self, limiter: &Limiter) {
+        self.cx.estimates.remove_limiter(limiter);
     }
 
     pub fn count_activity(&mut self) {
@@ -70,7 +72,7 @@ impl<A: Answers + 'static> Engine<A> {
         !(self.cx.has_unsent
             && is_plain_check(request)
             && request.limiter.overshoot == 0
-            && self.records.is_empty()
+            && is_blank(&self.records, &self.cx)
             && self.cx.pending < MAX_PENDING)
     }
 
@@ -78,19 +80,29 @@ impl<A: Answers + 'static> Engine<A> {
     #[inline]
     pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Now) {
         self.begin(request, now);
-        if self.is_ruled(request, subject, false) {
+        if now.store >= self.cx.rules.due && self.wait_for_rules(request, subject, Step::Submit) {
+            return;
+        }
+        self.start(request, subject);
+    }
+
+    /// For a request that the copy of the rules is fresh enough for.
+    #[inline(always)]
+    fn start(&mut self, request: &mut Request, subject: Subject) {
+        if self.cx.rules.book.may_apply(request) && self.apply_rules(request, subject) {
             return self.catch_up();
         }
+        self.end_other_leases(request);
         if !is_plain_check(request) {
             self.prepare(request, subject);
-            self.visit(request.id, |record, cx| record.submit(request, cx));
+            self.visit(RecordId::of(request), |record, cx| record.submit(request, cx));
             return self.run();
         }
         self.cx.stamp(request);
         if !self.cx.is_remote() {
-            self.store.submit(request, now.store, &mut |finished| self.cx.answer_plainly(&finished));
-        } else if self.records.is_empty() && request.limiter.scope.is_bare
-            || self.visit(request.id, |record, cx| record.check(request, cx))
+            self.store.submit(request, self.cx.now.store, &mut |finished| self.cx.answer_plainly(&finished));
+        } else if is_blank(&self.records, &self.cx)
+            || self.visit(RecordId::of(request), |record, cx| record.check(request, cx))
         {
             self.store.name_client(request, subject);
             if request.limiter.overshoot == 0 || !self.estimate(request) {
@@ -98,6 +110,15 @@ impl<A: Answers + 'static> Engine<A> {
             }
         }
         self.catch_up();
+    }
+
+    /// A share of a named tier would refuse the other limiters that reach it, so it goes back before their requests leave.
+    #[inline]
+    fn end_other_leases(&mut self, request: &Request) {
+        if request.limiter.scope.has_names && self.cx.sightings.leases > 0 {
+            self.visit_others(request, Record::end_lease);
+            self.run();
+        }
     }
 
     /// A caller that is answered at once may not let the event loop turn, so replies must not wait for that.
@@ -111,12 +132,26 @@ impl<A: Answers + 'static> Engine<A> {
     /// Answers an acquire once there is room, or `timeout` from now. `number` names the waiter, and is higher than all before.
     pub fn wait(&mut self, request: &mut Request, subject: Subject, number: u64, timeout: Micros, now: Now) {
         self.begin(request, now);
-        if self.is_ruled(request, subject, true) {
+        let deadline = now.timers.saturating_add(timeout);
+        if now.store < self.cx.rules.due
+            || !self.wait_for_rules(request, subject, Step::Wait(number, deadline))
+        {
+            self.start_wait(request, subject, number, deadline);
+        }
+    }
+
+    fn start_wait(&mut self, request: &mut Request, subject: Subject, number: u64, deadline: Micros) {
+        let asked = request.command.clone();
+        if self.cx.rules.book.may_apply(request) && self.apply_rules(request, subject) {
             return self.catch_up();
         }
-        self.prepare(request, subject);
+        self.end_other_leases(request);
+        self.name_for_rules(request, subject);
+        self.cx.stamp(request);
         match self.make_room_in_line(request) {
-            true => self.visit(request.id, |record, cx| record.wait(request.clone(), number, timeout, cx)),
+            true => self.visit(RecordId::of(request), |record, cx| {
+                record.wait(request.clone(), asked, number, deadline, cx)
+            }),
             false => self.cx.refuse_uncounted(request, Cause::LineFull),
         }
         self.run();
@@ -125,54 +160,70 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// When a bound is reached, whoever has the most in line is refused first. False if that is the newcomer.
     fn make_room_in_line(&mut self, request: &Request) -> bool {
-        let own = self.cx.lines.get_priority(&request.id).copied().unwrap_or(0);
+        let own = self.cx.lines.get_priority(&RecordId::of(request)).copied().unwrap_or(0);
         let crowded = match self.cx.lines.peek() {
             Some((&id, &most)) if self.cx.waiters >= MAX_WAITERS => Some(id).filter(|_| most > own + 1),
             _ if own < MAX_WAITERS_OF_KEY => return true,
             _ => None,
         };
-        let displaced = self.visit(crowded.unwrap_or(request.id), |record, cx| {
+        let displaced = self.visit(crowded.unwrap_or(RecordId::of(request)), |record, cx| {
             record.line.as_mut()?.displace_for(request, cx)
         });
         displaced.inspect(|waiter| self.cx.refuse_uncounted(waiter, Cause::LineFull)).is_some()
     }
 
     /// Ends a wait with no decision. The others move up at the next `exchange`, since they may be about to leave too.
-    pub fn leave(&mut self, id: Id, number: u64) {
-        self.visit(id, |record, cx| record.abort(number, cx));
+    pub fn leave(&mut self, request: &Request, number: u64) {
+        match self.cx.rules.leave(number) {
+            Some(held) => self.cx.answers.changed(held, false),
+            None => self.visit(RecordId::of(request), |record, cx| record.abort(number, cx)),
+        }
     }
 
     /// One of the key's provisional charges is final, or its refund has been submitted.
-    pub fn confirm(&mut self, id: Id, now: Now) {
+    pub fn confirm(&mut self, request: &mut Request, subject: Subject, now: Now) {
         self.cx.now = now;
-        self.visit(id, |record, cx| record.confirm(cx));
+        if !self.wait_for_rules(request, subject, Step::Confirm) {
+            self.finish_provisional(request);
+        }
+    }
+
+    fn finish_provisional(&mut self, request: &Request) {
+        self.visit(RecordId::of(request), Record::confirm);
         self.run();
     }
 
-    /// Stops renewing a hold that nobody will release.
-    pub fn abandon(&mut self, id: Id, hold: u64) {
-        self.visit(id, |record, cx| record.holds.abandon(hold, cx));
+    /// Stops renewing the request's hold, which nobody will release.
+    pub fn abandon(&mut self, request: &Request) {
+        self.visit(RecordId::of(request), |record, cx| record.holds.abandon(request.hold, cx));
     }
 
     /// Sends what was submitted, takes in what the store has finished, and does all that is due.
     pub fn exchange(&mut self, now: Now) {
         self.cx.now = now;
         loop {
-            let (records, cx, mut events) = (&mut self.records, &mut self.cx, Vec::new());
+            let (records, cx, mut events, mut has_answered) =
+                (&mut self.records, &mut self.cx, Vec::new(), false);
             cx.has_unsent = false;
-            let may_have_restarted =
-                self.store.exchange(now.store, &mut events, &mut |finished| receive(records, finished, cx));
+            let may_have_restarted = self.store.exchange(now.store, &mut events, &mut |finished| {
+                has_answered |= finished.outcome.is_ok();
+                receive(records, finished, cx)
+            });
             if events.iter().any(|event| matches!(event, Event::Up { .. })) {
                 cx.backlog.try_all();
                 cx.rules.recover();
             }
             cx.events.append(&mut events);
-            cx.take_offset(self.store.clock_offset());
-            self.hear_appeals();
+            if has_answered {
+                cx.events.extend(cx.rules.note_answer());
+            }
+            cx.clock_offset = self.store.clock_offset();
             if may_have_restarted {
                 self.visit_all(|record, cx| record.holds.write_again(cx));
             }
+            self.judge_waiters();
             self.run();
+            self.release_held();
             if !self.cx.has_unsent {
                 break;
             }
@@ -182,21 +233,21 @@ impl<A: Answers + 'static> Engine<A> {
         }
     }
 
-    /// It leaves with the next `exchange`, and its reply is an event. One that `is_awaited` keeps the process alive.
-    pub fn start_errand(&mut self, errand: Errand, number: u64, is_awaited: bool) {
-        self.cx.awaited_errands += usize::from(is_awaited);
-        self.send_errand(&Request { hold: is_awaited.into(), ..errand.into_request(Sender::Caller, number) });
+    /// The engine owns the store, and so passes admin calls on to it. They leave with the next `exchange`.
+    pub fn pass_to_store(&mut self, call: Call) {
+        self.cx.has_unsent |= self.cx.is_remote();
+        self.store.call(call, self.cx.now.store);
     }
 
-    fn send_errand(&mut self, errand: &Request) {
-        self.cx.has_unsent = true;
-        self.store.submit(errand, self.cx.now.store, &mut |_| ());
-    }
-
-    /// This process has changed the rules. An `exchange` must follow.
-    pub fn change_rules(&mut self, change: impl FnOnce(&mut Rulebook)) {
-        change(&mut self.cx.rules);
-        self.cx.set_timer(0, Timer::Rules, Micros::ZERO, 0);
+    /// The store has run a reset that did not come through the engine.
+    pub fn take_reset(&mut self, mut reset: Request) {
+        self.cx.stamp(&mut reset);
+        self.end_other_leases(&reset);
+        self.visit(RecordId::of(&reset), |record, cx| {
+            record.note_reset(&reset, cx);
+            record.wake(&reset, cx);
+        });
+        self.run();
     }
 
     /// Leaves an event for each limiter that has activity to tell.
@@ -207,6 +258,13 @@ impl<A: Answers + 'static> Engine<A> {
     /// The first step of closing a handle, or all with `None`. A waiter whose check is in flight may still be admitted.
     pub fn end_waits(&mut self, handle: Option<u32>) {
         self.visit_all(|record, cx| record.end_waits(handle, cx));
+        for number in self.cx.rules.waiters() {
+            match handle {
+                // These have yet to have their first check.
+                Some(handle) => return self.cx.rules.closing.push(handle),
+                None => _ = self.cx.rules.leave(number),
+            }
+        }
     }
 
     /// The last step. Holds are left to their `ttl`, since their work may go on. The next `exchange` gives back all shares,
@@ -220,7 +278,7 @@ impl<A: Answers + 'static> Engine<A> {
         });
     }
 
-    /// Whether Redis has yet to confirm the charge of an estimate.
+    /// Whether the store has yet to confirm the charge of an estimate.
     pub fn has_charges(&self) -> bool {
         self.cx.estimates.has_charges()
     }
@@ -232,8 +290,7 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// For when the process or the store ends. An event gives the total of the late charges that are left.
     pub fn give_up(&mut self) {
-        self.visit_all(|record, cx| record.late.give_up(cx));
-        self.cx.backlog.report(&mut self.cx.events);
+        self.cx.backlog.give_up(&mut self.cx.events);
     }
 
     /// Forgets every count that this process knows of. Waiters try again at the next `exchange`.
@@ -241,7 +298,8 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.cleared = self.cx.serial;
         self.store.forget();
         self.cx.local.iter_mut().for_each(|local| local.forget());
-        self.records.forget_idle();
+        self.cx.remembered.forget();
+        self.cx.backlog.forget();
         self.cx.estimates.forget();
         self.cx.activity.close(0, &mut Vec::new());
         self.visit_all(Record::clear);
@@ -253,14 +311,14 @@ impl<A: Answers + 'static> Engine<A> {
         Stats { counts: self.cx.counts, traffic, pending: self.cx.pending }
     }
 
-    /// How many keys have a record that is in use, and how many have one that may be forgotten.
+    /// How many keys have a record, and how many counters are remembered.
     #[cfg(test)]
     pub fn sizes(&self) -> (usize, usize) {
-        self.records.sizes()
+        (self.records.ids().count(), self.cx.remembered.len())
     }
 
-    /// Takes in the store's replies before a request with holds. If Redis has restarted, the holds that stand are then
-    /// written again before a new one is taken. Replies can change the rules, so this must come before `is_ruled`.
+    /// Takes in the store's replies before a request with holds. If the store has restarted, the holds that stand are then
+    /// written again before a new one is taken.
     #[inline]
     fn begin(&mut self, request: &Request, now: Now) {
         self.cx.now = now;
@@ -280,47 +338,62 @@ impl<A: Answers + 'static> Engine<A> {
         loop {
             if let Some(request) = self.cx.outbox.pop_front() {
                 self.send(&request);
-            } else if let Some((id, timer)) = self.cx.due_timer() {
+            } else if let Some(request) = self.cx.made_room.pop() {
+                self.visit_others(&request, |record, cx| record.wake_own(&request, cx));
+            } else if let Some(timer) = self.cx.timers.take_due(self.cx.now.timers) {
                 match timer {
+                    Timer::Queue(id, queue) => self.visit(id, |record, cx| record.serve(queue, cx)),
+                    Timer::Hold(id, hold) => self.visit(id, |record, cx| record.holds.send(hold, cx)),
+                    Timer::Lease(id) => self.visit(id, Record::review_lease),
+                    Timer::LateCharges => self.cx.backlog.try_one(),
                     Timer::Rules => self.review_rules(),
-                    Timer::Charges => self.send_charges(),
-                    _ => self.visit(id, |record, cx| record.on_timer(timer, cx)),
+                    Timer::EstimatedCharges => self.send_charges(),
                 }
-            } else if let Some((id, counter)) = self.cx.backlog.next() {
-                self.visit(id, |record, cx| record.send_late(counter, cx));
+            } else if let Some(charge) = self.cx.backlog.next(self.cx.now.store.millis()) {
+                self.visit(RecordId::of(&charge), |record, cx| record.change(charge, cx));
             } else {
-                return;
+                let cx = &mut self.cx;
+                return cx.backlog.review(cx.now.timers, &mut cx.timers, &mut cx.events);
             }
         }
     }
 
     #[inline]
     fn send(&mut self, request: &Request) {
-        if request.command.errand().is_some() {
-            return self.send_errand(request);
-        }
         let (records, cx) = (&mut self.records, &mut self.cx);
         cx.pending += 1;
-        if request.limiter.overshoot > 0 {
+        if cx.estimates.may_follow(request) && cx.is_remote() {
             cx.estimates.sent(request, cx.now.store.millis());
         }
         if cx.pending > MAX_PENDING && request.command.is_check() {
             let shed =
                 Finished { request, outcome: Err(Failure::Overload), at: cx.now.store, may_have_run: false };
-            return deliver(records, shed, cx);
+            return receive(records, shed, cx);
         }
         cx.has_unsent = cx.is_remote();
         self.store.submit(request, cx.now.store, &mut |finished| receive(records, finished, cx));
     }
 
     #[inline]
-    fn visit<R>(&mut self, id: Id, work: impl FnOnce(&mut Record, &mut Context) -> R) -> R {
-        self.records.visit(id, self.cx.now.store.millis(), |record| work(record, &mut self.cx))
+    fn visit<R>(&mut self, id: RecordId, work: impl FnOnce(&mut Record, &mut Context) -> R) -> R {
+        self.records.visit(id, |record| work(record, &mut self.cx))
     }
 
     fn visit_all(&mut self, work: impl Fn(&mut Record, &mut Context)) {
-        self.records.in_use().into_iter().for_each(|id| self.visit(id, &work));
+        self.records.ids().collect::<Vec<_>>().into_iter().for_each(|id| self.visit(id, &work));
     }
+
+    /// Visits the records that the request's client has under other policies of the same name.
+    fn visit_others(&mut self, request: &Request, work: impl Fn(&mut Record, &mut Context)) {
+        let others = self.records.of_client(request.client_id()).filter(|id| *id != RecordId::of(request));
+        others.collect::<Vec<_>>().into_iter().for_each(|id| self.visit(id, &work));
+    }
+}
+
+/// Nothing is known of any key, so a plain check needs no look-up.
+#[inline]
+fn is_blank<A: ?Sized>(records: &Records, cx: &Context<A>) -> bool {
+    records.is_empty() && cx.remembered.is_empty()
 }
 
 /// No record keeps a copy of such a request.
@@ -342,60 +415,21 @@ fn is_bare_admission(&Finished { request, outcome, .. }: &Finished) -> bool {
 
 #[inline(always)]
 fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
-    if let Some(errand) = finished.request.command.errand() {
-        end_errand(errand, &finished, cx);
-    } else if cx.rules.holds_replies() || !cx.appeals.held.is_empty() {
-        cx.appeals.held.push(finished.keep());
-    } else if finished.request.case.is_some()
-        && let Some(request) = rules::appeal(&finished, cx)
-    {
-        match request.command {
-            Command::Acquire(..) => deliver(records, Finished { request: &request, ..finished }, cx),
-            _ => cx.pending -= 1,
-        }
-    } else {
-        deliver(records, finished, cx);
-    }
-}
-
-#[inline(always)]
-fn deliver(records: &mut Records, finished: Finished, cx: &mut Context) {
     let (request, now) = (finished.request, cx.now.store.millis());
-    cx.pending -= 1;
-    if request.limiter.overshoot > 0 {
+    if cx.estimates.may_follow(request) && cx.is_remote() {
         let time = cx.store_time();
         cx.estimates.finished(&finished, now, time);
     }
-    if records.is_empty() && is_bare_admission(&finished) {
+    if request.rules_version.is_some() && cx.rules.end_guard(&finished) {
+        return;
+    }
+    cx.pending -= 1;
+    if is_blank(records, cx) && is_bare_admission(&finished) {
         cx.answer_plainly(&finished);
     } else if !request.command.is_charge() {
-        records.visit(request.id, now, |record| record.receive(&finished, cx));
+        records.visit(RecordId::of(request), |record| record.receive(&finished, cx));
     } else if finished.outcome.is_err() && !finished.may_have_run {
-        records.visit(request.id, now, |record| record.charge_later(request, cx));
+        let time = cx.store_time();
+        cx.backlog.add_estimate(request, now, time);
     }
-}
-
-#[cold]
-fn end_errand(
-    errand: &Errand,
-    &Finished { request, outcome, at, may_have_run }: &Finished,
-    cx: &mut Context,
-) {
-    let reply = outcome.ok().and_then(|_| errand.reply.lock().take());
-    if request.sender == Sender::Engine {
-        return cx.outbox.extend(cx.rules.take(errand, reply, at, &mut cx.events));
-    }
-    cx.awaited_errands -= request.hold as usize;
-    let (reply, fault) = (
-        reply.as_ref().and_then(|reply| reply.as_ref().ok().map(const_hex::encode)),
-        reply.and_then(Result::err),
-    );
-    // A server that will not write says so at a script's first write. A proxy's own error says nothing.
-    let is_rejected = fault.as_ref().is_some_and(Fault::is_rejection);
-    cx.events.push(Event::Errand {
-        number: request.ticket,
-        reply,
-        fault,
-        may_have_run: may_have_run && !is_rejected,
-    });
 }

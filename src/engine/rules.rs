@@ -1,85 +1,163 @@
-//! Applies the rules to checks and waiters.
-//!
-//! A check is judged as it comes. If the copy is stale it leaves beside a read, and every reply is held until that has
-//! ended. A check that the new copy judges otherwise is then undone, and starts again. So does a waiter.
+//! Applies the rules to checks and waiters. shared/rulebook.rs says when a call must wait for them.
 
-use super::context::{Context, Timer, Verdict};
-use super::line::Line;
-use super::rulebook::READ_EVERY;
-use super::{Answers, Engine, receive};
+use super::answers::{Answers, Verdict};
+use super::record::{Line, Waiter};
+use super::shared::{Held, READ_EVERY, Step};
+use super::timers::{RecordId, Timer};
+use super::{Context, Engine, MAX_PENDING, is_plain_check};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnRefusal, Purpose, Receipt, Reply, Request, Sender, Settlement};
+use crate::command::{Command, Purpose, Receipt, Request, Sender, Settlement};
 use crate::decision::{Cause, Reading, Source};
-use crate::key::{Id, Subject};
+use crate::event::Event;
+use crate::key::Subject;
 use crate::policy::{Claim, PerTier};
-use crate::rules::{Case, Key, Ruling, key_of};
-use crate::store::{Event, Finished, Outcome};
-use std::collections::HashSet;
-use std::sync::Arc;
+use crate::rules::{Book, Ruling, Version};
 
 /// The wait that a ban with no end advises.
 const ENDLESS_BAN: Millis = Millis(3_600_000);
 
-/// Requests that start again, once what they took is on its way back.
-#[derive(Default)]
-pub struct Appeals {
-    pub held: Vec<Outcome>,
-    pub checks: Vec<Request>,
-    /// With their numbers and deadlines. One who was about to leave has no deadline, and does not start again.
-    waiters: Vec<(Request, u64, Option<Micros>)>,
+/// For whoever reads the rules.
+impl<A: Answers + 'static> Engine<A> {
+    /// From now on the engine asks for the rules to be read, since other processes can change them.
+    pub fn follow_rules(&mut self) {
+        self.cx.rules.share();
+    }
+
+    #[inline]
+    pub fn wants_rules(&self) -> bool {
+        self.cx.rules.wants_read()
+    }
+
+    /// If it `wants_rules`, this gives whether the read must bring the store's time too. `end_reading_rules` must follow.
+    pub fn start_reading_rules(&mut self) -> Option<bool> {
+        let (now, time) = (self.cx.now.store, self.cx.store_time());
+        self.wants_rules().then(|| self.cx.rules.start_read(now, time))
+    }
+
+    pub fn end_reading_rules(&mut self, result: Result<(), Option<Event>>) {
+        self.cx.rules.end_read(result, self.cx.now.store);
+        self.release_held();
+    }
+
+    /// `change` brings the copy to this version.
+    pub fn change_rules(&mut self, version: Version, change: impl FnOnce(&mut Book)) {
+        self.cx.rules.change(version, change);
+        self.judge_waiters();
+        self.run();
+    }
+
+    /// The stored rules may have changed, so the next check and the waiters get a new copy first.
+    pub fn distrust_rules(&mut self) {
+        self.cx.rules.distrust();
+        self.cx.timers.set(Timer::Rules, Micros::ZERO);
+    }
 }
 
 impl<A: Answers + 'static> Engine<A> {
-    /// Puts the request under the rules. True if they have answered it. A waiter may be judged again at any time.
-    #[inline]
-    pub(super) fn is_ruled(&mut self, request: &mut Request, subject: Subject, is_waiter: bool) -> bool {
-        let rules = &self.cx.rules;
-        (self.cx.now.store >= rules.due || is_waiter || rules.book.may_apply(request))
-            && self.judge(request, subject, is_waiter)
-    }
-
-    #[inline(never)]
-    fn judge(&mut self, request: &mut Request, subject: Subject, is_waiter: bool) -> bool {
-        if !request.command.is_check() && !matches!(request.command, Command::Settle(_)) {
+    /// For a call that comes when the copy is due to be read. False if the call may go straight on.
+    #[cold]
+    pub(super) fn wait_for_rules(&mut self, request: &mut Request, subject: Subject, step: Step) -> bool {
+        let now = self.cx.now.store;
+        let needs_rules = step != Step::Confirm && is_ruled(request);
+        let is_stale = needs_rules && self.cx.rules.is_stale(now);
+        if is_stale && step == Step::Submit && self.send_guarded(request, subject) {
+            return true;
+        }
+        if needs_rules {
+            self.cx.rules.refresh(now);
+        }
+        if !is_stale && !self.cx.rules.is_holding() {
             return false;
         }
-        self.read_rules();
-        let is_in_doubt = self.cx.rules.is_in_doubt && request.command.is_check();
-        let may_appeal = is_in_doubt || is_waiter;
-        if !may_appeal && !self.cx.rules.book.may_apply(request) {
-            return false;
-        }
-        let needs_key = may_appeal || self.cx.rules.book.needs_key(request);
-        self.store.name_client(request, subject);
-        let key = needs_key.then(|| key_of(subject, &request.client)).flatten();
-        let ruling = rule_on(request, key, &mut self.cx);
-        request.case = may_appeal
-            .then(|| Arc::new(Case { key, asked: request.command.clone(), ruling: ruling.clone() }));
-        set_max(request, &ruling);
-        if !ruling.decides(&request.command) {
-            return false;
-        }
-        if !is_in_doubt {
-            self.obey(request, &ruling);
-        } else if is_waiter {
-            self.cx.rules.judged_until = Millis::ZERO;
+        if self.cx.pending >= MAX_PENDING && needs_rules && request.command.is_check() {
+            let cause = if step == Step::Submit { Cause::Overload } else { Cause::LineFull };
+            self.cx.refuse_uncounted(request, cause);
         } else {
-            // The rule is likely to stand, so nothing is taken that would have to be undone.
-            request.command = Command::Peek(request.command.claims().into());
+            self.store.name_client(request, subject);
+            self.cx.pending += 1;
+            self.cx.rules.hold(request.clone(), step, now);
         }
-        !is_in_doubt
+        true
     }
 
-    fn read_rules(&mut self) {
-        if let Some(read) = self.cx.rules.refresh(self.cx.now.store) {
-            self.send_errand(&read);
+    /// Only a check that no rule and no record acts on is guarded, since it must be able to start again as it came.
+    fn send_guarded(&mut self, request: &mut Request, subject: Subject) -> bool {
+        if is_plain_check(request)
+            && self.store.compares_rules()
+            && !request.limiter.leases
+            && self.records.of_client(request.client_id()).next().is_none()
+            && self.ruling(request, subject) == Ruling::default()
+            && let Some(version) = self.cx.rules.guard(self.cx.now.store)
+        {
+            self.prepare(request, subject);
+            self.send(&Request { rules_version: Some(version), ..request.clone() });
+            return true;
         }
+        false
+    }
+
+    /// Starts the held calls that the copy is now fresh enough for, in the order in which they were made.
+    pub(super) fn release_held(&mut self) {
+        let released = self.cx.rules.release();
+        if released.is_empty() {
+            return;
+        }
+        self.cx.pending -= released.len();
+        for Held { mut request, step, .. } in released {
+            let client = request.client.clone();
+            match step {
+                Step::Submit => self.start(&mut request, Subject::Stored(&client)),
+                Step::Wait(number, deadline) => {
+                    self.start_wait(&mut request, Subject::Stored(&client), number, deadline)
+                }
+                Step::Confirm => self.finish_provisional(&request),
+                Step::Left => {}
+            }
+        }
+        std::mem::take(&mut self.cx.rules.closing)
+            .into_iter()
+            .for_each(|handle| self.end_waits(Some(handle)));
+        self.run();
+    }
+
+    fn ruling(&mut self, request: &mut Request, subject: Subject) -> Ruling {
+        if self.cx.rules.book.needs_key(request) {
+            self.name_for_rules(request, subject);
+        }
+        rule_on(request, &mut self.cx)
+    }
+
+    /// A store in memory has no keys, but rules go by a client's digest.
+    pub(super) fn name_for_rules(&mut self, request: &mut Request, subject: Subject) {
+        match self.cx.is_remote() {
+            true => self.store.name_client(request, subject),
+            false => request.client = subject.client(false),
+        }
+    }
+
+    /// True if a ban or an exemption has answered the request.
+    #[inline(never)]
+    pub(super) fn apply_rules(&mut self, request: &mut Request, subject: Subject) -> bool {
+        if !is_ruled(request) {
+            return false;
+        }
+        let ruling = self.ruling(request, subject);
+        override_max(request, &ruling);
+        let is_decided = ruling.decides(&request.command);
+        if is_decided {
+            // Only an exempt check's periods reach the store.
+            if request.quotas.is_some() {
+                self.store.name_client(request, subject);
+            }
+            self.obey(request, &ruling);
+        }
+        is_decided
     }
 
     /// Answers a check that is banned or exempt. Periods count an exempt one first.
     fn obey(&mut self, request: &mut Request, ruling: &Ruling) {
         self.cx.stamp(request);
-        let mut reading = Reading::unused(request.policy(), self.cx.rules.time(self.cx.now.store));
+        let mut reading = Reading::unused(request.policy(), self.cx.store_time());
         let is_counted =
             |tier| request.quota(tier).is_some() && matches!(request.command, Command::Acquire(..));
         if let Some((ends, id)) = ruling.ban {
@@ -101,100 +179,62 @@ impl<A: Answers + 'static> Engine<A> {
                 sender: Sender::Exemption,
                 ..request.follow_up(Command::Settle(Box::new(settlement)))
             };
-            self.visit(request.id, |record, cx| record.change(charge, cx));
+            self.visit(RecordId::of(request), |record, cx| record.change(charge, cx));
+            self.run();
         } else {
             self.cx.answer(request, &reading, Verdict { source: Source::Rule, refusal: None });
         }
     }
 
-    /// Called when replies have been taken in, or the rules have changed.
-    pub(super) fn hear_appeals(&mut self) {
-        let (cx, rules) = (&self.cx, &self.cx.rules);
-        let time = rules.time(cx.now.store);
-        if rules.is_in_doubt
-            || time < rules.judged_until && cx.appeals.held.is_empty() && cx.appeals.checks.is_empty()
-        {
+    /// Applies the rules to the waiters again, if a rule has changed or ended since they were last judged.
+    pub(super) fn judge_waiters(&mut self) {
+        let time = self.cx.store_time();
+        if time < self.cx.rules.judged_until {
             return;
         }
-        if time >= rules.judged_until {
-            self.cx.rules.judged_until = rules.book.next_end(time);
-            let lines: Vec<Id> = self.cx.lines.iter().map(|(id, _)| *id).collect();
-            lines.into_iter().for_each(|id| {
-                self.visit(id, |record, cx| {
-                    record.line.iter_mut().for_each(|line| overrule_waiters(line, cx))
-                })
-            });
-        }
-        let overruled: HashSet<u64> =
-            self.cx.appeals.waiters.iter().map(|(waiter, ..)| waiter.ticket).collect();
-        for outcome in std::mem::take(&mut self.cx.appeals.held) {
-            // Redis has marked what the try found as told, though the try is now nobody's.
-            if let (Ok(Reply::Acquire { reading, .. }), request) = (&outcome.result, &outcome.request)
-                && request.sender == Sender::Line
-                && overruled.contains(&request.ticket)
-            {
-                self.cx.tell_thresholds(request, reading);
-            }
-            receive(&mut self.records, outcome.lend(), &mut self.cx);
-        }
-        for mut check in std::mem::take(&mut self.cx.appeals.checks) {
-            if !self.start_again(&mut check) {
-                check.case = None;
-                self.visit(check.id, |record, cx| record.submit(&mut check, cx));
-            }
-        }
-        for (mut waiter, number, deadline) in std::mem::take(&mut self.cx.appeals.waiters) {
-            match deadline.map(|deadline| deadline.saturating_sub(self.cx.now.timers)) {
-                None => self.cx.answers.changed(&waiter, false),
-                Some(_) if self.start_again(&mut waiter) => {}
-                Some(timeout) => self.visit(waiter.id, |record, cx| record.wait(waiter, number, timeout, cx)),
-            }
-        }
+        self.cx.rules.judged_until = self.cx.rules.book.next_end(time);
+        let lines: Vec<RecordId> = self.cx.lines.iter().map(|(id, _)| *id).collect();
+        let decided: Vec<_> = lines
+            .into_iter()
+            .flat_map(|id| self.visit(id, |record, cx| record.line.as_mut().map(|line| judge_line(line, cx))))
+            .flatten()
+            .collect();
+        decided.into_iter().for_each(|(mut request, ruling)| self.obey(&mut request, &ruling));
+        self.cx.timers.set(Timer::Rules, Micros::MAX);
         self.watch_for_waiters();
-    }
-
-    /// True if the rules have answered it.
-    fn start_again(&mut self, request: &mut Request) -> bool {
-        let Some(Case { key, asked, .. }) = request.case.as_deref() else { return false };
-        let (key, asked) = (*key, asked.clone());
-        (request.command, request.hold) = (asked.clone(), 0);
-        let ruling = rule_on(request, key, &mut self.cx);
-        set_max(request, &ruling);
-        let is_decided = ruling.decides(&asked);
-        if is_decided {
-            self.obey(request, &ruling)
-        } else {
-            self.cx.stamp(request)
-        }
-        request.case = Some(Arc::new(Case { key, asked, ruling }));
-        is_decided
     }
 
     /// Waiters are traffic, even while they sleep.
     pub(super) fn watch_for_waiters(&mut self) {
         let cx = &mut self.cx;
-        if cx.waiters > 0 && cx.rules.may_change() && !cx.has_timer(0, Timer::Rules) {
+        if cx.waiters > 0 && cx.rules.may_change() && !cx.timers.is_set(Timer::Rules) {
             let until_read =
                 Some(cx.rules.due.saturating_sub(cx.now.store)).filter(|left| *left > Micros::ZERO);
-            let until_end = cx.rules.judged_until.saturating_sub(cx.rules.time(cx.now.store)).max(Millis(1));
-            let pause = until_read.unwrap_or(READ_EVERY).min(READ_EVERY).min(until_end.micros());
-            cx.set_timer(0, Timer::Rules, cx.now.timers + pause, 0);
+            let until_end = cx.rules.judged_until.saturating_sub(cx.store_time());
+            let until_end = Some(until_end.micros()).filter(|left| *left > Micros::ZERO);
+            let pause = until_read.into_iter().chain(until_end).fold(READ_EVERY, Micros::min);
+            cx.timers.set(Timer::Rules, cx.now.timers + pause);
         }
     }
 
-    /// For that timer, and for a change that this process has made.
+    /// For that timer.
     pub(super) fn review_rules(&mut self) {
         if self.cx.waiters > 0 {
-            self.read_rules();
-            self.hear_appeals();
+            self.cx.rules.refresh(self.cx.now.store);
+            self.judge_waiters();
             self.watch_for_waiters();
         }
     }
 }
 
-fn rule_on(request: &Request, key: Option<Key>, cx: &mut Context) -> Ruling {
-    let (time, book) = (cx.rules.time(cx.now.store), &mut cx.rules.book);
-    let ruling = if book.is_empty() { Ruling::default() } else { book.rule_on(request, key, time) };
+/// A ban or an exemption decides a check, and an override also gives a settlement its `max`.
+fn is_ruled(request: &Request) -> bool {
+    request.command.is_check() || matches!(request.command, Command::Settle(_))
+}
+
+fn rule_on(request: &Request, cx: &mut Context) -> Ruling {
+    let (time, book) = (cx.store_time(), &mut cx.rules.book);
+    let ruling = if book.is_empty() { Ruling::default() } else { book.rule_on(request, time) };
     for (id, misfit) in book.misfits.drain(..) {
         cx.events.push(Event::Misfit {
             rule: format!("{id:012x}"),
@@ -205,7 +245,7 @@ fn rule_on(request: &Request, key: Option<Key>, cx: &mut Context) -> Ruling {
     ruling
 }
 
-fn set_max(request: &mut Request, ruling: &Ruling) {
+fn override_max(request: &mut Request, ruling: &Ruling) {
     for (tier, max) in ruling.max.iter().enumerate() {
         let overage = request.quota(tier).map_or(0, |quota| quota.overage);
         if let Some((claim, max)) = request.command.claims_mut().get_mut(tier).zip(*max) {
@@ -214,47 +254,21 @@ fn set_max(request: &mut Request, ruling: &Ruling) {
     }
 }
 
-/// Whether the present rules judge it otherwise than it was sent.
-fn is_overruled(request: &Request, cx: &mut Context) -> bool {
-    request
-        .case
-        .as_deref()
-        .is_some_and(|case| case.ruling.decides(&case.asked) || rule_on(request, case.key, cx) != case.ruling)
-}
-
-fn overrule_waiters(line: &mut Line, cx: &mut Context) {
-    let overruled = line.waiters.iter().filter(|(_, waiter)| is_overruled(&waiter.request, cx));
-    let overruled =
-        overruled.map(|(number, waiter)| (*number, (!waiter.is_closing).then_some(waiter.deadline)));
-    for (number, deadline) in overruled.collect::<Vec<_>>() {
-        let request = line.remove(number, cx);
-        cx.appeals.waiters.extend(request.map(|request| (request, number, deadline)));
+/// Gives the waiters their present `max`, and removes those whom a rule decides. A try that is on its way stands under the
+/// rules that it left with, so its waiter is judged only if that try is refused.
+fn judge_line(line: &mut Line, cx: &mut Context) -> Vec<(Request, Ruling)> {
+    let mut decided = Vec::new();
+    for number in line.waiters.keys().copied().collect::<Vec<_>>() {
+        let Waiter { request, asked, queue, .. } = &line.waiters[&number];
+        let mut judged = Request { command: asked.clone(), ..request.clone() };
+        let ruling = rule_on(&judged, cx);
+        override_max(&mut judged, &ruling);
+        match ruling.decides(asked) {
+            false if judged.command == request.command => {}
+            _ if queue.is_none() => cx.rules.judged_until = Millis::ZERO,
+            false => line.change_request(number, judged, cx),
+            true => decided.extend(line.remove(number, cx).map(|_| (judged, ruling))),
+        }
     }
-    line.disown_tries();
-}
-
-/// For the reply to a caller's check that has a case. If it is overruled, it gives the request to take the reply as,
-/// which nobody waits for. Such an admission is given back.
-pub fn appeal(finished: &Finished, cx: &mut Context) -> Option<Request> {
-    let request = finished.request;
-    if request.sender != Sender::Caller || !is_overruled(request, cx) {
-        return None;
-    }
-    if let Ok(Reply::Acquire { reading, .. }) = finished.outcome {
-        cx.tell_thresholds(request, reading);
-    }
-    cx.appeals.checks.push(request.clone());
-    Some(Request { sender: Sender::Engine, case: None, ..request.clone() })
-}
-
-/// Admits an exempt check, now that its periods have been charged or could not be.
-pub fn admit_exempt(finished: &Finished, settlement: &Settlement, cx: &mut Context) {
-    let check = finished.request.follow_up(Command::Acquire(settlement.claims.clone(), OnRefusal::Nothing));
-    let mut reading = match finished.outcome {
-        Ok(Reply::Settle { reading, .. }) => reading.clone(),
-        _ => Reading::unused(check.policy(), cx.now.store.millis()),
-    };
-    reading.locked_until = Millis::ZERO;
-    reading.forget_tiers(check.policy(), |tier| check.quota(tier).is_none());
-    cx.answer(&check, &reading, Verdict { source: Source::Rule, refusal: None });
+    decided
 }

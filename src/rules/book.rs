@@ -1,6 +1,6 @@
 //! A copy of the rules, arranged so that a check costs about the same with any number of them.
 
-use super::{Effect, Key, Misfit, Rule, Ruling, Target};
+use super::{Effect, Misfit, Rule, Ruling, Target, key_of};
 use crate::address::unwrap_ipv4;
 use crate::clock::Millis;
 use crate::command::Request;
@@ -109,8 +109,9 @@ impl Book {
         self.has_keys && !self.is_unruled(self.mark(request))
     }
 
-    /// `key` may be left out unless `needs_key`. `now` is on Redis's clock.
-    pub fn rule_on(&mut self, request: &Request, key: Option<Key>, now: Millis) -> Ruling {
+    /// The request needs its `client` if it `needs_key`. `now` is on Redis's clock.
+    pub fn rule_on(&mut self, request: &Request, now: Millis) -> Ruling {
+        let key = self.needs_key(request).then(|| key_of(&request.client)).flatten();
         let (scope, mark) = (&request.limiter.scope, self.mark(request));
         let (is_unruled, mut findings, mut is_named) = (self.is_unruled(mark), Findings::default(), false);
         let mut look_up = |target, narrowness| {

@@ -2,28 +2,32 @@
 
 mod book;
 
-use crate::address::{Address, parse_range};
+use crate::address::parse_range;
 use crate::clock::Millis;
 use crate::command::Command;
 use crate::key::{Subject, secret_hash};
 use crate::policy::PerTier;
 pub use book::Book;
 use ipnet::IpNet;
+use percent_encoding::percent_decode;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::sync::Arc;
 
 /// The digest of a key that is text.
 pub type Key = u128;
 /// Stands for the one client of all requests that have no address.
 const UNKNOWN: Key = 0;
 
-/// `None` for an address, which rules meet by range. `client` is how the subject stands in keys, if that is known.
-pub fn key_of(subject: Subject, client: &[u8]) -> Option<Key> {
-    match subject {
-        Subject::Text(_) => parse_key(client).or_else(|| parse_key(&subject.client(true))),
-        Subject::Address(Address::Unknown) => Some(UNKNOWN),
-        Subject::Address(_) => None,
-        Subject::Stored(client) => parse_key(client),
+/// Changes with every change of the stored rules. It is empty while the store has none.
+pub type Version = Arc<[u8]>;
+
+/// For a client as it stands in keys. `None` for an address, which rules meet by range.
+fn key_of(client: &[u8]) -> Option<Key> {
+    match client {
+        [b'=', text @ ..] => parse_key(&Subject::Text(&Cow::from(percent_decode(text))).client(true)),
+        _ => parse_key(client),
     }
 }
 
@@ -123,15 +127,6 @@ impl Ruling {
     pub fn decides(&self, command: &Command) -> bool {
         (self.ban.is_some() || self.is_exempt) && matches!(command, Command::Acquire(..) | Command::Peek(_))
     }
-}
-
-/// What it takes to judge a request again, once the rules have changed.
-#[derive(Debug)]
-pub struct Case {
-    pub key: Option<Key>,
-    /// As its caller gave it.
-    pub asked: Command,
-    pub ruling: Ruling,
 }
 
 /// Why an override does not apply as it was written.

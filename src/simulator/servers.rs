@@ -7,7 +7,7 @@ use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::store::redis::discovery::{self, Map, SLOTS};
-use crate::store::redis::job::{Job, Verdict};
+use crate::store::redis::job::{Job, Status};
 use crate::store::redis::settings::{Address, Topology};
 
 pub const SERVERS: usize = 4;
@@ -108,14 +108,14 @@ impl Servers {
     }
 
     /// One verdict for each job.
-    pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Verdict> {
+    pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Status> {
         let request = &call.request;
         if let Some(errand) = request.command.errand() {
             let (version, lines) = &self.rules;
             let reply = errand.script.map_or(version.clone(), |_| format!("{}\t{version}\n{lines}", time.0));
             return vec![self.redirect(server, call).unwrap_or_else(|| {
                 *errand.reply.lock() = Some(Ok(reply.into()));
-                Verdict::Done(Reply::Placed)
+                Status::Done(Reply::Placed)
             })];
         }
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
@@ -128,31 +128,31 @@ impl Servers {
                 || request.periods().any(has_turned));
         let verdict = match self.redirect(server, call) {
             Some(redirect) => redirect,
-            None if !self.each[server].has_script => Verdict::NoScript,
-            None if is_stale => Verdict::Stale,
+            None if !self.each[server].has_script => Status::NoScript,
+            None if is_stale => Status::Stale,
             // A proxy's error does not say whether the call ran.
-            None if !self.accepts_writes(server) && call.jobs[0].is_multiple_of(4) => Verdict::Failed,
-            None if !self.accepts_writes(server) => Verdict::Rejected,
+            None if !self.accepts_writes(server) && call.jobs[0].is_multiple_of(4) => Status::Failed,
+            None if !self.accepts_writes(server) => Status::Rejected,
             None => {
                 let replies = self.scripts.run(request, call.jobs.len(), call.bucket_time, time);
-                return replies.into_iter().map(Verdict::Done).collect();
+                return replies.into_iter().map(Status::Done).collect();
             }
         };
         vec![verdict; call.jobs.len()]
     }
 
-    fn redirect(&self, server: usize, call: &Call) -> Option<Verdict> {
+    fn redirect(&self, server: usize, call: &Call) -> Option<Status> {
         let mut key = Vec::new();
         (self.topology == Topology::Cluster)
             .then(|| call.request.write_first_key(&mut key, "rl", call.bucket_time))?;
         let slot = discovery::slot(&key);
         match self.ranges[slot * RANGES / SLOTS] {
             (_, Some(importer)) if importer == server && call.asking => None,
-            (owner, _) if owner != server => Some(Verdict::Moved(slot, address(owner))),
+            (owner, _) if owner != server => Some(Status::Moved(slot, address(owner))),
             (_, None) => None,
             // Half of the keys have moved.
-            (_, Some(_)) if call.request.key_count() > 1 => Some(Verdict::TryAgain),
-            (_, Some(importer)) => (slot % 2 == 1).then(|| Verdict::Ask(address(importer))),
+            (_, Some(_)) if call.request.key_count() > 1 => Some(Status::TryAgain),
+            (_, Some(importer)) => (slot % 2 == 1).then(|| Status::Ask(address(importer))),
         }
     }
 }

@@ -8,12 +8,12 @@ use super::servers::{Call, FIRST_SENTINEL, Health, SERVERS, Servers, address, nu
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
 use crate::engine::{Engine, Now};
+use crate::event::Event;
 use crate::key::Subject;
-use crate::store::Event;
 use crate::store::redis::discovery::Survey;
 use crate::store::redis::dispatcher::{Input, LinkId, MAX_EVENTS, Transmit};
-use crate::store::redis::fault::{Cause, Fault};
-use crate::store::redis::job::{Response, Verdict};
+use crate::store::redis::fault::{Fault, FaultKind};
+use crate::store::redis::job::{Response, Status};
 use crate::store::redis::settings::{Endpoint, Settings, Topology};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -258,7 +258,7 @@ impl World {
         let cut = self.links.iter_mut().filter(|(_, link)| link.server == server && !link.silent);
         for (process, id) in cut.map(|(key, link)| (link.silent = true, *key).1).collect::<Vec<_>>() {
             if !silently {
-                let closed = Input::Closed(id, self.fault(Cause::Dropped, server));
+                let closed = Input::Closed(id, self.fault(FaultKind::Dropped, server));
                 self.schedule(
                     self.now + self.distance / 2,
                     process,
@@ -268,7 +268,7 @@ impl World {
         }
     }
 
-    fn fault(&self, cause: Cause, server: usize) -> Fault {
+    fn fault(&self, cause: FaultKind, server: usize) -> Fault {
         Fault::new(cause, &self.settings.server(address(server)), "simulated")
     }
 
@@ -289,7 +289,7 @@ impl World {
                 if let Input::Replied(_, response) = &input {
                     self.oracle.measured(process, self.now - sent_at);
                     jobs.iter()
-                        .zip(&response.verdicts)
+                        .zip(&response.statuses)
                         .for_each(|(job, verdict)| self.oracle.replied(*job, verdict));
                 }
                 self.drive(process, Some(input));
@@ -317,13 +317,13 @@ impl World {
         let mut response =
             Response { time: self.servers.each[server].has_script.then_some(time), ..Response::default() };
         let jobs: Vec<_> = calls.iter().flat_map(|call| &call.jobs).copied().collect();
-        response.verdicts = calls.iter().flat_map(|call| self.servers.run(server, call, time)).collect();
-        for (&job, verdict) in jobs.iter().zip(&response.verdicts) {
+        response.statuses = calls.iter().flat_map(|call| self.servers.run(server, call, time)).collect();
+        for (&job, verdict) in jobs.iter().zip(&response.statuses) {
             match verdict {
-                Verdict::Done(reply) => self.oracle.ran(job, reply),
-                Verdict::Failed | Verdict::Rejected => {
+                Status::Done(reply) => self.oracle.ran(job, reply),
+                Status::Failed | Status::Rejected => {
                     (response.server_fault, _) =
-                        (Some(self.fault(Cause::Refused, server)), self.excuse(server))
+                        (Some(self.fault(FaultKind::Refused, server)), self.excuse(server))
                 }
                 _ => {}
             }
@@ -338,14 +338,14 @@ impl World {
         let health =
             |source: usize| self.servers.each.get(source).map_or(Health::Well, |server| server.health);
         let answer = |source| match health(source) {
-            Health::Stopped => Err(self.fault(Cause::Unreachable, source)),
-            Health::BlackHole => Err(self.fault(Cause::Timeout, source)),
+            Health::Stopped => Err(self.fault(FaultKind::Unreachable, source)),
+            Health::BlackHole => Err(self.fault(FaultKind::Timeout, source)),
             Health::Well | Health::RefusesWrites => Ok(self.servers.map(source)),
         };
         let answers: Vec<_> = sources.iter().map(|source| answer(number(&source.address))).collect();
         let wait = match answers
             .iter()
-            .any(|answer| answer.as_ref().is_err_and(|fault| fault.cause == Cause::Timeout))
+            .any(|answer| answer.as_ref().is_err_and(|fault| fault.cause == FaultKind::Timeout))
         {
             true if answers.iter().any(Result::is_ok) => self.settings.timing.stagger,
             true => self.settings.timing.connect,
@@ -401,7 +401,7 @@ impl World {
                 );
                 silent.then(|| self.excuse(server));
                 let input = match health {
-                    Health::Stopped => Input::Closed(id, self.fault(Cause::Unreachable, server)),
+                    Health::Stopped => Input::Closed(id, self.fault(FaultKind::Unreachable, server)),
                     Health::BlackHole if self.rng.bool() => return,
                     _ => Input::Opened(id),
                 };

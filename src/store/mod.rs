@@ -1,20 +1,19 @@
 //! What every store does: commands in, replies out.
 
+pub mod call;
 pub mod memory;
 pub mod redis;
 #[cfg(test)]
 mod tests;
 
-use crate::activity;
 use crate::algorithm::period::Count;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
-use crate::key::{Name, Subject};
-use crate::rules::Misfit;
+use crate::event::Event;
+use crate::key::Subject;
 use crate::stats::Traffic;
-use redis::fault::Fault;
-use serde::Serialize;
+use call::Call;
 
 pub trait Store {
     /// Sets the request's `client`, if this store has keys.
@@ -35,10 +34,23 @@ pub trait Store {
     /// Whether `exchange` has something to hand over. It must cost next to nothing.
     fn has_news(&self) -> bool;
 
+    /// Starts an admin call, which leaves after the requests that were submitted before it.
+    fn call(&mut self, call: Call, now: Micros);
+
     /// Its clock less this process's, in microseconds, as of the last exchange. It is the time at which a call that is sent
-    /// now would run. `None` while it does not answer, or is falling behind.
-    fn clock_offset(&self) -> Option<i64> {
-        Some(0)
+    /// now would run.
+    fn clock_offset(&self) -> i64 {
+        0
+    }
+
+    /// False until it has answered, while it does not answer, and while it is falling behind.
+    fn is_keeping_up(&self) -> bool {
+        true
+    }
+
+    /// Whether it can compare a request's `rules_version` with its own, in one step with the request.
+    fn compares_rules(&self) -> bool {
+        false
     }
 
     /// Drops the counters that it holds in this process.
@@ -84,94 +96,12 @@ impl Outcome {
     }
 }
 
-impl Finished<'_> {
-    pub fn keep(&self) -> Outcome {
-        let result = self.outcome.map(|reply| reply.map(|reading| (*reading).clone()));
-        Outcome {
-            request: Box::new(self.request.clone()),
-            result,
-            at: self.at,
-            may_have_run: self.may_have_run,
-        }
-    }
-}
-
 /// Why a store gave no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Outage,
     /// The store works, but this process has asked more of it than it can answer in time.
     Overload,
-}
-
-/// What an operator, or a caller's hook, should hear of.
-#[derive(Debug, Serialize)]
-#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Event {
-    Down(Fault),
-    Up {
-        server: String,
-        down_ms: Millis,
-    },
-    /// One key holds something that cannot be counted in.
-    Key(Fault),
-    /// Checks have run out of time, though no server is down.
-    Late {
-        server: String,
-        timeout_ms: Millis,
-    },
-    /// A memory store has begun to forget clients whose windows have not ended.
-    Full {
-        max_keys: usize,
-    },
-    /// A hold had lapsed while its work went on.
-    Lapsed {
-        limiter: Name,
-    },
-    /// The request with this ticket is the one to tell a threshold. Tiers and thresholds are in the caller's order.
-    Threshold {
-        ticket: u32,
-        tier: usize,
-        threshold: usize,
-        used: u64,
-        limit: u64,
-        ends: Millis,
-    },
-    /// Late charges of this many units never reached the store, or may not have.
-    Lost {
-        charged: u64,
-        refunded: u64,
-    },
-    /// A caller's errand has ended. With no reply, which is in hex, and no fault, it met an outage.
-    Errand {
-        number: u64,
-        reply: Option<String>,
-        fault: Option<Fault>,
-        may_have_run: bool,
-    },
-    /// Redis gave an error in place of the rules, or else their list takes longer than the timeout.
-    RulesUnread {
-        fault: Option<Fault>,
-    },
-    /// So many rules are of no kind that this release knows.
-    RulesUnknown {
-        count: usize,
-    },
-    /// Redis has no rules, though this many had not ended.
-    RulesGone {
-        count: usize,
-    },
-    Misfit {
-        rule: String,
-        limiter: Name,
-        misfit: Misfit,
-    },
-    /// The client of the request with this ticket is to be named under these numbers, among the busiest and the most refused.
-    Heavy {
-        ticket: u32,
-        tally: u32,
-        busy: Option<u32>,
-        refused: Option<u32>,
-    },
-    Tally(Box<activity::Figures>),
+    /// The store has other rules than the request's `rules_version`, or cannot tell. It has written nothing.
+    OldRules,
 }

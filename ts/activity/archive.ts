@@ -94,7 +94,7 @@ export class RedisArchive implements Archive {
 
   #run(names: string[], args: (string | Buffer)[], keepsAlive: boolean): Promise<Buffer> {
     const keys = ["index", ...names].map((name) => this.#start + name);
-    return this.errands.run(native.Script.Activity, keys, args, keepsAlive);
+    return this.errands.run("activity", keys, args, keepsAlive);
   }
 }
 

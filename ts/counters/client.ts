@@ -163,7 +163,7 @@ export class ClientCounters {
 
   #run(client: string, keys: string[], args: string[]): Promise<Buffer> {
     const { errands, redis } = this.store.backend;
-    return errands.run(native.Script.Client, [`${redis?.prefix}:{${client}}`, ...keys], args);
+    return errands.run("client", [`${redis?.prefix}:{${client}}`, ...keys], args);
   }
 }
 

@@ -2,7 +2,6 @@
 import { randomBytes } from "node:crypto";
 import { announce } from "../diagnostics.js";
 import type { Errands } from "../errands.js";
-import { native } from "../native.js";
 import type { Queue } from "../queue.js";
 import { type Draft, lineOf, MOST_RULES } from "./rule.js";
 
@@ -26,7 +25,7 @@ export class RedisList implements RuleList {
     isFollowed: boolean,
   ) {
     this.#keys = [`${prefix}:rules:{all}:version`, `${prefix}:rules:{all}:list`];
-    if (isFollowed) queue.setUp((channel) => channel.readRulesFrom(...this.#keys));
+    if (isFollowed) queue.setUp((channel) => channel.followRules());
     queue.listeners.rulesGone = (event) => this.#isRemoving || announce(event);
   }
 
@@ -49,13 +48,13 @@ export class RedisList implements RuleList {
   }
 
   async #change(action: string, args: string[]): Promise<string[]> {
-    const [left, ...lines] = await this.#run([action, randomBytes(8).toString("hex"), ...args]);
-    if (lines.length > 0) this.queue.use((channel) => channel.distrustRules(left === "0"));
+    const [, ...lines] = await this.#run([action, randomBytes(8).toString("hex"), ...args]);
+    if (lines.length > 0) this.queue.use((channel) => channel.distrustRules());
     return lines;
   }
 
   async #run(args: string[]): Promise<string[]> {
-    const reply = await this.errands.run(native.Script.Rules, this.#keys, args);
+    const reply = await this.errands.run("rules", this.#keys, args);
     return reply.toString().split("\n").filter(Boolean);
   }
 }

@@ -7,8 +7,9 @@ use super::{Answer, Kind, Oracle, SECOND, SLOP};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError, Request, Sender};
 use crate::decision::NEVER;
+use crate::event::Event;
 use crate::key::Id;
-use crate::store::{Event, Failure};
+use crate::store::Failure;
 use std::collections::HashMap;
 use std::rc::Rc;
 

@@ -1,32 +1,34 @@
 //! Counts in this process, on the caller's thread.
 
 mod periods;
-mod record;
+mod state;
 
-use super::{Event, Finished, LocalStore, Store};
+use super::call::{Call, CallError, Operation, Output};
+use super::{Finished, LocalStore, Store};
 use crate::algorithm::fixed_window::Counter;
 use crate::algorithm::period::Count;
 use crate::algorithm::{Meter, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
+use crate::event::Event;
 use crate::key::Id;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::stats::Traffic;
 use crate::table::{Entry, Priority, Table};
-use record::Record;
+use state::State;
 
 pub struct Memory {
     table: Table<Slot>,
     /// Where a `Slot::Counter` is unpacked while it is worked on.
-    scratch: Record,
+    scratch: State,
     reported_full: bool,
 }
 
 /// Sixteen bytes, so that a plain fixed window costs 24 with its id and needs no allocation.
 enum Slot {
     Counter { priority: Priority, expires: [u8; 6], count: u64 },
-    Record(Box<Record>),
+    State(Box<State>),
 }
 
 const _: () = assert!(size_of::<Slot>() == 16);
@@ -37,14 +39,14 @@ impl Entry for Slot {
             Self::Counter { expires: [a, b, c, d, e, f], .. } => {
                 Millis(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
             }
-            Self::Record(ref record) => record.expires,
+            Self::State(ref record) => record.expires,
         }
     }
 
     fn priority(&self) -> Priority {
         match self {
             Self::Counter { priority, .. } => *priority,
-            Self::Record(record) => record.priority,
+            Self::State(record) => record.priority,
         }
     }
 }
@@ -54,7 +56,7 @@ impl Memory {
         let plain = Policy::from_label("1s").expect("it is a policy");
         Self {
             table: Table::new(max_keys),
-            scratch: Record::unused(&plain, Millis::ZERO),
+            scratch: State::unused(&plain, Millis::ZERO),
             reported_full: false,
         }
     }
@@ -105,17 +107,17 @@ impl Memory {
             client.swap_tier(place, &mut lender);
             lender.set_expiry(&alone[place]);
             lender.priority = client.priority;
-            self.put(request.id_in_tier(place), Slot::Record(lender), now);
+            self.put(request.id_in_tier(place), Slot::State(lender), now);
         }
         client.reading.forget_tiers(policy, |place| policy.tiers[place].period.is_some());
         client.set_expiry(policy);
-        self.put(request.id, Slot::Record(client), now);
+        self.put(request.id, Slot::State(client), now);
     }
 
-    fn take(&mut self, id: Id, policy: &Policy, now: Millis) -> Box<Record> {
+    fn take(&mut self, id: Id, policy: &Policy, now: Millis) -> Box<State> {
         let mut record = match self.table.update(id, now, |slot| std::mem::replace(slot, Slot::EMPTY)) {
-            Some(Slot::Record(record)) => record,
-            _ => Box::new(Record::unused(policy, now)),
+            Some(Slot::State(record)) => record,
+            _ => Box::new(State::unused(policy, now)),
         };
         record.reading.advance(policy, now);
         record
@@ -134,6 +136,14 @@ impl Store for Memory {
         self.apply(request, now.millis(), |reply| {
             finish(Finished { request, outcome: Ok(reply), at: now, may_have_run: true })
         });
+    }
+
+    fn call(&mut self, call: Call, now: Micros) {
+        let mut output = None;
+        if let Operation::Counter(request) = &*call.operation {
+            self.apply(request, now.millis(), |reply| output = Some(reply.map(|reading| (*reading).clone())));
+        }
+        call.finish(output.map(Output::Counter).ok_or(CallError { fault: None, may_have_run: false }));
     }
 
     fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, _: &mut dyn FnMut(Finished)) -> bool {
@@ -187,7 +197,7 @@ impl Slot {
     }
 
     fn unused(policy: &Policy, now: Millis) -> Self {
-        if policy.is_plain() { Self::EMPTY } else { Self::Record(Box::new(Record::unused(policy, now))) }
+        if policy.is_plain() { Self::EMPTY } else { Self::State(Box::new(State::unused(policy, now))) }
     }
 
     #[inline]
@@ -195,12 +205,12 @@ impl Slot {
         &mut self,
         request: &Request,
         now: Millis,
-        scratch: &mut Record,
+        scratch: &mut State,
         reply: impl FnOnce(Reply<&Reading>),
     ) {
         let live = self.expires() > now;
         match self {
-            Self::Record(record) => reply(record.run(request, now)),
+            Self::State(record) => reply(record.run(request, now)),
             // The common case, as plain.lua is in Redis. The general one below gives the same at twice the cost.
             Self::Counter { priority, count, .. } if live && is_plain_admission(request, *count) => {
                 let Claim { cost, max } = request.command.claims()[0];

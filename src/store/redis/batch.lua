@@ -108,7 +108,8 @@ while position <= #plan do
       if ends then
         n = n + 1
         local lock_for = granted < asked and within_rate == granted and not has_shares and span or 0
-        out[n] = charges and lock_after_checks(keys[base + lock_key], ends, granted > 0, lock_for) or ends
+        local may_lock = charges or command == LOCK
+        out[n] = may_lock and lock_after_checks(keys[base + lock_key], ends, charges and granted > 0, lock_for) or ends
       end
       if asks_of_shares then out[n + 1], n = has_shares and 1 or 0, n + 1 end
       if turns then n = turns.report(out, n) end
@@ -146,7 +147,7 @@ while position <= #plan do
   end
 
   local run = stale and function() finish_entry(STALE) end
-    or (charges or command == PEEK or command == BLOCK) and check
+    or (charges or command == PEEK or command == LOCK or command == BLOCK) and check
     or command == PLACE and function() turns.place(first_key + marker_key, turns_had); finish_entry(0) end
     or command == SETTLE and change('settle')
     or command == RESET and change('reset')

@@ -1,17 +1,18 @@
-//! From a batch to script calls, and from their replies to verdicts.
+//! From a batch to script calls, and from their replies to statuses.
 //!
 //! A call's first argument is the plan, in doubles: the time by which the buckets were named, the number of keys
 //! that only route the call, this process's number, and then runs. A run is a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
-//! has a byte for each entry that says for how many.
+//! has a byte for each entry that says for how many. A third is the version for rules_guard.lua.
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
 //! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
 //! shares, the places in line, and the thresholds to tell, each only if the request has such keys. A settlement gives
 //! what it did, and then each period's count and thresholds. The text of each `FAILED` comes after all the numbers.
 
+use super::calls::{self, ScriptCall};
 use super::discovery::{SLOTS, announced};
-use super::fault::{Cause, Fault};
-use super::job::{Batch, Job, Jobs, Response, Verdict};
+use super::fault::{Fault, FaultKind};
+use super::job::{Batch, Job, Jobs, Response, Status, differ_only_in_client};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::period::{Count, level};
@@ -20,9 +21,10 @@ use crate::algorithm::{
     token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Command, Errand, OnRefusal, Purpose, Reply, Request};
+use crate::command::{Command, OnRefusal, Purpose, Reply, Request};
 use crate::decision::{Place, Reading, Source};
 use crate::policy::{Claim, PerTier};
+use crate::store::call::Operation;
 use redis::{Cmd, RedisWrite, ServerError, Value};
 use std::sync::Arc;
 
@@ -54,12 +56,15 @@ pub struct Decoder {
     repeats: Vec<u8>,
     /// What entries have in common, with the first entry that it holds for.
     runs: Vec<(usize, Request)>,
-    errand: Option<Arc<Errand>>,
+    script: Option<Arc<Operation>>,
 }
 
-fn is_plain(job: &&Job) -> bool {
-    matches!(&job.request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
-        && (job.request.limiter.scope.is_bare || job.request.policy().is_one_counter())
+/// A request of a batch, with the job that carries it.
+type Entry<'a> = (&'a Request, &'a Job);
+
+fn is_plain((request, _): &Entry) -> bool {
+    matches!(&request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
+        && (request.limiter.scope.is_bare || request.policy().is_one_counter())
 }
 
 impl Encoder {
@@ -72,12 +77,12 @@ impl Encoder {
         anchored: bool,
     ) -> (Vec<Cmd>, Decoder) {
         let entries = batch.entries(jobs);
-        if let Some((job, errand)) =
-            entries.first().and_then(|job| Some((job, job.request.command.errand()?)))
-        {
-            let commands = job.asking.then(|| redis::cmd("ASKING")).into_iter().chain([self.errand(errand)]);
-            return (commands.collect(), Decoder { errand: Some(errand.clone()), ..Decoder::default() });
+        if let Some((job, operation)) = entries.first().and_then(|job| Some((job, job.script()?))) {
+            let script = self.admin_script(calls::encode(operation, prefix));
+            let commands = job.asking.then(|| redis::cmd("ASKING")).into_iter().chain([script]);
+            return (commands.collect(), Decoder { script: Some(operation.clone()), ..Decoder::default() });
         }
+        let entries: Vec<Entry> = entries.into_iter().filter_map(|job| Some((job.request()?, job))).collect();
         if batch.reloads {
             self.loaded = [false; 2];
         }
@@ -85,7 +90,7 @@ impl Encoder {
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
         let per_call = if batch.sharded { 1 } else { entries.len() };
         for first in (0..entries.len().max(1)).step_by(per_call.max(1)) {
-            if entries.get(first).is_some_and(|job| job.asking) {
+            if entries.get(first).is_some_and(|(_, job)| job.asking) {
                 commands.push(redis::cmd("ASKING"));
                 decoder.commands.push(None);
             }
@@ -93,11 +98,10 @@ impl Encoder {
             let anchor = match entries.first() {
                 None => batch.probe_key.clone(),
                 // A tier's key may change when its window turns, which would take the others to another server.
-                Some(job)
-                    if anchored
-                        && (job.request.policy().key_count() > 1 || job.request.limiter.scope.has_names) =>
+                Some((request, _))
+                    if anchored && (request.policy().key_count() > 1 || request.limiter.scope.has_names) =>
                 {
-                    Some([prefix.as_bytes(), b":{", &job.request.client, b"}"].concat())
+                    Some([prefix.as_bytes(), b":{", &request.client, b"}"].concat())
                 }
                 Some(_) => None,
             };
@@ -106,13 +110,10 @@ impl Encoder {
         (commands, decoder)
     }
 
-    /// Errands are rare, so each brings its script.
-    fn errand(&self, errand: &Errand) -> Cmd {
-        match errand.script {
-            None => redis::cmd("GET").arg(&errand.keys).take(),
-            Some(source) => {
-                self.eval(source).arg(errand.keys.len()).arg(&errand.keys).arg(&errand.arguments).take()
-            }
+    fn admin_script(&self, ScriptCall { source, keys, arguments }: ScriptCall) -> Cmd {
+        match source {
+            None => redis::cmd("GET").arg(keys).take(),
+            Some(source) => self.eval(source).arg(keys.len()).arg(keys).arg(arguments).take(),
         }
     }
 
@@ -126,32 +127,38 @@ impl Encoder {
     /// not touch.
     fn call(
         &mut self,
-        entries: &[&Job],
+        entries: &[Entry],
         first: usize,
         prefix: &str,
         anchor: Option<Vec<u8>>,
         decoder: &mut Decoder,
     ) -> Cmd {
         let (plain, time) =
-            (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |job| job.bucket_time));
-        let key_count =
-            entries.iter().map(|job| job.request.key_count()).sum::<usize>() + anchor.iter().len();
+            (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |(_, job)| job.bucket_time));
+        let rules_version = entries.first().and_then(|(_, job)| job.rules_version());
+        let key_count = entries.iter().map(|(request, _)| request.key_count()).sum::<usize>()
+            + anchor.iter().len()
+            + rules_version.iter().len();
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
         let script = if plain { &PLAIN } else { &GENERAL };
         let is_known = self.unconfirmed_database.is_none()
             && std::mem::replace(&mut self.loaded[usize::from(plain)], true)
-            && !entries.iter().any(|job| job.needs_source);
+            && !entries.iter().any(|(_, job)| job.needs_source);
         match is_known {
             true => _ = call.arg("EVALSHA").arg(&script.digest),
             false => call = self.eval(&script.source),
         }
         call.arg(key_count);
         self.plan.clear();
-        self.put([time.0, anchor.iter().len() as u64, entries.first().map_or(0, |job| job.request.process)]);
+        self.put([
+            time.0,
+            anchor.iter().len() as u64,
+            entries.first().map_or(0, |(request, _)| request.process),
+        ]);
         call.arg(anchor);
         let mut place = first;
-        for run in entries.chunk_by(|a, b| a.is_like(b)) {
-            let request = &*run[0].request;
+        for run in entries.chunk_by(|a, b| differ_only_in_client(a.0, b.0)) {
+            let request = run[0].0;
             if !decoder.runs.last().is_some_and(|(_, last)| last.is_like(request)) {
                 let outline = Request::new(0, request.limiter.clone(), 0, request.command.clone());
                 decoder.runs.push((
@@ -166,26 +173,28 @@ impl Encoder {
                 self.write_bare_keys(&mut call, run, prefix, time);
                 continue;
             }
-            for job in run {
+            for (request, _) in run {
                 for place in 0..key_count {
-                    job.request.write_key(&mut self.key, prefix, place, time);
+                    request.write_key(&mut self.key, prefix, place, time);
                     call.write_arg(&self.key);
                 }
             }
         }
         let repeats = &decoder.repeats[first..place];
-        call.arg(&self.plan).arg(repeats.iter().any(|count| *count > 1).then_some(repeats));
+        call.arg(rules_version.map(|_| calls::rules_version_key(prefix))).arg(&self.plan);
+        call.arg((rules_version.is_some() || repeats.iter().any(|count| *count > 1)).then_some(repeats));
+        call.arg(rules_version);
         decoder.commands.push(Some(entries.len()));
         call
     }
 
     /// They differ only in their clients, so the rest is written once.
-    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[&Job], prefix: &str, time: Millis) {
+    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[Entry], prefix: &str, time: Millis) {
         let (key, tail) = (&mut self.key, &mut self.tail);
-        run[0].request.limiter.scope.write_bare_tail(tail, time);
+        run[0].0.limiter.scope.write_bare_tail(tail, time);
         prefix.as_bytes().clone_into(key);
         key.push(b':');
-        for client in run.iter().map(|job| &job.request.client[..]) {
+        for client in run.iter().map(|(request, _)| &request.client[..]) {
             let (start, end) = (prefix.len() + 1, prefix.len() + 1 + client.len());
             if key.len() != end + tail.len() {
                 key.resize(end, 0);
@@ -291,7 +300,7 @@ fn bounds(request: &Request, tier: usize, time: Millis) -> [u64; 3] {
 }
 
 /// The only errors after which a call may be sent again.
-fn redirect(error: &ServerError, from: &Endpoint) -> Option<Verdict> {
+fn redirect(error: &ServerError, from: &Endpoint) -> Option<Status> {
     let target = || {
         let (slot, address) = error.details()?.split_once(' ')?;
         let (host, port) = address.rsplit_once(':')?;
@@ -299,52 +308,54 @@ fn redirect(error: &ServerError, from: &Endpoint) -> Option<Verdict> {
         Some((slot, announced(host, port.parse().ok()?, &from.address)))
     };
     match error.code() {
-        "MOVED" => target().map(|(slot, address)| Verdict::Moved(slot, address)),
-        "ASK" => target().map(|(_, address)| Verdict::Ask(address)),
-        "TRYAGAIN" => Some(Verdict::TryAgain),
-        "CROSSSLOT" => Some(Verdict::CrossSlot),
-        "NOSCRIPT" => Some(Verdict::NoScript),
-        "ERR" if error.details()?.starts_with("CROSSSLOT") => Some(Verdict::CrossSlot),
+        "MOVED" => target().map(|(slot, address)| Status::Moved(slot, address)),
+        "ASK" => target().map(|(_, address)| Status::Ask(address)),
+        "TRYAGAIN" => Some(Status::TryAgain),
+        "CROSSSLOT" => Some(Status::CrossSlot),
+        "NOSCRIPT" => Some(Status::NoScript),
+        "ERR" if error.details()?.starts_with("CROSSSLOT") => Some(Status::CrossSlot),
         _ => None,
     }
 }
 
-fn end_errand(errand: &Errand, reply: Option<Value>, from: &Endpoint) -> Verdict {
-    *errand.reply.lock() = Some(match reply {
-        Some(Value::BulkString(bytes)) => Ok(bytes),
-        Some(Value::Nil) => Ok(Vec::new()),
-        Some(Value::ServerError(error)) => match redirect(&error, from) {
-            Some(verdict) => return verdict,
-            None => Err(Fault::of_error(from, &error)),
-        },
-        _ => Err(Fault::strange_reply(from)),
-    });
-    Verdict::Done(Reply::Placed)
+fn decode_script(operation: &Operation, reply: Option<Value>, from: &Endpoint) -> Response {
+    let called = |result| Status::Called(Box::new(result));
+    let decoded = match reply {
+        Some(Value::ServerError(error)) => {
+            let status = redirect(&error, from).unwrap_or_else(|| called(Err(Fault::of_error(from, &error))));
+            return Response { statuses: vec![status], ..Response::default() };
+        }
+        Some(Value::BulkString(bytes)) => calls::decode(operation, bytes),
+        Some(Value::Nil) => calls::decode(operation, Vec::new()),
+        _ => None,
+    };
+    let time = decoded.as_ref().and_then(|(_, time)| *time);
+    let output = decoded.map(|(output, _)| output).ok_or_else(|| Fault::strange_reply(from));
+    Response { time, statuses: vec![called(output)], ..Response::default() }
 }
 
 impl Decoder {
-    /// A reply that is not the script's ends the verdicts there, with a fault.
+    /// A reply that is not the script's ends the statuses there, with a fault.
     pub fn decode(&self, mut replies: Vec<Value>, from: &Endpoint) -> Response {
-        if let Some(errand) = &self.errand {
-            return Response {
-                verdicts: vec![end_errand(errand, replies.pop(), from)],
-                ..Response::default()
-            };
+        if let Some(operation) = &self.script {
+            return decode_script(operation, replies.pop(), from);
         }
-        let verdicts = Vec::with_capacity(self.repeats.iter().map(|&count| usize::from(count)).sum());
-        let (mut response, mut next) = (Response { verdicts, ..Response::default() }, 0);
+        let statuses = Vec::with_capacity(self.repeats.iter().map(|&count| usize::from(count)).sum());
+        let (mut response, mut next) = (Response { statuses, ..Response::default() }, 0);
         for (entries, reply) in self.commands.iter().zip(replies) {
             let Some(entries) = entries.map(|count| next..next + count) else { continue };
             next = entries.end;
-            if let Value::ServerError(error) = &reply {
-                let verdict = redirect(error, from).unwrap_or_else(|| {
+            let jobs = self.repeats[entries.clone()].iter().map(|&count| usize::from(count)).sum();
+            if matches!(&reply, Value::SimpleString(status) if status == "OLDRULES") {
+                response.statuses.extend(std::iter::repeat_n(Status::OldRules, jobs));
+            } else if let Value::ServerError(error) = &reply {
+                let status = redirect(error, from).unwrap_or_else(|| {
                     response.server_fault = Some(Fault::of_error(from, error));
                     // A proxy's own error, such as a timeout, does not say whether the server ran the call.
-                    Cause::of_reply(&format!("{} ", error.code()))
-                        .map_or(Verdict::Failed, |_| Verdict::Rejected)
+                    FaultKind::of_reply(&format!("{} ", error.code()))
+                        .map_or(Status::Failed, |_| Status::Rejected)
                 });
-                let jobs = self.repeats[entries].iter().map(|&count| usize::from(count)).sum();
-                response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
+                response.statuses.extend(std::iter::repeat_n(status, jobs));
             } else if self.read(entries, &reply, from, &mut response).is_none() {
                 response.server_fault = Some(Fault::strange_reply(from));
                 break;
@@ -372,21 +383,21 @@ impl Decoder {
                 None => None,
                 Some(REFUSED) => Some(numbers.next()? as u64),
                 Some(STALE) => {
-                    response.verdicts.extend(std::iter::repeat_n(Verdict::Stale, jobs));
+                    response.statuses.extend(std::iter::repeat_n(Status::Stale, jobs));
                     continue;
                 }
                 Some(FAILED) => {
                     let text: String = redis::from_redis_value_ref(faults.next()?).ok()?;
-                    let blamed = if Cause::of_reply(&text).is_some() {
+                    let blamed = if FaultKind::of_reply(&text).is_some() {
                         &mut response.server_fault
                     } else {
                         &mut response.key_fault
                     };
                     *blamed = Some(Fault::of_reply(from, &text));
                     // A server that will not write says so at a script's first write.
-                    let is_rejected = Cause::of_reply(&text) == Some(Cause::Refused);
-                    let verdict = if is_rejected { Verdict::Rejected } else { Verdict::Failed };
-                    response.verdicts.extend(std::iter::repeat_n(verdict, jobs));
+                    let is_rejected = FaultKind::of_reply(&text) == Some(FaultKind::Refused);
+                    let status = if is_rejected { Status::Rejected } else { Status::Failed };
+                    response.statuses.extend(std::iter::repeat_n(status, jobs));
                     continue;
                 }
                 Some(_) => return None,
@@ -400,19 +411,19 @@ impl Decoder {
                 {
                     let (last, cost) = (number()?, claims[0].cost);
                     let counts = (0..jobs as u64).rev().map(|later| last.saturating_sub(later * cost));
-                    response.verdicts.extend(counts.map(|count| Verdict::Counted(count, now)));
+                    response.statuses.extend(counts.map(|count| Status::Counted(count, now)));
                     continue;
                 }
                 Command::Acquire(..) => {
                     let after = reading(request, is_refused, now, number)?;
                     let granted = granted.map_or(jobs, |granted| granted as usize);
                     let each = std::iter::repeat_n(after, jobs).enumerate();
-                    response.verdicts.extend(
-                        each.map(|(place, after)| Verdict::Done(unmerge(request, after, place, granted))),
+                    response.statuses.extend(
+                        each.map(|(place, after)| Status::Done(unmerge(request, after, place, granted))),
                     );
                     continue;
                 }
-                Command::Peek(_) | Command::Usage { .. } => {
+                Command::Peek(_) | Command::Lock(_) | Command::Usage { .. } => {
                     Reply::Peek { fits: !is_refused, reading: reading(request, is_refused, now, number)? }
                 }
                 Command::Block { .. } => Reply::Block { reading: reading(request, false, now, number)? },
@@ -433,9 +444,8 @@ impl Decoder {
                     number().map(|bits| Reply::Held { had_lapsed: bits & 1 > 0 })?
                 }
                 Command::Reset(_) => number().map(|_| Reply::Reset)?,
-                Command::Errand(_) => return None,
             };
-            response.verdicts.push(Verdict::Done(reply));
+            response.statuses.push(Status::Done(reply));
         }
         Some(())
     }

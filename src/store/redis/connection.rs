@@ -1,6 +1,6 @@
 //! One connection: our own socket, under redis-rs's framing and pipelining. It never sends anything twice.
 
-use super::fault::{Cause, Fault};
+use super::fault::{Fault, FaultKind};
 use super::settings::{Address, Endpoint, Settings};
 use crate::net::{self, Socket};
 use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, maybe_done, try_join};
@@ -41,7 +41,7 @@ impl Connection {
     /// The login is not waited for, so that the first command leaves with it.
     pub async fn open(endpoint: Endpoint, settings: &Settings) -> Result<Self, Fault> {
         let socket = open_socket(&endpoint, settings)
-            .map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error));
+            .map_err(|error| Fault::of_socket(FaultKind::Unreachable, &endpoint, error));
         let password = async {
             let Some(passwords) = &endpoint.passwords else { return Ok(endpoint.password.clone()) };
             passwords.get().await.map(Some).map_err(|reason| Fault::no_password(&endpoint, reason))
@@ -52,7 +52,8 @@ impl Connection {
         let config =
             AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(SEND_BUFFER);
         let opened = MultiplexedConnection::new_with_config(&info, socket, config).await;
-        let (redis, io) = opened.map_err(|error| Fault::of_socket(Cause::Unreachable, &endpoint, error))?;
+        let (redis, io) =
+            opened.map_err(|error| Fault::of_socket(FaultKind::Unreachable, &endpoint, error))?;
         let mut connection = Self { endpoint, redis, io: io.boxed().fuse(), replies: VecDeque::new() };
         if connection.endpoint.username.is_some() || password.is_some() {
             connection.log_in(password.unwrap_or_default());
@@ -104,10 +105,12 @@ impl Connection {
         let endpoint = &self.endpoint;
         Poll::Ready(match replies {
             None if self.io.is_terminated() => {
-                Err(Fault::new(Cause::Dropped, endpoint, "closed by the server"))
+                Err(Fault::new(FaultKind::Dropped, endpoint, "closed by the server"))
             }
             None => return Poll::Pending,
-            Some(Err(error)) if error.is_io_error() => Err(Fault::of_socket(Cause::Dropped, endpoint, error)),
+            Some(Err(error)) if error.is_io_error() => {
+                Err(Fault::of_socket(FaultKind::Dropped, endpoint, error))
+            }
             Some(Err(_)) => Err(Fault::strange_reply(endpoint)),
             Some(Ok((replies, is_own))) => match (is_own, &replies[..]) {
                 (true, [Value::ServerError(error)]) => Err(Fault::of_error(endpoint, error)),

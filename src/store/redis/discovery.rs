@@ -1,7 +1,7 @@
 //! Finds which servers hold the counters, by asking a cluster or its sentinels.
 
 use super::connection::Connection;
-use super::fault::{Cause, Fault};
+use super::fault::{Fault, FaultKind};
 use super::settings::{Address, Endpoint, Settings, Topology};
 use crc::{CRC_16_XMODEM, Crc, Table};
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -49,7 +49,8 @@ impl Survey {
             Some(map) if troubled || current.is_empty() || 2 * votes(map) >= self.0.len() => Ok(map.clone()),
             Some(_) => Ok(current.clone()),
             None => {
-                let vague = |fault: &Fault| matches!(fault.cause, Cause::Unreachable | Cause::Timeout);
+                let vague =
+                    |fault: &Fault| matches!(fault.cause, FaultKind::Unreachable | FaultKind::Timeout);
                 Err(self.0.into_iter().filter_map(Result::err).min_by_key(vague).expect("a source was asked"))
             }
         }
@@ -104,7 +105,11 @@ async fn ask(connection: &mut Connection, settings: &Settings) -> Result<Map, Fa
     let primary: Option<(String, u16)> =
         connection.query(redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).take()).await?;
     let unknown = || {
-        Fault::new(Cause::Refused, &connection.endpoint, format!("the sentinel knows no primary {name:?}"))
+        Fault::new(
+            FaultKind::Refused,
+            &connection.endpoint,
+            format!("the sentinel knows no primary {name:?}"),
+        )
     };
     primary.map(|(host, port)| whole(Address::Tcp(host, port))).ok_or_else(unknown)
 }
@@ -135,7 +140,7 @@ async fn ask_cluster(connection: &mut Connection) -> Result<Map, Fault> {
         .ok_or_else(|| Fault::strange_reply(&connection.endpoint))?;
     map.sort_by_key(|(slots, _)| *slots.start());
     match map.is_empty() {
-        true => Err(Fault::new(Cause::Refused, &connection.endpoint, "the cluster serves no slots")),
+        true => Err(Fault::new(FaultKind::Refused, &connection.endpoint, "the cluster serves no slots")),
         false => Ok(map),
     }
 }

@@ -1,35 +1,15 @@
-//! Why Redis could not be used, in words that are safe to log.
+//! Makes a [`Fault`] of what Redis or a socket says.
 
 use super::settings::Endpoint;
 use crate::clock::Micros;
+pub use crate::event::{Fault, FaultKind};
 use redis::ServerError;
-use serde::Serialize;
 use std::error::Error;
 use std::fmt::Display;
 
 const LONGEST_DETAIL: usize = 200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Cause {
-    Unreachable,
-    Timeout,
-    Dropped,
-    Password,
-    Acl,
-    Certificate,
-    /// The server answers, but will not count: it is read-only, full, loading or busy.
-    Refused,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Fault {
-    pub cause: Cause,
-    pub server: String,
-    pub detail: String,
-}
-
-impl Cause {
+impl FaultKind {
     /// What an error from Redis says of the whole server. `None` if it may be about one key.
     pub fn of_reply(text: &str) -> Option<Self> {
         let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
@@ -52,7 +32,7 @@ impl Cause {
 }
 
 impl Fault {
-    pub fn new(cause: Cause, endpoint: &Endpoint, detail: impl Display) -> Self {
+    pub fn new(cause: FaultKind, endpoint: &Endpoint, detail: impl Display) -> Self {
         let mut detail = detail.to_string();
         if let Some(password) = endpoint.password.as_deref().filter(|password| !password.is_empty()) {
             detail = detail.replace(password, "***");
@@ -64,7 +44,7 @@ impl Fault {
     }
 
     pub fn of_reply(endpoint: &Endpoint, text: &str) -> Self {
-        Self::new(Cause::of_reply(text).unwrap_or(Cause::Refused), endpoint, text)
+        Self::new(FaultKind::of_reply(text).unwrap_or(FaultKind::Refused), endpoint, text)
     }
 
     pub fn of_error(endpoint: &Endpoint, error: &ServerError) -> Self {
@@ -73,34 +53,34 @@ impl Fault {
 
     /// Whether this error reply would be the same for any key.
     pub fn is_of_server(&self) -> bool {
-        matches!(Cause::of_reply(&self.detail), Some(Cause::Password | Cause::Refused))
+        matches!(FaultKind::of_reply(&self.detail), Some(FaultKind::Password | FaultKind::Refused))
     }
 
     /// Whether this error reply proves that nothing was written.
     pub fn is_rejection(&self) -> bool {
-        Cause::of_reply(&self.detail).is_some() || self.detail.contains("WRONGTYPE")
+        FaultKind::of_reply(&self.detail).is_some() || self.detail.contains("WRONGTYPE")
     }
 
     pub fn timeout(endpoint: &Endpoint, waited: Micros) -> Self {
         match endpoint.passwords.as_ref().is_some_and(|passwords| passwords.is_awaited()) {
             true => Self::no_password(endpoint, format!("gave nothing within {} ms", waited.millis().0)),
-            false => Self::new(Cause::Timeout, endpoint, format!("waited {} ms", waited.millis().0)),
+            false => Self::new(FaultKind::Timeout, endpoint, format!("waited {} ms", waited.millis().0)),
         }
     }
 
     /// ts/diagnostics.ts knows it by its first words.
     pub fn no_password(endpoint: &Endpoint, reason: String) -> Self {
-        Self::new(Cause::Password, endpoint, format!("the password function {reason}"))
+        Self::new(FaultKind::Password, endpoint, format!("the password function {reason}"))
     }
 
     pub fn strange_reply(endpoint: &Endpoint) -> Self {
-        Self::new(Cause::Refused, endpoint, "the reply is not one that Redis would give")
+        Self::new(FaultKind::Refused, endpoint, "the reply is not one that Redis would give")
     }
 
     /// An error of the socket has `cause`, unless it comes from TLS's handling of a certificate.
-    pub fn of_socket(cause: Cause, endpoint: &Endpoint, error: impl Error) -> Self {
+    pub fn of_socket(cause: FaultKind, endpoint: &Endpoint, error: impl Error) -> Self {
         let text = error.to_string();
         let certificate = ["ertificate", "UnknownCA"].iter().any(|word| text.contains(word));
-        Self::new(if certificate { Cause::Certificate } else { cause }, endpoint, text)
+        Self::new(if certificate { FaultKind::Certificate } else { cause }, endpoint, text)
     }
 }

@@ -1,16 +1,20 @@
-//! The requests that wait for Redis, and what it can say of one.
+//! The requests and admin calls that wait for Redis, and what it can say of one.
 
+use super::calls;
 use super::discovery::{SLOTS, slot};
 use super::fault::Fault;
-use super::outcomes::Outcomes;
+use super::outcomes::{Outcomes, counted};
 use super::settings::Address;
 use crate::algorithm::Algorithm;
 use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::fair_queue::Position;
+use crate::key::Id;
+use crate::store::call::{Call, CallError, Operation, Output};
 use crate::store::{Failure, Outcome};
 use dlv_list::{Index, VecList};
+use std::sync::Arc;
 
 /// Checks that cost more than this are not merged, because a double might not hold their sum exactly.
 const MAX_MERGED_COST: u64 = u32::MAX as u64;
@@ -18,8 +22,13 @@ const MAX_MERGED_COST: u64 = u32::MAX as u64;
 /// It names nothing once its job has finished, so no job can finish twice.
 pub type JobId = Index<Job>;
 
+pub enum Work {
+    Request(Box<Request>),
+    Call(Box<Call>),
+}
+
 pub struct Job {
-    pub request: Box<Request>,
+    pub work: Work,
     pub since: Micros,
     /// Roughly how long Redis takes over it, in plain fixed-window checks.
     pub weight: u64,
@@ -39,17 +48,21 @@ pub struct Job {
     pub position: Option<Position>,
 }
 
-/// What Redis did with one job. All but the first three prove that it did not run.
+/// What Redis did with one job. All but the first four prove that it did not run.
 #[derive(Clone, Debug)]
-pub enum Verdict {
+pub enum Status {
     Done(Reply),
     /// Short for the admission that `outcomes::counted` gives.
     Counted(u64, Millis),
+    /// The reply to an admin script.
+    Called(Box<Result<Output, Fault>>),
     Failed,
     /// The server will not count, as when it is full or read-only.
     Rejected,
     /// Its bucket had ended.
     Stale,
+    /// Redis has other rules than those that it was judged by.
+    OldRules,
     NoScript,
     TryAgain,
     CrossSlot,
@@ -62,7 +75,7 @@ pub enum Verdict {
 pub struct Response {
     /// Redis's clock, if a script ran.
     pub time: Option<Millis>,
-    pub verdicts: Vec<Verdict>,
+    pub statuses: Vec<Status>,
     pub server_fault: Option<Fault>,
     pub key_fault: Option<Fault>,
 }
@@ -74,12 +87,14 @@ pub struct Jobs {
     pub finished: Outcomes,
     /// Some have run out of time, and follow `onStoreError`.
     pub were_late: bool,
+    /// An admin call has ended, so the JS thread must be woken.
+    pub has_ended_calls: bool,
 }
 
 impl Jobs {
-    pub fn add(&mut self, request: Box<Request>, since: Micros) -> JobId {
+    pub fn add(&mut self, work: Work, since: Micros) -> JobId {
         let id = self.pending.push_back(Job {
-            request,
+            work,
             since,
             weight: 0,
             bucket_time: Millis::ZERO,
@@ -92,34 +107,62 @@ impl Jobs {
         });
         // It is weighed once it is listed, so that not even a panic can lose it.
         let job = &mut self.pending[id];
-        job.weight = weight(&job.request);
+        job.weight = job.request().map_or(1, weight);
         id
     }
 
     #[inline]
     pub fn finish(&mut self, id: JobId, mut result: Result<Reply, Failure>, at: Micros) {
-        if let Some(job) = self.pending.remove(id) {
-            if job.request.quotas.is_some() {
-                result
-                    .iter_mut()
-                    .filter_map(Reply::reading_mut)
-                    .for_each(|reading| job.request.name_counters(reading));
+        let Some(job) = self.pending.remove(id) else { return };
+        if let Some(request) = job.request().filter(|request| request.quotas.is_some()) {
+            result
+                .iter_mut()
+                .filter_map(Reply::reading_mut)
+                .for_each(|reading| request.name_counters(reading));
+        }
+        self.hand_over(job.work, result, at, job.may_have_run);
+    }
+
+    #[inline]
+    pub fn hand_over(&mut self, work: Work, result: Result<Reply, Failure>, at: Micros, may_have_run: bool) {
+        match work {
+            Work::Request(request) => self.finished.push(Outcome { request, result, at, may_have_run }),
+            Work::Call(call) => {
+                self.has_ended_calls = true;
+                call.finish(result.map(Output::Counter).map_err(|_| CallError { fault: None, may_have_run }));
             }
-            self.finished.push(Outcome { request: job.request, result, at, may_have_run: job.may_have_run });
         }
     }
 
     /// It does not touch the request, which is in another core's cache.
     #[inline]
     pub fn finish_counted(&mut self, id: JobId, count: u64, time: Millis, at: Micros) {
-        if let Some(job) = self.pending.remove(id) {
-            self.finished.push_counted(job.request, at, count, time);
+        match self.pending.remove(id).map(|job| job.work) {
+            Some(Work::Request(request)) => self.finished.push_counted(request, at, count, time),
+            Some(call) => self.hand_over(call, Ok(counted(count, time)), at, true),
+            None => {}
+        }
+    }
+
+    /// For a job that Redis has sent back, having written nothing.
+    pub fn finish_unrun(&mut self, id: JobId, failure: Failure, at: Micros) {
+        self.pending.get_mut(id).into_iter().for_each(|job| job.may_have_run = false);
+        self.finish(id, Err(failure), at);
+    }
+
+    pub fn finish_script(&mut self, id: JobId, result: Result<Output, Fault>) {
+        if let Some(Job { work: Work::Call(call), .. }) = self.pending.remove(id) {
+            self.has_ended_calls = true;
+            // A server that will not write says so at a script's first write. A proxy's own error says nothing.
+            call.finish(
+                result.map_err(|fault| CallError { may_have_run: !fault.is_rejection(), fault: Some(fault) }),
+            );
         }
     }
 
     pub fn run_out(&mut self, id: JobId, failure: Failure, at: Micros) {
-        let is_errand = self.pending.get(id).is_some_and(Job::is_errand);
-        self.were_late |= failure == Failure::Outage && !is_errand;
+        let is_request = self.pending.get(id).is_some_and(|job| job.request().is_some());
+        self.were_late |= failure == Failure::Outage && is_request;
         self.finish(id, Err(failure), at);
     }
 }
@@ -144,36 +187,72 @@ fn weight(request: &Request) -> u64 {
 }
 
 impl Job {
-    /// It leaves in a batch of its own.
+    /// `None` for an admin script.
     #[inline]
-    pub fn is_errand(&self) -> bool {
-        self.request.command.errand().is_some()
+    pub fn request(&self) -> Option<&Request> {
+        match &self.work {
+            Work::Request(request) => Some(request),
+            Work::Call(call) => {
+                if let Operation::Counter(request) = &*call.operation {
+                    Some(request)
+                } else {
+                    None
+                }
+            }
+        }
+    }
+
+    /// Such a job leaves in a batch of its own.
+    #[inline]
+    pub fn script(&self) -> Option<&Arc<Operation>> {
+        let Work::Call(call) = &self.work else { return None };
+        self.request().is_none().then_some(&call.operation)
+    }
+
+    /// The client whose turn it takes, if it is a check. Only those may wait in a backlog, or be refused unsent for load.
+    #[inline]
+    pub fn checked_client(&self) -> Option<Id> {
+        self.request().filter(|request| request.command.is_check()).map(Request::client_id)
+    }
+
+    #[inline]
+    pub fn rules_version(&self) -> Option<&[u8]> {
+        self.request()?.rules_version.as_deref()
+    }
+
+    /// Replaces `key` with the one that routes it.
+    #[inline]
+    pub fn write_first_key(&self, key: &mut Vec<u8>, prefix: &str) {
+        if let Some(request) = self.request() {
+            request.write_key(key, prefix, 0, self.bucket_time);
+        } else if let Some(operation) = self.script() {
+            *key = calls::encode(operation, prefix).keys.swap_remove(0).into();
+        }
     }
 
     pub fn note_retry(&mut self) {
         self.retries = self.retries.saturating_add(1);
     }
 
-    /// Whether the two differ in their clients at most.
-    #[inline]
-    pub fn is_like(&self, other: &Self) -> bool {
-        self.request.is_like(&other.request)
-            && self.request.hold == other.request.hold
-            && (!matches!(self.request.command, Command::Reset(_))
-                || self.request.parts == other.request.parts)
-    }
-
     /// Whether one entry of a call can stand for both.
     #[inline]
     pub fn merges_with(&self, other: &Self) -> bool {
-        let is_cheap = || matches!(&self.request.command, Command::Acquire(claims, _) if claims.iter().all(|claim| claim.cost <= MAX_MERGED_COST));
-        self.request.id == other.request.id
+        let Some((own, others)) = self.request().zip(other.request()) else { return false };
+        let is_cheap = || matches!(&own.command, Command::Acquire(claims, _) if claims.iter().all(|claim| claim.cost <= MAX_MERGED_COST));
+        own.id == others.id
             && self.asking == other.asking
             && is_cheap()
-            && self.is_like(other)
-            && self.request.client == other.request.client
-            && self.request.parts == other.request.parts
+            && differ_only_in_client(own, others)
+            && own.client == others.client
+            && own.parts == others.parts
     }
+}
+
+#[inline]
+pub fn differ_only_in_client(one: &Request, other: &Request) -> bool {
+    one.is_like(other)
+        && one.hold == other.hold
+        && (!matches!(one.command, Command::Reset(_)) || one.parts == other.parts)
 }
 
 /// Jobs that leave in one write. With none, it is a probe.
@@ -185,7 +264,8 @@ pub struct Batch {
     pub weight: u64,
     /// Redis is sharded, so each entry is a script call of its own.
     pub sharded: bool,
-    pub is_errand: bool,
+    /// It is one admin script.
+    pub is_script: bool,
     /// The server has lost its scripts.
     pub reloads: bool,
     /// Some services refuse a script that names no key.

@@ -4,6 +4,7 @@
 //! thread takes it to hand over a batch, and writes that to the socket itself. One thread for the whole process reads
 //! the replies and watches the deadlines, so a blocked event loop delays neither.
 
+pub mod calls;
 pub mod codec;
 mod connection;
 pub mod discovery;
@@ -18,12 +19,16 @@ pub mod scan;
 pub mod script;
 pub mod settings;
 
-use super::{Event, Finished, Store};
+use super::call::Call;
+use super::{Finished, Store};
 use crate::clock::{self, Micros};
 use crate::command::Request;
+use crate::event::Event;
 use crate::key::{Digests, Subject};
 use crate::stats::Traffic;
+use dispatcher::Health;
 use driver::Driver;
+use job::Work;
 use outcomes::Outcomes;
 use parking_lot::Mutex;
 use settings::Settings;
@@ -61,8 +66,9 @@ pub struct Redis {
     has_output: Arc<AtomicBool>,
     hash_keys: bool,
     digests: Digests,
-    clock_offset: Option<i64>,
+    health: Health,
     submitted: Requests,
+    calls: Vec<Call>,
     /// Until then, `submitted` has only charges, which stay.
     is_hurried: bool,
     /// Finished requests, to be filled in again. That costs less than making one, and moving it from queue to queue.
@@ -71,15 +77,14 @@ pub struct Redis {
     _task: AbortOnDropHandle<()>,
 }
 
-fn drive(driver: &mut Driver, requests: &mut Requests, now: Micros) {
-    let mut requests = requests.drain(..);
+fn drive(driver: &mut Driver, mut submitted: impl Iterator<Item = Work>, now: Micros) {
     let turn = || {
         driver.dispatcher.advance(now);
-        requests.by_ref().for_each(|request| driver.dispatcher.submit(request));
+        submitted.by_ref().for_each(|work| driver.dispatcher.submit(work));
         driver.run(now);
     };
     if catch_unwind(AssertUnwindSafe(turn)).is_err() {
-        requests.for_each(|request| driver.dispatcher.refuse(request));
+        submitted.for_each(|work| driver.dispatcher.refuse(work));
         driver.restart();
     }
 }
@@ -94,7 +99,7 @@ impl Redis {
         let task = runtime.spawn(tokio::task::unconstrained(poll_fn(move |cx| {
             let mut driver = shared.lock();
             driver.task.register(cx.waker());
-            drive(&mut driver, &mut Vec::new(), clock::now());
+            drive(&mut driver, std::iter::empty(), clock::now());
             let is_news = driver.dispatcher.has_output() && !flag.swap(true, Relaxed);
             drop(driver);
             if is_news {
@@ -107,7 +112,8 @@ impl Redis {
             has_output,
             hash_keys,
             digests: Digests::default(),
-            clock_offset: None,
+            health: Health::default(),
+            calls: Vec::new(),
             submitted: Vec::new(),
             is_hurried: false,
             spare: Vec::new(),
@@ -133,19 +139,22 @@ impl Store for Redis {
     }
 
     fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
-        let sends = std::mem::take(&mut self.is_hurried) && !self.submitted.is_empty();
+        let sends = std::mem::take(&mut self.is_hurried) && self.submitted.len() + self.calls.len() > 0;
         if sends {
-            // Limiters never share a key, so grouping them changes no outcome, and sends each policy once.
-            // Errands go last. A fault of the whole server is then met first by a check, which reports it as an outage.
-            self.submitted
-                .sort_by_key(|request| (request.command.errand().is_some(), request.limiter.scope.id));
+            // Limiters of different names never share a key, so grouping them changes no outcome, and sends each policy once.
+            self.submitted.sort_by_key(|request| request.limiter.scope.name_id);
         }
         let mut driver = self.driver.lock();
         if sends {
-            drive(&mut driver, &mut self.submitted, now);
+            let requests = self.submitted.drain(..).map(Work::Request);
+            drive(
+                &mut driver,
+                requests.chain(self.calls.drain(..).map(|call| Work::Call(Box::new(call)))),
+                now,
+            );
         }
         let links_changed = driver.dispatcher.take_output(&mut self.finished, events);
-        self.clock_offset = driver.dispatcher.clock_offset();
+        self.health = driver.dispatcher.health();
         self.has_output.store(false, Relaxed);
         drop(driver);
         // Each is taken out first. If `finish` panics, the next exchange goes on with the one after it.
@@ -165,8 +174,21 @@ impl Store for Redis {
         self.has_output.load(Relaxed) || !self.finished.is_empty()
     }
 
-    fn clock_offset(&self) -> Option<i64> {
-        self.clock_offset
+    fn call(&mut self, call: Call, _: Micros) {
+        self.is_hurried = true;
+        self.calls.push(call);
+    }
+
+    fn clock_offset(&self) -> i64 {
+        self.health.clock_offset
+    }
+
+    fn is_keeping_up(&self) -> bool {
+        self.health.is_keeping_up
+    }
+
+    fn compares_rules(&self) -> bool {
+        self.health.is_single
     }
 
     fn traffic(&self) -> Traffic {

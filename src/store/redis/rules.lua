@@ -1,6 +1,6 @@
 -- Lists, adds and removes rules. docs/stored-format.md has the layout.
 --
--- KEYS are the version and the list. ARGV is "list", or "add", a new version, the rule's slot, id, length and JSON, or
+-- KEYS are the version and the list. ARGV is "version", "list", or "add", a new version, the rule's slot, id, length and JSON, or
 -- "remove", a new version and the id.
 local MOST_RULES, NEVER = 10000, 2 ^ 53
 local call, format = redis.call, string.format
@@ -11,6 +11,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 -- If either key is gone, there are no rules.
 local version = call('GET', KEYS[1])
+if action == 'version' then return format('%d\t', now) .. (version or '') .. '\n' end
 local list = version and call('GET', KEYS[2]) or ''
 local count, first_end, last_end, start = list:match('^(%d+)\t(%d+)\t(%d+)\n()')
 if list ~= '' and not count then return redis.error_reply('WRONGTYPE the key does not hold a list of rules') end

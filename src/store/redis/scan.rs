@@ -3,7 +3,7 @@
 use super::codec::Encoder;
 use super::connection::Connection;
 use super::discovery::{self, Map};
-use super::fault::{Cause, Fault};
+use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
 use crate::calendar::{Anchor, Calendar, Zone};
@@ -112,7 +112,8 @@ fn millis_since(start: Instant) -> f64 {
 impl Scanner {
     pub fn connect(settings: Settings) -> Result<Self, Fault> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| Fault::new(Cause::Unreachable, &settings.seeds[0], error))?;
+        let runtime =
+            runtime.map_err(|error| Fault::new(FaultKind::Unreachable, &settings.seeds[0], error))?;
         let start = Instant::now();
         let map = runtime.block_on(locate(&settings))?;
         let lookup_ms = if settings.topology == Topology::Single { 0.0 } else { millis_since(start) };

@@ -1,4 +1,4 @@
-//! The two scripts that count, and those of errands.
+//! The two scripts that count, and those of admin calls.
 
 use crate::command::Op;
 use std::sync::LazyLock;
@@ -23,7 +23,10 @@ pub const RULES: &str = include_str!("rules.lua");
 pub const CLIENT: &str = include_str!("client.lua");
 pub const ACTIVITY: &str = include_str!("activity.lua");
 
-pub static PLAIN: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("plain.lua")));
+const GUARD: &str = include_str!("rules_guard.lua");
+
+pub static PLAIN: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&[GUARD, include_str!("plain.lua")].concat()));
 
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
 pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
@@ -31,7 +34,10 @@ pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let ops = Op::VARIANTS[..=Op::Release as usize].iter();
     let ops: String =
         ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
-    Script::new(&format!("local function require(name)\n{modules}end\n{ops}{}", include_str!("batch.lua")))
+    Script::new(&format!(
+        "{GUARD}local function require(name)\n{modules}end\n{ops}{}",
+        include_str!("batch.lua")
+    ))
 });
 
 pub struct Script {

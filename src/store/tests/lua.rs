@@ -3,7 +3,7 @@
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::store::redis::codec::Encoder;
-use crate::store::redis::job::{Batch, Jobs, Verdict};
+use crate::store::redis::job::{Batch, Jobs, Status};
 use crate::store::redis::outcomes::counted;
 use crate::store::redis::settings::Endpoint;
 use redis::{Commands, Connection};
@@ -62,11 +62,11 @@ impl Lua {
         let response = decoder.decode(vec![reply], &Endpoint::parse("test").unwrap());
         assert!(response.server_fault.is_none() && response.key_fault.is_none(), "{response:?}");
         let done = |verdict| match verdict {
-            Verdict::Done(reply) => reply,
-            Verdict::Counted(count, time) => counted(count, time),
+            Status::Done(reply) => reply,
+            Status::Counted(count, time) => counted(count, time),
             other => panic!("{other:?}"),
         };
-        response.verdicts.into_iter().map(done).collect()
+        response.statuses.into_iter().map(done).collect()
     }
 
     pub fn call(

@@ -1,8 +1,8 @@
 //! A circuit breaker. It gives one event for the start of an outage, and one for its end.
 
 use crate::clock::Micros;
-use crate::store::Event;
-use crate::store::redis::fault::{Cause, Fault};
+use crate::event::Event;
+use crate::store::redis::fault::{Fault, FaultKind};
 
 #[derive(Default)]
 pub enum Breaker {
@@ -34,7 +34,8 @@ impl Breaker {
             Self::Closed => (Outage { since: now, fault: fault.clone() }, true),
             Self::Open(known) | Self::HalfOpen(known) => {
                 // These need a person, so one that turns up during an outage is reported too.
-                let needs_a_person = matches!(fault.cause, Cause::Password | Cause::Acl | Cause::Certificate);
+                let needs_a_person =
+                    matches!(fault.cause, FaultKind::Password | FaultKind::Acl | FaultKind::Certificate);
                 match needs_a_person && fault.cause != known.fault.cause {
                     true => (Outage { fault: fault.clone(), ..known }, true),
                     false => (known, false),

@@ -5,10 +5,11 @@ use super::node::{Link, Node};
 use super::{Dispatcher, LinkId, Transmit};
 use crate::clock::Micros;
 use crate::command::Reply;
-use crate::store::redis::fault::{Cause, Fault};
-use crate::store::redis::job::{Batch, JobId, Response, Verdict};
+use crate::event::Event;
+use crate::store::Failure;
+use crate::store::redis::fault::{Fault, FaultKind};
+use crate::store::redis::job::{Batch, Job, JobId, Response, Status};
 use crate::store::redis::settings::PROBE_PAUSE;
-use crate::store::{Event, Failure};
 
 /// A job that is sent back more often, or with TRYAGAIN, pauses before each try.
 const QUICK_RETRIES: u8 = 3;
@@ -30,7 +31,7 @@ impl Dispatcher {
             (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
         while is_due && let Some(batch) = node.next_batch(&mut self.jobs, sharded, timing, now) {
             match sharded {
-                _ if batch.is_errand => {}
+                _ if batch.is_script => {}
                 true => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
                 false => self.batch_size.record(batch.jobs.len() as u64),
             }
@@ -49,38 +50,36 @@ impl Dispatcher {
     pub(super) fn receive(&mut self, link: LinkId, response: Response) {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
         let Some(flight) = node.take_flight() else { return };
-        if flight.is_errand {
+        if let Some(time) = response.time {
+            self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
+        }
+        if flight.is_script {
             node.last_reply = now;
-            let verdict = response.verdicts.into_iter().next().unwrap_or(Verdict::Failed);
-            return self.follow(flight.jobs[0], verdict);
+            let status = response.statuses.into_iter().next().unwrap_or(Status::Failed);
+            return self.follow(flight.jobs[0], status);
         }
         // A longer one would leave no job time to be sent, and nothing would be measured again.
         let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
         node.load.measure(round_trip, flight.leads && node.flights.is_empty(), now);
-        node.lost_scripts |= response.verdicts.iter().any(|verdict| matches!(verdict, Verdict::NoScript));
-        if let Some(time) = response.time {
-            self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
-            if !flight.jobs.is_empty() {
-                self.latency.record((now - flight.sent_at).0);
-            }
+        node.lost_scripts |= response.statuses.iter().any(|status| matches!(status, Status::NoScript));
+        if response.time.is_some() && !flight.jobs.is_empty() {
+            self.latency.record((now - flight.sent_at).0);
         }
         self.links_changed |= !node.is_proven();
         (node.link, node.last_reply) = (Link::Open { serial: link.serial, proven: true }, now);
-        let (mut verdicts, mut written) = (response.verdicts.into_iter(), false);
+        let (mut statuses, mut written) = (response.statuses.into_iter(), false);
         for id in flight.jobs {
-            let verdict = verdicts.next().unwrap_or(Verdict::Failed);
+            let status = statuses.next().unwrap_or(Status::Failed);
             let is_charge = |id| {
-                self.jobs
-                    .pending
-                    .get(id)
-                    .is_some_and(|job| job.request.command.claims().iter().any(|claim| claim.cost > 0))
+                let request = self.jobs.pending.get(id).and_then(Job::request);
+                request.is_some_and(|request| request.command.claims().iter().any(|claim| claim.cost > 0))
             };
             written = written
                 || matches!(
-                    verdict,
-                    Verdict::Counted(..) | Verdict::Done(Reply::Acquire { admitted: true, .. })
+                    status,
+                    Status::Counted(..) | Status::Done(Reply::Acquire { admitted: true, .. })
                 ) && is_charge(id);
-            self.follow(id, verdict);
+            self.follow(id, status);
         }
         if let Some(fault) = response.key_fault.filter(|_| now >= self.key_fault_at + REMIND_EVERY) {
             self.key_fault_at = now;
@@ -94,24 +93,23 @@ impl Dispatcher {
     }
 
     #[inline(always)]
-    fn follow(&mut self, id: JobId, verdict: Verdict) {
+    fn follow(&mut self, id: JobId, status: Status) {
         let (mut importer, mut pauses) = (None, false);
-        match verdict {
-            Verdict::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
-            Verdict::Counted(count, time) => return self.jobs.finish_counted(id, count, time, self.now),
-            Verdict::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
-            Verdict::Rejected => {
-                self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.may_have_run = false);
-                return self.jobs.finish(id, Err(Failure::Outage), self.now);
-            }
-            Verdict::Stale => {}
-            Verdict::NoScript => {
+        match status {
+            Status::Done(reply) => return self.jobs.finish(id, Ok(reply), self.now),
+            Status::Counted(count, time) => return self.jobs.finish_counted(id, count, time, self.now),
+            Status::Failed => return self.jobs.finish(id, Err(Failure::Outage), self.now),
+            Status::Called(result) => return self.jobs.finish_script(id, *result),
+            Status::Rejected => return self.jobs.finish_unrun(id, Failure::Outage, self.now),
+            Status::OldRules => return self.jobs.finish_unrun(id, Failure::OldRules, self.now),
+            Status::Stale => {}
+            Status::NoScript => {
                 self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.needs_source = true)
             }
-            Verdict::TryAgain => pauses = true,
-            Verdict::CrossSlot => self.sharded = true,
-            Verdict::Ask(address) => importer = Some(self.cluster_node(address)),
-            Verdict::Moved(slot, address) => {
+            Status::TryAgain => pauses = true,
+            Status::CrossSlot => self.sharded = true,
+            Status::Ask(address) => importer = Some(self.cluster_node(address)),
+            Status::Moved(slot, address) => {
                 let node = self.cluster_node(address);
                 (self.routing.slots[slot], self.nodes[node].retired) = (Some(node as u16), false);
                 self.routing.want_lookup();
@@ -132,7 +130,7 @@ impl Dispatcher {
     /// What was sent may have run, so it fails. What was not can wait for a new connection.
     pub(super) fn lose_link(&mut self, index: usize, fault: Fault) {
         let node = &mut self.nodes[index];
-        if fault.cause != Cause::Dropped || !node.is_proven() {
+        if fault.cause != FaultKind::Dropped || !node.is_proven() {
             return self.trip(index, fault);
         }
         self.links_changed = true;

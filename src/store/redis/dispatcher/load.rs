@@ -48,7 +48,7 @@ impl Load {
     pub fn is_in_time(&self, since: Micros, timing: Timing, now: Micros) -> bool {
         let needed = match self.failure(since) {
             Failure::Overload => self.peak + (self.slack(timing) / 2).min(self.peak + timing.margin * 2),
-            Failure::Outage => self.distance,
+            _ => self.distance,
         };
         now + needed <= since + timing.deadline
     }

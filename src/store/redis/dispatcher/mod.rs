@@ -10,14 +10,14 @@ mod node;
 mod routing;
 
 use super::discovery::{self, Survey};
-use super::fault::{Cause, Fault};
-use super::job::{Batch, JobId, Jobs, Response};
+use super::fault::{Fault, FaultKind};
+use super::job::{Batch, JobId, Jobs, Response, Work};
 use super::outcomes::Outcomes;
 use super::settings::{Endpoint, Settings, Topology};
 use crate::clock::Micros;
-use crate::command::Request;
+use crate::event::Event;
 use crate::stats::{Histogram, Traffic};
-use crate::store::{Event, Failure, Outcome};
+use crate::store::Failure;
 use node::{Link, Node};
 use routing::{Lookup, Routing};
 use slab::Slab;
@@ -50,6 +50,15 @@ pub enum Transmit<'a> {
     Open(LinkId, &'a Endpoint),
     Send(LinkId, &'a Batch, &'a Jobs),
     LookUp(Vec<Endpoint>),
+}
+
+/// The answers to the methods of `Store` that have these names, as of one exchange.
+#[derive(Clone, Copy, Default)]
+pub struct Health {
+    pub clock_offset: i64,
+    pub is_keeping_up: bool,
+    /// Redis is known to be one server, and it answers.
+    pub is_single: bool,
 }
 
 pub struct Dispatcher {
@@ -118,15 +127,14 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub fn submit(&mut self, request: Box<Request>) {
-        let id = self.jobs.add(request, self.now);
+    pub fn submit(&mut self, work: Work) {
+        let id = self.jobs.add(work, self.now);
         self.route(id);
     }
 
-    /// Fails a request that a panic has kept from being submitted.
-    pub fn refuse(&mut self, request: Box<Request>) {
-        let (result, at) = (Err(Failure::Outage), self.now);
-        self.jobs.finished.push(Outcome { request, result, at, may_have_run: false });
+    /// Fails work that a panic has kept from being submitted.
+    pub fn refuse(&mut self, work: Work) {
+        self.jobs.hand_over(work, Err(Failure::Outage), self.now, false);
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -181,26 +189,34 @@ impl Dispatcher {
         matches!(current, Some(Link::Opening { serial, .. } | Link::Open { serial, .. }) if serial == link.serial)
     }
 
-    /// `None` unless Redis has answered, and every server is keeping up. Charges pass checks, so they may fill only half
-    /// of a server's window.
-    pub fn clock_offset(&self) -> Option<i64> {
-        let is_well = |(_, node): (usize, &Node)| {
-            let has_room = node.load.room(self.settings.timing, false)
-                > node.load.in_flight + 2 * node.queue.len() as u64;
-            node.breaker.is_closed() && (node.retired || node.is_proven() && has_room)
+    pub fn health(&self) -> Health {
+        let nodes = || self.nodes.iter().map(|(_, node)| node);
+        let answers = self.latency.count() > 0
+            && self.routing.breaker.is_closed()
+            && nodes().all(|node| node.breaker.is_closed());
+        // Charges are sent ahead of queued checks. They may use only half of the in-flight limit, so that checks are not starved.
+        let has_room = |node: &Node| {
+            node.load.room(self.settings.timing, false) > node.load.in_flight + 2 * node.queue.len() as u64
         };
-        (self.latency.count() > 0 && self.routing.breaker.is_closed() && self.nodes.iter().all(is_well))
-            .then_some(self.redis_offset)
+        Health {
+            clock_offset: self.redis_offset,
+            is_keeping_up: answers && nodes().all(|node| node.retired || node.is_proven() && has_room(node)),
+            is_single: answers && !self.sharded,
+        }
     }
 
     pub fn has_output(&self) -> bool {
-        !self.jobs.finished.is_empty() || !self.events.is_empty() || self.links_changed
+        !self.jobs.finished.is_empty()
+            || !self.events.is_empty()
+            || self.links_changed
+            || self.jobs.has_ended_calls
     }
 
     /// True if a connection has been lost or regained since the last call.
     pub fn take_output(&mut self, finished: &mut Outcomes, events: &mut Vec<Event>) -> bool {
         finished.take_from(&mut self.jobs.finished, self.stalled);
         events.append(&mut self.events);
+        self.jobs.has_ended_calls = false;
         std::mem::take(&mut self.links_changed)
     }
 
@@ -209,7 +225,7 @@ impl Dispatcher {
         let broken = std::mem::replace(self, Self::new(self.settings.clone(), self.now));
         (self.jobs, self.events, self.stalled) = (broken.jobs, broken.events, broken.stalled);
         self.fail(self.jobs.pending.indices().collect());
-        let fault = Fault::new(Cause::Dropped, &self.settings.seeds[0], "an internal error");
+        let fault = Fault::new(FaultKind::Dropped, &self.settings.seeds[0], "an internal error");
         if self.nodes.is_empty() { self.lose_map(fault) } else { self.trip(0, fault) }
     }
 

@@ -3,8 +3,10 @@
 use super::breaker::Breaker;
 use super::load::Load;
 use crate::clock::Micros;
+use crate::command::{Command, Request};
 use crate::fair_queue::FairQueue;
 use crate::key::Id;
+use crate::store::Failure;
 use crate::store::redis::job::{Batch, Job, JobId, Jobs};
 use crate::store::redis::settings::{Endpoint, Timing};
 use std::collections::VecDeque;
@@ -46,7 +48,7 @@ pub struct Flight {
     pub sent_at: Micros,
     /// Nothing was in flight before it.
     pub leads: bool,
-    pub is_errand: bool,
+    pub is_script: bool,
 }
 
 pub struct Node {
@@ -83,10 +85,17 @@ impl Node {
 
     #[inline]
     pub fn push(&mut self, id: JobId, job: &mut Job, timing: Timing) {
-        let client = job.request.id;
-        job.position = match job.request.command.is_check() {
-            true => self.queue.push(id, client, job.weight, self.load.room(timing, true)),
-            false => self.queue.push_urgent(id, job.weight),
+        let client = job.request().map_or(0, Request::client_id);
+        // A backlog must not let a reset or a block pass the checks that were made before it.
+        if job
+            .request()
+            .is_some_and(|request| matches!(request.command, Command::Reset(_) | Command::Block { .. }))
+        {
+            self.queue.promote(client);
+        }
+        job.position = match job.checked_client() {
+            Some(client) => self.queue.push(id, client, job.weight, self.load.room(timing, true)),
+            None => self.queue.push_urgent(id, job.weight),
         };
         self.gathered = (client, self.gathered.1 + usize::from(client != self.gathered.0));
     }
@@ -121,7 +130,7 @@ impl Node {
         let is_enough = self.gathered.1 >= ENOUGH_CLIENTS || self.queue.len() >= BATCH_JOBS;
         match self.flights.back() {
             _ if self.queue.is_empty() => None,
-            Some(flight) if flight.is_errand => Some(now),
+            Some(flight) if flight.is_script => Some(now),
             // What is sent to a wrong or dead server is lost, so more waits for the first reply.
             Some(flight) if !proven && !flight.jobs.is_empty() => None,
             Some(flight) if proven && self.load.distance < NEAR && !is_enough => {
@@ -146,7 +155,7 @@ impl Node {
             repeats: Vec::with_capacity(size),
             weight: 0,
             sharded,
-            is_errand: false,
+            is_script: false,
             reloads: self.lost_scripts,
             probe_key: None,
         };
@@ -158,7 +167,7 @@ impl Node {
             };
             if self.is_proven()
                 && !self.load.is_in_time(job.since, timing, now)
-                && job.request.command.is_check()
+                && job.checked_client().is_some()
             {
                 self.queue.pop();
                 jobs.run_out(id, self.load.failure(job.since), now);
@@ -170,14 +179,23 @@ impl Node {
                     break;
                 }
             }
-            if !batch.jobs.is_empty() && (batch.is_errand || job.is_errand()) {
+            // The version of the rules may be on another shard.
+            if sharded && job.rules_version().is_some() {
+                self.queue.pop();
+                jobs.finish(id, Err(Failure::OldRules), now);
+                continue;
+            }
+            let last = batch.jobs.last().map(|&last| &jobs.pending[last]);
+            if last.is_some_and(|last| {
+                batch.is_script || job.script().is_some() || last.rules_version() != job.rules_version()
+            }) {
                 break;
             }
-            batch.is_errand = job.is_errand();
-            let merges = batch.jobs.last().is_some_and(|&last| jobs.pending[last].merges_with(job));
+            batch.is_script = job.script().is_some();
+            let merges = last.is_some_and(|last| last.merges_with(job));
             batch.weight += match batch.weight {
                 0 => job.weight + CALL_WEIGHT,
-                _ if merges && job.request.policy().is_plain() => 0,
+                _ if merges && job.request().is_some_and(|request| request.policy().is_plain()) => 0,
                 weight if weight + job.weight > BATCH_WEIGHT + CALL_WEIGHT => break,
                 _ => job.weight + if sharded && !merges { CALL_WEIGHT } else { 0 },
             };
@@ -191,11 +209,11 @@ impl Node {
         (!batch.jobs.is_empty()).then_some(batch)
     }
 
-    pub fn note_sent(&mut self, Batch { jobs, weight, is_errand, .. }: Batch, now: Micros) {
+    pub fn note_sent(&mut self, Batch { jobs, weight, is_script, .. }: Batch, now: Micros) {
         self.load.in_flight += weight;
-        self.lost_scripts &= is_errand;
-        let leads = self.flights.iter().all(|flight| flight.is_errand);
-        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads, is_errand });
+        self.lost_scripts &= is_script;
+        let leads = self.flights.iter().all(|flight| flight.is_script);
+        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads, is_script });
     }
 
     pub fn take_flight(&mut self) -> Option<Flight> {

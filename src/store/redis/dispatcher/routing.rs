@@ -6,7 +6,7 @@ use super::node::Node;
 use crate::clock::Micros;
 use crate::store::Failure;
 use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
-use crate::store::redis::fault::{Cause, Fault};
+use crate::store::redis::fault::{Fault, FaultKind};
 use crate::store::redis::job::{Job, JobId};
 use crate::store::redis::settings::{Address, Endpoint, PROBE_PAUSE, Topology};
 
@@ -90,7 +90,7 @@ impl Dispatcher {
         (job.node, job.asking) = (None, false);
         let mut slot = 0;
         if self.cluster {
-            job.request.write_first_key(&mut self.key, &self.settings.prefix, job.bucket_time);
+            job.write_first_key(&mut self.key, &self.settings.prefix);
             slot = discovery::slot(&self.key);
         }
         let node = self.routing.slots[slot].map(usize::from);
@@ -108,7 +108,7 @@ impl Dispatcher {
             None => {
                 if !self.routing.map.is_empty() {
                     let fault = Fault::new(
-                        Cause::Refused,
+                        FaultKind::Refused,
                         &self.settings.seeds[0],
                         format!("no node serves slot {slot}"),
                     );

@@ -1,18 +1,21 @@
-//! Who waits for one key, and in which queue. waiting.rs moves them on.
+//! Who waits for one key, and in which queue. steps/waiting.rs moves them on.
 
-use super::context::{Context, Timer};
-use super::queue::{Outcome, Queue, QueueId, WHOLE, queue_of, queues_of};
+use super::queue::{Queue, WHOLE, queue_of, queues_of};
 use super::turns;
 use crate::clock::Micros;
 use crate::command::{Command, OnRefusal, Request, Sender};
 use crate::decision::{ADVISED_WAIT, Cause};
+use crate::engine::context::Context;
+use crate::engine::timers::{QueueId, RecordId, Timer};
 use crate::key::Id;
 use keyed_priority_queue::KeyedPriorityQueue;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::Hash;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Line {
-    pub id: Id,
+    pub id: RecordId,
     /// By number, which is the order of arrival.
     pub waiters: BTreeMap<u64, Waiter>,
     pub queues: BTreeMap<QueueId, Queue>,
@@ -25,6 +28,8 @@ pub struct Line {
 
 pub struct Waiter {
     pub request: Request,
+    /// Its command before any override.
+    pub asked: Command,
     pub deadline: Micros,
     /// `None` while it is being tried.
     pub queue: Option<QueueId>,
@@ -38,15 +43,21 @@ pub struct Try {
     pub number: u64,
     pub serial: u64,
     pub sent_at: Micros,
-    /// It stands only once the earlier tries have ended, since it must not pass a waiter who is refused.
-    pub admission: Option<Outcome>,
+    is_peek: bool,
 }
 
 fn group_of(request: &Request) -> Id {
     request.part_ids().fold(0, |all, id| all ^ id)
 }
 
-fn add_to(counts: &mut KeyedPriorityQueue<Id, usize>, id: Id, step: isize) {
+/// Whether an admission of one would serve the other just as well.
+fn are_alike(one: &Request, other: &Request) -> bool {
+    Arc::ptr_eq(&one.limiter, &other.limiter)
+        && one.command.claims() == other.command.claims()
+        && (&one.parts, &one.quotas, one.locking) == (&other.parts, &other.quotas, other.locking)
+}
+
+fn add_to<K: Copy + Hash + Eq>(counts: &mut KeyedPriorityQueue<K, usize>, id: K, step: isize) {
     let count = counts.remove(&id).unwrap_or(0).saturating_add_signed(step);
     if count > 0 {
         counts.push(id, count);
@@ -54,11 +65,12 @@ fn add_to(counts: &mut KeyedPriorityQueue<Id, usize>, id: Id, step: isize) {
 }
 
 impl Line {
-    pub fn add(&mut self, number: u64, request: Request, deadline: Micros, cx: &mut Context) {
-        self.id = request.id;
+    pub fn add(&mut self, number: u64, request: Request, asked: Command, deadline: Micros, cx: &mut Context) {
+        self.id = RecordId::of(&request);
         self.members.insert((group_of(&request), number));
         self.count(&request, 1, cx);
-        let waiter = Waiter { request, deadline, queue: None, has_passed_parts: false, is_closing: false };
+        let waiter =
+            Waiter { request, asked, deadline, queue: None, has_passed_parts: false, is_closing: false };
         self.waiters.insert(number, waiter);
     }
 
@@ -81,7 +93,7 @@ impl Line {
         let queue = self.queues.entry(id).or_default();
         change(queue);
         let first = queue.waiters.first().copied().unwrap_or(u64::MAX);
-        cx.set_timer(self.id, Timer::Queue(id), Micros::ZERO, first);
+        cx.timers.set_ranked(Timer::Queue(self.id, id), Micros::ZERO, first);
     }
 
     /// Called when this process has made room. The waiters of these queues are tried again at once.
@@ -111,16 +123,31 @@ impl Line {
         }
     }
 
-    /// The tries of waiters who have left are nobody's, even if those come back under their numbers.
-    pub fn disown_tries(&mut self) {
-        let strays = self.tries.iter_mut().filter(|each| !self.waiters.contains_key(&each.number));
-        strays.for_each(|each| each.number = u64::MAX);
+    /// Gives a queued waiter another `max`, and tries it again.
+    pub fn change_request(&mut self, number: u64, request: Request, cx: &mut Context) {
+        self.wake(queues_of(&request), cx);
+        self.waiters.entry(number).and_modify(|waiter| waiter.request = request);
     }
 
-    /// Whether the try with this serial still has its waiter.
-    pub fn awaits(&self, serial: u64) -> bool {
-        let place = self.tries.binary_search_by_key(&serial, |each| each.serial);
-        place.is_ok_and(|place| self.waiters.contains_key(&self.tries[place].number))
+    /// Who gets the admission of waiter `number`'s try. Room can appear between two tries, so an earlier waiter may have been
+    /// refused just before. If that one asks for the same, it is served first, and `number` takes over any try that it has.
+    pub fn first_in_turn(&mut self, number: u64, admitted: &Request) -> u64 {
+        let earlier_tries = self.tries.iter().take_while(|each| each.serial < admitted.serial);
+        let queued = queues_of(admitted).filter_map(|id| self.queues.get(&id)?.waiters.first().copied());
+        let first = queued
+            .chain(earlier_tries.filter(|each| !each.is_peek).map(|each| each.number))
+            .filter(|other| {
+                self.waiters.get(other).is_some_and(|waiter| are_alike(&waiter.request, admitted))
+            })
+            .chain(self.waiters.contains_key(&number).then_some(number))
+            .min()
+            .unwrap_or(number);
+        if first != number
+            && let Some(earlier) = self.tries.iter_mut().find(|each| each.number == first)
+        {
+            earlier.number = number;
+        }
+        first
     }
 
     /// The first of the request's queues that passes the test.
@@ -128,11 +155,26 @@ impl Line {
         queues_of(request).find(|id| self.queues.get(id).is_some_and(|queue| test(*id, queue)))
     }
 
-    /// The queue at which the waiter must stop. A newcomer also stops where enough are being tried already.
+    /// The queue at which the waiter must stop. A newcomer also stops where enough are being tried already, or where
+    /// it could pass one of them.
     pub fn stop_for(&self, number: u64, is_new: bool) -> Option<QueueId> {
         let request = &self.waiters[&number].request;
         self.find_queue(request, |id, queue| {
-            queue.has_earlier_than(number) || is_new && queue.is_saturated(id, request)
+            queue.has_earlier_than(number)
+                || is_new
+                    && (queue.is_saturated(id, request) || id == WHOLE && self.could_pass_last_try(request))
+        })
+    }
+
+    /// Whether the request could fit where the latest try does not. It would then be admitted before that earlier waiter.
+    fn could_pass_last_try(&self, request: &Request) -> bool {
+        let last =
+            self.tries.back().filter(|last| !last.is_peek).and_then(|last| self.waiters.get(&last.number));
+        last.is_some_and(|Waiter { request: last, .. }| {
+            let claims = request.command.claims().iter().zip(last.command.claims()).enumerate();
+            claims
+                .filter(|(tier, _)| request.part(*tier) == last.part(*tier))
+                .any(|(_, (own, earlier))| own.cost < earlier.cost || own.max > earlier.max)
         })
     }
 
@@ -153,7 +195,7 @@ impl Line {
         }
         check.sender = Sender::Line;
         cx.stamp(&mut check);
-        self.tries.push_back(Try { number, serial: check.serial, sent_at: cx.now.timers, admission: None });
+        self.tries.push_back(Try { number, serial: check.serial, sent_at: cx.now.timers, is_peek });
         check
     }
 
@@ -171,7 +213,7 @@ impl Line {
     pub fn displace_for(&mut self, newcomer: &Request, cx: &mut Context) -> Option<Request> {
         let own = self.groups.get_priority(&group_of(newcomer)).copied().unwrap_or(0);
         let (&group, _) =
-            self.groups.peek().filter(|(_, size)| self.id != newcomer.id || **size > own + 1)?;
+            self.groups.peek().filter(|(_, size)| self.id != RecordId::of(newcomer) || **size > own + 1)?;
         let &(_, number) = self.members.range(..=(group, u64::MAX)).next_back()?;
         self.remove(number, cx)
     }

@@ -1,30 +1,15 @@
 //! This process's side of taking turns with others. algorithm/turns.lua has the rules.
 
-use super::context::Context;
-use super::queue::{LONGEST_SLEEP, Outcome, POLL_EVERY, Queue, QueueId, tiers_of};
+use super::queue::{LONGEST_SLEEP, POLL_EVERY, Queue, Reservation, TryResult, tiers_of};
 use crate::algorithm::fixed_window;
 use crate::clock::Micros;
 use crate::command::{Command, Placing, Request, Turn};
-use crate::decision::Place;
+use crate::engine::context::Context;
+use crate::engine::timers::QueueId;
 use crate::policy::PerTier;
 
-/// How often the process that is next asks, while turns follow each other quickly. A slot that is kept for it idles
-/// for half of this.
-const QUICKEST_POLL: Micros = Micros(4000);
 /// How late a process may ask again before it loses its place.
 const GRACE: Micros = Micros(250_000);
-
-/// The window in which a queue has reserved a place, for how many waiters, and after how many turns.
-#[derive(Default)]
-pub struct Reservation(u64, u64, u64);
-
-/// The pause before the next try, for room that another process frees or is kept.
-pub fn poll_after(place: Place) -> Micros {
-    match place.others {
-        0 => POLL_EVERY,
-        _ => (QUICKEST_POLL * (1 << place.ahead.min(5))).max(place.quiet_for.micros() / 2).min(POLL_EVERY),
-    }
-}
 
 pub fn turn(request: &Request, stays: bool, behind: PerTier<u64>, round_trip: Micros) -> Turn {
     let only_polls = request.policy().tiers.iter().all(|tier| tier.is_concurrent());
@@ -61,7 +46,7 @@ impl Queue {
 
 /// It writes nothing unless the last outcome shows that this process has a place.
 fn write_place(
-    last: &Outcome,
+    last: &TryResult,
     id: QueueId,
     request: &Request,
     waiting: u64,

@@ -1,14 +1,14 @@
 //! Renews this process's holds, and sees their releases through.
 
-use super::changes::answer;
-use super::context::{Context, Timer, paced};
-use super::record::Record;
 use crate::algorithm::holds::Held;
 use crate::algorithm::{Meter, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request, Sender};
 use crate::decision::Reading;
-use crate::store::{Event, Finished};
+use crate::engine::context::Context;
+use crate::engine::timers::{RecordId, Timer, paced};
+use crate::event::Event;
+use crate::store::Finished;
 use std::collections::BTreeMap;
 
 /// Two renewals in a row may fail before a hold lapses.
@@ -45,7 +45,7 @@ impl Hold {
     }
 
     fn set_timer(&self, due: Micros, cx: &mut Context) {
-        cx.set_timer(self.request.id, Timer::Hold(self.request.hold), due, 0);
+        cx.timers.set(Timer::Hold(RecordId::of(&self.request), self.request.hold), due);
     }
 
     fn renew_later(&self, is_written: bool, cx: &mut Context) {
@@ -104,8 +104,24 @@ impl Holds {
         }
     }
 
+    pub fn has(&self, id: u64) -> bool {
+        self.live.contains_key(&id)
+    }
+
+    /// Takes the reply to a renewal. True if the hold's release was waiting for that, and has now been sent.
+    pub fn renewed(&mut self, finished: &Finished, cx: &mut Context) -> bool {
+        if let Some(hold) = self.live.get_mut(&finished.request.hold) {
+            hold.take_reply(finished, cx);
+            hold.renew_later(finished.outcome.is_ok(), cx);
+        }
+        let Some(hold) = self.released.get_mut(&finished.request.hold) else { return false };
+        hold.take_reply(finished, cx);
+        hold.send(cx);
+        true
+    }
+
     pub fn released(&mut self, finished: &Finished, cx: &mut Context) {
-        answer(finished.request, finished.outcome.is_ok(), cx);
+        cx.answer_change(finished.request, finished.outcome.is_ok());
         let Some(hold) = self.released.get_mut(&finished.request.hold) else { return };
         hold.take_reply(finished, cx);
         hold.request.sender = Sender::Engine;
@@ -159,28 +175,6 @@ impl Holds {
         for hold in self.released.values_mut().filter(|hold| is_own(hold)) {
             hold.lapses = Micros::ZERO;
             hold.send(cx);
-        }
-    }
-}
-
-impl Record {
-    pub fn release(&mut self, request: &Request, cx: &mut Context) {
-        if !self.holds.live.contains_key(&request.hold) {
-            return answer(request, false, cx);
-        }
-        self.holds.let_go(request.clone(), cx);
-        self.wake(request, cx);
-    }
-
-    pub fn renewed(&mut self, finished: &Finished, cx: &mut Context) {
-        let request = finished.request;
-        if let Some(hold) = self.holds.live.get_mut(&request.hold) {
-            hold.take_reply(finished, cx);
-            hold.renew_later(finished.outcome.is_ok(), cx);
-        } else if let Some(hold) = self.holds.released.get_mut(&request.hold) {
-            hold.take_reply(finished, cx);
-            hold.send(cx);
-            self.wake(request, cx);
         }
     }
 }

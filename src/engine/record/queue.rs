@@ -2,14 +2,13 @@
 //!
 //! A queue lets one batch through at a time. After a refusal it sleeps until the retry time.
 
-use super::context::{Verdict, paced};
-use super::refusals::TRUSTED_FOR;
-use super::turns;
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
-use crate::decision::{ADVISED_WAIT, Cause, Reading, Source};
-use crate::key::Id;
+use crate::decision::{ADVISED_WAIT, Cause, Place, Reading, Source};
+use crate::engine::answers::Verdict;
+use crate::engine::shared::TRUSTED_FOR;
+use crate::engine::timers::{QueueId, paced};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -18,9 +17,10 @@ pub const POLL_EVERY: Micros = Micros(85_000);
 /// A long wait is checked this often, since another process may refund or reset meanwhile.
 pub const LONGEST_SLEEP: Micros = Micros(1_000_000);
 const SHORTEST_SLEEP: Micros = Micros(1000);
+/// How often the process that is next asks, while turns follow each other quickly. A slot that is kept for it idles
+/// for half of this.
+const QUICKEST_POLL: Micros = Micros(4000);
 
-/// A part's id, or [`WHOLE`].
-pub type QueueId = Option<Id>;
 pub const WHOLE: QueueId = None;
 
 pub fn queue_of(request: &Request, tier: usize) -> QueueId {
@@ -38,7 +38,7 @@ pub fn tiers_of(request: &Request, queue: QueueId) -> impl Iterator<Item = usize
 }
 
 /// How a waiter's try ended. Times are on the timers' clock.
-pub struct Outcome {
+pub struct TryResult {
     pub request: Request,
     pub reading: Reading,
     pub verdict: Verdict,
@@ -48,7 +48,7 @@ pub struct Outcome {
     pub round_trip: Micros,
 }
 
-impl Outcome {
+impl TryResult {
     /// The reading as it is now, if it is recent and tells this request's own figures.
     pub fn reading_for(&self, request: &Request, now: Micros) -> Option<Reading> {
         let (mut reading, age) = (self.reading.clone(), now.saturating_sub(self.received));
@@ -78,6 +78,18 @@ impl Outcome {
     }
 }
 
+/// The window in which a queue has reserved a place, for how many waiters, and after how many turns.
+#[derive(Default)]
+pub struct Reservation(pub u64, pub u64, pub u64);
+
+/// The pause before the next try, for room that another process frees or is kept.
+fn poll_after(place: Place) -> Micros {
+    match place.others {
+        0 => POLL_EVERY,
+        _ => (QUICKEST_POLL * (1 << place.ahead.min(5))).max(place.quiet_for.micros() / 2).min(POLL_EVERY),
+    }
+}
+
 #[derive(Default)]
 pub struct Queue {
     /// By number, which is the order of arrival.
@@ -85,11 +97,10 @@ pub struct Queue {
     pub deadlines: BTreeSet<(Micros, u64)>,
     /// How many it has let through that have no answer yet.
     pub trying: u64,
-    pub last: Option<Rc<Outcome>>,
-    /// The latest serial when this process last made room, and when a refused waiter last joined.
+    pub last: Option<Rc<TryResult>>,
+    /// The latest serial when this process last made room.
     pub woken: u64,
-    pub refused: u64,
-    pub reservation: turns::Reservation,
+    pub reservation: Reservation,
 }
 
 impl Queue {
@@ -104,7 +115,7 @@ impl Queue {
     }
 
     /// The last outcome, unless this process has made room since that try left.
-    pub fn current(&self) -> Option<&Outcome> {
+    pub fn current(&self) -> Option<&TryResult> {
         self.last.as_deref().filter(|last| last.request.serial > self.woken)
     }
 
@@ -133,7 +144,7 @@ impl Queue {
                 (reading.place(tier), !reading.usage[tier].fits(first.terms(tier), reading.at));
             if place.is_kept || is_full && (first.policy().tiers[tier].is_concurrent() || reading.has_shares)
             {
-                pause = pause.max(paced(turns::poll_after(place), queues).min(LONGEST_SLEEP));
+                pause = pause.max(paced(poll_after(place), queues).min(LONGEST_SLEEP));
             }
         }
         if last.verdict.refusal.is_some() && last.request.ticket == first.ticket {

@@ -4,13 +4,14 @@
 //! has an earlier waiter, and a refusal puts it in the queue of whatever refused it. So with room for all nobody stops,
 //! and a waiter who is held up by its own part holds up nobody else.
 
-use super::context::{Context, Timer, Verdict};
-use super::line::{Line, Try, Waiter};
-use super::queue::{Outcome, Queue, QueueId, WHOLE, queue_of, queues_of};
-use super::record::Record;
 use crate::clock::Micros;
 use crate::command::{Command, Request};
 use crate::decision::{Cause, Reading, Source};
+use crate::engine::answers::Verdict;
+use crate::engine::context::Context;
+use crate::engine::record::queue::{Queue, TryResult, WHOLE, queue_of, queues_of};
+use crate::engine::record::{Line, Record, Waiter};
+use crate::engine::timers::{QueueId, Timer};
 use std::rc::Rc;
 
 impl Record {
@@ -18,10 +19,16 @@ impl Record {
         self.line.get_or_insert_default()
     }
 
-    pub fn wait(&mut self, request: Request, number: u64, timeout: Micros, cx: &mut Context) {
+    pub fn wait(
+        &mut self,
+        request: Request,
+        asked: Command,
+        number: u64,
+        deadline: Micros,
+        cx: &mut Context,
+    ) {
         let can_fit = request.policy().terms(request.command.claims()).all(|terms| terms.can_fit());
-        let deadline = if can_fit { cx.now.timers.saturating_add(timeout) } else { Micros::ZERO };
-        self.line().add(number, request, deadline, cx);
+        self.line().add(number, request, asked, if can_fit { deadline } else { Micros::ZERO }, cx);
         self.advance(number, true, cx);
     }
 
@@ -66,9 +73,9 @@ impl Record {
             self.time_out(soonest, id, false, cx);
         } else if queue.trying == 0 {
             queue.reserve(id, &waiter.request, cx);
-            cx.set_timer(line.id, Timer::Queue(id), retry_at.min(deadline), first);
+            cx.timers.set_ranked(Timer::Queue(line.id, id), retry_at.min(deadline), first);
         } else {
-            cx.set_timer(line.id, Timer::Queue(id), deadline, first);
+            cx.timers.set_ranked(Timer::Queue(line.id, id), deadline, first);
         }
     }
 
@@ -105,87 +112,96 @@ impl Record {
     /// Takes the verdict of a waiter's try.
     pub fn tried(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         let (line, received, serial) = (self.line(), cx.now.timers, cx.serial);
-        let Ok(place) = line.tries.binary_search_by_key(&request.serial, |each| each.serial) else { return };
+        let place = line.tries.binary_search_by_key(&request.serial, |each| each.serial);
+        let Some(ended) = place.ok().and_then(|place| line.tries.remove(place)) else { return };
         if verdict.source == Source::Store && cx.is_remote() {
-            cx.round_trip = received.saturating_sub(line.tries[place].sent_at);
+            cx.round_trip = received.saturating_sub(ended.sent_at);
         }
-        let round_trip = if verdict.source.is_outage() { Micros::ZERO } else { cx.round_trip };
-        let is_admission = verdict.refusal.is_none() && matches!(request.command, Command::Acquire(..));
-        let (request, reading) = (request.clone(), reading.clone());
-        let outcome = Outcome { request, reading, verdict, received, serial, round_trip };
-        if is_admission {
-            line.tries[place].admission = Some(outcome);
-        } else if let Some(Try { number, .. }) = line.tries.remove(place) {
-            self.take_outcome(number, Rc::new(outcome), cx);
-        }
-        while let Some(outcome) = self.line().tries.front_mut().and_then(|first| first.admission.take())
-            && let Some(Try { number, .. }) = self.line().tries.pop_front()
-        {
-            self.take_outcome(number, Rc::new(outcome), cx);
-        }
-    }
-
-    fn take_outcome(&mut self, number: u64, outcome: Rc<Outcome>, cx: &mut Context) {
-        let (line, serial) = (self.line(), cx.serial);
-        let Outcome { request, reading, verdict, .. } = &*outcome;
         let is_peek = matches!(request.command, Command::Peek(_));
         line.touch(WHOLE, cx, |queue| queue.trying -= u64::from(!is_peek));
         if is_peek {
-            return self.refuse(number, reading, *verdict, cx);
+            return self.refuse(ended.number, reading, verdict, cx);
         }
-        // An earlier waiter was refused while this try was on its way, and must not be passed.
-        let overtaken = line.find_queue(request, |_, queue| {
-            queue.refused >= request.serial && queue.has_earlier_than(number)
-        });
+        let round_trip = if verdict.source.is_outage() { Micros::ZERO } else { cx.round_trip };
+        let (request, reading) = (request.clone(), reading.clone());
+        let result = Rc::new(TryResult { request, reading, verdict, received, serial, round_trip });
+        match verdict.refusal {
+            None => self.take_admission(ended.number, &result, cx),
+            Some(cause) => self.take_refusal(ended.number, cause, &result, cx),
+        }
+    }
+
+    fn take_admission(&mut self, number: u64, result: &Rc<TryResult>, cx: &mut Context) {
+        let (line, TryResult { request, reading, verdict, .. }) = (self.line(), &**result);
+        queues_of(request).for_each(|id| line.touch(id, cx, |queue| queue.last = Some(result.clone())));
+        let first = line.first_in_turn(number, request);
+        let its_queue = line.waiters.get(&first).and_then(|waiter| waiter.queue);
+        let Some(Request { ticket, .. }) = line.remove(first, cx) else {
+            // Its charge was made only now if the store is down, so a reset that came since it left has not wiped it.
+            let mut charged = request.clone();
+            if verdict.source.is_outage() {
+                cx.stamp(&mut charged);
+            }
+            return self.give_back(&charged, reading, verdict.source, cx);
+        };
+        let served = Request { ticket, ..request.clone() };
+        if verdict.source == Source::Store {
+            cx.report_thresholds(&served, reading);
+        }
+        self.answer(&served, reading, *verdict, cx);
+        if let Some(id) = its_queue {
+            self.wait_again(number, id, Micros::ZERO, result, cx);
+        }
+    }
+
+    fn take_refusal(&mut self, number: u64, cause: Cause, result: &Rc<TryResult>, cx: &mut Context) {
+        let (line, request) = (self.line(), &result.request);
+        let id = match cause {
+            Cause::Rate(tier) | Cause::Slot(tier) | Cause::Turn(tier) => queue_of(request, tier),
+            _ => WHOLE,
+        };
         let is_woken = line.find_queue(request, |_, queue| queue.woken >= request.serial).is_some();
-        let blocker = match verdict.refusal {
-            Some(Cause::Rate(tier) | Cause::Slot(tier) | Cause::Turn(tier)) => Some(queue_of(request, tier)),
-            Some(_) => Some(overtaken.unwrap_or(WHOLE)),
-            None => overtaken,
-        };
-        let Some(id) = blocker else {
-            queues_of(request).for_each(|id| line.touch(id, cx, |queue| queue.last = Some(outcome.clone())));
-            return match line.remove(number, cx) {
-                Some(_) => self.answer(request, reading, *verdict, cx),
-                None => self.give_back(request, reading, verdict.source, cx),
-            };
-        };
-        let (mut reading, mut wait) = (reading.clone(), Micros::ZERO);
-        if verdict.refusal.is_none() {
-            self.give_back(request, &reading, verdict.source, cx);
-            reading.uncharge(request.command.claims());
-        } else {
-            // Another queue that sleeps after a refusal keeps its retry time, or a busy part would put it off for ever.
-            let sleeps = |queue: &Queue| queue.current().is_some_and(|last| last.verdict.refusal.is_some());
-            for each in queues_of(request) {
-                if each == id || !line.queues.get(&each).is_some_and(sleeps) {
-                    line.touch(each, cx, |queue| queue.last = Some(outcome.clone()));
-                }
-            }
-            if !is_woken {
-                wait = outcome.certain_wait(request, 0..reading.usage.len());
+        // Another queue that sleeps after a refusal keeps its retry time, or a busy part would put it off for ever.
+        let sleeps = |queue: &Queue| queue.current().is_some_and(|last| last.verdict.refusal.is_some());
+        for each in queues_of(request) {
+            if each == id || !line.queues.get(&each).is_some_and(sleeps) {
+                line.touch(each, cx, |queue| queue.last = Some(result.clone()));
             }
         }
+        let wait =
+            if is_woken { Micros::ZERO } else { result.certain_wait(request, 0..result.reading.usage.len()) };
+        self.wait_again(number, id, wait, result, cx);
+    }
+
+    /// Puts a waiter whose try has not served it into a queue, unless it cannot `wait` for that long.
+    fn wait_again(&mut self, number: u64, id: QueueId, wait: Micros, result: &TryResult, cx: &mut Context) {
         let line = self.line();
         let Some(&Waiter { deadline, is_closing, .. }) = line.waiters.get(&number) else { return };
         if is_closing {
             self.leave(number, cx);
         } else if deadline <= cx.now.timers.saturating_add(wait) {
-            self.refuse(number, &reading, *verdict, cx);
+            self.refuse(number, &result.reading, result.verdict, cx);
         } else {
             line.shift(number, Some(id), id == WHOLE, cx);
-            line.touch(id, cx, |queue| queue.refused = serial);
         }
     }
 
     /// Called after a release, a settlement or a reset. Retries the waiters that the key or these parts held up.
     pub fn wake(&mut self, request: &Request, cx: &mut Context) {
+        if request.limiter.scope.has_names && cx.waiters > 0 {
+            cx.made_room.push(request.clone());
+        }
+        self.wake_own(request, cx);
+    }
+
+    /// The request may be of another limiter that shares a counter.
+    pub fn wake_own(&mut self, request: &Request, cx: &mut Context) {
         if let Some(line) = &mut self.line {
             line.wake(queues_of(request), cx);
         }
     }
 
-    /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can tell.
+    /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can report.
     pub fn abort(&mut self, number: u64, cx: &mut Context) {
         match self.line.as_mut().and_then(|line| line.waiters.get_mut(&number)) {
             Some(waiter) if waiter.queue.is_none() && waiter.request.telling().next().is_some() => {

@@ -1,66 +1,46 @@
 //! A check's way: a share or a remembered refusal answers it, else the store, else `onStoreError`.
 
-use super::context::{Context, Verdict};
-use super::record::Record;
 use crate::clock::Millis;
 use crate::command::{Command, Locking, OnRefusal, OnStoreError, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
+use crate::engine::answers::Verdict;
+use crate::engine::context::Context;
+use crate::engine::record::Record;
 use crate::store::{Failure, Finished};
-
-/// With `count`, a charge is provisional until its request has ended. Such charges may all be refunded, so a refusal
-/// starts its lock only once they are confirmed.
-#[derive(Default)]
-pub struct Provisional {
-    in_flight: u32,
-    admitted: u32,
-    /// A check that starts the lock, if it is still refused then.
-    lock: Option<Box<Request>>,
-}
-
-impl Provisional {
-    pub fn is_empty(&self) -> bool {
-        self.in_flight == 0 && self.admitted == 0
-    }
-}
 
 impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline(always)]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
-        let is_in_doubt = cx.rules.is_in_doubt;
-        let may_be_refunded = !self.provisional.is_empty() || self.has_share() || is_in_doubt;
         if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
-            && may_be_refunded
+            && (!self.provisional.is_empty() || self.has_share())
         {
             *on_refusal = OnRefusal::Nothing;
         }
-        if is_in_doubt {
-            self.note_sent(request);
-            return true;
+        if let Some(reading) = self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
+            let verdict = Verdict { source: Source::Lease, refusal: None };
+            if request.sender == Sender::Caller && request.locking != Locking::Provisional {
+                cx.answer(request, reading, verdict);
+            } else {
+                let reading = reading.clone();
+                self.conclude(request, &reading, verdict, cx);
+            }
+            return false;
         }
-        let known = match self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
-            Some(reading) => Some((reading, true, Source::Lease)),
-            None => self
-                .remembered
-                .recent_refusal(request, cx.now.store)
-                .map(|reading| (reading, false, Source::Cache)),
-        };
-        let Some((reading, allowed, source)) = known else {
-            self.note_sent(request);
-            return true;
-        };
-        let verdict = Verdict::of(request, allowed, reading, source);
-        if request.sender != Sender::Caller || request.locking == Locking::Provisional {
-            let reading = reading.clone();
-            self.conclude(request, &reading, verdict, cx);
-        } else if missed_lock(request, reading, verdict).is_none() {
-            cx.answer(request, reading, verdict);
-        } else {
-            // A plain check has no `client` until it is sent, so no other request may be made from it before.
-            self.note_sent(request);
-            return true;
+        if let Some(reading) = cx.remembered.recent_refusal(request, cx.now.store) {
+            let verdict = Verdict::of(request, false, &reading, Source::Cache);
+            if request.sender != Sender::Caller || request.locking == Locking::Provisional {
+                self.conclude(request, &reading, verdict, cx);
+                return false;
+            }
+            // A plain check has no `client` until it is sent, so no command that starts a lock can be made from it before.
+            if missed_lock(request, &reading, verdict).is_none() {
+                cx.answer(request, &reading, verdict);
+                return false;
+            }
         }
-        false
+        self.note_sent(request);
+        true
     }
 
     /// Sends a check to the store, whatever is known here.
@@ -86,7 +66,7 @@ impl Record {
             }
             outcome => return self.stand_in(finished, outcome.err().unwrap_or(Failure::Outage), cx),
         };
-        self.take_counts(request, reading, cx);
+        cx.take_counts(request, reading);
         if cx.is_remote() {
             if self.lease_takes_over(request, allowed, reading, cx) {
                 return;
@@ -96,12 +76,12 @@ impl Record {
                 let verdict = Verdict::of(request, false, &corrected, Source::Store);
                 return self.conclude(request, &corrected, verdict, cx);
             }
-            self.remembered.learn(request, allowed, reading, finished.at);
+            cx.remembered.learn(request, allowed, reading, finished.at);
         }
         let mut verdict = Verdict::of(request, allowed, reading, Source::Store);
         // This process's own share may be on its way back, and a peek does not send it back.
-        let is_shared = self.remembered.changes_in_flight > 0 || self.has_share();
-        if request.limiter.leases && is_shared && matches!(verdict.refusal, Some(Cause::Rate(_))) {
+        let is_shared = || cx.remembered.is_changing(request) || self.has_share();
+        if request.limiter.leases && is_shared() && matches!(verdict.refusal, Some(Cause::Rate(_))) {
             verdict.refusal = Some(Cause::Shares);
         }
         self.conclude(request, reading, verdict, cx);
@@ -112,7 +92,7 @@ impl Record {
     fn stand_in(&mut self, finished: &Finished, failure: Failure, cx: &mut Context) {
         let (request, now) = (finished.request, cx.now.store.millis());
         let mut reading = Reading::unused(request.policy(), now);
-        let known = self.remembered.standing_refusal(request, cx.now.store);
+        let known = cx.remembered.standing_refusal(request, cx.now.store);
         let verdict = match (known, failure, request.limiter.on_store_error) {
             (Some(known), ..) => {
                 reading = known;
@@ -133,7 +113,7 @@ impl Record {
                 }
                 let is_uncharged =
                     allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
-                let is_late = is_uncharged && request.quotas.is_some() && self.late.admit(request, cx);
+                let is_late = is_uncharged && request.quotas.is_some() && cx.backlog.admit(request, now);
                 Verdict::of(request, allowed, &reading, if is_late { Source::Late } else { Source::Outage })
             }
         };
@@ -153,18 +133,14 @@ impl Record {
         match request.sender {
             Sender::Caller if cx.answers.wants(request) => self.answer(request, reading, verdict, cx),
             Sender::Line => self.tried(request, reading, verdict, cx),
-            _ if verdict.refusal.is_some() => {}
-            _ if verdict.source.is_outage() => {
-                // It was charged only now, so a reset that was asked for after it has not wiped it.
-                let mut charged = request.clone();
-                cx.stamp(&mut charged);
-                self.give_back(&charged, reading, verdict.source, cx)
+            _ if verdict.refusal.is_none() && matches!(request.command, Command::Acquire(..)) => {
+                self.give_back(request, reading, verdict.source, cx)
             }
-            _ => self.give_back(request, reading, verdict.source, cx),
+            _ => {}
         }
     }
 
-    /// Answers a caller. If its refusal should have started a lock and has not, another check is sent to start it.
+    /// Answers a caller. If its refusal should have started a lock and has not, a command is sent to start it.
     #[inline(always)]
     pub fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         self.provisional.admitted +=
@@ -173,7 +149,7 @@ impl Record {
             return cx.answer(request, reading, verdict);
         };
         let claims = request.command.claims().into();
-        self.provisional.lock = Some(Box::new(request.follow_up(Command::Acquire(claims, OnRefusal::Lock))));
+        self.provisional.lock = Some(Box::new(request.follow_up(Command::Lock(claims))));
         let locked_until = if self.start_lock(cx) { reading.at + span } else { Millis::ZERO };
         cx.answer(request, &Reading { locked_until, ..reading.clone() }, verdict);
     }
@@ -190,7 +166,7 @@ impl Record {
         // A share that was taken since the refusal must not count against the client.
         self.end_lease(cx);
         cx.stamp(&mut check);
-        self.remembered.outdate(&check);
+        cx.remembered.outdate(&check);
         self.send(*check, cx);
         true
     }

@@ -10,7 +10,7 @@ use crate::decision::{Reading, Source};
 use crate::policy::{Claim, Policy, Tier};
 use crate::table::{Priority, Standing};
 
-pub struct Record {
+pub struct State {
     pub reading: Reading,
     lock: Lock,
     /// One for each tier, if any tier has a list.
@@ -36,7 +36,7 @@ impl List {
     }
 }
 
-impl Record {
+impl State {
     pub fn unused(policy: &Policy, now: Millis) -> Self {
         let any_list = policy.tiers.iter().any(|tier| !matches!(List::of(tier), List::None));
         let lists = policy.tiers.iter().filter(|_| any_list).map(List::of).collect();
@@ -62,6 +62,13 @@ impl Record {
             Command::Peek(claims) | Command::Usage { claims, .. } => {
                 Reply::Peek { fits: self.admits(policy, claims), reading: () }
             }
+            Command::Lock(claims) => {
+                let fits = self.admits(policy, claims);
+                if !fits {
+                    self.end_check(request, claims, false, now);
+                }
+                Reply::Peek { fits, reading: () }
+            }
             Command::Settle(settlement) => self.settle(policy, settlement, now),
             Command::Block { span, claims } => {
                 self.lock.block(*span, policy, claims, now);
@@ -79,7 +86,7 @@ impl Record {
                 Reply::Share { units, reading: () }
             }
             // One process has nobody to take turns with.
-            Command::Place(_) | Command::Errand(_) => Reply::Placed,
+            Command::Place(_) => Reply::Placed,
             Command::Reset(_) => self.reset(request),
             Command::Renew | Command::Release => self.renew_or_release(request, now),
         };
@@ -127,11 +134,18 @@ impl Record {
                 }
             }
         }
+        self.end_check(request, claims, admitted, now);
+        admitted
+    }
+
+    /// Starts or clears the lock, and ranks the client for eviction.
+    #[inline]
+    fn end_check(&mut self, request: &Request, claims: &[Claim], admitted: bool, now: Millis) {
+        let policy = request.policy();
         let lockout = request.lockout().filter(|_| !admitted && self.reading.is_over_rate(policy, claims));
         self.lock.after_check(admitted, lockout, policy, claims, now);
         self.reading.locked_until = self.lock.until;
         self.rank(policy, claims, admitted);
-        admitted
     }
 
     fn settle(&mut self, policy: &Policy, settlement: &Settlement, now: Millis) -> Reply<()> {

@@ -1,26 +1,21 @@
-//! With `overshoot`, admits a check from what Redis last said of its key, and charges it just afterwards.
+//! For `overshoot`: what the store last said of each counter, and what this process has asked of it since, through any limiter.
 //!
 //! Every key that has used anything needs an estimate, so they are kept in a table of their own, at 32 bytes a tier. An
 //! estimate errs towards more used, and never refuses: a check that it does not cover waits for Redis.
 
-use super::context::{Context, Timer, Verdict};
-use super::record::Record;
-use super::{Answers, Engine};
 use crate::algorithm::{Algorithm, Meter, Terms, Usage, fixed_window};
-use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnRefusal, Reply, Request, Sender};
-use crate::decision::{Reading, Source};
+use crate::clock::Millis;
+use crate::command::{Command, Limiter, Reply, Request};
+use crate::decision::Reading;
+use crate::key::Id;
 use crate::policy::{Claim, PerTier};
 use crate::store::Finished;
 use crate::table::{Entry, Table};
+use hashbrown::HashMap;
 
 /// Past this many, a key that has none waits for Redis. The table has room for those of the checks in flight too.
 const MOST_KEPT: usize = if cfg!(test) { 100 } else { 500_000 };
 const TABLE_SIZE: usize = 1_400_000;
-/// With a timer that is a millisecond late, charges leave within 5 ms.
-const GATHERED_FOR: Micros = Micros(4000);
-/// Charges of this weight leave at once.
-const FULL_BATCH: u64 = 252;
 /// So near a window's end, a charge could land in the next window.
 const WINDOW_MARGIN: Millis = Millis(10);
 /// In place of what is used, until Redis has said.
@@ -85,8 +80,27 @@ pub struct Estimates {
     /// A reading found no room. Until it would have expired, a key that has no estimate may still have used something.
     blind_until: Millis,
     /// The weight of the charges that have not left, and how many Redis has not confirmed.
-    unsent: u64,
+    pub unsent: u64,
     charges: usize,
+    /// Every tier of every limiter, by [`tier_id`].
+    tiers: HashMap<Id, Reach>,
+    /// A limiter without `overshoot` reaches a tier that is estimated, or has done so.
+    has_mixed_tiers: bool,
+}
+
+/// The limiters that reach one tier.
+#[derive(Default)]
+struct Reach {
+    limiters: usize,
+    /// The latest serial when the first with `overshoot` came. Every later request is followed.
+    estimated_since: Option<u64>,
+    /// Others had been in use before that, so a counter that has no estimate may still have been charged.
+    is_blind: bool,
+}
+
+/// The same for every limiter that has this tier's counters.
+fn tier_id(limiter: &Limiter, tier: usize) -> Id {
+    limiter.scope.identify_in_tier(limiter.scope.id, tier)
 }
 
 /// What a request adds to a tier, if Redis takes it.
@@ -94,19 +108,12 @@ pub struct Estimates {
 fn claim_of(request: &Request, tier: usize) -> Claim {
     match &request.command {
         Command::Acquire(claims, _) => claims[tier],
+        Command::Share { claims, units, .. } => Claim { cost: *units, ..claims[tier] },
         Command::Settle(settlement) => {
             Claim { cost: settlement.debt(request.policy(), tier), ..settlement.claims[tier] }
         }
         _ => Claim::default(),
     }
-}
-
-#[inline]
-fn weight_of(request: &Request) -> u64 {
-    let tiers = request.policy().tiers.iter().zip(request.command.claims());
-    tiers
-        .map(|(tier, claim)| 1 + if tier.algorithm == Algorithm::SlidingLog { claim.cost / 4 } else { 0 })
-        .sum()
 }
 
 impl Estimates {
@@ -119,20 +126,63 @@ impl Estimates {
         self.charges > 0
     }
 
-    /// For a key that has no estimate.
-    fn first(&mut self, now: Millis) -> Estimate {
-        let is_blind = now < self.blind_until || self.table().len() >= MOST_KEPT;
+    /// `serial` is the latest, and `has_had_requests` is about the whole engine.
+    pub fn add_limiter(&mut self, limiter: &Limiter, serial: u64, has_had_requests: bool) {
+        for tier in 0..limiter.scope.policy.tiers.len() {
+            let reach = self.tiers.entry(tier_id(limiter, tier)).or_default();
+            if limiter.overshoot > 0 && reach.estimated_since.is_none() {
+                (reach.estimated_since, reach.is_blind) =
+                    (Some(serial), reach.limiters > 0 && has_had_requests);
+                self.has_mixed_tiers |= reach.limiters > 0;
+            }
+            self.has_mixed_tiers |= limiter.overshoot == 0 && reach.estimated_since.is_some();
+            reach.limiters += 1;
+        }
+    }
+
+    pub fn remove_limiter(&mut self, limiter: &Limiter) {
+        for tier in 0..limiter.scope.policy.tiers.len() {
+            self.tiers.entry(tier_id(limiter, tier)).and_replace_entry_with(|_, reach| {
+                (reach.limiters > 1).then(|| Reach { limiters: reach.limiters - 1, ..reach })
+            });
+        }
+    }
+
+    /// False if `sent` and `finished` would pass over the request.
+    #[inline]
+    pub fn may_follow(&self, request: &Request) -> bool {
+        request.limiter.overshoot > 0 || self.has_mixed_tiers
+    }
+
+    #[inline]
+    fn follows(&self, request: &Request, tier: usize) -> bool {
+        request.limiter.overshoot > 0
+            || self
+                .reach(request, tier)
+                .and_then(|reach| reach.estimated_since)
+                .is_some_and(|since| since < request.serial)
+    }
+
+    fn reach(&self, request: &Request, tier: usize) -> Option<&Reach> {
+        self.tiers.get(&tier_id(&request.limiter, tier))
+    }
+
+    /// For a counter that has no estimate.
+    fn first(&mut self, request: &Request, tier: usize, now: Millis) -> Estimate {
+        let is_blind = now < self.blind_until
+            || self.table().len() >= MOST_KEPT
+            || self.has_mixed_tiers && self.reach(request, tier).is_some_and(|reach| reach.is_blind);
         Estimate { used: if is_blind { UNKNOWN } else { 0 }, ..Estimate::default() }
     }
 
     /// The reading just after the check, if every tier certainly has room as far as this process knows. `time` is Redis's.
     #[inline]
-    fn admit(&mut self, request: &Request, now: Millis, time: Millis) -> Option<Reading> {
+    pub fn admit(&mut self, request: &Request, now: Millis, time: Millis) -> Option<Reading> {
         let (mut usage, mut is_free) = (PerTier::new(), true);
         for (place, tier) in request.policy().tiers.iter().enumerate() {
             let terms = request.terms(place);
             let known = self.table().get(request.id_in_tier(place)).copied();
-            let estimate = known.map_or_else(|| self.first(now), |known| known.at(now));
+            let estimate = known.map_or_else(|| self.first(request, place, now), |known| known.at(now));
             let used = estimate.used.saturating_add(estimate.pending + terms.cost);
             let has_turns = matches!(tier.algorithm, Algorithm::FixedWindow | Algorithm::SlidingWindow);
             if !terms.can_fit()
@@ -148,7 +198,7 @@ impl Estimates {
         (!is_free).then(|| Reading::new(time, usage))
     }
 
-    /// Takes note of every request of a limiter with `overshoot`, as it is sent.
+    /// Takes note of a request, as it is sent.
     #[inline]
     pub fn sent(&mut self, request: &Request, now: Millis) {
         let is_charge = request.command.is_charge();
@@ -160,8 +210,9 @@ impl Estimates {
                 (estimate.pending, estimate.unconfirmed) =
                     (estimate.pending + cost, estimate.unconfirmed + u16::from(is_charge));
             };
-            if cost > 0 && self.table().update(id, now, add).is_none() {
-                let mut estimate = if is_charge { Estimate::default() } else { self.first(now) };
+            if cost > 0 && self.follows(request, tier) && self.table().update(id, now, add).is_none() {
+                let mut estimate =
+                    if is_charge { Estimate::default() } else { self.first(request, tier, now) };
                 add(&mut estimate);
                 self.table().insert(id, estimate, now);
             }
@@ -175,13 +226,16 @@ impl Estimates {
         let is_charge = request.command.is_charge();
         self.charges -= usize::from(is_charge);
         for (place, tier) in request.policy().tiers.iter().enumerate() {
+            if !self.follows(request, place) {
+                continue;
+            }
             let terms = tier.terms(claim_of(request, place));
             let (is_full, mut dropped_until) = (self.table().len() > MOST_KEPT, Millis::ZERO);
             self.table().update(request.id_in_tier(place), now, |estimate| {
                 *estimate = estimate.at(now);
                 estimate.pending = estimate.pending.saturating_sub(terms.cost);
                 match outcome {
-                    Ok(Reply::Acquire { reading, .. }) => {
+                    Ok(Reply::Acquire { reading, .. } | Reply::Share { reading, .. }) => {
                         let usage = &reading.usage[place];
                         // One more millisecond, for the one that `at` has lost.
                         let until = at.millis() + usage.reset(tier.window, reading.at) + Millis(1);
@@ -210,63 +264,5 @@ impl Estimates {
 
     pub fn forget(&mut self) {
         (self.table, self.blind_until) = (None, Millis::ZERO);
-    }
-}
-
-impl<A: Answers + 'static> Engine<A> {
-    /// True if it has admitted the check. That takes a copy of the rules that is current, and a Redis that answers.
-    #[inline(never)]
-    pub(super) fn estimate(&mut self, request: &mut Request) -> bool {
-        let Some(offset) = self.store.clock_offset().filter(|_| !self.cx.rules.is_in_doubt) else {
-            return false;
-        };
-        let (now, cx) = (self.cx.now, &mut self.cx);
-        let time = Micros(now.store.0.saturating_add_signed(offset)).millis();
-        let Some(reading) = cx.estimates.admit(request, now.store.millis(), time) else { return false };
-        cx.answer(request, &reading, Verdict { source: Source::Estimate, refusal: None });
-
-        // The binding fills this request in again for the next check, so it serves as the charge with no copy.
-        let had_unsent = cx.has_unsent;
-        if let Command::Acquire(_, on_refusal) = &mut request.command {
-            *on_refusal = OnRefusal::Charge;
-        }
-        request.sender = Sender::Engine;
-        self.send(request);
-        (request.sender, self.cx.has_unsent) = (Sender::Caller, had_unsent);
-
-        let cx = &mut self.cx;
-        if cx.estimates.unsent == 0 && !cx.has_timer(0, Timer::Charges) {
-            cx.set_timer(0, Timer::Charges, now.timers + GATHERED_FOR, 0);
-        }
-        cx.estimates.unsent += weight_of(request);
-        // A caller that is answered at once may never let a timer fire.
-        if cx.estimates.unsent >= FULL_BATCH || cx.deadline().is_some_and(|due| due <= now.timers) {
-            self.send_charges();
-            self.exchange(now);
-        }
-        true
-    }
-
-    /// They leave with the next `exchange`.
-    pub fn send_charges(&mut self) {
-        if std::mem::take(&mut self.cx.estimates.unsent) > 0 {
-            self.store.hurry();
-            self.cx.has_unsent = true;
-        }
-    }
-}
-
-impl Record {
-    /// A charge that never reached Redis is sent when that is back, if it would still count then.
-    #[cold]
-    pub fn charge_later(&mut self, request: &Request, cx: &mut Context) {
-        let time = cx.store_time();
-        for (place, tier) in request.policy().tiers.iter().enumerate() {
-            let left = match tier.algorithm {
-                Algorithm::FixedWindow => fixed_window::left(tier.window, time),
-                _ => tier.window,
-            };
-            self.late.add_estimate(request, place, cx.now.store.millis() + left, cx);
-        }
     }
 }

@@ -1,17 +1,19 @@
 //! Settlements, resets and blocks.
 
-use super::context::{Context, Verdict, figures};
-use super::record::Record;
-use super::rules::admit_exempt;
-use crate::command::{Charge, Command, Purpose, Receipt, Reply, Request, Sender, Settlement};
+use crate::clock::Millis;
+use crate::command::{Charge, Command, OnRefusal, Purpose, Receipt, Reply, Request, Sender, Settlement};
 use crate::decision::{Reading, Source};
-use crate::policy::Claim;
+use crate::engine::answers::{Verdict, figures};
+use crate::engine::context::Context;
+use crate::engine::record::Record;
+use crate::policy::{Claim, PerTier};
 use crate::store::Finished;
 
 impl Record {
     pub fn change(&mut self, mut request: Request, cx: &mut Context) {
         cx.stamp(&mut request);
-        let resets = self.remembered.resets(&request);
+        let resets: PerTier<_> =
+            (0..request.policy().tiers.len()).map(|tier| cx.remembered.last_reset(&request, tier)).collect();
         match &mut request.command {
             Command::Settle(settlement) => {
                 if settlement.receipt.source == Source::Rule {
@@ -30,59 +32,62 @@ impl Record {
                 let is_wiped =
                     |tier: usize| resets[tier].voids(serial, charges[tier].ends) || cx.cleared >= serial;
                 if !settlement.void_surplus(is_wiped) && settlement.purpose != Purpose::Restore {
-                    return answer(&request, false, cx);
+                    return cx.answer_change(&request, false);
                 }
                 if source.is_outage() {
                     let settlement = settlement.clone();
-                    let changed = cx.mirror(&request) | self.late.settle(&request, &settlement, cx);
+                    let changed =
+                        cx.mirror(&request) | cx.backlog.settle(&request, &settlement, cx.now.store.millis());
                     self.wake(&request, cx);
-                    return answer(&request, changed, cx);
+                    return cx.answer_change(&request, changed);
                 }
             }
-            Command::Reset(_) => {
-                self.remembered.note_reset(&request, cx.now.store.millis());
-                self.late.forget(Some(&request), cx.now.store.millis());
-                self.end_lease(cx);
-                cx.mirror(&request);
-            }
+            Command::Reset(_) => self.note_reset(&request, cx),
             _ => self.end_lease(cx),
         }
-        self.remembered.changes_in_flight += 1;
-        self.remembered.outdate(&request);
+        cx.remembered.start_change(&request);
         self.wake(&request, cx);
         cx.outbox.push_back(request);
+    }
+
+    /// Forgets what this process knows of the counters that a reset clears.
+    pub fn note_reset(&mut self, reset: &Request, cx: &mut Context) {
+        cx.remembered.note_reset(reset, cx.now.store.millis());
+        cx.backlog.reset(reset, cx.now.store.millis());
+        self.end_lease(cx);
+        cx.mirror(reset);
     }
 
     pub fn changed(&mut self, finished: &Finished, cx: &mut Context) {
         let Finished { request, outcome, at, may_have_run } = *finished;
         let mut changed = outcome.is_ok_and(|reply| reply.has_changed());
-        self.remembered.changes_in_flight -= 1;
+        cx.remembered.end_change(request);
         if let Command::Settle(settlement) = &request.command
             && settlement.purpose == Purpose::Late
         {
-            self.late.finished(finished, settlement, cx);
+            cx.backlog.finished(finished, settlement);
         }
         match (&request.command, outcome) {
             (_, Ok(Reply::Block { reading })) if cx.is_remote() => {
-                self.remembered.remember(request, reading, at)
+                cx.remembered.remember(request, reading, at)
             }
             (Command::Block { span, .. }, Err(_)) => {
-                self.remembered.block(request, *span, cx.now.store);
+                cx.remembered.block(request, *span, cx.now.store);
                 cx.mirror(request);
             }
             (Command::Settle(settlement), Ok(Reply::Settle { returned, reading, .. })) => {
-                self.take_counts(request, reading, cx);
-                self.remembered.forget_tiers(request, |tier| returned && settlement.surplus(tier).units > 0);
+                cx.take_counts(request, reading);
+                cx.remembered.forget_tiers(request, |tier| returned && settlement.surplus(tier).units > 0);
                 changed |= settlement.purpose == Purpose::Restore;
             }
             // A refund is lost, unless a period gets it later. A debt at least delays the checks that are counted here.
             (Command::Settle(settlement), Err(_)) if settlement.purpose != Purpose::Late => {
                 changed = settlement.purpose == Purpose::Correction
                     && !may_have_run
-                    && self.late.settle(request, settlement, cx);
+                    && cx.backlog.settle(request, settlement, cx.now.store.millis());
                 let (mut rest, is_late) =
                     (settlement.clone(), |tier| changed && request.quota(tier).is_some());
-                self.remembered
+                cx.remembered
                     .forget_tiers(request, |tier| is_late(tier) && settlement.surplus(tier).units > 0);
                 if rest.void_surplus(|tier| !is_late(tier)) {
                     cx.mirror(&request.follow_up(Command::Settle(rest)));
@@ -91,7 +96,7 @@ impl Record {
             }
             // Again, since the checks before it have only now been answered, or counted here.
             (Command::Reset(_), _) => {
-                self.remembered.lift(request);
+                cx.remembered.lift(request);
                 if outcome.is_err() {
                     cx.mirror(request);
                     self.wake(request, cx);
@@ -103,11 +108,11 @@ impl Record {
             Command::Settle(settlement) if request.sender == Sender::Exemption => {
                 admit_exempt(finished, settlement, cx)
             }
-            _ => answer(request, changed, cx),
+            _ => cx.answer_change(request, changed),
         }
     }
 
-    /// Undoes an admission that nobody wants. `reading` is the state just after it.
+    /// Refunds units that nobody will use, as when a waiter has left. `reading` is the state just after they were charged.
     pub fn give_back(&mut self, request: &Request, reading: &Reading, source: Source, cx: &mut Context) {
         let (mut charges, mut claims) = (Vec::new(), Vec::new());
         for (place, tier) in request.policy().tiers.iter().enumerate() {
@@ -126,8 +131,14 @@ impl Record {
     }
 }
 
-pub fn answer(request: &Request, changed: bool, cx: &mut Context) {
-    if request.sender == Sender::Caller {
-        cx.answers.changed(request, changed);
-    }
+/// Admits an exempt check, now that its periods have been charged or could not be.
+fn admit_exempt(finished: &Finished, settlement: &Settlement, cx: &mut Context) {
+    let check = finished.request.follow_up(Command::Acquire(settlement.claims.clone(), OnRefusal::Nothing));
+    let mut reading = match finished.outcome {
+        Ok(Reply::Settle { reading, .. }) => reading.clone(),
+        _ => Reading::unused(check.policy(), cx.now.store.millis()),
+    };
+    reading.locked_until = Millis::ZERO;
+    reading.forget_tiers(check.policy(), |tier| check.quota(tier).is_none());
+    cx.answer(&check, &reading, Verdict { source: Source::Rule, refusal: None });
 }

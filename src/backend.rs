@@ -1,0 +1,78 @@
+//! One store as a process has it: the engine for checks, and beside it the admin for everything else.
+//!
+//! The two do not know each other. This passes the admin's messages on, and asks it for the rules when the engine needs them.
+
+use crate::admin::{Action, Admin, Message, Tasks};
+use crate::engine::{Answers, Engine, Now};
+use crate::event::Event;
+use std::cell::Cell;
+use std::rc::Rc;
+
+pub struct Backend<A> {
+    /// `catch_up` must follow each use of it.
+    pub engine: Engine<A>,
+    pub admin: Rc<Admin>,
+    tasks: Tasks,
+    /// How many actions keep the process alive.
+    awaited: Rc<Cell<usize>>,
+}
+
+impl<A: Answers + 'static> Backend<A> {
+    pub fn new(engine: Engine<A>) -> Self {
+        let tasks = Tasks::default();
+        Self { engine, admin: Rc::new(Admin::new(tasks.link.clone())), tasks, awaited: Rc::default() }
+    }
+
+    /// The action starts with the next `exchange`, and its result is an event with this number.
+    pub fn start(&mut self, action: Action, number: u64, keeps_alive: bool) {
+        let (admin, link, awaited) = (self.admin.clone(), self.tasks.link.clone(), self.awaited.clone());
+        awaited.update(|count| count + usize::from(keeps_alive));
+        self.tasks.spawn(async move {
+            let result = admin.perform(action).await;
+            awaited.update(|count| count - usize::from(keeps_alive));
+            link.send(Message::Event(Event::Admin { number, result }));
+        });
+    }
+
+    #[inline]
+    pub fn has_awaited_actions(&self) -> bool {
+        self.awaited.get() > 0
+    }
+
+    /// Sends what was submitted, takes in what the store has finished, and does all that is due.
+    pub fn exchange(&mut self, now: Now) {
+        loop {
+            self.engine.exchange(now);
+            self.catch_up();
+            if !self.engine.context().has_unsent {
+                return;
+            }
+        }
+    }
+
+    /// What it leaves for the store is sent by the next `exchange`.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        while self.engine.wants_rules() || self.tasks.is_ready() {
+            self.run_admin();
+        }
+    }
+
+    #[cold]
+    fn run_admin(&mut self) {
+        if let Some(with_time) = self.engine.start_reading_rules() {
+            let admin = self.admin.clone();
+            self.tasks.spawn(async move { admin.read_rules(with_time).await });
+        }
+        let cx = self.engine.context();
+        for message in self.tasks.run(cx.now.store, cx.clock_offset) {
+            match message {
+                Message::Call(call) => self.engine.pass_to_store(call),
+                Message::Rules(version, change) => self.engine.change_rules(version, change),
+                Message::RulesRead(result) => self.engine.end_reading_rules(result),
+                Message::Reset(reset) => self.engine.take_reset(*reset),
+                Message::Event(event) => self.engine.context().events.push(event),
+            }
+        }
+    }
+}

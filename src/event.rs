@@ -1,0 +1,98 @@
+//! What the core reports to JS, apart from answers: warnings, calls of hooks, and the results of admin actions.
+
+use crate::activity;
+use crate::clock::Millis;
+use crate::key::Name;
+use crate::rules::Misfit;
+use serde::Serialize;
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Event {
+    Down(Fault),
+    Up {
+        server: String,
+        down_ms: Millis,
+    },
+    /// One key holds something that cannot be counted in.
+    Key(Fault),
+    /// Checks have run out of time, though no server is down.
+    Late {
+        server: String,
+        timeout_ms: Millis,
+    },
+    /// A memory store has begun to forget clients whose windows have not ended.
+    Full {
+        max_keys: usize,
+    },
+    /// A hold had lapsed while its work went on.
+    Lapsed {
+        limiter: Name,
+    },
+    /// The request with this ticket is the one to tell a threshold. Tiers and thresholds are in the caller's order.
+    Threshold {
+        ticket: u32,
+        tier: usize,
+        threshold: usize,
+        used: u64,
+        limit: u64,
+        ends: Millis,
+    },
+    /// Late charges of this many units never reached the store, or may not have.
+    Lost {
+        charged: u64,
+        refunded: u64,
+    },
+    /// The admin action with this number has ended.
+    Admin {
+        number: u64,
+        #[serde(flatten)]
+        result: Result<serde_json::Value, serde_json::Value>,
+    },
+    /// Redis gave an error in place of the rules, or else their list takes longer than the timeout.
+    RulesUnread {
+        fault: Option<Fault>,
+    },
+    /// So many rules are of no kind that this release knows.
+    RulesUnknown {
+        count: usize,
+    },
+    /// Redis has no rules, though this many had not ended.
+    RulesGone {
+        count: usize,
+    },
+    Misfit {
+        rule: String,
+        limiter: Name,
+        misfit: Misfit,
+    },
+    /// The client of the request with this ticket is to be named under these numbers, among the busiest and the most refused.
+    Heavy {
+        ticket: u32,
+        tally: u32,
+        busy: Option<u32>,
+        refused: Option<u32>,
+    },
+    Tally(Box<activity::Figures>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FaultKind {
+    Unreachable,
+    Timeout,
+    Dropped,
+    Password,
+    Acl,
+    Certificate,
+    /// The server answers, but will not count: it is read-only, full, loading or busy.
+    Refused,
+}
+
+/// Why a server could not be used, in words that are safe to log.
+#[derive(Clone, Debug, Serialize)]
+pub struct Fault {
+    pub cause: FaultKind,
+    pub server: String,
+    pub detail: String,
+}

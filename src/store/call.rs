@@ -1,0 +1,65 @@
+//! Admin calls: what can be asked of a store apart from checks, and what it replies.
+//!
+//! An error in reply to one is no outage, and `stats()` does not count it. A `Counter` call is the exception, since it runs
+//! as any request does.
+
+use crate::clock::Millis;
+use crate::command::{Reply, Request};
+use crate::event::Fault;
+use derive_more::TryInto;
+use serde::Serialize;
+use std::sync::Arc;
+use tokio::sync::oneshot;
+
+#[derive(Debug)]
+pub enum Operation {
+    /// Reads or resets one client's counters.
+    Counter(Box<Request>),
+    /// The store's clock comes with it only `with_time`, since that costs Redis two more commands.
+    RulesVersion {
+        with_time: bool,
+    },
+    ReadRules,
+    Script {
+        source: &'static str,
+        keys: Vec<String>,
+        arguments: Vec<Vec<u8>>,
+    },
+}
+
+/// Each variant holds a type of its own, so that a caller names the one it expects.
+#[derive(Clone, Debug, TryInto)]
+pub enum Output {
+    Counter(Reply),
+    RulesVersion(crate::rules::Version),
+    Rules(StoredRules),
+    Script(Vec<u8>),
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredRules {
+    pub time: Millis,
+    pub version: crate::rules::Version,
+    pub lines: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CallError {
+    /// Set if the store answered with an error. Otherwise the call met an outage.
+    pub fault: Option<Fault>,
+    /// False if it certainly changed nothing.
+    pub may_have_run: bool,
+}
+
+pub struct Call {
+    pub operation: Arc<Operation>,
+    pub reply: oneshot::Sender<Result<Output, CallError>>,
+}
+
+impl Call {
+    pub fn finish(self, result: Result<Output, CallError>) {
+        // The caller is gone only if its store has closed.
+        _ = self.reply.send(result);
+    }
+}
