@@ -267,7 +267,7 @@ const described = {
   ipv6Subnet: 56,
   hashKeys: true,
 };
-const archiveOf = (t) => new RedisArchive(handleOf(otherProcess(t, redis)).backend.errands, "cooper:rl");
+const archiveOf = (t) => new RedisArchive(handleOf(otherProcess(t, redis)).backend.actions, "cooper:rl");
 const minuteKey = (at) => `cooper:rl:activity:{all}:api:m${Math.floor(at / 60_000)}`;
 
 test("an entry is stored as the format says, and the script merges as memory does", async (t) => {

@@ -2,7 +2,7 @@
 import { type Archive, type Known, MemoryArchive, RedisArchive } from "./activity/archive.js";
 import { Recorder } from "./activity/recorder.js";
 import { type Report, readQuery, readReport } from "./activity/report.js";
-import { Errands } from "./errands.js";
+import { Actions } from "./admin/actions.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { Queue } from "./queue.js";
 import { RuleKeeper } from "./rules/keeper.js";
@@ -11,7 +11,7 @@ import { MemoryList, RedisList } from "./rules/lists.js";
 export class Backend {
   readonly queue: Queue;
   readonly rules: RuleKeeper;
-  readonly errands: Errands;
+  readonly actions: Actions;
   readonly archive: Archive;
   readonly #recorder: Recorder;
 
@@ -21,13 +21,13 @@ export class Backend {
   ) {
     const queue = new Queue(memory, redis);
     this.queue = queue;
-    this.errands = new Errands(queue);
+    this.actions = new Actions(queue);
     this.archive = redis
-      ? new RedisArchive(this.errands, redis.prefix)
+      ? new RedisArchive(this.actions, redis.prefix)
       : new MemoryArchive(() => queue.now());
     this.#recorder = new Recorder(queue, this.archive, redis?.hashKeys);
     const list = redis
-      ? new RedisList(queue, this.errands, redis.prefix, redis.rules)
+      ? new RedisList(queue, this.actions, redis.prefix, redis.rules)
       : new MemoryList(queue);
     this.rules = new RuleKeeper(list, () => this.known());
     if (redis?.activity !== false) queue.setUp((channel) => channel.countActivity());
@@ -57,6 +57,6 @@ export class Backend {
   close(): void {
     this.#recorder.stop();
     this.queue.close();
-    this.errands.abandon();
+    this.actions.abandon();
   }
 }

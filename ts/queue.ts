@@ -48,7 +48,7 @@ export interface TallyEvent extends Record<"tally" | "at" | "checks" | "refused"
   mostRefused: [number, number][];
 }
 
-export interface ErrandEvent {
+export interface ActionEvent {
   type: "admin";
   number: number;
   Ok?: unknown;
@@ -56,7 +56,7 @@ export interface ErrandEvent {
 }
 
 type EngineEvent =
-  StoreEvent | HeavyEvent | TallyEvent | ErrandEvent | ({ type: "threshold"; ticket: number } & Told);
+  StoreEvent | HeavyEvent | TallyEvent | ActionEvent | ({ type: "threshold"; ticket: number } & Told);
 type Listener<Event> = (event: Event, request: Request | undefined) => void;
 /** An event that has no listener is announced. */
 type Listeners = { [Event in EngineEvent as Event["type"]]?: Listener<Event> };

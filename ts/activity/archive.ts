@@ -1,5 +1,5 @@
 // Where activity is kept: in Redis, by src/store/redis/activity.lua, or in this process.
-import type { Errands } from "../errands.js";
+import type { Actions } from "../admin/actions.js";
 import { displayName, type Name } from "../name.js";
 import { native } from "../native.js";
 import { type Bucket, decode, encode, merge } from "./bucket.js";
@@ -55,7 +55,7 @@ export class RedisArchive implements Archive {
   readonly #start: string;
 
   constructor(
-    private readonly errands: Errands,
+    private readonly actions: Actions,
     prefix: string,
   ) {
     this.#start = `${prefix}:activity:{all}:`;
@@ -94,7 +94,7 @@ export class RedisArchive implements Archive {
 
   #run(names: string[], args: (string | Buffer)[], keepsAlive: boolean): Promise<Buffer> {
     const keys = ["index", ...names].map((name) => this.#start + name);
-    return this.errands.run("activity", keys, args, keepsAlive);
+    return this.actions.run("activity", keys, args, keepsAlive);
   }
 }
 

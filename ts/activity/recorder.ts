@@ -1,6 +1,6 @@
 // Puts names to the clients that the engine has counted, and adds the figures to the archive.
 import { clearTimeout, setTimeout } from "node:timers";
-import { ErrandFailed, fewAtOnce } from "../errands.js";
+import { ActionFailed, fewAtOnce } from "../admin/actions.js";
 import { warnOnce } from "../errors.js";
 import { native } from "../native.js";
 import type { HeavyEvent, Queue, TallyEvent } from "../queue.js";
@@ -169,7 +169,7 @@ export class Recorder {
         );
       return true;
     } catch (error) {
-      if (!(error instanceof ErrandFailed)) return true;
+      if (!(error instanceof ActionFailed)) return true;
       // A server that is full or read-only will be reported as an outage, and may recover.
       const isPassing =
         !error.fault ||

@@ -1,5 +1,5 @@
 // Sums up the archive for a span of time.
-import { ErrandFailed, fewAtOnce } from "../errands.js";
+import { ActionFailed, fewAtOnce } from "../admin/actions.js";
 import { unavailable } from "../errors.js";
 import { argument, duration, fields, label } from "../options/read.js";
 import type { ActiveClient, Activity, ActivityPoint, RefusalCause } from "../types.js";
@@ -107,7 +107,7 @@ export async function readReport(archive: Archive, { sinceMs, limiter }: Query):
     });
     return { now: new Date(now), stepMs: scale.ms, limiters: details.flat(), known };
   } catch (error) {
-    throw error instanceof ErrandFailed ? unavailable(`Activity cannot be read. ${error.message}.`) : error;
+    throw error instanceof ActionFailed ? unavailable(`Activity cannot be read. ${error.message}.`) : error;
   }
 }
 

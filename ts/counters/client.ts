@@ -1,7 +1,7 @@
 // One client's counters and rules under every limiter that activity has seen. Any store will do, and any ACL.
 import type { Known } from "../activity/archive.js";
+import { ActionFailed, fewAtOnce } from "../admin/actions.js";
 import { plainText, readClient, type Whom } from "../clients.js";
-import { ErrandFailed, fewAtOnce } from "../errands.js";
 import { unavailable } from "../errors.js";
 import { displayName } from "../name.js";
 import { native } from "../native.js";
@@ -162,13 +162,13 @@ export class ClientCounters {
   }
 
   #run(client: string, keys: string[], args: string[]): Promise<Buffer> {
-    const { errands, redis } = this.store.backend;
-    return errands.run("client", [`${redis?.prefix}:{${client}}`, ...keys], args);
+    const { actions, redis } = this.store.backend;
+    return actions.run("client", [`${redis?.prefix}:{${client}}`, ...keys], args);
   }
 }
 
 function rethrow(error: unknown): never {
-  throw error instanceof ErrandFailed ? unavailable(`${error.message}.`) : error;
+  throw error instanceof ActionFailed ? unavailable(`${error.message}.`) : error;
 }
 
 function rowsOf({ limiter, client, lockedMs, tiers, headings }: Entry): TierRow[] {

@@ -1,7 +1,7 @@
 // Adds, lists and removes a store's rules, for `store.rules`, the command line and the dashboard.
 import { randomBytes } from "node:crypto";
 import type { Known } from "../activity/archive.js";
-import { ErrandFailed } from "../errands.js";
+import { ActionFailed } from "../admin/actions.js";
 import { RateLimitError, shown, unavailable, warnOnce } from "../errors.js";
 import { native } from "../native.js";
 import type { Rule } from "../types.js";
@@ -92,7 +92,7 @@ export class RuleKeeper {
       throw tooMany(`${MOST_WAITING} calls about rules are waiting. Await some first`);
     this.#waiting++;
     const result = this.#last.then(work).catch((error) => {
-      if (!(error instanceof ErrandFailed)) throw error;
+      if (!(error instanceof ActionFailed)) throw error;
       if (verb === undefined) throw unavailable(`The rules cannot be read. ${error.message}.`);
       const outcome = error.mayHaveRun
         ? `Redis did not confirm the change, so the rule may or may not have been ${verb}. List the rules to see`

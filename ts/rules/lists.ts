@@ -1,7 +1,7 @@
 // Where rules are kept, as lines: in Redis, by src/store/redis/rules.lua, or in this process.
 import { randomBytes } from "node:crypto";
+import type { Actions } from "../admin/actions.js";
 import { announce } from "../diagnostics.js";
-import type { Errands } from "../errands.js";
 import type { Queue } from "../queue.js";
 import { type Draft, lineOf, MOST_RULES } from "./rule.js";
 
@@ -20,7 +20,7 @@ export class RedisList implements RuleList {
 
   constructor(
     private readonly queue: Queue,
-    private readonly errands: Errands,
+    private readonly actions: Actions,
     prefix: string,
     isFollowed: boolean,
   ) {
@@ -54,7 +54,7 @@ export class RedisList implements RuleList {
   }
 
   async #run(args: string[]): Promise<string[]> {
-    const reply = await this.errands.run("rules", this.#keys, args);
+    const reply = await this.actions.run("rules", this.#keys, args);
     return reply.toString().split("\n").filter(Boolean);
   }
 }

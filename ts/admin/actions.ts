@@ -1,9 +1,16 @@
-// Calls to Redis that are about no client. They go over the store's own connection, and `stats()` does not count them.
-import { announce, describeFault, type Fault } from "./diagnostics.js";
-import type { ErrandEvent, Queue } from "./queue.js";
-import type { OutageMessage } from "./types.js";
+// Calls the actions of src/admin. They use the store's own connection, and `stats()` does not count them.
+import { announce, describeFault, type Fault } from "../diagnostics.js";
+import type { ActionEvent, Queue } from "../queue.js";
+import type { OutageMessage } from "../types.js";
 
-export class ErrandFailed extends Error {
+/** A variant of `Action` in src/admin/mod.rs, with its fields. */
+export interface Action {
+  action: string;
+  [field: string]: unknown;
+}
+
+/** The store failed during an action. */
+export class ActionFailed extends Error {
   constructor(
     /** Set if Redis answered with an error. */
     readonly fault: Fault | null,
@@ -15,8 +22,8 @@ export class ErrandFailed extends Error {
   }
 }
 
-export class Errands {
-  readonly #waiting = new Map<number, (event: ErrandEvent) => void>();
+export class Actions {
+  readonly #waiting = new Map<number, (event: ActionEvent) => void>();
   #started = 0;
   /** Why Redis was last reported down, until it is up again. */
   #outage: Fault | undefined;
@@ -29,21 +36,32 @@ export class Errands {
     };
   }
 
-  /** It rejects with an `ErrandFailed`. Each caller bounds how many it runs at once. */
-  async run(script: "rules" | "activity" | "client", keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
+  /** It rejects with an `ActionFailed`. Each caller bounds how many it runs at once. */
+  async perform<Result>(action: Action, keepsAlive = true): Promise<Result> {
     const number = ++this.#started;
-    const bytes = args.map((each) => Buffer.from(each).toString("hex"));
-    const action = JSON.stringify({ action: "script", script, keys, arguments: bytes });
-    const { Ok, Err } = await new Promise<ErrandEvent>((resolve) => {
+    const { Ok, Err } = await new Promise<ActionEvent>((resolve) => {
       this.#waiting.set(number, resolve);
       this.queue.use((channel) => {
-        if (!channel.startAction(number, action, keepsAlive))
+        if (!channel.startAction(number, JSON.stringify(action), keepsAlive))
           resolve({ type: "admin", number, Err: { fault: null, mayHaveRun: false } });
       });
     });
     this.#waiting.delete(number);
-    if (Err) throw new ErrandFailed(Err.fault, Err.mayHaveRun, this.#outage);
-    return Buffer.from(String(Ok), "hex");
+    if (Err) throw new ActionFailed(Err.fault, Err.mayHaveRun, this.#outage);
+    return Ok as Result;
+  }
+
+  async run(
+    script: "rules" | "activity" | "client",
+    keys: string[],
+    args: (string | Buffer)[],
+    keepsAlive = true,
+  ): Promise<Buffer> {
+    const bytes = args.map((each) => Buffer.from(each).toString("hex"));
+    return Buffer.from(
+      await this.perform<string>({ action: "script", script, keys, arguments: bytes }, keepsAlive),
+      "hex",
+    );
   }
 
   /** When the store has closed, no reply will come. */
