@@ -24,8 +24,6 @@ use crate::store::{Failure, Finished, LocalStore, Store};
 pub use answers::{Answers, Verdict, figures};
 use context::Context;
 use record::{Record, Records};
-#[cfg(test)]
-pub use shared::MAX_LATE;
 use shared::Step;
 pub use timers::Now;
 use timers::{RecordId, Timer};

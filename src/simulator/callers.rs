@@ -118,14 +118,18 @@ impl World {
 
     /// A waiter hangs up.
     pub fn leave(&mut self, ticket: usize) {
-        let id = self.oracle.left(ticket);
-        self.call(self.callers[ticket].process, |engine, _| engine.leave(id, ticket as u64));
+        self.oracle.left(ticket);
+        let request = self.oracle.records[ticket].request.clone();
+        self.call(self.callers[ticket].process, |engine, _| engine.leave(&request, ticket as u64));
     }
 
     /// A provisional charge is final.
     pub fn confirm(&mut self, ticket: usize) {
-        let id = self.oracle.confirmed(ticket);
-        self.call(self.callers[ticket].process, |engine, now| engine.confirm(id, now));
+        self.oracle.confirmed(ticket);
+        let (caller, mut request) =
+            (self.callers[ticket].clone(), self.oracle.records[ticket].request.clone());
+        let subject = crate::key::Subject::Text(caller.client.as_bytes());
+        self.call(caller.process, |engine, now| engine.confirm(&mut request, subject, now));
     }
 
     /// It panics if there is none yet.

@@ -12,7 +12,6 @@ mod outages;
 mod overshoot;
 mod process;
 mod random;
-mod rules;
 mod scenarios;
 pub mod scripts;
 mod servers;

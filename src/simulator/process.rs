@@ -8,8 +8,10 @@ use crate::event::Event;
 use crate::key::Subject;
 use crate::policy::PerTier;
 use crate::stats::Traffic;
+use crate::store::call::Call;
 use crate::store::memory::Memory;
 use crate::store::redis::dispatcher::Dispatcher;
+use crate::store::redis::job::Work;
 use crate::store::redis::outcomes::Outcomes;
 use crate::store::redis::settings::Settings;
 use crate::store::{Failure, Finished, Store};
@@ -110,10 +112,7 @@ impl Store for Simulated {
     }
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
-        assert!(
-            !request.client.is_empty() || request.command.errand().is_some(),
-            "a request names no client: {request:?}"
-        );
+        assert!(!request.client.is_empty(), "a request names no client: {request:?}");
         let mut tap = self.tap.borrow_mut();
         assert!(
             tap.seen.len() < MOST_AT_ONCE,
@@ -131,7 +130,9 @@ impl Store for Simulated {
     }
 
     fn hurry(&mut self) {
-        self.gathered.drain(..).for_each(|job| self.dispatcher.borrow_mut().submit(Box::new(job)));
+        self.gathered
+            .drain(..)
+            .for_each(|job| self.dispatcher.borrow_mut().submit(Work::Request(Box::new(job))));
     }
 
     fn has_news(&self) -> bool {
@@ -150,8 +151,17 @@ impl Store for Simulated {
         links_changed
     }
 
-    fn clock_offset(&self) -> Option<i64> {
-        self.dispatcher.borrow().clock_offset()
+    fn call(&mut self, call: Call, _: Micros) {
+        self.hurry();
+        self.dispatcher.borrow_mut().submit(Work::Call(Box::new(call)));
+    }
+
+    fn is_keeping_up(&self) -> bool {
+        self.dispatcher.borrow().health().is_keeping_up
+    }
+
+    fn clock_offset(&self) -> i64 {
+        self.dispatcher.borrow().health().clock_offset
     }
 
     fn traffic(&self) -> Traffic {
@@ -162,6 +172,7 @@ impl Store for Simulated {
 pub struct Process {
     pub engine: Engine<Rc<RefCell<Tap>>>,
     pub dispatcher: Rc<RefCell<Dispatcher>>,
+    pub limiters: Vec<Arc<crate::command::Limiter>>,
     pub timer: Option<Micros>,
     pub stalled_until: Micros,
     /// In all. A process that is stalled learns of a fault that much later.
@@ -184,6 +195,7 @@ impl Process {
                 tap.clone(),
             ),
             dispatcher,
+            limiters: Vec::new(),
             timer: Some(now),
             stalled_until: now,
             stalled_for: Micros::ZERO,

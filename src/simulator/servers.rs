@@ -5,7 +5,7 @@
 use super::scripts::Scripts;
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::command::{Command, Request};
 use crate::store::redis::discovery::{self, Map, SLOTS};
 use crate::store::redis::job::{Job, Status};
 use crate::store::redis::settings::{Address, Topology};
@@ -47,8 +47,8 @@ pub struct Call {
 impl Call {
     pub fn new(jobs: &[&Job]) -> Self {
         Self {
-            request: (*jobs[0].request).clone(),
-            jobs: jobs.iter().map(|job| job.request.ticket as usize).collect(),
+            request: jobs[0].request().unwrap().clone(),
+            jobs: jobs.iter().map(|job| job.request().unwrap().ticket as usize).collect(),
             weight: jobs.iter().map(|job| job.weight).sum(),
             bucket_time: jobs[0].bucket_time,
             asking: jobs[0].asking,
@@ -64,8 +64,6 @@ pub struct Servers {
     /// The primary that the first sentinel goes on naming.
     pub stale_sentinel: Option<usize>,
     pub scripts: Scripts,
-    /// The version, which is empty while there are none, and the lines.
-    pub rules: (String, String),
 }
 
 pub fn address(server: usize) -> Address {
@@ -81,14 +79,7 @@ impl Servers {
     pub fn new(topology: Topology) -> Self {
         let ranges =
             std::array::from_fn(|range| (if topology == Topology::Cluster { range % 3 } else { 0 }, None));
-        Self {
-            topology,
-            each: Default::default(),
-            ranges,
-            stale_sentinel: None,
-            scripts: Scripts::new(),
-            rules: Default::default(),
-        }
+        Self { topology, each: Default::default(), ranges, stale_sentinel: None, scripts: Scripts::new() }
     }
 
     pub fn map(&self, source: usize) -> Map {
@@ -110,14 +101,6 @@ impl Servers {
     /// One verdict for each job.
     pub fn run(&mut self, server: usize, call: &Call, time: Millis) -> Vec<Status> {
         let request = &call.request;
-        if let Some(errand) = request.command.errand() {
-            let (version, lines) = &self.rules;
-            let reply = errand.script.map_or(version.clone(), |_| format!("{}\t{version}\n{lines}", time.0));
-            return vec![self.redirect(server, call).unwrap_or_else(|| {
-                *errand.reply.lock() = Some(Ok(reply.into()));
-                Status::Done(Reply::Placed)
-            })];
-        }
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
         let has_turned = |tier: usize| {
             request.counter(tier, request.time_in(tier, call.bucket_time))
@@ -144,7 +127,7 @@ impl Servers {
     fn redirect(&self, server: usize, call: &Call) -> Option<Status> {
         let mut key = Vec::new();
         (self.topology == Topology::Cluster)
-            .then(|| call.request.write_first_key(&mut key, "rl", call.bucket_time))?;
+            .then(|| call.request.write_key(&mut key, "rl", 0, call.bucket_time))?;
         let slot = discovery::slot(&key);
         match self.ranges[slot * RANGES / SLOTS] {
             (_, Some(importer)) if importer == server && call.asking => None,

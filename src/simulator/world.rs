@@ -111,6 +111,11 @@ impl World {
         let (subject, ticket) = (Subject::Text(caller.client.as_bytes()), self.oracle.records.len());
         request.ticket = ticket as u64;
         self.callers.push(caller.clone());
+        let process = &mut self.processes[caller.process];
+        if !process.limiters.iter().any(|known| Arc::ptr_eq(known, &caller.limiter)) {
+            process.engine.add_limiter(&caller.limiter);
+            process.limiters.push(caller.limiter.clone());
+        }
         self.oracle.asked(caller.process, &request, kind);
         self.call(caller.process, |engine, now| match kind {
             Kind::Wait(timeout) => engine.wait(&mut request, subject, ticket as u64, timeout, now),
@@ -421,10 +426,10 @@ impl World {
                 let (at, server, with_source) = (
                     link.arrivals[0],
                     link.server,
-                    !batch.is_errand && std::mem::take(&mut link.sends_source),
+                    !batch.is_script && std::mem::take(&mut link.sends_source),
                 );
                 let with_source = with_source
-                    || batch.reloads && !batch.is_errand
+                    || batch.reloads && !batch.is_script
                     || batch.jobs.iter().any(|&id| jobs.pending[id].needs_source);
                 match link.silent {
                     true => self.excuse(server),

@@ -4,7 +4,7 @@ use super::{Answer, Kind, Oracle, Record};
 use crate::clock::Micros;
 use crate::decision::Cause;
 use crate::decision::Source;
-use crate::store::redis::job::Verdict;
+use crate::store::redis::job::Status;
 
 impl Oracle {
     /// A stall moves the deadlines of its process.
@@ -49,8 +49,8 @@ impl Oracle {
         (self.jobs[job].may_have_run, self.jobs[job].was_sent) = (true, true);
     }
 
-    pub fn replied(&mut self, job: usize, verdict: &Verdict) {
-        self.jobs[job].may_have_run = matches!(verdict, Verdict::Done(_) | Verdict::Failed);
+    pub fn replied(&mut self, job: usize, verdict: &Status) {
+        self.jobs[job].may_have_run = matches!(verdict, Status::Done(_) | Status::Failed);
     }
 
     pub(super) fn judge_delivery(&mut self, answer @ &Answer { ticket, source, .. }: &Answer) {

@@ -385,14 +385,6 @@ impl Oracle {
         self.quotas.wipe();
     }
 
-    /// A process's reads of the rules: when each was sent and ended, whether it was of the list, and whether it succeeded.
-    pub fn reads_of(&self, process: usize) -> impl Iterator<Item = (Micros, Micros, bool, bool)> {
-        self.jobs.iter().filter(move |job| job.process == process).filter_map(|job| {
-            let is_list = job.request.command.errand()?.script.is_some();
-            Some((job.submitted_at, job.finished_at, is_list, job.outcome == Some(Ok(()))))
-        })
-    }
-
     /// The latest job of a command.
     fn job_of(&self, ticket: usize) -> Option<&Job> {
         self.records[ticket].job.map(|job| &self.jobs[job])

@@ -123,6 +123,7 @@ impl Oracle {
         }
         let is_slow = self.now <= outages.slow_at + SLOWNESS_LASTS;
         match failure {
+            Failure::OldRules => {}
             Failure::Overload => {
                 require!(
                     10,

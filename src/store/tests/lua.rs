@@ -3,7 +3,7 @@
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::store::redis::codec::Encoder;
-use crate::store::redis::job::{Batch, Jobs, Status};
+use crate::store::redis::job::{Batch, Jobs, Status, Work};
 use crate::store::redis::outcomes::counted;
 use crate::store::redis::settings::Endpoint;
 use redis::{Commands, Connection};
@@ -50,7 +50,8 @@ impl Lua {
 
     pub fn run(&self, request: &Request, times: usize, now: Millis) -> Vec<Reply> {
         let (mut jobs, mut encoder) = (Jobs::default(), Encoder::default());
-        let ids = (0..times).map(|_| jobs.add(Box::new(request.clone()), Micros::ZERO)).collect();
+        let ids =
+            (0..times).map(|_| jobs.add(Work::Request(Box::new(request.clone())), Micros::ZERO)).collect();
         jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
         let batch = Batch { jobs: ids, repeats: vec![times as u8], ..Batch::default() };
         let (commands, decoder) = encoder.encode(&batch, &jobs, "rl", false);
