@@ -13,7 +13,7 @@ use crate::store::Finished;
 use hashbrown::HashMap;
 use std::collections::VecDeque;
 
-pub const MAX_LATE: usize = 100_000;
+const MAX_LATE: usize = 100_000;
 /// More at once would delay the checks that come meanwhile, and more would be lost with a connection.
 const MOST_IN_FLIGHT: usize = 256;
 /// Until the store is back, one late charge is tried this often.

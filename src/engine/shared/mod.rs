@@ -7,8 +7,6 @@ mod rulebook;
 mod sightings;
 
 pub use backlog::Backlog;
-#[cfg(test)]
-pub use backlog::MAX_LATE;
 pub use estimates::Estimates;
 pub use remembered::{Remembered, TRUSTED_FOR};
 pub use rulebook::{Held, READ_EVERY, Rulebook, Step};
