@@ -336,18 +336,6 @@ test("outside a worker, as under cooper test, it throws the SDK's error and coun
     assert.equal((await exec([...command, "main.js"], { cwd })).stdout, "ok\nok\ntrue\n");
 });
 
-test("the example app limits its routes and loads its global limiter", async (t) => {
-  const files = ["auth", "limits", "posts", "preload"].map((name) => [
-    `services/${name}.js`,
-    readFileSync(join(root, `examples/cooper/services/${name}.ts`), "utf8").replace('.ts"', '.js"'),
-  ]);
-  const { statuses } = startWorker(t, writeFiles(app({}), Object.fromEntries(files)), { url: redis.url });
-  await roomInWindow(60_000, 5000);
-  assert.deepEqual(await statuses("auth.login", 6), [401, 401, 401, 401, 401, 429]);
-  assert.deepEqual(await statuses("posts.createPost", 1), [200]);
-  assert.equal(await redis.total("*@app.100.*"), 7);
-});
-
 test("a key is not taken for an address because X-Forwarded-For repeats it", async (t) => {
   const { statuses } = worker(t, one(limit(1, "key: (req) => req.email")));
   assert.deepEqual(

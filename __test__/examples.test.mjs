@@ -42,7 +42,6 @@ function fileOf({ page, line, language, code }) {
 
 /** The reader's own files, which a block imports. */
 const OWN = {
-  "docs/cooper.md/services/limits.ts": "export {};",
   "docs/recipes.md/jobs.ts": "export declare function doNextJob(): Promise<void>;",
 };
 

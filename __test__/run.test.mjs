@@ -7,7 +7,7 @@ import { after, beforeEach, describe, test } from "node:test";
 import { readRecord } from "../dist/run/record.js";
 import { listen, send } from "./support/front.mjs";
 import { roomInWindow } from "./support/kit.mjs";
-import { runtimes, writeFiles } from "./support/programs.mjs";
+import { cli, root, runtimes, writeFiles } from "./support/programs.mjs";
 import { cooperApp, serve, startRun } from "./support/run.mjs";
 import { startRedis, until } from "./support/servers.mjs";
 
@@ -190,6 +190,20 @@ for (const runtime of Object.keys(runtimes)) {
     });
   });
 }
+
+test("the example app is limited, and in its folder doctor and top need no flag", async (t) => {
+  const cwd = cooperApp({}, "bun");
+  cpSync(join(root, "examples/cooper"), cwd, { recursive: true });
+  const { statuses } = await serve(t, cwd, { env });
+  await roomInWindow(60_000, 4000);
+  assert.deepEqual(await statuses("POST /auth/login", 6), [...times(5, 401), 429]);
+  assert.deepEqual([await statuses("POST /posts", 1), await statuses("GET /posts", 1)], [[200], [200]]);
+  assert.match((await cli(["top"], { cwd })).stdout, /^@app\.100\.\w+ +1m +127\.0\.0\.1 +8 /m);
+  const { underRun, findings } = JSON.parse(
+    (await cli(["doctor", "--json", "--timeout", "20s"], { cwd })).stdout,
+  );
+  assert.deepEqual([underRun, findings], [true, []]);
+});
 
 test("the app sees no secret, its children get no preload, and a call without headers passes", async (t) => {
   const child = `execFileSync(process.execPath, ["bridge.js"], { encoding: "utf8" })`;

@@ -86,3 +86,11 @@ declare const test: typeof import("@jest/globals").test;
 declare const expect: typeof import("@jest/globals").expect;
 declare const beforeEach: typeof import("@jest/globals").beforeEach;
 declare const afterAll: typeof import("@jest/globals").afterAll;
+
+declare module "cooper-stack/middleware" {
+  export const cooper: { use(...middleware: unknown[]): void };
+}
+
+declare module "cooper-stack/rateLimit" {
+  export { rateLimit } from "cooper-rate-limit";
+}

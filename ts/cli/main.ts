@@ -36,7 +36,8 @@ A <client> may also be a range. Quote an id that starts with #, and put = before
 Put -- before a key that starts with a dash.
 
 Options:
-  --url <url>         Redis, or any node of a cluster. Default: COOPER_VALKEY_URL, else COOPER_CACHE_URL
+  --url <url>         Redis, or any node of a cluster. Default: COOPER_VALKEY_URL, else COOPER_CACHE_URL,
+                      else the Redis of the app that run is serving from this folder
   --sentinel <name>   The primary's name. --url is then a sentinel, and may be repeated
   --prefix <prefix>   Default: cooper:rl
   --limiter <name>    Only this limiter, as top prints it

@@ -1,16 +1,19 @@
-import { rateLimit } from "cooper-rate-limit";
 import { CooperError } from "cooper-stack";
 import { api } from "cooper-stack/api";
+import { rateLimit } from "cooper-stack/rateLimit";
 
 export const login = api(
   {
     method: "POST",
     path: "/auth/login",
-    // Keep this last: Cooper reads a route's options only as far as the first closing brace.
     middleware: [rateLimit({ window: "1m", max: 5 })],
   },
   async (input) => {
-    if (input.password !== "open sesame") throw new CooperError("UNAUTHORIZED", "Wrong email or password.");
-    return { welcome: input.email };
+    return await authenticate(input.email, input.password);
   },
 );
+
+async function authenticate(email, password) {
+  if (password !== "open sesame") throw new CooperError("UNAUTHORIZED", "Wrong email or password.");
+  return { welcome: email };
+}

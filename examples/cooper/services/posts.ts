@@ -1,11 +1,14 @@
-import { rateLimit } from "cooper-rate-limit";
 import { api } from "cooper-stack/api";
+import { rateLimit } from "cooper-stack/rateLimit";
 
 export const createPost = api(
   {
     method: "POST",
     path: "/posts",
-    middleware: [rateLimit({ window: "1s", max: 2 }), rateLimit({ window: "1h", max: 100 })],
+    middleware: [
+      rateLimit({ window: "1s", max: 2 }), // burst protection
+      rateLimit({ window: "1h", max: 100 }), // hourly cap
+    ],
   },
   async (input) => ({ title: input.title }),
 );
@@ -15,7 +18,12 @@ const perApiKey = rateLimit({
   max: 100,
   key: (req) => req.headers["x-api-key"] ?? "anonymous",
 });
-const perUser = rateLimit({ window: "1h", max: 1000, key: (req) => req.headers.authorization ?? req.ip });
+
+const perUser = rateLimit({
+  window: "1h",
+  max: 1000,
+  key: (req) => req.headers.authorization ?? req.ip,
+});
 
 export const listPosts = api(
   { method: "GET", path: "/posts", middleware: [perApiKey, perUser] },
