@@ -7,6 +7,7 @@ import { program, start } from "./children.mjs";
 import { startRedisAt } from "./distance.mjs";
 import { viaFront } from "./front.mjs";
 import { CEILING, NO_LIMITER } from "./loads.mjs";
+import { onCooper } from "./preload.mjs";
 import { warmUp, wrk } from "./wrk.mjs";
 
 /** Unused shares go back within a second of going quiet. The rest is for a busy machine. */
@@ -109,10 +110,16 @@ function ceiling(_, load, servers) {
   return { round, stop() {} };
 }
 
+function kindOf(name, load) {
+  if (name === CEILING) return ceiling;
+  if (load.cooper) return onCooper;
+  if (load.front) return viaFront;
+  return load.http ? overHttp : inProcess;
+}
+
 export async function enter(name, load) {
   const servers = await starters[load.on](load);
-  const kind = name === CEILING ? ceiling : load.front ? viaFront : load.http ? overHttp : inProcess;
-  const { round, admitted, stop } = await kind(
+  const { round, admitted, stop } = await kindOf(name, load)(
     name,
     { ...load, urls: servers.map((server) => server.url) },
     servers,

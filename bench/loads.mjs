@@ -6,6 +6,7 @@ export const HEADERS_ALONE = "no limiter, but its two headers";
 export const BASELINE = "baseline: ";
 export const DIRECT = "the server, directly";
 export const NGINX = "nginx, one worker";
+export const NO_PRELOAD = "the front, with no preload";
 
 const CLUSTER_PEERS = [
   "rate-limiter-flexible, node-redis",
@@ -59,6 +60,14 @@ const MONTHLY = {
 };
 
 const front = { ...base, on: "memory", front: true, against: NGINX, run: ["ours", NGINX, DIRECT] };
+const cooper = {
+  ...base,
+  http: true,
+  cooper: true,
+  isNew: true,
+  against: NO_PRELOAD,
+  run: ["ours", NO_PRELOAD],
+};
 
 /** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run a load that `isNew`. */
 export const loads = {
@@ -148,6 +157,8 @@ export const loads = {
   },
   front: { ...front, title: "Through the front, 64 connections", idle: 10_000 },
   "front-one": { ...front, title: "Through the front, 1 connection", connections: 1 },
+  preload: { ...cooper, title: "A Cooper app under run" },
+  "bun-preload": { ...cooper, title: "Bun, a Cooper app under run", runtime: "bun" },
   memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
   "memory-one": { ...lone, title: "Memory, 1 in flight", against: "rate-limiter-flexible" },
   "bun-memory-one": {
