@@ -221,6 +221,18 @@ test("the app sees no secret, its children get no preload, and a call without he
   assert.deepEqual((await call("GET /a", { headers: { "x-stand-in-message": "1" } })).json.headers, []);
 });
 
+test("an app in TypeScript is served by a Node that cannot load it, once tsx is installed", async (t) => {
+  const folder = cooperApp({
+    "services/a.ts": API + BUILT_IN + route("a", limit(1)),
+    "node_modules/tsx/package.json": '{ "type": "module", "exports": "./index.js" }',
+    "node_modules/tsx/index.js":
+      'import { register } from "node:module"; register("./hooks.js", import.meta.url);',
+    "node_modules/tsx/hooks.js":
+      'export const load = (url, context, next) => next(url, url.endsWith(".ts") ? { format: "module" } : context);',
+  });
+  assert.deepEqual(await (await serve(t, folder, { env })).statuses("GET /a", 2), [200, 429]);
+});
+
 test("--trust-proxy is every limiter's default, as a count or as ranges", async (t) => {
   const key = "key: (req, ip) => (req.headers.ip = ip)";
   const seen = "async (_, req) => req.headers.ip";
@@ -364,6 +376,20 @@ describe("a failure gives one message and a failing exit code", { concurrency: 2
     ];
     for (const [args, pattern] of cases) await fails(startRun(t, folder, { args }), 2, pattern);
     assert(!existsSync(join(folder, ".cooper")));
+  });
+
+  test("a bad option is explained once, and its own file is named", async (t) => {
+    const folder = cooperApp({
+      "services/preload.js": '// middleware(\nimport "./limits.js";',
+      "services/limits.js": `${COOPER}${BUILT_IN}cooper.use(${limit(-1)});`,
+    });
+    const run = await startRun(t, folder, { env }).ended;
+    const [cause, ...rest] = run.messages();
+    assert.match(cause, /^max is -1/);
+    assert.deepEqual(
+      [run.code, rest],
+      [1, ["services/limits.js could not be loaded: it has the bad option above."]],
+    );
   });
 
   test("Cooper ends while it starts", async (t) => {

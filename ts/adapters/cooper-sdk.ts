@@ -43,7 +43,8 @@ class StandInError extends Error {
   }
 }
 
-function attempt<T>(find: () => T): T[] {
+/** What `find` returns, or nothing if it throws. */
+export function attempt<T>(find: () => T): T[] {
   try {
     return [find()];
   } catch {

@@ -17,13 +17,13 @@ interface Entry {
   version: number;
 }
 
-const TSX_ADVICE =
-  ' This Node cannot load TypeScript: install Bun, or install tsx and set NODE_OPTIONS="--import tsx".';
+const TSX_ADVICE = " This Node cannot load TypeScript. Install Bun, or run: npm install tsx";
 
 /** Why an import failed, on one line. */
 function explain(thrown: unknown): string {
   // Bun gives syntax errors as a list of objects that are no instances of Error.
   const { message = reasonOf(thrown), code, position } = Object(Object(thrown).errors?.[0] ?? thrown);
+  if (/^ERR_RATE_LIMIT_\w+_OPTION$/.test(code)) return "it has the bad option above.";
   const where = position?.line ? ` (line ${position.line} of ${basename(position.file)})` : "";
   const reason = stripVTControlCharacters(`${message}${where}`).replace(/\s+/g, " ").replace(/\.?$/, ".");
   return code === "ERR_UNKNOWN_FILE_EXTENSION" ? reason + TSX_ADVICE : reason;
@@ -86,7 +86,11 @@ export class GlobalMiddleware {
     let failure: Error | undefined;
     for (const file of new Set([...files, ...earlier.filter(existsSync)])) {
       await this.#import(file, query).catch((error) => {
-        failure ??= new Error(`${pathFrom(this.#root, file)} could not be loaded: ${explain(error)}`);
+        // A file that only imports the faulty one comes before it, and fails with the same error.
+        if (failure && failure.cause !== error) return;
+        failure = new Error(`${pathFrom(this.#root, file)} could not be loaded: ${explain(error)}`, {
+          cause: error,
+        });
       });
       this.#watchRegistries({ file, deferred: false });
     }

@@ -4,7 +4,7 @@ import { createRequire } from "node:module";
 import { connect, type Socket } from "node:net";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { sdk, setDefaultTrust } from "../adapters/cooper-sdk.js";
+import { attempt, sdk, setDefaultTrust } from "../adapters/cooper-sdk.js";
 import { reasonOf, report } from "../errors.js";
 import { argument } from "../options/read.js";
 import { readTrust } from "../options/request.js";
@@ -15,10 +15,16 @@ import { redirectBuiltIn } from "./redirect.js";
 import { onReload } from "./reloads.js";
 import { watchStores } from "./stores.js";
 
-/** Cooper gives Node `--import tsx` for an SDK that is not built, but Node would load that only after the preload. */
+/**
+ * Loads the app's tsx for a Node that cannot load TypeScript. Cooper asks for it only with an SDK that is not
+ * built, and Node would then load it after the preload.
+ */
 async function loadTsx(root: string): Promise<void> {
-  if (process.execArgv.includes("tsx"))
-    await import(pathToFileURL(createRequire(join(root, "package.json")).resolve("tsx")).href);
+  const loadsTypeScript =
+    process.versions.bun ?? process.versions.deno ?? Object(process.features).typescript;
+  if (loadsTypeScript && !process.execArgv.includes("tsx")) return;
+  for (const file of attempt(() => createRequire(join(root, "package.json")).resolve("tsx")))
+    await import(pathToFileURL(file).href);
 }
 
 async function prepare(socket: Socket, { secret, url, trustProxy }: WorkerSettings): Promise<void> {
