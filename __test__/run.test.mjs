@@ -7,7 +7,7 @@ import { after, beforeEach, describe, test } from "node:test";
 import { readRecord } from "../dist/run/record.js";
 import { listen, send } from "./support/front.mjs";
 import { roomInWindow } from "./support/kit.mjs";
-import { runtimes, writeFiles } from "./support/programs.mjs";
+import { cli, root, runtimes, writeFiles } from "./support/programs.mjs";
 import { cooperApp, serve, startRun } from "./support/run.mjs";
 import { startRedis, until } from "./support/servers.mjs";
 
@@ -191,6 +191,20 @@ for (const runtime of Object.keys(runtimes)) {
   });
 }
 
+test("the example app is limited, and in its folder doctor and top need no flag", async (t) => {
+  const cwd = cooperApp({}, "bun");
+  cpSync(join(root, "examples/cooper"), cwd, { recursive: true });
+  const { statuses } = await serve(t, cwd, { env });
+  await roomInWindow(60_000, 4000);
+  assert.deepEqual(await statuses("POST /auth/login", 6), [...times(5, 401), 429]);
+  assert.deepEqual([await statuses("POST /posts", 1), await statuses("GET /posts", 1)], [[200], [200]]);
+  assert.match((await cli(["top"], { cwd })).stdout, /^@app\.100\.\w+ +1m +127\.0\.0\.1 +8 /m);
+  const { underRun, findings } = JSON.parse(
+    (await cli(["doctor", "--json", "--timeout", "20s"], { cwd })).stdout,
+  );
+  assert.deepEqual([underRun, findings], [true, []]);
+});
+
 test("the app sees no secret, its children get no preload, and a call without headers passes", async (t) => {
   const child = `execFileSync(process.execPath, ["bridge.js"], { encoding: "utf8" })`;
   const handler = `async (_, req) => ({ headers: Object.keys(req.headers), child: ${child} })`;
@@ -205,6 +219,18 @@ test("the app sees no secret, its children get no preload, and a call without he
     [["connection", "host", "x-forwarded-for"], "The built-in limiter ran."],
   );
   assert.deepEqual((await call("GET /a", { headers: { "x-stand-in-message": "1" } })).json.headers, []);
+});
+
+test("an app in TypeScript is served by a Node that cannot load it, once tsx is installed", async (t) => {
+  const folder = cooperApp({
+    "services/a.ts": API + BUILT_IN + route("a", limit(1)),
+    "node_modules/tsx/package.json": '{ "type": "module", "exports": "./index.js" }',
+    "node_modules/tsx/index.js":
+      'import { register } from "node:module"; register("./hooks.js", import.meta.url);',
+    "node_modules/tsx/hooks.js":
+      'export const load = (url, context, next) => next(url, url.endsWith(".ts") ? { format: "module" } : context);',
+  });
+  assert.deepEqual(await (await serve(t, folder, { env })).statuses("GET /a", 2), [200, 429]);
 });
 
 test("--trust-proxy is every limiter's default, as a count or as ranges", async (t) => {
@@ -350,6 +376,20 @@ describe("a failure gives one message and a failing exit code", { concurrency: 2
     ];
     for (const [args, pattern] of cases) await fails(startRun(t, folder, { args }), 2, pattern);
     assert(!existsSync(join(folder, ".cooper")));
+  });
+
+  test("a bad option is explained once, and its own file is named", async (t) => {
+    const folder = cooperApp({
+      "services/preload.js": '// middleware(\nimport "./limits.js";',
+      "services/limits.js": `${COOPER}${BUILT_IN}cooper.use(${limit(-1)});`,
+    });
+    const run = await startRun(t, folder, { env }).ended;
+    const [cause, ...rest] = run.messages();
+    assert.match(cause, /^max is -1/);
+    assert.deepEqual(
+      [run.code, rest],
+      [1, ["services/limits.js could not be loaded: it has the bad option above."]],
+    );
   });
 
   test("Cooper ends while it starts", async (t) => {
