@@ -292,6 +292,7 @@ test("a rule that cannot be meant is refused by name, and nothing is stored", as
     ]),
     [{ type: "ban", client: "10.0.0.0/8" }, /Write \{ ip: "10.0.0.0\/8" \}/],
     [{ type: "ban", client: { id: "acme" } }, /not an id/],
+    [{ type: "ban", client: `#${"9f".repeat(16)}` }, /never an id\. Write \{ id: "#9f/],
     [{ type: "ban", client: "a", max: 5 }, /only an override/],
     [{ type: "ban", client: "a", for: 60 }, /a number has no unit/],
     [{ type: "ban", client: "a", note: "x".repeat(201) }, /over 200 characters/],

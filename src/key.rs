@@ -53,9 +53,14 @@ pub enum Subject<'a> {
     Stored(&'a [u8]),
 }
 
-type Digest = [u8; DIGEST_BYTES];
+pub type Digest = [u8; DIGEST_BYTES];
 
-fn digest_of(text: &[u8]) -> Digest {
+/// A key's text, as it stands after the `=`.
+pub fn escape_key(text: &[u8]) -> impl std::fmt::Display {
+    percent_encode(text, ESCAPED_IN_KEYS)
+}
+
+pub fn digest_of(text: &[u8]) -> Digest {
     *digest(&SHA256, text).as_ref().first_chunk().expect("SHA-256 is longer")
 }
 

@@ -27,6 +27,7 @@ mod key;
 mod net;
 mod policy;
 mod rules;
+mod selector;
 #[cfg(test)]
 mod simulator;
 mod stats;

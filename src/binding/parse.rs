@@ -8,11 +8,13 @@ use crate::clock;
 use crate::duration;
 use crate::engine;
 use crate::error::Invalid;
-use crate::key::Subject;
+use crate::key::{Subject, append_wtf8};
 use crate::policy::{self, Policy};
+use crate::selector::{BadClient, Selector};
 use crate::store::redis::settings::{Endpoint, Settings};
 use ipnet::IpNet;
 use napi::Result;
+use napi::bindgen_prelude::{Either, Utf16String};
 use napi_derive::napi;
 
 #[napi]
@@ -82,15 +84,42 @@ pub fn parse_policy(label: String) -> Option<String> {
     serde_json::to_string(&Policy::from_label(&label)?).ok()
 }
 
-/// The clean form of a range, or of one address.
+#[napi(object)]
+pub struct ReadClient {
+    /// What an action takes. It has a key's text, where that was given.
+    pub selector: String,
+    /// As a rule lists it.
+    pub id: String,
+    pub is_address: bool,
+}
+
+#[napi(object)]
+pub struct RefusedClient {
+    pub reason: String,
+    pub advice: String,
+}
+
 #[napi(catch_unwind)]
-pub fn clean_range(text: String) -> Option<String> {
-    let range = address::parse_range(&text)?.trunc();
-    Some(if range.prefix_len() == range.max_prefix_len() {
-        range.addr().to_string()
-    } else {
-        range.to_string()
-    })
+pub fn read_client(
+    #[napi(ts_arg_type = "'key' | 'ip' | 'id' | 'word'")] form: String,
+    units: Utf16String,
+) -> Either<ReadClient, RefusedClient> {
+    let (text, mut key) = (String::from_utf16_lossy(&units), Vec::new());
+    append_wtf8(&mut key, &units);
+    let read = match &*form {
+        "key" => Selector::from_key(&key),
+        "ip" => Selector::from_ip(&text),
+        "id" => Selector::from_id(&text),
+        _ => Selector::from_word(&text),
+    };
+    match read {
+        Ok(client) => Either::A(ReadClient {
+            selector: client.id(),
+            id: client.hashed().id(),
+            is_address: matches!(client, Selector::Range(_)),
+        }),
+        Err(BadClient { reason, advice }) => Either::B(RefusedClient { reason: reason.into(), advice }),
+    }
 }
 
 /// How an address stands in keys.

@@ -1,17 +1,18 @@
 // One client's counters and rules under every limiter that activity has seen. Any store will do, and any ACL.
 import type { Known } from "../activity/archive.js";
 import { ActionFailed, fewAtOnce } from "../admin/actions.js";
-import { plainText, readClient, type Whom } from "../clients.js";
+import { readClient } from "../clients.js";
 import { unavailable } from "../errors.js";
 import { displayName } from "../name.js";
 import { native } from "../native.js";
-import { keyText } from "../options/amounts.js";
 import { argument } from "../options/read.js";
 import type { Policy } from "../policy.js";
 import { Form } from "../request.js";
 import type { Handle } from "../store.js";
 import type { Rule, RuleClient } from "../types.js";
 import { CounterReader, type Entry, type Owner, tierOf } from "./reader.js";
+
+type Whom = { key: string; range?: undefined } | { key?: undefined; range: string };
 
 export interface TierRow {
   limiter: string;
@@ -50,9 +51,9 @@ export class ClientCounters {
     private readonly store: Handle,
     client: RuleClient,
   ) {
-    this.#whom = readClient(argument("client", client));
-    const id = String(Object(client).id).trim();
-    const typed = id.startsWith("=") ? plainText(id).toString() : keyText(client);
+    const { selector, id, isAddress } = readClient(argument("client", client));
+    this.#whom = isAddress ? { range: id } : { key: id };
+    const typed = selector.startsWith("=") ? decodeURIComponent(selector.slice(1)) : undefined;
     this.#text = typed ?? (this.#whom.key && store.backend.archive.keyOf(this.#whom.key));
     this.#reader = new CounterReader(store);
   }
@@ -89,7 +90,7 @@ export class ClientCounters {
     if (client === undefined || "id" in client) return (client?.id ?? this.#whom.key) === this.#whom.key;
     const first = (range: string): string => range.replace(/\/.*/, "");
     const holds = (outer: string, inner: string): boolean =>
-      native.cleanRange(outer) !== null && new native.Ranges([outer]).contains(first(inner));
+      "id" in native.readClient("ip", outer) && new native.Ranges([outer]).contains(first(inner));
     const { range } = this.#whom;
     return range !== undefined && (holds(client.ip, range) || holds(range, client.ip));
   }

@@ -48,7 +48,7 @@ function couldApply({ firstAt, lastAt, rule }: Cause, client: Client): boolean {
   if (firstAt > client.lastAt || lastAt < client.firstAt) return false;
   if (rule?.client === undefined || rule.client === storedId(client.id)) return true;
   // A ban of a key meets only that key. A ban of an address meets a request from it, whatever its key.
-  if (native.cleanRange(rule.client) === null) return false;
+  if (!("id" in native.readClient("ip", rule.client))) return false;
   const address = native.cleanAddress(client.id);
   return address === null || new native.Ranges([rule.client]).contains(address);
 }

@@ -1,6 +1,6 @@
 // The rules in force, joined to the clients that activity names.
 import type { Report } from "../activity/report.js";
-import { digestOf, readClient } from "../clients.js";
+import { readClient } from "../clients.js";
 import { argument } from "../options/read.js";
 import type { Rule } from "../types.js";
 import type { RulePage, ShownRule } from "./protocol.js";
@@ -23,7 +23,7 @@ export function shownRule(rule: Rule, label?: string): ShownRule {
 /** An id from activity, as a rule stores it. With `hashKeys: false` the two differ. */
 export function storedId(id: string): string {
   if (!id.startsWith("=")) return id;
-  return readClient(argument("client", { id })).key ?? id;
+  return readClient(argument("client", { id })).id;
 }
 
 export class RuleIndex {
@@ -75,7 +75,7 @@ export class RuleIndex {
   }
 
   #matching(filter: string): Rule[] {
-    const [part, digest] = [filter.toLowerCase(), digestOf(filter)];
+    const [part, digest] = [filter.toLowerCase(), storedId(`=${filter.replaceAll("%", "%25")}`)];
     return this.rules.filter((rule) => {
       const client = clientOf(rule);
       const fields = [rule.id, rule.type, client ?? "everyone", this.#labels.get(client)];

@@ -43,7 +43,8 @@ export function readRule(value: unknown): Draft {
   // A lookup that found nothing must not make a rule for everyone.
   if (client.absent && Object.hasOwn(value as object, "client"))
     client.refuse("it names nobody", "For a rule that is for everyone, leave client out");
-  const whom = client.or(undefined, readClient);
+  const read = client.or(undefined, readClient);
+  const whom = read && (read.isAddress ? { range: read.id } : { key: read.id });
   if (type === "ban" && !whom) client.refuse("", "A ban needs one. To refuse everyone, override max with 0");
   if (type === "override" && limiter.absent) limiter.refuse("", "An override needs the name of one");
   if (type === "exempt" && limiter.absent && !whom?.range)
