@@ -227,17 +227,21 @@ test("four processes that race tell each threshold of each client once", async (
 });
 
 test("a waiter who gives up while its check is in flight still tells its threshold", async (t) => {
-  const [told, controller] = [[], new AbortController()];
+  const told = [];
   const limiter = createLimiter({
     ...quota({ thresholds: 0.1 }),
     name: freshName(),
     store: storeFor(t, redis.url),
     onThreshold: (_, event) => told.push(event.threshold),
   });
-  const waiting = limiter.wait("a", { signal: controller.signal });
-  controller.abort();
-  await assert.rejects(waiting, { name: "AbortError" });
-  await until(async () => (await usedOf(limiter, "a"))[0] === 0);
+  // A wait that finds the rules unread has sent no check, so it has no threshold to report.
+  await until(async () => {
+    const controller = new AbortController();
+    const waiting = limiter.wait("a", { signal: controller.signal });
+    controller.abort();
+    await assert.rejects(waiting, { name: "AbortError" });
+    return (await usedOf(limiter, "a"))[0] === 0 && told.length > 0;
+  });
   assert.deepEqual(told, [0.1]);
 });
 

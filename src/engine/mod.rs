@@ -340,6 +340,10 @@ impl<A: Answers + 'static> Engine<A> {
                 self.visit_others(&request, |record, cx| record.wake_own(&request, cx));
             } else if let Some(timer) = self.cx.timers.take_due(self.cx.now.timers) {
                 match timer {
+                    Timer::Queue(..) if self.cx.rules.pauses_waiters(self.cx.now.store) => {
+                        self.cx.rules.refresh(self.cx.now.store);
+                        self.cx.rules.paused_queues.push(timer);
+                    }
                     Timer::Queue(id, queue) => self.visit(id, |record, cx| record.serve(queue, cx)),
                     Timer::Hold(id, hold) => self.visit(id, |record, cx| record.holds.send(hold, cx)),
                     Timer::Lease(id) => self.visit(id, Record::review_lease),

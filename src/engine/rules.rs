@@ -36,6 +36,10 @@ impl<A: Answers + 'static> Engine<A> {
 
     pub fn end_reading_rules(&mut self, result: Result<(), Option<Event>>) {
         self.cx.rules.end_read(result, self.cx.now.store);
+        for timer in std::mem::take(&mut self.cx.rules.paused_queues) {
+            self.cx.timers.set(timer, Micros::ZERO);
+        }
+        self.run();
         self.release_held();
     }
 

@@ -50,6 +50,12 @@ fn group_of(request: &Request) -> Id {
     request.part_ids().fold(0, |all, id| all ^ id)
 }
 
+/// A cost that can never fit does not wait.
+fn deadline_of(request: &Request, wanted: Micros) -> Micros {
+    let can_fit = request.policy().terms(request.command.claims()).all(|terms| terms.can_fit());
+    if can_fit { wanted } else { Micros::ZERO }
+}
+
 /// Whether an admission of one would serve the other just as well.
 fn are_alike(one: &Request, other: &Request) -> bool {
     Arc::ptr_eq(&one.limiter, &other.limiter)
@@ -69,6 +75,7 @@ impl Line {
         self.id = RecordId::of(&request);
         self.members.insert((group_of(&request), number));
         self.count(&request, 1, cx);
+        let deadline = deadline_of(&request, deadline);
         let waiter =
             Waiter { request, asked, deadline, queue: None, has_passed_parts: false, is_closing: false };
         self.waiters.insert(number, waiter);
@@ -125,8 +132,16 @@ impl Line {
 
     /// Gives a queued waiter another `max`, and tries it again.
     pub fn change_request(&mut self, number: u64, request: Request, cx: &mut Context) {
+        let Some(&Waiter { queue, has_passed_parts, deadline, .. }) = self.waiters.get(&number) else {
+            return;
+        };
         self.wake(queues_of(&request), cx);
-        self.waiters.entry(number).and_modify(|waiter| waiter.request = request);
+        self.shift(number, None, has_passed_parts, cx);
+        let deadline = deadline_of(&request, deadline);
+        self.waiters
+            .entry(number)
+            .and_modify(|waiter| (waiter.request, waiter.deadline) = (request, deadline));
+        self.shift(number, queue, has_passed_parts, cx);
     }
 
     /// Who gets the admission of waiter `number`'s try. Room can appear between two tries, so an earlier waiter may have been

@@ -6,6 +6,7 @@
 
 use crate::clock::{Micros, Millis};
 use crate::command::Request;
+use crate::engine::timers::Timer;
 use crate::event::Event;
 use crate::rules::{Book, Version};
 use crate::store::{Failure, Finished};
@@ -50,6 +51,7 @@ pub struct Rulebook {
     /// When the copy was last known to be current, or last failed to be read.
     current_at: Micros,
     read: Read,
+    read_ended_at: Micros,
     last_read_failed: bool,
     /// Why it failed. If checks fail too, that is an outage with a warning of its own, so this waits until one is answered.
     warning: Option<Event>,
@@ -63,6 +65,8 @@ pub struct Rulebook {
     returned: usize,
     /// Handles that have begun to close while waits were held.
     pub closing: Vec<u32>,
+    /// The timers of queues that came due while the copy was stale, as after a stall. They fire when the read has ended.
+    pub paused_queues: Vec<Timer>,
     /// Until then every call goes straight on.
     pub due: Micros,
     /// Waiters must be judged again by then, on the store's clock.
@@ -77,6 +81,7 @@ impl Rulebook {
             is_shared: false,
             current_at: Micros::ZERO,
             read: Read::Idle,
+            read_ended_at: Micros::ZERO,
             last_read_failed: false,
             warning: None,
             knows_time: false,
@@ -85,6 +90,7 @@ impl Rulebook {
             guarded_since: Micros::ZERO,
             returned: 0,
             closing: Vec::new(),
+            paused_queues: Vec::new(),
             due: Micros::MAX,
             judged_until: Millis::MAX,
         }
@@ -111,6 +117,11 @@ impl Rulebook {
 
     pub fn is_stale(&self, now: Micros) -> bool {
         self.is_shared && now > self.current_at + TRUSTED_FOR
+    }
+
+    /// Waiters go by a copy that has only just come, however long that took, or a slow store would never serve them.
+    pub fn pauses_waiters(&self, now: Micros) -> bool {
+        self.is_stale(now) && (self.current_at == Micros::ZERO || now > self.read_ended_at + READ_EVERY)
     }
 
     /// Whether earlier calls may have yet to take effect, so that a new one must wait behind them.
@@ -140,7 +151,7 @@ impl Rulebook {
     /// After a failure the last copy stays in force, for want of a better one.
     pub fn end_read(&mut self, result: Result<(), Option<Event>>, now: Micros) {
         let Read::Running { since } = std::mem::replace(&mut self.read, Read::Idle) else { return };
-        self.last_read_failed = result.is_err();
+        (self.read_ended_at, self.last_read_failed) = (now, result.is_err());
         self.current_at = self.current_at.max(if result.is_ok() { since } else { now });
         self.warning = result.err().and_then(|warning| warning.or(self.warning.take()));
         self.set_due();

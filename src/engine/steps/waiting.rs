@@ -27,8 +27,7 @@ impl Record {
         deadline: Micros,
         cx: &mut Context,
     ) {
-        let can_fit = request.policy().terms(request.command.claims()).all(|terms| terms.can_fit());
-        self.line().add(number, request, asked, if can_fit { deadline } else { Micros::ZERO }, cx);
+        self.line().add(number, request, asked, deadline, cx);
         self.advance(number, true, cx);
     }
 
