@@ -73,7 +73,9 @@ test("a server that repeats the password in its error does not get it into the l
 
 test("the ACL that the docs give is enough for every operation", async (t) => {
   const redis = await redisFor(t);
-  const [, rules] = /^ACL SETUSER limiter (.*)$/m.exec(readFileSync(join(root, "docs/redis.md"), "utf8"));
+  const [, rules] = /^ACL SETUSER limiter (.*)$/m.exec(
+    readFileSync(join(root, "docs/guides/redis.md"), "utf8"),
+  );
   await redis.admin.acl("SETUSER", "limiter", ...rules.split(" "));
   const store = storeFor(t, { url: `${redis.url}/2`, username: "limiter", password: "secret" });
   for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {

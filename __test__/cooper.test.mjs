@@ -349,7 +349,7 @@ test("a key is not taken for an address because X-Forwarded-For repeats it", asy
 
 test("the Cooper login recipe counts an account's failures, whatever else the body holds", async (t) => {
   const [, recipe] = /## Login protection under Cooper\n.*?```js\n(.*?)```/s.exec(
-    readFileSync(join(root, "docs/recipes.md"), "utf8"),
+    readFileSync(join(root, "docs/guides/recipes.md"), "utf8"),
   );
   const a =
     'import { protectLogin } from "./recipe.js"; export const x = route("/x", protectLogin, (input) => input);';

@@ -9,9 +9,9 @@ import { exec, project, root, tool } from "./support/programs.mjs";
 const read = (name) => readFileSync(join(root, name), "utf8").replaceAll("\r\n", "\n");
 const pages = [
   "README.md",
-  ...readdirSync(join(root, "docs"))
+  ...readdirSync(join(root, "docs"), { recursive: true })
     .filter((name) => name.endsWith(".md"))
-    .map((name) => `docs/${name}`),
+    .map((name) => `docs/${name.replaceAll("\\", "/")}`),
 ];
 
 const LANGUAGES = ["js", "ts"];
@@ -42,7 +42,7 @@ function fileOf({ page, line, language, code }) {
 
 /** The reader's own files, which a block imports. */
 const OWN = {
-  "docs/recipes.md/jobs.ts": "export declare function doNextJob(): Promise<void>;",
+  "docs/guides/recipes.md/jobs.ts": "export declare function doNextJob(): Promise<void>;",
 };
 
 const compilerOptions = {

@@ -1,4 +1,4 @@
-// The named tiers and periods of docs/stored-format.md, and what the command line makes of them.
+// The named tiers and periods of docs/internals/stored-format.md, and what the command line makes of them.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter } from "cooper-rate-limit";

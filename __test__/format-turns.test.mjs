@@ -1,4 +1,4 @@
-// These vectors are the lines and markers of docs/stored-format.md.
+// These vectors are the lines and markers of docs/internals/stored-format.md.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter } from "cooper-rate-limit";

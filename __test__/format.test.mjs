@@ -1,4 +1,4 @@
-// These vectors are the stored format of docs/stored-format.md. What a release stored, every later one reads.
+// These vectors are the stored format of docs/internals/stored-format.md. What a release stored, every later one reads.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter } from "cooper-rate-limit";

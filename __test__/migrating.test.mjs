@@ -1,4 +1,4 @@
-// docs/migrating.md has every option of the other limiters, and its examples run as printed.
+// docs/guides/migrating.md has every option of the other limiters, and its examples run as printed.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -9,7 +9,7 @@ import { exec, project, root, script, tool } from "./support/programs.mjs";
 import { startRedis } from "./support/servers.mjs";
 
 const read = (name) => readFileSync(join(root, name), "utf8");
-const sections = read("docs/migrating.md").split(/^## /m);
+const sections = read("docs/guides/migrating.md").split(/^## /m);
 const section = (library) => sections.find((text) => text.startsWith(`From ${library}\n`));
 const example = (library) => /```[jt]s\n(.*?)```/s.exec(section(library))[1];
 

@@ -1,4 +1,4 @@
-// The promises of docs/failures.md where they are hardest to keep: at a distance, in an outage, in a failover.
+// The promises of docs/reference/outages.md where they are hardest to keep: at a distance, in an outage, in a failover.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import {

@@ -1,4 +1,4 @@
-// Quotas in each middleware, and the example of docs/quotas.md as it is printed.
+// Quotas in each middleware, and the example of docs/guides/quotas.md as it is printed.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { IncomingMessage } from "node:http";
@@ -143,7 +143,7 @@ test("under Cooper a body is never taken for a request, and a hook's view is one
 });
 
 test("the example: an upgrade halfway, the mails, a usage page, the invoice, and getting the counts back", async () => {
-  const [, page] = readFileSync(join(root, "docs/quotas.md"), "utf8").split(
+  const [, page] = readFileSync(join(root, "docs/guides/quotas.md"), "utf8").split(
     "## Plans with a burst and a month",
   );
   const example = [...page.matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code).join("\n");

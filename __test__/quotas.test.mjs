@@ -17,7 +17,7 @@ import { script } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { startCluster, startRedis, startTwemproxy, until } from "./support/servers.mjs";
 
-// The ACL that docs/redis.md gives, with what holds need.
+// The ACL that docs/guides/redis.md gives, with what holds need.
 const ACL =
   "user default on nopass ~cooper:rl:* +eval +evalsha +time +get +set +setrange +del +incr +incrby +decrby +pexpire +llen +lindex +rpush +rpop +ltrim +lrem +select +zadd +zcount +zrem +zremrangebyscore +pttl";
 const [redis, cluster, proxied] = await Promise.all([

@@ -1,4 +1,4 @@
-// The TypeScript recipes of docs/recipes.md run as printed. docs.test.mjs runs those in JavaScript.
+// The TypeScript recipes of docs/guides/recipes.md run as printed. docs.test.mjs runs those in JavaScript.
 import assert from "node:assert/strict";
 import { on, once } from "node:events";
 import { cpSync, readFileSync } from "node:fs";
@@ -19,7 +19,7 @@ const FILES = {
   "A worker that shuts down cleanly": "worker",
 };
 
-const recipes = readFileSync(join(root, "docs/recipes.md"), "utf8")
+const recipes = readFileSync(join(root, "docs/guides/recipes.md"), "utf8")
   .split(/^## /m)
   .map((section) => [section.split("\n")[0], /```ts\n(.*?)```/s.exec(section)?.[1]])
   .filter(([, code]) => code);

@@ -1,4 +1,4 @@
-// How rules reach other processes: on each topology, through outages, and as docs/stored-format.md has them.
+// How rules reach other processes: on each topology, through outages, and as docs/internals/stored-format.md has them.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -27,7 +27,7 @@ beforeEach(() => redis.admin.flushall());
 
 const [VERSION, LIST] = ["version", "list"].map((name) => `cooper:rl:rules:{all}:${name}`);
 const ACL = /^ACL SETUSER limiter (.*)$/m
-  .exec(readFileSync(join(root, "docs/redis.md"), "utf8"))[1]
+  .exec(readFileSync(join(root, "docs/guides/redis.md"), "utf8"))[1]
   .split(" ");
 const ABC = "#ba7816bf8f01cfea414140de5dae2223";
 const BAN = { type: "ban", client: "abc" };

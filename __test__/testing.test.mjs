@@ -1,4 +1,4 @@
-// The examples of docs/testing.md run as printed, each under its own runner.
+// The examples of docs/guides/testing.md run as printed, each under its own runner.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -6,7 +6,7 @@ import { test } from "node:test";
 import { exec, project, root, tool } from "./support/programs.mjs";
 import { startRedis } from "./support/servers.mjs";
 
-const page = readFileSync(join(root, "docs/testing.md"), "utf8");
+const page = readFileSync(join(root, "docs/guides/testing.md"), "utf8");
 /** Each example's first line is its file's name. */
 const files = Object.fromEntries(
   [...page.matchAll(/```js\n(\/\/ (\S+)\n.*?)```/gs)].map(([, code, name]) => [name, code]),

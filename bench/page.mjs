@@ -1,10 +1,10 @@
-// Writes figures into docs/performance.md. A load that was not run keeps what it has there.
+// Writes figures into docs/reference/performance.md. A load that was not run keeps what it has there.
 import { readFileSync, writeFileSync } from "node:fs";
 import { run } from "../scripts/run.mjs";
 import { loads } from "./loads.mjs";
 import { ratioTable } from "./report.mjs";
 
-const PAGE = new URL("../docs/performance.md", import.meta.url);
+const PAGE = new URL("../docs/reference/performance.md", import.meta.url);
 /** These are only in the benchmark's own output. */
 const DETAILS = /headers off|by address|^Ten times|^Bun, memory|^A monthly quota, 1/;
 
@@ -33,5 +33,5 @@ export function writePage(results, tables, setting) {
   const shown = [...latest].filter(([title]) => !DETAILS.test(title)).map(([, row]) => row);
   if (results.length > 0) fill("ratios", [setting, shown.join("\n")]);
   writeFileSync(PAGE, page);
-  run("biome", ["format", "--write", "docs/performance.md"]);
+  run("biome", ["format", "--write", "docs/reference/performance.md"]);
 }

@@ -1,4 +1,4 @@
-// Draws docs/algorithms.svg from the real limiter's decisions on one trace. It runs in real time.
+// Draws docs/guides/algorithms.svg from the real limiter's decisions on one trace. It runs in real time.
 import { writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
@@ -45,4 +45,4 @@ const svg = [
   ...ALGORITHMS.map(row),
   "</svg>\n",
 ];
-writeFileSync(new URL("../docs/algorithms.svg", import.meta.url), svg.join("\n"));
+writeFileSync(new URL("../docs/guides/algorithms.svg", import.meta.url), svg.join("\n"));

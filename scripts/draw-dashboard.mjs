@@ -1,4 +1,4 @@
-// Takes docs/dashboard.png: the demo's made-up traffic, played for an hour on a memory store with its own clock.
+// Takes docs/guides/dashboard.png: the demo's made-up traffic, played for an hour on a memory store with its own clock.
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { join } from "node:path";
@@ -28,6 +28,6 @@ await page.getByRole("radio", { name: "1 hour" }).check();
 await page.getByText("Last hour, by the minute").waitFor();
 const { y, height } = await page.locator(".limiters").boundingBox();
 const clip = { x: 0, y: 0, width: 1200, height: y + height + 15 };
-await page.screenshot({ path: join(root, "docs/dashboard.png"), fullPage: true, clip });
+await page.screenshot({ path: join(root, "docs/guides/dashboard.png"), fullPage: true, clip });
 await browser.close();
 server.close();

@@ -1,4 +1,4 @@
-//! The stored key format, written and read. docs/stored-format.md specifies it.
+//! The stored key format, written and read. docs/internals/stored-format.md specifies it.
 
 use crate::address::Address;
 use crate::algorithm::Algorithm;

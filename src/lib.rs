@@ -1,7 +1,7 @@
 //! The counting core of cooper-rate-limit.
 //!
 //! Imports point one way: `binding`, `engine`, `store`, `algorithm`. `front` stands apart from the last three.
-//! docs/architecture.md has the picture.
+//! docs/internals/architecture.md has the picture.
 
 // Unit tests build without the binding, so that they need no Node.
 #![cfg_attr(test, allow(dead_code))]

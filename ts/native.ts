@@ -6,7 +6,7 @@ function load(): typeof Binding {
   try {
     return require("../native/binding.js");
   } catch (cause) {
-    const message = `${explainLoadFailure(cause)} See docs/install.md.`;
+    const message = `${explainLoadFailure(cause)} See docs/guides/install.md.`;
     const error = new RateLimitError("ERR_RATE_LIMIT_NO_BINARY", message, { cause });
     report(error.code, error.message);
     throw error;

@@ -1,4 +1,4 @@
-//! How long the front waits for a client, and how many it takes. docs/front.md lists these.
+//! How long the front waits for a client, and how many it takes. docs/reference/front.md lists these.
 
 use serde::Deserialize;
 use std::time::Duration;
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn the_docs_give_each_limit() {
-        let (docs, limits) = (include_str!("../../docs/front.md"), Limits::default());
+        let (docs, limits) = (include_str!("../../docs/reference/front.md"), Limits::default());
         for ms in [limits.head_ms, limits.body_ms, limits.idle_ms, limits.crowded_ms] {
             assert!(docs.contains(&format!(" {} s", ms / 1000)), "{ms}");
         }

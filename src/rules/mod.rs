@@ -86,7 +86,7 @@ struct Stored {
 const LARGEST: u64 = 999_999_999_999_999;
 
 impl Rule {
-    /// From a line of docs/stored-format.md.
+    /// From a line of docs/internals/stored-format.md.
     fn parse(line: &[u8]) -> Option<(Target, Self)> {
         let [_slot, id, ends, _added, json] =
             str::from_utf8(line).ok()?.splitn(5, '\t').collect::<Vec<_>>()[..]

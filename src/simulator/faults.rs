@@ -7,7 +7,7 @@ use crate::store::redis::settings::Topology;
 
 /// These never die. Every other seed has one more, which may.
 const SURVIVORS: usize = 3;
-/// docs/failures.md promises that counting resumes within this, and the round trips that it takes to connect.
+/// docs/reference/outages.md promises that counting resumes within this, and the round trips that it takes to connect.
 const RECOVERY: Micros = Micros(2_000_000);
 
 #[derive(Debug)]

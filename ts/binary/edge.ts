@@ -5,7 +5,7 @@ import type { ErrorCode } from "../errors.js";
 const code: ErrorCode = "ERR_RATE_LIMIT_NO_BINARY";
 const message =
   "cooper-rate-limit needs a native addon, which an edge runtime cannot load. Run this code under Node, " +
-  'Bun or Deno: in Next.js, choose the runtime "nodejs". See docs/install.md.';
+  'Bun or Deno: in Next.js, choose the runtime "nodejs". See docs/guides/install.md.';
 
 function unsupported(): never {
   throw Object.assign(new Error(message), { name: "RateLimitError", code });

@@ -1,7 +1,8 @@
 //! Watches all that is asked, sent, run and answered, and panics when an invariant breaks.
 //!
 //! It follows the docs, and reads none of the engine's state. A *command* is what a caller asks of an engine. A *job*
-//! is what an engine asks of its store, for a command or on its own account. docs/architecture.md numbers the invariants.
+//! is what an engine asks of its store, for a command or on its own account.
+//! docs/internals/architecture.md numbers the invariants.
 //!
 //! | File       | Checks                                                     |
 //! | ---------- | ---------------------------------------------------------- |

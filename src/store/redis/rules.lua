@@ -1,4 +1,4 @@
--- Lists, adds and removes rules. docs/stored-format.md has the layout.
+-- Lists, adds and removes rules. docs/internals/stored-format.md has the layout.
 --
 -- KEYS are the version and the list. ARGV is "version", "list", or "add", a new version, the rule's slot, id, length and JSON, or
 -- "remove", a new version and the id.
