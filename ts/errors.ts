@@ -1,7 +1,7 @@
 import { inspect, types } from "node:util";
 import type { Decision } from "./types.js";
 
-/** docs/reference/api.md explains each. */
+/** docs/reference/errors.md explains each. */
 export type ErrorCode =
   | "ERR_RATE_LIMIT_UNKNOWN_OPTION"
   | "ERR_RATE_LIMIT_INVALID_OPTION"
