@@ -3,9 +3,6 @@ import assert from "node:assert/strict";
 import { after, beforeEach, describe, test } from "node:test";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/fetch";
-import fc from "fast-check";
-import { RedisArchive } from "../dist/activity/archive.js";
-import { decode, encode, merge } from "../dist/activity/bucket.js";
 import { ClientCounters } from "../dist/counters/client.js";
 import { handleOf } from "../dist/store.js";
 import {
@@ -258,54 +255,4 @@ test("a key that is not ours, or a 201st limiter, costs one warning and no check
     [(await limiterOn(store).consume("a")).source, codesIn(stderr)],
     ["store", ["NO_ACTIVITY"]],
   );
-});
-
-const described = {
-  name: { text: "api", derived: false },
-  policy: "1m",
-  tiers: ["1m"],
-  ipv6Subnet: 56,
-  hashKeys: true,
-};
-const archiveOf = (t) => new RedisArchive(handleOf(otherProcess(t, redis)).backend.actions, "cooper:rl");
-const minuteKey = (at) => `cooper:rl:activity:{all}:api:m${Math.floor(at / 60_000)}`;
-
-test("an entry is stored as the format says, and the script merges as memory does", async (t) => {
-  const entry = { kind: 2, weight: 258, count: 259, id: ABC, label: "é" };
-  assert.equal(encode([entry]).toString("hex"), `02000000010200000001031123${ABC.slice(1)}02c3a9`);
-  const [archive, at] = [archiveOf(t), Date.now()];
-  const entries = fc.record({
-    kind: fc.nat(3),
-    count: fc.integer({ min: 1, max: 9 }),
-    id: fc.nat(25).map(String),
-    label: fc.constantFrom("", "x"),
-  });
-  const buckets = fc.array(
-    entries.map((entry) => ({ ...entry, weight: entry.count })),
-    { maxLength: 60, size: "max" },
-  );
-  const byKind = (bucket) => bucket.toSorted((a, b) => a.kind - b.kind);
-  const property = fc.asyncProperty(fc.array(buckets, { minLength: 1, maxLength: 5 }), async (all) => {
-    await redis.admin.flushall();
-    for (const bucket of all) await archive.add(described, at, bucket, true);
-    assert.deepEqual(byKind(decode(await redis.admin.getBuffer(minuteKey(at)))), all.reduce(merge, []));
-  });
-  await fc.assert(property, { seed: 1, numRuns: 60 });
-});
-
-test("a limiter takes at most 250 KB, with the longest ids and labels", async (t) => {
-  const [archive, at] = [archiveOf(t), Date.now()];
-  const entry = (_, n) => ({
-    kind: 1 + (n % 3),
-    count: n + 1,
-    weight: n + 1,
-    id: `=${n}`.padEnd(65, "x"),
-    label: "y".repeat(64),
-  });
-  await archive.add(described, at, Array.from({ length: 90 }, entry), true);
-  const [bucket, index] = await Promise.all(
-    [minuteKey(at), "cooper:rl:activity:{all}:index"].map((key) => redis.admin.memory("USAGE", key)),
-  );
-  assert(bucket * (61 + 49) + index <= 250_000, `${bucket} bytes a bucket`);
-  assert.equal(decode(await redis.admin.getBuffer(minuteKey(at)))[0].label.length, 64);
 });

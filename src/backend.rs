@@ -2,9 +2,11 @@
 //!
 //! The two do not know each other. This passes the admin's messages on, and asks it for the rules when the engine needs them.
 
+use crate::activity::Heavy;
 use crate::admin::{Action, Admin, Message, Tasks};
 use crate::engine::{Answers, Engine, Now};
 use crate::event::Event;
+use crate::key::Subject;
 use std::cell::Cell;
 use std::rc::Rc;
 
@@ -25,6 +27,9 @@ impl<A: Answers + 'static> Backend<A> {
 
     /// The action starts with the next `exchange`, and its result is an event with this number.
     pub fn start(&mut self, action: Action, number: u64, keeps_alive: bool) {
+        // An action sees the activity of every check that was answered before it.
+        self.engine.context().activity.close();
+        self.hand_over_activity();
         let (admin, link, awaited) = (self.admin.clone(), self.tasks.link.clone(), self.awaited.clone());
         awaited.update(|count| count + usize::from(keeps_alive));
         self.tasks.spawn(async move {
@@ -32,6 +37,25 @@ impl<A: Answers + 'static> Backend<A> {
             awaited.update(|count| count - usize::from(keeps_alive));
             link.send(Message::Event(Event::Admin { number, result }));
         });
+    }
+
+    /// The answer to an `Event::Heavy`. It returns the client's id if the recorder wants its label too.
+    pub fn name_client(&mut self, heavy: Heavy, subject: Subject) -> Option<String> {
+        let recorder = &mut self.engine.context().activity;
+        let id = recorder.name(heavy, subject);
+        if recorder.has_complete_tallies(heavy) {
+            self.hand_over_activity();
+        }
+        id
+    }
+
+    /// For Redis a timer in JS has it written. A memory store has no timer, and takes it at once.
+    fn hand_over_activity(&mut self) {
+        let (cx, admin) = (self.engine.context(), self.admin.clone());
+        cx.activity.take_closed().into_iter().for_each(|addition| admin.activity.keep(addition));
+        if !cx.is_remote() {
+            self.tasks.spawn(async move { _ = admin.activity.flush().await });
+        }
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! What the core reports to JS, apart from answers: warnings, calls of hooks, and the results of admin actions.
 
-use crate::activity;
+use crate::activity::Heavy;
 use crate::clock::Millis;
 use crate::key::Name;
 use crate::rules::Misfit;
@@ -66,14 +66,16 @@ pub enum Event {
         limiter: Name,
         misfit: Misfit,
     },
-    /// The client of the request with this ticket is to be named under these numbers, among the busiest and the most refused.
+    /// The client of the request with this ticket is to be named, by `Backend::name_client`.
     Heavy {
         ticket: u32,
-        tally: u32,
-        busy: Option<u32>,
-        refused: Option<u32>,
+        #[serde(flatten)]
+        heavy: Heavy,
     },
-    Tally(Box<activity::Figures>),
+    /// Some activity is not stored. Redis gave this error, or else there are too many limiters.
+    NoActivity {
+        fault: Option<Fault>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -27,8 +27,8 @@ const DERIVED_MARK: &str = "@";
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
 pub const TOLD: &str = "told";
-/// ts/activity/archive.ts writes these. `clear()` deletes them with the side keys.
-const ACTIVITY: &str = "activity";
+/// `clear()` deletes the keys of activity with the side keys.
+pub const ACTIVITY: &str = "activity";
 
 /// Secret to this process, so that clients cannot choose keys that collide in its tables.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -126,6 +126,13 @@ pub struct Name {
     pub derived: bool,
 }
 
+/// As people write it.
+impl std::fmt::Display for Name {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}{}", if self.derived { DERIVED_MARK } else { "" }, self.text)
+    }
+}
+
 /// A name and a policy: one budget for each client.
 #[derive(Debug)]
 pub struct Scope {
@@ -136,7 +143,7 @@ pub struct Scope {
     /// The hash of the name as people write it, which rules go by.
     pub name_id: u64,
     /// Each tier's name, or else its label.
-    tier_names: Vec<String>,
+    pub tier_names: Vec<String>,
     /// For each key of a check.
     tails: Vec<Tail>,
     /// Its keys have a hash tag, which keeps them in one slot of a cluster.
@@ -190,7 +197,7 @@ impl Scope {
             policy.tiers.iter().map(|tier| Policy { tiers: vec![tier.clone()], lockout: None }).collect();
         Self {
             name: name.clone(),
-            name_id: secret_hash(format!("{mark}{}", name.text)),
+            name_id: secret_hash(name.to_string()),
             tier_names: policy
                 .tiers
                 .iter()

@@ -1,7 +1,6 @@
 // All that the handles of one store share: the engine's queue, the rules and the activity.
-import { type Archive, type Known, MemoryArchive, RedisArchive } from "./activity/archive.js";
 import { Recorder } from "./activity/recorder.js";
-import { type Report, readQuery, readReport } from "./activity/report.js";
+import { type Known, type Report, readReport, withDisplayName } from "./activity/report.js";
 import { Actions } from "./admin/actions.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { Queue } from "./queue.js";
@@ -12,7 +11,6 @@ export class Backend {
   readonly queue: Queue;
   readonly rules: RuleKeeper;
   readonly actions: Actions;
-  readonly archive: Archive;
   readonly #recorder: Recorder;
 
   constructor(
@@ -22,10 +20,7 @@ export class Backend {
     const queue = new Queue(memory, redis);
     this.queue = queue;
     this.actions = new Actions(queue);
-    this.archive = redis
-      ? new RedisArchive(this.actions, redis.prefix)
-      : new MemoryArchive(() => queue.now());
-    this.#recorder = new Recorder(queue, this.archive, redis?.hashKeys);
+    this.#recorder = new Recorder(queue, this.actions, redis?.activity === true);
     const list = redis
       ? new RedisList(queue, this.actions, redis.prefix, redis.rules)
       : new MemoryList(queue);
@@ -35,14 +30,11 @@ export class Backend {
 
   /** The limiters that activity has seen, in this process too. */
   async known(): Promise<Known[]> {
-    await this.#recorder.flush();
-    return (await this.archive.index()).known;
+    return (await this.actions.perform<Known[]>({ action: "knownLimiters" })).map(withDisplayName);
   }
 
-  async activity(options: unknown): Promise<Report> {
-    const query = readQuery(options);
-    await this.#recorder.flush();
-    return readReport(this.archive, query);
+  activity(options: unknown): Promise<Report> {
+    return readReport(this.actions, options);
   }
 
   /** Resolves when this process's activity and its changes of rules have been sent. */

@@ -85,17 +85,13 @@ export class Counter implements Target {
   readonly hasHolds: boolean;
   readonly handle: number;
   readonly tellsMax: boolean;
-  readonly policyLabel: string;
-  readonly tierNames: string[];
-  readonly ipv6Subnet: number;
 
   constructor(
     readonly limit: Limit,
-    readonly storedName: Name,
+    name: Name,
     readonly shadow = false,
   ) {
     const { policy, ipv6Subnet, onStoreError, tellsRefills = false, leases = false } = limit;
-    const name = storedName;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
@@ -114,9 +110,6 @@ export class Counter implements Target {
     this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;
     this.tellsRefills = tellsRefills;
     this.tellsMax = tellsRefills && policy.tiers.some((tier) => tier.burst !== undefined);
-    this.policyLabel = limit.label;
-    this.tierNames = policy.tiers.map((tier, place) => tier.name ?? String(limit.tierLabels[place]));
-    this.ipv6Subnet = ipv6Subnet;
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
     this.hasHolds = limit.ttls.length > 0;

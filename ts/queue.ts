@@ -29,7 +29,7 @@ const sleep = realSleep;
 const LATE_RETRY_MS = 50;
 const CHARGES_AWAITED_MS = 500;
 
-/** src/store/mod.rs and src/activity/mod.rs say what the fields of these are. */
+/** src/event.rs says what the fields of these are. */
 export interface HeavyEvent {
   type: "heavy";
   ticket: number;
@@ -38,14 +38,9 @@ export interface HeavyEvent {
   refused: number | null;
 }
 
-export interface TallyEvent extends Record<"tally" | "at" | "checks" | "refused", number> {
-  type: "tally";
-  outage: [admitted: number, refused: number];
-  tiers: number[];
-  causes: [string, number][];
-  bans: [string, number][];
-  busiest: [number, number][];
-  mostRefused: [number, number][];
+export interface NoActivityEvent {
+  type: "noActivity";
+  fault: Fault | null;
 }
 
 export interface ActionEvent {
@@ -56,7 +51,7 @@ export interface ActionEvent {
 }
 
 type EngineEvent =
-  StoreEvent | HeavyEvent | TallyEvent | ActionEvent | ({ type: "threshold"; ticket: number } & Told);
+  StoreEvent | HeavyEvent | NoActivityEvent | ActionEvent | ({ type: "threshold"; ticket: number } & Told);
 type Listener<Event> = (event: Event, request: Request | undefined) => void;
 /** An event that has no listener is announced. */
 type Listeners = { [Event in EngineEvent as Event["type"]]?: Listener<Event> };
@@ -259,8 +254,8 @@ export class Queue {
     } catch (error) {
       throw notCleared(describeFault(faultIn(error)));
     } finally {
-      this.#channel.clear();
       void forget();
+      this.#channel.clear();
       this.#exchange();
     }
   }

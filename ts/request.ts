@@ -1,6 +1,5 @@
 // What is asked of the engine.
 import type { KeyForm } from "../native/binding.js";
-import type { Name } from "./name.js";
 import { native } from "./native.js";
 import type { Decision, TierMarks } from "./types.js";
 
@@ -47,12 +46,6 @@ export interface Target {
   readonly hasHolds: boolean;
   /** Its decisions also tell each tier's `max`, which is not the `limit` of a bucket with a `burst`. */
   readonly tellsMax: boolean;
-  /** What activity says of it. */
-  readonly storedName: Name;
-  readonly policyLabel: string;
-  readonly tierNames: string[];
-  readonly ipv6Subnet: number;
-  readonly shadow: boolean;
   /** Calls `take` with the client's label, if it has one, now or later. */
   label(request: Request, take: (label: string) => void): void;
   onHold(decision: Decision, check: Request): void;

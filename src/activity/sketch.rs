@@ -1,19 +1,18 @@
 //! Finds a limiter's heaviest clients in fixed memory.
 //!
-//! A client's id picks a pair of places. A newcomer wears down the lighter of the two who are there, and takes its place
+//! A client's id picks a pair of seats. A newcomer wears down the lighter of the two who are there, and takes its seat
 //! when that has no weight left. So a count is never too high, and misses only the checks from before its client got in.
 
+use super::bucket::TOP;
 use crate::key::Id;
 
 const PAIRS: usize = 512;
-/// How many of the heaviest are wanted. One more is reported, whose count is the error of a merge.
-const TOP: usize = 10;
 /// After this many clients have been named, only those are that may be among the heaviest.
 const NAMED_AT_ONCE: u32 = 16;
 const MOST_NAMED: u32 = 2048;
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Seat {
     tag: u32,
     count: u32,
     weight: u32,
@@ -23,9 +22,9 @@ struct Place {
 
 #[derive(Default)]
 pub struct Sketch {
-    pairs: Vec<[Place; 2]>,
+    pairs: Vec<[Seat; 2]>,
     named: u32,
-    /// The numbers and counts of named clients that have lost their places.
+    /// The numbers and counts of named clients that have lost their seats.
     displaced: Vec<(u32, u32)>,
     /// A client is named when its count is above this.
     floor: u32,
@@ -37,31 +36,31 @@ impl Sketch {
         self.pairs.resize(PAIRS, Default::default());
         let (pair, tag) = (&mut self.pairs[id as usize % PAIRS], (id >> 32) as u32);
         let is_second = pair[0].tag != tag && (pair[1].tag == tag || pair[1].weight < pair[0].weight);
-        let place = &mut pair[usize::from(is_second)];
-        if place.tag != tag && place.weight >= count {
-            place.weight -= count;
+        let seat = &mut pair[usize::from(is_second)];
+        if seat.tag != tag && seat.weight >= count {
+            seat.weight -= count;
             return None;
         }
-        if place.tag != tag {
-            self.displaced.extend((place.number > 0).then_some((place.number, place.count)));
-            *place = Place { tag, ..Place::default() };
+        if seat.tag != tag {
+            self.displaced.extend((seat.number > 0).then_some((seat.number, seat.count)));
+            *seat = Seat { tag, ..Seat::default() };
         }
-        (place.count, place.weight) = (place.count.saturating_add(count), place.weight.saturating_add(count));
-        if place.number > 0 || place.count <= self.floor || self.named >= MOST_NAMED {
+        (seat.count, seat.weight) = (seat.count.saturating_add(count), seat.weight.saturating_add(count));
+        if seat.number > 0 || seat.count <= self.floor || self.named >= MOST_NAMED {
             return None;
         }
         self.named += 1;
-        place.number = self.named;
+        seat.number = self.named;
         if self.named.is_multiple_of(NAMED_AT_ONCE) {
             self.floor = self.floor.max(self.heaviest().get(TOP).map_or(1, |(_, count)| *count));
         }
         Some(self.named)
     }
 
-    /// Their numbers and counts, heaviest first.
+    /// Their numbers and counts, heaviest first. It gives more than a bucket keeps, since the next one's count is the error of a merge.
     pub fn heaviest(&self) -> Vec<(u32, u32)> {
-        let named = self.pairs.as_flattened().iter().filter(|place| place.number > 0);
-        let mut all: Vec<_> = named.map(|place| (place.number, place.count)).collect();
+        let named = self.pairs.as_flattened().iter().filter(|seat| seat.number > 0);
+        let mut all: Vec<_> = named.map(|seat| (seat.number, seat.count)).collect();
         all.extend(&self.displaced);
         all.sort_unstable_by_key(|&(number, count)| (u32::MAX - count, number));
         all.truncate(2 * TOP);

@@ -3,9 +3,11 @@
 //! Each action is a plain async function that awaits the store's [`Operation`]s. Like the engine it does no I/O, and reads
 //! no clock: [`Tasks::run`] polls the actions, and hands over what they ask of the store and the engine.
 
+mod activity;
 mod rules;
 mod tasks;
 
+use crate::clock::Millis;
 use crate::store::call::{CallError, Operation};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,28 +17,54 @@ pub use tasks::{Link, Message, Tasks};
 #[derive(Debug, Deserialize)]
 #[serde(tag = "action", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Action {
-    Script { script: String, keys: Vec<String>, arguments: Vec<String> },
+    /// The report for a span, of all limiters or of one.
+    ReadActivity {
+        since_ms: Millis,
+        limiter: Option<String>,
+    },
+    /// Its result is false if some activity is left for a later flush.
+    FlushActivity,
+    ForgetActivity,
+    KnownLimiters,
+    KeyOf {
+        id: String,
+    },
+    Script {
+        script: String,
+        keys: Vec<String>,
+        arguments: Vec<String>,
+    },
 }
 
 /// What actions share. They run on one thread, and never hold a borrow across an `await`.
 pub struct Admin {
+    pub activity: activity::Activity,
     link: Link,
     rules: rules::Follower,
 }
 
 impl Admin {
     pub fn new(link: Link) -> Self {
-        Self { link, rules: rules::Follower::default() }
+        Self { activity: activity::Activity::new(link.clone()), link, rules: rules::Follower::default() }
     }
 
     /// The result, or the error, goes to JS as JSON.
     pub async fn perform(&self, action: Action) -> Result<Value, Value> {
-        use crate::store::redis::script::{ACTIVITY, CLIENT, RULES};
+        use crate::store::redis::script::{CLIENT, RULES};
         match action {
+            Action::ReadActivity { since_ms, limiter } => {
+                to_json(self.activity.report(since_ms, limiter.as_deref()).await)
+            }
+            Action::FlushActivity => Ok(self.activity.flush().await.into()),
+            Action::ForgetActivity => {
+                self.activity.forget().await;
+                Ok(Value::Null)
+            }
+            Action::KnownLimiters => to_json(self.activity.known().await),
+            Action::KeyOf { id } => to_json(self.activity.key_of(&id).await),
             Action::Script { script, keys, arguments } => {
                 let source = match &*script {
                     "rules" => RULES,
-                    "activity" => ACTIVITY,
                     _ => CLIENT,
                 };
                 let arguments = arguments.iter().filter_map(|hex| const_hex::decode(hex).ok()).collect();
@@ -51,4 +79,8 @@ impl Admin {
     pub async fn read_rules(&self, with_time: bool) {
         self.rules.read(&self.link, with_time).await;
     }
+}
+
+fn to_json(result: Result<impl serde::Serialize, impl serde::Serialize>) -> Result<Value, Value> {
+    result.map(|output| json!(output)).map_err(|error| json!(error))
 }

@@ -1,20 +1,22 @@
 //! One store as JS sees it: batches in and answers out, through arrays that are shared once.
 
 use super::scanner::Clearing;
-use super::wire::{Flag, Head, Reader, Writer};
+use super::wire::{Flag, Head, KeyForm, Reader, Writer};
 use super::{bare, from_json};
+use crate::activity::Heavy;
+use crate::address::Address;
 use crate::backend::Backend;
 use crate::clock::{self, Millis};
 use crate::command::{Command, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
 use crate::event::Event;
-use crate::key::{Name, Scope};
+use crate::key::{Name, Scope, Subject, append_wtf8};
 use crate::policy::Policy;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
 use crate::store::redis::settings::Settings;
-use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint16Array};
+use napi::bindgen_prelude::{AsyncTask, Float64Array, Function, Uint16Array, Utf16String};
 use napi::threadsafe_function::{ThreadsafeFunction, ThreadsafeFunctionCallMode, UnknownReturnValue};
 use napi::{Env, Error, Result, Status, check_status, sys};
 use napi_derive::napi;
@@ -215,13 +217,35 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn count_activity(&self) {
-        self.with(|state| state.backend.engine.count_activity());
+        self.with(|state| state.backend.engine.count_activity(state.hash_keys));
     }
 
-    /// Leaves events with the activity since the last call.
+    /// Says which client a `heavy` event is about. It returns the client's id if `label_client` should follow.
     #[napi(catch_unwind)]
-    pub fn close_tallies(&self) {
-        self.with(|state| state.backend.engine.close_tallies());
+    pub fn name_client(
+        &self,
+        tally: u32,
+        busy: Option<u32>,
+        refused: Option<u32>,
+        limiter: u32,
+        form: KeyForm,
+        key: Utf16String,
+    ) -> Option<String> {
+        let mut text = Vec::new();
+        append_wtf8(&mut text, &key);
+        self.with(|state| {
+            let ipv6_subnet = state.limiters.get(limiter as usize)?.limiter.ipv6_subnet;
+            let subject = match form {
+                KeyForm::Address => Subject::Address(Address::parse(&text, ipv6_subnet)),
+                _ => Subject::Text(&text),
+            };
+            state.backend.name_client(Heavy { tally, busy, refused }, subject)
+        })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn label_client(&self, tally: u32, id: String, label: String) {
+        self.with(|state| state.backend.engine.context().activity.label(tally, &id, &label));
     }
 
     /// Starts an admin action, which is given as JSON. An exchange must follow. False if the channel is closed.

@@ -3,7 +3,7 @@
 use super::answers::{Answers, Verdict};
 use super::shared::{Backlog, Estimates, Remembered, Rulebook, Sightings};
 use super::timers::{Now, RecordId, Timers};
-use crate::activity::Activity;
+use crate::activity::Recorder;
 use crate::algorithm::Usage;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnStoreError, Reply, Request, Sender};
@@ -26,7 +26,7 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub clock_offset: i64,
     pub(super) rules: Rulebook,
     pub(super) remembered: Remembered,
-    pub(super) activity: Activity,
+    pub activity: Recorder,
     pub(super) estimates: Estimates,
     pub(super) counts: Counts,
     /// Counts during an outage. `None` for a store in this process, which cannot fail.
@@ -65,7 +65,7 @@ impl<A: Answers + ?Sized> Context<A> {
             clock_offset: 0,
             rules: Rulebook::new(),
             remembered: Remembered::new(),
-            activity: Activity::new(false),
+            activity: Recorder::default(),
             estimates: Estimates::default(),
             counts: Counts::default(),
             local,
@@ -94,7 +94,7 @@ impl<A: Answers + ?Sized> Context<A> {
     }
 
     #[inline]
-    pub(super) fn is_remote(&self) -> bool {
+    pub fn is_remote(&self) -> bool {
         self.local.is_some()
     }
 
@@ -191,12 +191,10 @@ impl<A: Answers + ?Sized> Context<A> {
             self.counts.cache_hits += u64::from(source == Source::Cache);
             self.counts.outage_decisions += u64::from(source.is_outage());
             self.counts.overload_decisions += u64::from(source == Source::Overload);
-            self.activity.count(
-                request,
-                (source, refusal),
-                (self.now.store, self.clock_offset),
-                &mut self.events,
-            );
+            let time = (self.now.store, self.clock_offset);
+            if let Some(heavy) = self.activity.count(request, (source, refusal), time) {
+                self.events.push(Event::Heavy { ticket: request.ticket as u32, heavy });
+            }
         }
         self.answers.decided(request, reading, verdict);
     }

@@ -12,7 +12,7 @@ mod shared;
 mod steps;
 mod timers;
 
-use crate::activity::Activity;
+use crate::activity::Recorder;
 use crate::clock::Micros;
 use crate::command::{Command, Limiter, Locking, Reply, Request, Sender};
 use crate::decision::Cause;
@@ -55,8 +55,8 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.estimates.remove_limiter(limiter);
     }
 
-    pub fn count_activity(&mut self) {
-        self.cx.activity = Activity::new(true);
+    pub fn count_activity(&mut self, hash_keys: bool) {
+        self.cx.activity = Recorder::new(hash_keys, !self.cx.is_remote());
     }
 
     /// Answers and events to take, and what the engine waits for.
@@ -248,11 +248,6 @@ impl<A: Answers + 'static> Engine<A> {
         self.run();
     }
 
-    /// Leaves an event for each limiter that has activity to tell.
-    pub fn close_tallies(&mut self) {
-        self.cx.activity.close(self.cx.clock_offset, &mut self.cx.events);
-    }
-
     /// The first step of closing a handle, or all with `None`. A waiter whose check is in flight may still be admitted.
     pub fn end_waits(&mut self, handle: Option<u32>) {
         self.visit_all(|record, cx| record.end_waits(handle, cx));
@@ -299,7 +294,7 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.remembered.forget();
         self.cx.backlog.forget();
         self.cx.estimates.forget();
-        self.cx.activity.close(0, &mut Vec::new());
+        self.cx.activity.forget();
         self.visit_all(Record::clear);
     }
 

@@ -3,6 +3,8 @@
 //! An error in reply to one is no outage, and `stats()` does not count it. A `Counter` call is the exception, since it runs
 //! as any request does.
 
+use crate::activity::bucket::{BucketId, Totals};
+use crate::activity::{Addition, KnownLimiter};
 use crate::clock::Millis;
 use crate::command::{Reply, Request};
 use crate::event::Fault;
@@ -13,6 +15,12 @@ use tokio::sync::oneshot;
 
 #[derive(Debug)]
 pub enum Operation {
+    AddActivity(Box<Addition>),
+    ReadActivityIndex,
+    ReadActivity {
+        limiter: String,
+        ids: Vec<BucketId>,
+    },
     /// Reads or resets one client's counters.
     Counter(Box<Request>),
     /// The store's clock comes with it only `with_time`, since that costs Redis two more commands.
@@ -30,6 +38,9 @@ pub enum Operation {
 /// Each variant holds a type of its own, so that a caller names the one it expects.
 #[derive(Clone, Debug, TryInto)]
 pub enum Output {
+    ActivityAdded(ActivityAdded),
+    ActivityIndex(StoredIndex),
+    Activity(StoredBuckets),
     Counter(Reply),
     RulesVersion(crate::rules::Version),
     Rules(StoredRules),
@@ -42,6 +53,22 @@ pub struct StoredRules {
     pub version: crate::rules::Version,
     pub lines: Vec<u8>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ActivityAdded {
+    Yes,
+    TooManyLimiters,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredIndex {
+    pub now: Millis,
+    pub known: Vec<KnownLimiter>,
+}
+
+/// One for each id that was asked for. A bucket that the store does not have is empty.
+#[derive(Clone, Debug)]
+pub struct StoredBuckets(pub Vec<Totals>);
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]

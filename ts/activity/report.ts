@@ -1,12 +1,25 @@
-// Sums up the archive for a span of time.
-import { ActionFailed, fewAtOnce } from "../admin/actions.js";
+// Asks src/admin for the activity of a span, and turns its times into Dates. src/activity/report.rs has the same types.
+import { ActionFailed, type Actions } from "../admin/actions.js";
 import { unavailable } from "../errors.js";
+import { displayName, type Name } from "../name.js";
 import { argument, duration, fields, label } from "../options/read.js";
 import type { ActiveClient, Activity, ActivityPoint, RefusalCause } from "../types.js";
-import { type Archive, HOURS, type Known, MINUTES } from "./archive.js";
-import { type Bucket, Kind, sum, TOP, Total } from "./bucket.js";
 
-export type Point = { at: Date } & Record<keyof typeof Total, number>;
+const DEFAULT_SINCE_MS = 15 * 60_000;
+
+/** One policy of one limiter, as the index has it. */
+export interface Known {
+  name: Name;
+  /** Its name as people write it. */
+  limiter: string;
+  policy: string;
+  tiers: string[];
+  ipv6Subnet: number;
+  hashKeys: boolean;
+}
+
+type Totals = Record<"admitted" | "refused" | "wouldRefuse", number>;
+export type Point = { at: Date } & Totals & Record<"outageAdmitted" | "outageRefused", number>;
 
 /** The first and the last step in which it was among the heaviest. */
 interface Seen {
@@ -15,7 +28,7 @@ interface Seen {
 }
 
 /** More than `store.activity()` gives, for the command line and the dashboard. */
-export interface Detail {
+export interface Detail extends Totals {
   limiter: string;
   tiers: string[];
   series: Point[];
@@ -34,99 +47,68 @@ export interface Report {
   known: Known[];
 }
 
-function causeOf(id: string): Omit<RefusalCause, "count"> {
-  const [, cause, which] = /^(\w+):(.*)$/s.exec(id) ?? [];
-  return (cause ? { cause, [cause]: which } : { cause: id }) as Omit<RefusalCause, "count">;
-}
+export const withDisplayName = (known: Known): Known => ({ ...known, limiter: displayName(known.name) });
 
-function detailOf(limiter: string, tiers: string[], buckets: Bucket[], times: Date[]): Detail {
-  const all = sum(buckets);
-  const labels = new Map(all.filter((entry) => entry.label).map((entry) => [entry.id, entry.label]));
-  function heaviest<Named>(kind: number, name: (id: string) => Named): (Named & Seen & { count: number })[] {
-    const ranked = all.filter((entry) => entry.kind === kind).sort((a, b) => b.count - a.count);
-    return ranked.slice(0, TOP).map(({ id, count }) => {
-      const seen = times.filter((_, place) =>
-        buckets[place]?.some((entry) => entry.kind === kind && entry.id === id),
-      );
-      return { ...name(id), count, firstAt: seen[0] as Date, lastAt: seen.at(-1) as Date };
-    });
-  }
-  const client = (id: string): Omit<ActiveClient, "count"> => {
-    const label = labels.get(id);
-    return label ? { id, label } : { id };
-  };
-  const series = buckets.map((bucket, place) => {
-    const total = (id: string): number =>
-      bucket.find((entry) => entry.kind === Kind.total && entry.id === id)?.count ?? 0;
-    const totals = Object.entries(Total).map(([name, id]) => [name, total(id)]);
-    return { at: times[place], ...Object.fromEntries(totals) };
+function withDates(detail: Detail): Detail {
+  const dated = <Item extends Seen>(item: Item): Item => ({
+    ...item,
+    firstAt: new Date(item.firstAt),
+    lastAt: new Date(item.lastAt),
   });
   return {
-    limiter,
-    tiers,
-    series,
-    refusedBy: heaviest(Kind.cause, causeOf),
-    mostRefused: heaviest(Kind.refused, client),
-    busiest: heaviest(Kind.busy, client),
+    ...detail,
+    series: detail.series.map((point) => ({ ...point, at: new Date(point.at) })),
+    refusedBy: detail.refusedBy.map(dated),
+    mostRefused: detail.mostRefused.map(dated),
+    busiest: detail.busiest.map(dated),
   };
 }
 
-export interface Query {
-  sinceMs: number;
-  limiter: string | undefined;
-}
-
-export function readQuery(given: unknown): Query {
-  const { since, limiter } = fields(argument("", given ?? {}), {
+export async function readReport(actions: Actions, options: unknown): Promise<Report> {
+  const { since, limiter } = fields(argument("", options ?? {}), {
     names: ["since", "limiter"],
     example: '{ since: "15m" }',
   });
-  return {
-    sinceMs: since.or(15 * MINUTES.ms, (given) => duration(given, "1s", "2d")),
-    limiter: limiter.or(undefined, (given) => label(given, '"api"')),
-  };
-}
-
-export async function readReport(archive: Archive, { sinceMs, limiter }: Query): Promise<Report> {
-  const scale = sinceMs <= HOURS.ms ? MINUTES : HOURS;
   try {
-    const { now, known } = await archive.index();
-    const first = Math.floor((now - sinceMs) / scale.ms);
-    const numbers = Array.from(
-      { length: Math.floor(now / scale.ms) - first + 1 },
-      (_, place) => first + place,
-    );
-    const times = numbers.map((number) => new Date(number * scale.ms));
-    const names = [...new Set(known.map((each) => each.limiter))].filter(
-      (name) => name === (limiter ?? name),
-    );
-    const details = await fewAtOnce(names.sort(), async (name) => {
-      const buckets = await archive.read(name, scale, numbers);
-      const tiers = [...new Set(known.flatMap((each) => (each.limiter === name ? each.tiers : [])))];
-      return buckets.some((bucket) => bucket.length > 0) ? [detailOf(name, tiers, buckets, times)] : [];
+    const { now, stepMs, limiters, known } = await actions.perform<Report>({
+      action: "readActivity",
+      sinceMs: since.or(DEFAULT_SINCE_MS, (given) => duration(given, "1s", "2d")),
+      limiter: limiter.or(undefined, (given) => label(given, '"api"')),
     });
-    return { now: new Date(now), stepMs: scale.ms, limiters: details.flat(), known };
+    return {
+      now: new Date(now),
+      stepMs,
+      limiters: limiters.map(withDates),
+      known: known.map(withDisplayName),
+    };
   } catch (error) {
     throw error instanceof ActionFailed ? unavailable(`Activity cannot be read. ${error.message}.`) : error;
   }
 }
 
-/** What `store.activity()` gives. */
-export function activityOf({ limiter, series, refusedBy, mostRefused, busiest }: Detail): Activity {
-  const total = (name: keyof typeof Total): number => series.reduce((all, point) => all + point[name], 0);
-  const plain = <Item extends Seen>({ firstAt: _, lastAt: __, ...rest }: Item): Omit<Item, keyof Seen> =>
-    rest;
+/** The part of a report that `store.activity()` gives. */
+export function activityOf(detail: Detail): Activity {
+  const { limiter, admitted, refused, wouldRefuse, series } = detail;
+  const plain = <Item extends Seen & { count: number }>({
+    firstAt: _,
+    lastAt: __,
+    count,
+    ...which
+  }: Item) => ({
+    ...which,
+    count,
+  });
   const inOutage = ({ at, outageAdmitted: admitted, outageRefused: refused }: Point): ActivityPoint[] =>
     admitted + refused > 0 ? [{ at, admitted, refused }] : [];
   return {
     limiter,
-    admitted: total("admitted"),
-    refused: total("refused"),
-    wouldRefuse: total("wouldRefuse"),
-    refusedBy: refusedBy.map(plain),
+    admitted,
+    refused,
+    wouldRefuse,
+    refusedBy: detail.refusedBy.map(plain),
     series: series.map(({ at, admitted, refused }) => ({ at, admitted, refused })),
     outages: series.flatMap(inOutage),
-    mostRefused: mostRefused.map(plain),
-    busiest: busiest.map(plain),
+    mostRefused: detail.mostRefused.map(plain),
+    busiest: detail.busiest.map(plain),
   };
 }

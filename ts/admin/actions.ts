@@ -52,7 +52,7 @@ export class Actions {
   }
 
   async run(
-    script: "rules" | "activity" | "client",
+    script: "rules" | "client",
     keys: string[],
     args: (string | Buffer)[],
     keepsAlive = true,

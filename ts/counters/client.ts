@@ -1,5 +1,5 @@
 // One client's counters and rules under every limiter that activity has seen. Any store will do, and any ACL.
-import type { Known } from "../activity/archive.js";
+import type { Known } from "../activity/report.js";
 import { ActionFailed, fewAtOnce } from "../admin/actions.js";
 import { readClient } from "../clients.js";
 import { unavailable } from "../errors.js";
@@ -44,7 +44,7 @@ const MOST_PAGES = 5000;
 export class ClientCounters {
   readonly #whom: Whom;
   /** The key itself, where that is known. */
-  readonly #text: string | undefined;
+  #text: string | undefined;
   readonly #reader: CounterReader;
 
   constructor(
@@ -53,8 +53,7 @@ export class ClientCounters {
   ) {
     const { selector, id, isAddress } = readClient(argument("client", client));
     this.#whom = isAddress ? { range: id } : { key: id };
-    const typed = selector.startsWith("=") ? decodeURIComponent(selector.slice(1)) : undefined;
-    this.#text = typed ?? (this.#whom.key && store.backend.archive.keyOf(this.#whom.key));
+    this.#text = selector.startsWith("=") ? decodeURIComponent(selector.slice(1)) : undefined;
     this.#reader = new CounterReader(store);
   }
 
@@ -99,6 +98,11 @@ export class ClientCounters {
     const [owners, unread] = [new Map<string, Owner>(), [] as ClientReport["unread"]];
     const scans = new Map<string, Owner[] | undefined>();
     const add = (owner: Owner): unknown => owners.set(owner.period?.key ?? JSON.stringify(owner), owner);
+    const { actions, redis } = this.store.backend;
+    if (this.#text === undefined && this.#whom.key && !redis) {
+      const key = await actions.perform<number[] | null>({ action: "keyOf", id: this.#whom.key });
+      if (key) this.#text = Buffer.from(key).toString();
+    }
     for (const known of await this.store.backend.known().catch(rethrow)) {
       const policy: Policy | null = JSON.parse(native.parsePolicy(known.policy) ?? "null");
       const whose = policy && this.#whose(known);

@@ -1,6 +1,5 @@
 // Cuts an activity report down to what the page draws: a summary of each limiter, and one limiter in full.
-import type { Known } from "../activity/archive.js";
-import type { Detail, Point, Report } from "../activity/report.js";
+import type { Detail, Known, Point, Report } from "../activity/report.js";
 import { native } from "../native.js";
 import type { Policy } from "../policy.js";
 import type {

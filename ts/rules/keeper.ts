@@ -1,6 +1,6 @@
 // Adds, lists and removes a store's rules, for `store.rules`, the command line and the dashboard.
 import { randomBytes } from "node:crypto";
-import type { Known } from "../activity/archive.js";
+import type { Known } from "../activity/report.js";
 import { ActionFailed } from "../admin/actions.js";
 import { RateLimitError, shown, unavailable, warnOnce } from "../errors.js";
 import { native } from "../native.js";

@@ -1,5 +1,6 @@
 //! Counts in this process, on the caller's thread.
 
+mod activity;
 mod periods;
 mod state;
 
@@ -23,6 +24,7 @@ pub struct Memory {
     /// Where a `Slot::Counter` is unpacked while it is worked on.
     scratch: State,
     reported_full: bool,
+    activity: activity::Archive,
 }
 
 /// Sixteen bytes, so that a plain fixed window costs 24 with its id and needs no allocation.
@@ -58,6 +60,7 @@ impl Memory {
             table: Table::new(max_keys),
             scratch: State::unused(&plain, Millis::ZERO),
             reported_full: false,
+            activity: activity::Archive::default(),
         }
     }
 
@@ -139,11 +142,21 @@ impl Store for Memory {
     }
 
     fn call(&mut self, call: Call, now: Micros) {
-        let mut output = None;
-        if let Operation::Counter(request) = &*call.operation {
-            self.apply(request, now.millis(), |reply| output = Some(reply.map(|reading| (*reading).clone())));
-        }
-        call.finish(output.map(Output::Counter).ok_or(CallError { fault: None, may_have_run: false }));
+        let now = now.millis();
+        let output = match &*call.operation {
+            Operation::AddActivity(added) => Some(Output::ActivityAdded(self.activity.add(added, now))),
+            Operation::ReadActivityIndex => Some(Output::ActivityIndex(self.activity.index(now))),
+            Operation::ReadActivity { limiter, ids } => {
+                Some(Output::Activity(self.activity.read(limiter, ids)))
+            }
+            Operation::Counter(request) => {
+                let mut output = None;
+                self.apply(request, now, |reply| output = Some(reply.map(|reading| (*reading).clone())));
+                output.map(Output::Counter)
+            }
+            _ => None,
+        };
+        call.finish(output.ok_or(CallError { fault: None, may_have_run: false }));
     }
 
     fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, _: &mut dyn FnMut(Finished)) -> bool {

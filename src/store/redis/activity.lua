@@ -1,5 +1,5 @@
 -- Adds one limiter's figures to the activity, or reads it. docs/internals/stored-format.md has the layout, and
--- ts/activity/bucket.ts is the twin of `merge`.
+-- src/activity/bucket.rs is the twin of `merge`.
 --
 -- KEYS are the index, and then buckets. ARGV is "read", or "add", the limiter's name and its line in the index, the
 -- figures, and when each bucket expires.

@@ -1,6 +1,7 @@
 //! From an admin call to a Redis command, and from the reply to its output.
 
-use super::script::RULES;
+use super::activity;
+use super::script::{ACTIVITY, RULES};
 use crate::clock::Millis;
 use crate::store::call::{Operation, Output, StoredRules};
 
@@ -23,7 +24,17 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
         keys: vec![rules_version_key(prefix), format!("{prefix}:rules:{{all}}:list")],
         arguments: vec![action.into()],
     };
+    let activity = |limiter: &str, ids: &[_], arguments| ScriptCall {
+        source: Some(ACTIVITY),
+        keys: activity::keys(prefix, limiter, ids),
+        arguments,
+    };
     match operation {
+        Operation::AddActivity(added) => {
+            activity(&added.limiter.name.to_string(), &added.buckets(), activity::add_arguments(added))
+        }
+        Operation::ReadActivityIndex => activity("", &[], vec!["read".into()]),
+        Operation::ReadActivity { limiter, ids } => activity(limiter, ids, vec!["read".into()]),
         Operation::Counter(_) => unreachable!("it is encoded as a request"),
         Operation::RulesVersion { with_time: false } => {
             ScriptCall { source: None, keys: vec![rules_version_key(prefix)], arguments: Vec::new() }
@@ -46,6 +57,9 @@ pub fn decode(operation: &Operation, reply: Vec<u8>) -> Option<(Output, Option<M
         Some(StoredRules { time, version: version[1..].into(), lines: lines.into() })
     };
     match operation {
+        Operation::AddActivity(_) => Some((Output::ActivityAdded(activity::added(&reply)), None)),
+        Operation::ReadActivityIndex => Some((Output::ActivityIndex(activity::index(&reply)?), None)),
+        Operation::ReadActivity { .. } => Some((Output::Activity(activity::buckets(&reply)?), None)),
         Operation::Counter(_) => None,
         Operation::RulesVersion { with_time: false } => Some((Output::RulesVersion(reply.into()), None)),
         Operation::RulesVersion { with_time: true } => {

@@ -1,0 +1,160 @@
+//! Adds what this process has counted to the store's activity, and reads that.
+
+use super::tasks::{Link, Message};
+use crate::activity::bucket::{BucketId, HOURS, MINUTES};
+use crate::activity::report::LimiterReport;
+use crate::activity::{Addition, KnownLimiter};
+use crate::clock::Millis;
+use crate::event::{Event, FaultKind};
+use crate::store::call::{ActivityAdded, CallError, Operation, StoredBuckets, StoredIndex};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use tokio::sync::Mutex;
+
+/// Additions that wait for the store. Past this many, the oldest is dropped.
+const MOST_UNSENT: usize = 2000;
+/// Enough calls to hide the round trip, and too few to delay the checks that share the connection.
+const AT_ONCE: usize = 8;
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ActivityReport {
+    /// On the store's clock.
+    pub now: Millis,
+    pub step_ms: Millis,
+    /// Those with checks in the span, by name.
+    pub limiters: Vec<LimiterReport>,
+    pub known: Vec<KnownLimiter>,
+}
+
+pub struct Activity {
+    link: Link,
+    unsent: RefCell<VecDeque<Addition>>,
+    /// Held while additions are on their way to the store.
+    writing: Mutex<()>,
+}
+
+impl Activity {
+    pub fn new(link: Link) -> Self {
+        Self { link, unsent: RefCell::default(), writing: Mutex::new(()) }
+    }
+
+    /// Keeps it for the next `flush`. Additions of one limiter and minute are merged.
+    pub fn keep(&self, added: Addition) {
+        let mut unsent = self.unsent.borrow_mut();
+        match unsent
+            .iter_mut()
+            .find(|kept| kept.buckets() == added.buckets() && kept.limiter == added.limiter)
+        {
+            Some(kept) => kept.totals.merge(&added.totals),
+            None => unsent.push_back(added),
+        }
+        if unsent.len() > MOST_UNSENT {
+            unsent.pop_front();
+        }
+    }
+
+    /// Writes what is unsent, after the writes that are on their way. What certainly did not reach the store is kept, so
+    /// that an outage shows once it is over. False if some is left for a later flush.
+    pub async fn flush(&self) -> bool {
+        // A flush that brings nothing does not repeat a write that fails while it waits. Each would take a timeout.
+        let has_unsent = !self.unsent.borrow().is_empty();
+        let _writing = self.writing.lock().await;
+        let (all, has_failed) =
+            (if has_unsent { self.unsent.take() } else { VecDeque::new() }, Cell::new(false));
+        let write = async |addition| {
+            if has_failed.get() || self.add(&addition).await.is_err() {
+                has_failed.set(true);
+                self.keep(addition);
+            }
+        };
+        stream::iter(all).for_each_concurrent(AT_ONCE, &write).await;
+        self.unsent.borrow().is_empty()
+    }
+
+    /// An error means that the addition should be sent again.
+    async fn add(&self, addition: &Addition) -> Result<(), CallError> {
+        let warn = |fault| self.link.send(Message::Event(Event::NoActivity { fault }));
+        match self.link.call(Operation::AddActivity(Box::new(addition.clone()))).await {
+            Ok(ActivityAdded::Yes) => {}
+            Ok(ActivityAdded::TooManyLimiters) => warn(None),
+            Err(error) if may_recover(&error) => return Err(error),
+            Err(CallError { fault: Some(fault), .. }) => warn(Some(fault)),
+            // Its reply was lost, and a second write could count it twice.
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Drops what is unsent, and ends when nothing is on its way to the store.
+    pub async fn forget(&self) {
+        self.unsent.take();
+        let _writing = self.writing.lock().await;
+        self.unsent.take();
+    }
+
+    /// Each policy of each limiter that the store has seen in the last two days, this process's included.
+    pub async fn known(&self) -> Result<Vec<KnownLimiter>, CallError> {
+        Ok(self.index().await?.known)
+    }
+
+    /// The key behind a client's id, if activity lists that client. Ask only a memory store: Redis keeps no keys.
+    pub async fn key_of(&self, id: &str) -> Result<Option<Vec<u8>>, CallError> {
+        let StoredIndex { now, known } = self.index().await?;
+        let all = [MINUTES, HOURS].into_iter().flat_map(|scale| scale.last(scale.step * scale.kept, now));
+        let ids: Vec<_> = all.collect();
+        for name in names(&known) {
+            let mut entries = self.read(&name, &ids).await?.0.into_iter().flat_map(|bucket| bucket.0);
+            if let Some(key) = entries.find_map(|entry| entry.key.filter(|_| entry.id == id)) {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A span of up to an hour is reported by the minute, and a longer one by the hour.
+    pub async fn report(&self, since: Millis, only: Option<&str>) -> Result<ActivityReport, CallError> {
+        let scale = if since <= HOURS.step { MINUTES } else { HOURS };
+        let StoredIndex { now, known } = self.index().await?;
+        let ids: Vec<_> = scale.last(since, now).collect();
+        let report = async |name: String| {
+            let buckets = self.read(&name, &ids).await?;
+            Ok::<_, CallError>(LimiterReport::new(name, &known, &ids, &buckets.0))
+        };
+        let chosen = names(&known).into_iter().filter(|name| only.is_none_or(|only| only == name));
+        let reports: Vec<_> = stream::iter(chosen).map(&report).buffered(AT_ONCE).try_collect().await?;
+        Ok(ActivityReport {
+            now,
+            step_ms: scale.step,
+            limiters: reports.into_iter().flatten().collect(),
+            known,
+        })
+    }
+
+    async fn index(&self) -> Result<StoredIndex, CallError> {
+        self.flush().await;
+        self.link.call(Operation::ReadActivityIndex).await
+    }
+
+    async fn read(&self, limiter: &str, ids: &[BucketId]) -> Result<StoredBuckets, CallError> {
+        self.link.call(Operation::ReadActivity { limiter: limiter.to_owned(), ids: ids.to_vec() }).await
+    }
+}
+
+/// Each name once, in the order in which JS sorts text.
+fn names(known: &[KnownLimiter]) -> Vec<String> {
+    let mut names: Vec<_> = known.iter().map(|each| each.name.to_string()).collect();
+    names.sort_by(|a, b| a.encode_utf16().cmp(b.encode_utf16()));
+    names.dedup();
+    names
+}
+
+/// Nothing was written, and the store was down, full or read-only. Checks report that as an outage.
+fn may_recover(CallError { fault, may_have_run }: &CallError) -> bool {
+    !may_have_run
+        && fault
+            .as_ref()
+            .is_none_or(|fault| fault.cause == FaultKind::Refused && !fault.detail.contains("WRONGTYPE"))
+}

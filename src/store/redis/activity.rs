@@ -1,0 +1,60 @@
+//! The keys, arguments and replies of activity.lua.
+
+use crate::activity::Addition;
+use crate::activity::bucket::{BucketId, Totals};
+use crate::clock::Millis;
+use crate::key::ACTIVITY;
+use crate::store::call::{ActivityAdded, StoredBuckets, StoredIndex};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// What `encodeURIComponent` escapes.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'!')
+    .remove(b'~')
+    .remove(b'*')
+    .remove(b'\'')
+    .remove(b'(')
+    .remove(b')');
+
+/// The index, and then these buckets of the limiter.
+pub fn keys(prefix: &str, limiter: &str, ids: &[BucketId]) -> Vec<String> {
+    let (start, limiter) = (format!("{prefix}:{ACTIVITY}:{{all}}"), utf8_percent_encode(limiter, ESCAPED));
+    let buckets = ids.iter().map(|id| format!("{start}:{limiter}:{}{}", id.scale.mark, id.number));
+    [format!("{start}:index")].into_iter().chain(buckets).collect()
+}
+
+pub fn add_arguments(added: &Addition) -> Vec<Vec<u8>> {
+    let name = utf8_percent_encode(&added.limiter.name.to_string(), ESCAPED).to_string();
+    let line = serde_json::to_vec(&added.limiter).expect("it is plain data");
+    let expiries = added.buckets().map(|id| id.expires().0.to_string().into());
+    ["add".into(), name.into(), line, added.totals.encode()].into_iter().chain(expiries).collect()
+}
+
+pub fn added(reply: &[u8]) -> ActivityAdded {
+    if reply.is_empty() { ActivityAdded::Yes } else { ActivityAdded::TooManyLimiters }
+}
+
+/// A line that this release cannot read is left out.
+pub fn index(reply: &[u8]) -> Option<StoredIndex> {
+    let (now, mut values) = values(reply)?;
+    let lines = String::from_utf8_lossy(values.next()?);
+    let known = lines.lines().filter_map(|line| serde_json::from_str(line.split('\t').nth(2)?).ok());
+    Some(StoredIndex { now, known: known.collect() })
+}
+
+pub fn buckets(reply: &[u8]) -> Option<StoredBuckets> {
+    Some(StoredBuckets(values(reply)?.1.skip(1).map(Totals::decode).collect()))
+}
+
+/// The reply to a read has Redis's clock, and then each key's value after its length.
+fn values(reply: &[u8]) -> Option<(Millis, impl Iterator<Item = &[u8]>)> {
+    let (now, mut rest) = reply.split_first_chunk()?;
+    let values = std::iter::from_fn(move || {
+        let length = u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?);
+        rest.split_off(..length as usize)
+    });
+    Some((Millis(f64::from_be_bytes(*now) as u64), values))
+}
