@@ -51,7 +51,17 @@ test("ERR CROSSSLOT is read as CROSSSLOT", async (t) => {
     link.client.write(text, "latin1");
     return false;
   };
-  const limiter = limiterOn(storeFor(t, (await started(t, startProxy(redis.port, { reply }))).url));
+  const proxy = await started(t, startProxy(redis.port, { reply }));
+  const store = storeFor(t, proxy.url);
+  await until(() => store.stats().connection === "connected");
+  // The probe for shards reaches a single server, as it does on a service that is split into shards later.
+  proxy.port = (await started(t, startRedis())).port;
+  await until(() =>
+    limiterOn(store)
+      .peek("a")
+      .then(() => proxy.connections === 2 && proxy.links.size === 1),
+  );
+  const limiter = limiterOn(store);
   const decisions = await together(60, (n) => limiter.consume(n % 10));
   assert.deepEqual([admitted(decisions), sourcesOf(decisions), reworded > 0], [50, ["store"], true]);
 });

@@ -5,6 +5,7 @@ import { createLimiter, memoryStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/fetch";
 import {
   admitted,
+  foundSingle,
   inTurn,
   joined,
   LONG,
@@ -108,6 +109,7 @@ test("tiers, units and parts are estimated together, on a cluster and behind a p
 
 test("charges leave together, with no further call, and clear() deletes them too", async (t) => {
   const store = storeFor(t, { url: redis.url, activity: false, ...NO_RULES });
+  await foundSingle(store);
   const limiter = await warm(store);
   const before = await redis.calls("eval", "evalsha");
   for (let n = 0; n < 50; n++) await limiter.consume(n);

@@ -102,6 +102,15 @@ export const windowNow = (windowMs) => Math.floor(Date.now() / windowMs);
 export const joined = (limiter, limitMs) =>
   until(async () => (await limiter.consume("probe", { cost: 0 })).source === "store", "Redis", limitMs);
 
+/** Waits until a new store has found that Redis is a single server, and so puts several clients in one call. */
+export async function foundSingle(store) {
+  const limiter = limiterOn(store);
+  await until(async () => {
+    await together(40, (n) => limiter.peek(n));
+    return store.stats().batchSize.max > 1;
+  }, "the probe for shards");
+}
+
 /** Keeps checks going on `keys` keys until `stop`, which resolves to how many each source decided. */
 export function load(limiter, keys) {
   const sources = {};

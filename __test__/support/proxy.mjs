@@ -10,7 +10,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 export async function startProxy(port, hooks = {}) {
   const links = new Set();
   const server = createServer({ noDelay: true }, (client) => {
-    const upstream = connect({ port, host: "127.0.0.1", noDelay: true });
+    const upstream = connect({ port: proxy.port, host: "127.0.0.1", noDelay: true });
     const link = {
       client,
       silent: false,
@@ -33,6 +33,8 @@ export async function startProxy(port, hooks = {}) {
   }).listen(0, "127.0.0.1");
   await once(server, "listening");
   const proxy = {
+    /** Where new connections go. */
+    port,
     hooks,
     links,
     connections: 0,

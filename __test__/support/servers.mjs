@@ -188,8 +188,12 @@ export async function startSentinel({ password } = {}) {
 }
 
 /** twemproxy before two servers. It has no hash tag, so it routes by the whole of a script's first key. */
-export async function startTwemproxy() {
-  const [backends, port, folder] = [await several(2, () => startRedis()), await freePort(), scratchFolder()];
+export async function startTwemproxy({ shards = 2 } = {}) {
+  const [backends, port, folder] = [
+    await several(shards, () => startRedis()),
+    await freePort(),
+    scratchFolder(),
+  ];
   const servers = backends.map((backend) => `   - 127.0.0.1:${backend.port}:1`);
   const pool = [
     "pool:",

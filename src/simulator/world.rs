@@ -395,6 +395,14 @@ impl World {
             Transmit::LookUp(sources) => {
                 self.schedule(self.now + self.distance / 2, process, Step::Answer(sources))
             }
+            Transmit::ProbeShards(id) => {
+                let input = Input::ShardsProbed(id, self.servers.topology == Topology::Single);
+                self.schedule(
+                    self.now + self.distance * 4,
+                    process,
+                    Step::Deliver(input, Vec::new(), self.now),
+                );
+            }
             Transmit::Open(id, endpoint) => {
                 let server = number(&endpoint.address);
                 let health = self.servers.each[server].health;

@@ -12,7 +12,7 @@
 use super::calls::{self, ScriptCall};
 use super::discovery::{SLOTS, announced};
 use super::fault::{Fault, FaultKind};
-use super::job::{Batch, Job, Jobs, Response, Status, differ_only_in_client};
+use super::job::{Batch, Job, Jobs, Packing, Response, Status, differ_only_in_client};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::period::{Count, level};
@@ -68,14 +68,7 @@ fn is_plain((request, _): &Entry) -> bool {
 }
 
 impl Encoder {
-    /// `anchored` is for a proxy that routes each call by its first key.
-    pub fn encode(
-        &mut self,
-        batch: &Batch,
-        jobs: &Jobs,
-        prefix: &str,
-        anchored: bool,
-    ) -> (Vec<Cmd>, Decoder) {
+    pub fn encode(&mut self, batch: &Batch, jobs: &Jobs, prefix: &str) -> (Vec<Cmd>, Decoder) {
         let entries = batch.entries(jobs);
         if let Some((job, operation)) = entries.first().and_then(|job| Some((job, job.script()?))) {
             let script = self.admin_script(calls::encode(operation, prefix));
@@ -88,7 +81,7 @@ impl Encoder {
         }
         let (mut commands, mut decoder) =
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
-        let per_call = if batch.sharded { 1 } else { entries.len() };
+        let per_call = if batch.packing == Packing::Together { entries.len() } else { 1 };
         for first in (0..entries.len().max(1)).step_by(per_call.max(1)) {
             if entries.get(first).is_some_and(|(_, job)| job.asking) {
                 commands.push(redis::cmd("ASKING"));
@@ -99,7 +92,8 @@ impl Encoder {
                 None => batch.probe_key.clone(),
                 // A tier's key may change when its window turns, which would take the others to another server.
                 Some((request, _))
-                    if anchored && (request.policy().key_count() > 1 || request.limiter.scope.has_names) =>
+                    if batch.packing == Packing::Anchored
+                        && (request.policy().key_count() > 1 || request.limiter.scope.has_names) =>
                 {
                     Some([prefix.as_bytes(), b":{", &request.client, b"}"].concat())
                 }

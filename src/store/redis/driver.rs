@@ -5,7 +5,8 @@ use super::connection::Connection;
 use super::discovery::{self, Survey};
 use super::dispatcher::{Dispatcher, Input, LinkId, Transmit};
 use super::fault::Fault;
-use super::settings::Settings;
+use super::settings::{Endpoint, Settings};
+use super::shard_probe;
 use crate::clock::{self, Micros};
 use futures_util::FutureExt;
 use futures_util::task::AtomicWaker;
@@ -66,9 +67,10 @@ pub struct Driver {
     lookup: Option<AbortOnDropHandle<(Survey, Vec<Connection>)>>,
     /// Kept from one lookup for the next.
     sources: Vec<Connection>,
+    shard_probe: Option<AbortOnDropHandle<Input>>,
     timer: Pin<Box<Sleep>>,
     timer_at: Micros,
-    /// Of the lookup and the timer.
+    /// Of the lookup, the probe and the timer.
     readiness: Arc<Readiness>,
 }
 
@@ -89,6 +91,7 @@ impl Driver {
             links: Vec::new(),
             lookup: None,
             sources: Vec::new(),
+            shard_probe: None,
             timer,
             timer_at: Micros::ZERO,
         }
@@ -110,6 +113,10 @@ impl Driver {
                 let (survey, sources) = ended.expect("a lookup does not panic");
                 self.sources = sources;
                 self.dispatcher.handle(Input::LookedUp(survey));
+            }
+            if let Some(Poll::Ready(ended)) = self.shard_probe.as_mut().map(|probe| probe.poll_unpin(cx)) {
+                self.shard_probe = None;
+                self.dispatcher.handle(ended.expect("a probe does not panic"));
             }
             self.links.iter_mut().for_each(|link| link.poll(&mut self.dispatcher));
             if !self.transmit() {
@@ -150,8 +157,7 @@ impl Driver {
                 Transmit::Send(id, batch, jobs) => {
                     let link = self.links.iter_mut().find(|link| link.id == id).expect("it was opened");
                     let Socket::Open(connection) = &mut link.socket else { unreachable!("it was opened") };
-                    let (commands, decoder) =
-                        link.encoder.encode(batch, jobs, &self.settings.prefix, self.settings.sharded);
+                    let (commands, decoder) = link.encoder.encode(batch, jobs, &self.settings.prefix);
                     // Set first, so that sending wakes no other thread: `run` is about to poll it here.
                     link.readiness.due.store(true, SeqCst);
                     connection.send(commands);
@@ -163,6 +169,17 @@ impl Driver {
                         self.runtime.spawn(async move { discovery::survey(&settings, sources, kept).await });
                     self.lookup = Some(AbortOnDropHandle::new(lookup));
                 }
+                Transmit::ProbeShards(id) => {
+                    let link = self.links.iter().find(|link| link.id == id).expect("it was opened");
+                    let Socket::Open(connection) = &link.socket else { unreachable!("it was opened") };
+                    // It logs in with that connection's password, so the app's password function is not called.
+                    let endpoint = Endpoint { passwords: None, ..connection.endpoint.clone() };
+                    let settings = self.settings.clone();
+                    let probe = self.runtime.spawn(async move {
+                        Input::ShardsProbed(id, shard_probe::is_single_server(endpoint, &settings).await)
+                    });
+                    self.shard_probe = Some(AbortOnDropHandle::new(probe));
+                }
             }
         });
         self.links.retain(|link| self.dispatcher.uses(link.id));
@@ -171,7 +188,7 @@ impl Driver {
 
     pub fn restart(&mut self) {
         self.links.clear();
-        self.lookup = None;
+        (self.lookup, self.shard_probe) = (None, None);
         self.dispatcher.restart();
         self.task.wake();
     }

@@ -255,6 +255,18 @@ pub fn differ_only_in_client(one: &Request, other: &Request) -> bool {
         && (!matches!(one.command, Command::Reset(_)) || one.parts == other.parts)
 }
 
+/// How a batch's entries are put into script calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Packing {
+    /// One call has them all. That takes a single server.
+    #[default]
+    Together,
+    /// Each is a call of its own, as a cluster needs.
+    Apart,
+    /// The same for a proxy that routes a call by its first key. A call whose keys change starts with one that does not.
+    Anchored,
+}
+
 /// Jobs that leave in one write. With none, it is a probe.
 #[derive(Default)]
 pub struct Batch {
@@ -262,8 +274,7 @@ pub struct Batch {
     /// Equal checks that follow each other make one entry. This has each entry's count of jobs.
     pub repeats: Vec<u8>,
     pub weight: u64,
-    /// Redis is sharded, so each entry is a script call of its own.
-    pub sharded: bool,
+    pub packing: Packing,
     /// It is one admin script.
     pub is_script: bool,
     /// The server has lost its scripts.

@@ -19,6 +19,7 @@ pub mod password;
 pub mod scan;
 pub mod script;
 pub mod settings;
+mod shard_probe;
 
 use super::call::Call;
 use super::{Finished, Store};

@@ -206,7 +206,7 @@ impl Scanner {
             let mut quickest = f64::INFINITY;
             for _ in 0..3 {
                 let (start, (mut commands, _)) =
-                    (Instant::now(), encoder.encode(&probe, &Jobs::default(), "", false));
+                    (Instant::now(), encoder.encode(&probe, &Jobs::default(), ""));
                 self.runtime.block_on(ask::<Value>(&self.settings, server, commands.remove(0)))?;
                 quickest = quickest.min(millis_since(start));
             }

@@ -54,7 +54,7 @@ impl Lua {
             (0..times).map(|_| jobs.add(Work::Request(Box::new(request.clone())), Micros::ZERO)).collect();
         jobs.pending.iter_mut().for_each(|job| job.bucket_time = now);
         let batch = Batch { jobs: ids, repeats: vec![times as u8], ..Batch::default() };
-        let (commands, decoder) = encoder.encode(&batch, &jobs, "rl", false);
+        let (commands, decoder) = encoder.encode(&batch, &jobs, "rl");
         let call: Vec<Vec<u8>> =
             redis::from_redis_value(redis::parse_redis_value(&commands[0].get_packed_command()).unwrap())
                 .unwrap();

@@ -2,13 +2,14 @@
 
 use super::breaker::{Breaker, Outage};
 use super::node::{Link, Node};
+use super::sharding::Sharding;
 use super::{Dispatcher, LinkId, Transmit};
 use crate::clock::Micros;
 use crate::command::Reply;
 use crate::event::Event;
 use crate::store::Failure;
 use crate::store::redis::fault::{Fault, FaultKind};
-use crate::store::redis::job::{Batch, Job, JobId, Response, Status};
+use crate::store::redis::job::{Batch, Job, JobId, Packing, Response, Status};
 use crate::store::redis::settings::PROBE_PAUSE;
 
 /// A job that is sent back more often, or with TRYAGAIN, pauses before each try.
@@ -19,7 +20,7 @@ const REMIND_EVERY: Micros = Micros(60_000_000);
 
 impl Dispatcher {
     pub(super) fn poll_node(&mut self, index: usize, transmit: &mut impl FnMut(Transmit)) {
-        let (now, timing, sharded) = (self.now, self.settings.timing, self.sharded);
+        let (now, timing, packing) = (self.now, self.settings.timing, self.packing());
         let Some(node) = self.nodes.get_mut(index) else { return };
         if node.opens_at(now).is_some_and(|due| due <= now) {
             self.links_opened += 1;
@@ -29,11 +30,11 @@ impl Dispatcher {
         let Link::Open { serial, proven } = node.link else { return };
         let (link, is_due) =
             (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
-        while is_due && let Some(batch) = node.next_batch(&mut self.jobs, sharded, timing, now) {
-            match sharded {
+        while is_due && let Some(batch) = node.next_batch(&mut self.jobs, packing, timing, now) {
+            match packing {
                 _ if batch.is_script => {}
-                true => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
-                false => self.batch_size.record(batch.jobs.len() as u64),
+                Packing::Together => self.batch_size.record(batch.jobs.len() as u64),
+                _ => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
             }
             transmit(Transmit::Send(link, &batch, &self.jobs));
             node.note_sent(batch, now);
@@ -44,6 +45,9 @@ impl Dispatcher {
             });
             transmit(Transmit::Send(link, &probe, &self.jobs));
             node.note_sent(probe, now);
+        }
+        if proven && self.sharding.start_probe(now) {
+            transmit(Transmit::ProbeShards(link));
         }
     }
 
@@ -64,6 +68,7 @@ impl Dispatcher {
         node.lost_scripts |= response.statuses.iter().any(|status| matches!(status, Status::NoScript));
         if response.time.is_some() && !flight.jobs.is_empty() {
             self.latency.record((now - flight.sent_at).0);
+            self.sharding.note_answers(link, flight.jobs.len());
         }
         self.links_changed |= !node.is_proven();
         (node.link, node.last_reply) = (Link::Open { serial: link.serial, proven: true }, now);
@@ -107,7 +112,7 @@ impl Dispatcher {
                 self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.needs_source = true)
             }
             Status::TryAgain => pauses = true,
-            Status::CrossSlot => self.sharded = true,
+            Status::CrossSlot => self.sharding = Sharding::Sharded,
             Status::Ask(address) => importer = Some(self.cluster_node(address)),
             Status::Moved(slot, address) => {
                 let node = self.cluster_node(address);

@@ -8,10 +8,11 @@ mod exchange;
 mod load;
 mod node;
 mod routing;
+mod sharding;
 
 use super::discovery::{self, Survey};
 use super::fault::{Fault, FaultKind};
-use super::job::{Batch, JobId, Jobs, Response, Work};
+use super::job::{Batch, JobId, Jobs, Packing, Response, Work};
 use super::outcomes::Outcomes;
 use super::settings::{Endpoint, Settings, Topology};
 use crate::clock::Micros;
@@ -20,6 +21,7 @@ use crate::stats::{Histogram, Traffic};
 use crate::store::Failure;
 use node::{Link, Node};
 use routing::{Lookup, Routing};
+use sharding::Sharding;
 use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -44,12 +46,16 @@ pub enum Input {
     Replied(LinkId, Response),
     Closed(LinkId, Fault),
     LookedUp(Survey),
+    /// The end of a `ProbeShards`. True if it has shown a single server.
+    ShardsProbed(LinkId, bool),
 }
 
 pub enum Transmit<'a> {
     Open(LinkId, &'a Endpoint),
     Send(LinkId, &'a Batch, &'a Jobs),
     LookUp(Vec<Endpoint>),
+    /// Asks whether this connection's address is a single server, on another connection.
+    ProbeShards(LinkId),
 }
 
 /// The answers to the methods of `Store` that have these names, as of one exchange.
@@ -72,9 +78,9 @@ pub struct Dispatcher {
     retries: VecDeque<(Micros, JobId)>,
     nodes: Slab<Node>,
     routing: Routing,
-    /// Either may turn out true of a plain URL.
+    /// It may turn out true of a plain URL.
     cluster: bool,
-    sharded: bool,
+    sharding: Sharding,
     links_opened: u64,
     /// A connection that had answered was lost, or a new one has answered.
     links_changed: bool,
@@ -99,7 +105,7 @@ impl Dispatcher {
             nodes: Slab::new(),
             routing: Routing::new(),
             cluster,
-            sharded: cluster || settings.sharded,
+            sharding: Sharding::new(&settings),
             links_opened: 0,
             links_changed: false,
             events: Vec::new(),
@@ -146,6 +152,7 @@ impl Dispatcher {
             Input::Closed(link, fault) if self.uses(link) => self.lose_link(link.node, fault),
             Input::Opened(_) | Input::Replied(..) | Input::Closed(..) => {}
             Input::LookedUp(survey) => self.end_lookup(survey),
+            Input::ShardsProbed(link, is_single) => self.sharding.end_probe(link, is_single, self.now),
         }
     }
 
@@ -201,7 +208,7 @@ impl Dispatcher {
         Health {
             clock_offset: self.redis_offset,
             is_keeping_up: answers && nodes().all(|node| node.retired || node.is_proven() && has_room(node)),
-            is_single: answers && !self.sharded,
+            is_single: answers && self.packing() == Packing::Together,
         }
     }
 

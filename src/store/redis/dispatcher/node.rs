@@ -7,7 +7,7 @@ use crate::command::{Command, Request};
 use crate::fair_queue::FairQueue;
 use crate::key::Id;
 use crate::store::Failure;
-use crate::store::redis::job::{Batch, Job, JobId, Jobs};
+use crate::store::redis::job::{Batch, Job, JobId, Jobs, Packing};
 use crate::store::redis::settings::{Endpoint, Timing};
 use std::collections::VecDeque;
 
@@ -145,16 +145,17 @@ impl Node {
     pub fn next_batch(
         &mut self,
         jobs: &mut Jobs,
-        sharded: bool,
+        packing: Packing,
         timing: Timing,
         now: Micros,
     ) -> Option<Batch> {
+        let sharded = packing != Packing::Together;
         let size = self.queue.len().min(BATCH_JOBS);
         let mut batch = Batch {
             jobs: Vec::with_capacity(size),
             repeats: Vec::with_capacity(size),
             weight: 0,
-            sharded,
+            packing,
             is_script: false,
             reloads: self.lost_scripts,
             probe_key: None,

@@ -3,6 +3,7 @@
 use super::Dispatcher;
 use super::breaker::Breaker;
 use super::node::Node;
+use super::sharding::Sharding;
 use crate::clock::Micros;
 use crate::store::Failure;
 use crate::store::redis::discovery::{self, Map, SLOTS, Survey};
@@ -217,7 +218,7 @@ impl Dispatcher {
 
     /// A redirect shows that Redis is a cluster, whatever the options said.
     pub(super) fn cluster_node(&mut self, address: Address) -> usize {
-        (self.cluster, self.sharded) = (true, true);
+        (self.cluster, self.sharding) = (true, Sharding::Sharded);
         self.node_at(&address)
     }
 
