@@ -256,3 +256,46 @@ test("a key that is not ours, or a 201st limiter, costs one warning and no check
     ["store", ["NO_ACTIVITY"]],
   );
 });
+
+test("the index and a bucket are stored as the format says", async (t) => {
+  const store = otherProcess(t, redis);
+  const name = 'é "a":b(*)';
+  const limits = [
+    { name: "wide", window: "366d", max: 50 },
+    { window: LONG, max: 5 },
+  ];
+  await limiterOn(store, { name, limits, ipv6Subnet: 64 }).consume("abc");
+  await store.activity();
+  const [start, escaped] = ["cooper:rl:activity:{all}:", encodeURIComponent(name)];
+  const line = JSON.stringify({
+    name: { text: name, derived: false },
+    policy: "300d+wide=366d",
+    tiers: ["wide", "300d"],
+    ipv6Subnet: 64,
+    hashKeys: true,
+  });
+  assert.equal((await redis.admin.get(`${start}index`)).replace(/^\d+/, ""), `\t${escaped}\t${line}\n`);
+  const minute = (await redis.admin.keys("*")).find((key) => key.startsWith(`${start}${escaped}:m`));
+  const one = "0000000001".repeat(2);
+  assert.equal(
+    (await redis.admin.getBuffer(minute)).toString("hex"),
+    `00${one}01610003${one}1123${ABC.slice(1)}00`,
+  );
+});
+
+test("a limiter takes at most 250 KB, with the longest ids and labels", async (t) => {
+  const store = storeFor(t, { url: redis.url, hashKeys: false });
+  const handle = handlerOn(store, { label: () => "y".repeat(99) });
+  await inTurn(300, (n) => handle(request(String(n % 30).padEnd(64, "x"))));
+  const [{ busiest }] = await store.activity();
+  assert.deepEqual([busiest[0].id.length, busiest[0].label.length], [65, 64]);
+  const keys = await redis.admin.keys("*:activity:*");
+  const largest = Math.max(...(await Promise.all(keys.map((key) => redis.admin.memory("USAGE", key)))));
+  assert(largest > 2000 && largest * (61 + 49 + 1) <= 250_000, `${largest} bytes a bucket`);
+});
+
+test("a clock that throws rejects activity(), and leaves no promise pending", async () => {
+  const store = memoryStore({ clock: () => assert.fail("no time") });
+  await assert.rejects(store.activity(), /no time/);
+  await store.close();
+});

@@ -38,6 +38,8 @@ export class Actions {
 
   /** It rejects with an `ActionFailed`. Each caller bounds how many it runs at once. */
   async perform<Result>(action: Action, keepsAlive = true): Promise<Result> {
+    // The clock is the user's function. If it threw only in the exchange, the action would never start or end.
+    this.queue.clock?.();
     const number = ++this.#started;
     const { Ok, Err } = await new Promise<ActionEvent>((resolve) => {
       this.#waiting.set(number, resolve);

@@ -43,7 +43,8 @@ impl Archive {
         StoredIndex { now, known: self.shelves.values().flat_map(|shelf| shelf.policies.clone()).collect() }
     }
 
-    pub fn read(&self, limiter: &str, ids: &[BucketId]) -> StoredBuckets {
+    pub fn read(&mut self, limiter: &str, ids: &[BucketId], now: Millis) -> StoredBuckets {
+        self.prune(now);
         let bucket = |id| self.shelves.get(limiter)?.buckets.get(id).cloned();
         StoredBuckets(ids.iter().map(|id| bucket(id).unwrap_or_default()).collect())
     }

@@ -147,7 +147,7 @@ impl Store for Memory {
             Operation::AddActivity(added) => Some(Output::ActivityAdded(self.activity.add(added, now))),
             Operation::ReadActivityIndex => Some(Output::ActivityIndex(self.activity.index(now))),
             Operation::ReadActivity { limiter, ids } => {
-                Some(Output::Activity(self.activity.read(limiter, ids)))
+                Some(Output::Activity(self.activity.read(limiter, ids, now)))
             }
             Operation::Counter(request) => {
                 let mut output = None;

@@ -1,6 +1,7 @@
 //! One suite for both stores, on a clock that the tests move. Every step runs in Rust and in Lua, and the
 //! two must agree in every figure.
 
+mod activity;
 mod flow;
 mod lua;
 mod periods;
