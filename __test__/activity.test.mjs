@@ -3,19 +3,7 @@ import assert from "node:assert/strict";
 import { after, beforeEach, describe, test } from "node:test";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/fetch";
-import { ClientCounters } from "../dist/counters/client.js";
-import { handleOf } from "../dist/store.js";
-import {
-  codesIn,
-  freshName,
-  inTurn,
-  joined,
-  LONG,
-  limiterOn,
-  stderrOf,
-  storeFor,
-  together,
-} from "./support/kit.mjs";
+import { codesIn, inTurn, joined, LONG, limiterOn, stderrOf, storeFor, together } from "./support/kit.mjs";
 import { script } from "./support/programs.mjs";
 import { dropLink } from "./support/proxy.mjs";
 import { behindProxy, otherProcess, placesWith } from "./support/scenes.mjs";
@@ -140,33 +128,6 @@ for (const [where, open] of placesWith(redis)) {
       await limiter.consume("a");
       await store.clear();
       assert.deepEqual([await store.activity(), await redis.admin.keys("*")], [[], []]);
-    });
-
-    test("a client is looked up, and reset, by the id that activity gives", async (t) => {
-      const store = open(t);
-      const limits = [
-        { window: LONG, max: 5 },
-        { name: "quota", period: "month", anchor: "2020-01-17", max: 9 },
-        { window: LONG, max: 5, per: "user" },
-      ];
-      const limiter = limiterOn(store, { name: freshName(), limits });
-      await limiter.consume("abc", { cost: 3, by: { user: "abc" } });
-      const rule = await store.rules.add({ type: "ban", client: "abc" });
-      await store.rules.add({ type: "ban", client: "other" });
-      await store.activity();
-      const client = new ClientCounters(handleOf(store), { id: ABC });
-      const { tiers, unread, rules } = await client.report();
-      const [hidden, isInMemory] = [["300d@user", "quota"], where === "in memory"];
-      assert.deepEqual(
-        tiers.map(({ tier, used }) => `${tier} ${used}`).sort(),
-        ["300d", ...(isInMemory ? [] : hidden)].map((tier) => `${tier} 3`),
-      );
-      assert.deepEqual([unread.map(({ tier }) => tier).sort(), rules], [isInMemory ? hidden : [], [rule]]);
-      const used = async () => (await limiter.usage("abc", { by: { user: "abc" } })).map((tier) => tier.used);
-      await client.reset({});
-      assert.deepEqual(await used(), [0, 3, isInMemory ? 3 : 0]);
-      await client.reset({ tier: "quota" });
-      assert.equal((await used())[1], isInMemory ? 3 : 0);
     });
   });
 }

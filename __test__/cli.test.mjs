@@ -74,7 +74,7 @@ test("a key is found as a person types it, and is never a pattern or an escape",
   for (const [typed, ...rows] of [
     ["abc\n", `hashed #${digest} 1`, "plain =abc 1"],
     [digest.toUpperCase(), `hashed #${digest} 1`],
-    ["=abc", "plain =abc 1"],
+    ["=abc", `hashed #${digest} 1`, "plain =abc 1"],
     ["[2001:DB8:0:1::9]:443", ...networks],
     ["2001:db8::/56", networks[0]],
     ["2001:db8::/32"],
@@ -90,6 +90,16 @@ test("a key is found as a person types it, and is never a pattern or an escape",
     assert.match(stdout, /1\.2\.3\.4/);
     assert.doesNotMatch(stdout, /[^\n -~]/);
   }
+});
+
+test("= makes a key of an address, for reset as for ban", async (t) => {
+  const flags = ["--url", redis.url, "--prefix", "marked"];
+  const limiter = limiterOn(storeFor(t, { url: redis.url, prefix: "marked" }), { name: "n" });
+  await limiter.consume("10.0.0.1", { cost: 2 });
+  await limiter.consume({ ip: "10.0.0.1" });
+  const { rule } = JSON.parse((await cli(["ban", "=10.0.0.1", "--json", ...flags])).stdout);
+  assert.deepEqual(await counters("reset", "=10.0.0.1", ...flags), [0, `n ${rule.client.id} 2`]);
+  assert.deepEqual(await counters("show", "10.0.0.1", ...flags), [0, "n 10.0.0.1 1"]);
 });
 
 test("it scans, and touches nothing outside the prefix", async (t) => {
@@ -114,6 +124,10 @@ test("exit codes tell a wrong command line from a Redis that cannot be used", as
     [["tpo"], 2, /"tpo" is not a command/],
     [["show"], 2, /needs an address or a key/],
     [["top", "--frob"], 2, /--frob/],
+    [["reset", "a", "--read-only", "--url", redis.url], 2, /reset does not take --read-only.*dashboard/],
+    [["--timeout", "1h", "ban", "a", "--url", redis.url], 2, /ban does not take --timeout/],
+    [["front", "--to", "4000", "--url", dead], 2, /front does not take --url/],
+    [["run", "--limiter", "api"], 2, /--limiter/],
     [["top", "--count", "0", "--url", redis.url], 2, /--count/],
     [["top", `--url ${dead}`], 2, /a URL/],
     [["reset", "a", "--url", ""], 2, /--url is empty/],

@@ -1,7 +1,10 @@
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import { readFileSync } from "node:fs";
+import { connect, createServer } from "node:net";
 import { join } from "node:path";
 import { after, test } from "node:test";
+import { started, storeFor } from "./support/kit.mjs";
 import { cli, project, writeFiles } from "./support/programs.mjs";
 import { startProxy } from "./support/proxy.mjs";
 import { freePort, startRedis } from "./support/servers.mjs";
@@ -165,4 +168,35 @@ test("outside a Cooper app it checks the store, and whether the timeout suits it
   const [short, long] = await Promise.all([check(), check("--timeout", "20s")]);
   assert.deepEqual([short.findings.map(({ check }) => check), long.findings], [["short-timeout"], []]);
   assert(short.roundTripMs >= 190 && /The round trip is .* suits that/.test(long.notes[0]));
+});
+
+const storeCheck = async (url) =>
+  JSON.parse(
+    (await cli(["doctor", "--json", "--timeout", "20s", "--url", url], { cwd: project({}) })).stdout,
+  );
+
+test("it says that bans are at risk in a Redis that saves nothing, or that it cannot tell", async (t) => {
+  const { url, admin } = await started(t, startRedis({ config: ["user app on >secret ~* +@all -config"] }));
+  assert.deepEqual((await storeCheck(url)).findings, []);
+  await storeFor(t, { url }).rules.add({ type: "ban", client: "acme" });
+  const [finding] = (await storeCheck(url)).findings;
+  assert.equal(finding.check, "rules-not-saved");
+  assert.match(finding.problem, /while no app is running/);
+  const { findings, notes } = await storeCheck(url.replace("//", "//app:secret@"));
+  assert.deepEqual(findings, []);
+  assert.match(notes.join(), /holds rules, and would not say whether it saves them/);
+  await admin.config("SET", "save", "3600 1");
+  assert.deepEqual((await storeCheck(url)).findings, []);
+});
+
+test("it says that eviction was not checked where INFO gives no policy", async (t) => {
+  const relay = createServer((client) => {
+    const server = connect(redis.port, "127.0.0.1").setEncoding("latin1");
+    client.on("error", () => {}).pipe(server);
+    server.on("data", (text) => client.write(text.replace("maxmemory_policy", "somethingelse_16"), "latin1"));
+  });
+  t.after(() => relay.close());
+  await once(relay.listen(0, "127.0.0.1"), "listening");
+  const { notes } = await storeCheck(`redis://127.0.0.1:${relay.address().port}`);
+  assert.match(notes.join(), /gives no eviction policy in INFO, so eviction was not checked/);
 });

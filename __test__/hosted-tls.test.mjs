@@ -95,8 +95,11 @@ test("the command line goes through a sentinel with TLS and a password of its ow
     }),
     "store",
   );
-  const flags = ["--sentinel", "main", "--url", url, "--ca", path("ca.crt"), "--timeout", "9s"];
-  for (const command of [["show", "a"], ["doctor"]])
+  const flags = ["--sentinel", "main", "--url", url, "--ca", path("ca.crt")];
+  for (const command of [
+    ["show", "a"],
+    ["doctor", "--timeout", "9s"],
+  ])
     assert.equal((await cli([...command, ...flags], { env: { REDISCLI_AUTH: "main-secret" } })).code, 0);
 });
 

@@ -105,7 +105,7 @@ test("twemproxy, with sharded: true", async (t) => {
 
   await t.test("passes doctor, and top says that it has no SCAN", async () => {
     const [doctor, top] = await together(2, (n) =>
-      cli([["doctor", "top"][n], "--sharded", "--url", url, "--timeout", "9s"]),
+      cli([...[["doctor", "--timeout", "9s"], ["top"]][n], "--sharded", "--url", url]),
     );
     assert.deepEqual([doctor.code, top.code, /needs SCAN/.test(top.stderr)], [0, 2, true]);
   });

@@ -28,6 +28,11 @@ impl Address {
         }
     }
 
+    /// Reads what [`Address::write`] wrote.
+    pub fn from_stored(text: &str) -> Self {
+        text.parse().map(Self::V4).or_else(|_| text.parse().map(Self::V6)).unwrap_or(Self::Unknown)
+    }
+
     /// The stored form.
     pub fn write(&self, out: &mut impl Write) -> std::io::Result<()> {
         match self {

@@ -20,8 +20,9 @@ pub struct Backend<A> {
 }
 
 impl<A: Answers + 'static> Backend<A> {
-    pub fn new(engine: Engine<A>) -> Self {
-        let tasks = Tasks::default();
+    pub fn new(mut engine: Engine<A>) -> Self {
+        let mut tasks = Tasks::default();
+        tasks.link.is_remote = engine.context().is_remote();
         Self { engine, admin: Rc::new(Admin::new(tasks.link.clone())), tasks, awaited: Rc::default() }
     }
 

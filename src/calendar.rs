@@ -17,7 +17,7 @@ const DEFAULT_ORIGIN: DateTime = date(2001, 1, 1).at(0, 0, 0, 0);
 pub const EARLIEST: i64 = -62_135_596_800_000;
 pub const LATEST: i64 = 221_845_392_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, Display, EnumString)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Period {

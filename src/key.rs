@@ -3,7 +3,7 @@
 use crate::address::Address;
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;
-use crate::policy::Policy;
+use crate::policy::{Policy, Tier};
 use ipnet::Ipv6Net;
 use jiff::civil::DateTime;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
@@ -49,7 +49,7 @@ pub enum Subject<'a> {
     Address(Address),
     /// UTF-8, with each lone surrogate in its three-byte form (WTF-8).
     Text(&'a [u8]),
-    /// The client part of a key that a scan found.
+    /// A client as it stands in keys, where its text is not at hand.
     Stored(&'a [u8]),
 }
 
@@ -119,7 +119,7 @@ impl Digests {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Name {
     pub text: String,
     /// Made up for a limiter that has no `name`. The mark keeps it apart from every given one.
@@ -198,11 +198,7 @@ impl Scope {
         Self {
             name: name.clone(),
             name_id: secret_hash(name.to_string()),
-            tier_names: policy
-                .tiers
-                .iter()
-                .map(|tier| tier.name.clone().unwrap_or_else(|| tier.label()))
-                .collect(),
+            tier_names: policy.tiers.iter().map(Tier::shown_name).collect(),
             tails: tails.collect(),
             is_tagged,
             has_names,
@@ -321,7 +317,7 @@ pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
 }
 
 /// Whose counter a key is.
-#[derive(Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub client: String,
     pub name: Name,
@@ -360,6 +356,28 @@ impl Owner {
         let part = scope.tails[place].has_part.then(|| (place, part.to_owned()));
         let is_ours = is_client(client) && part.as_ref().is_none_or(|(_, part)| is_client(part));
         is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part, start })
+    }
+
+    /// The key of an owner that has a `start`, without the prefix.
+    pub fn period_key(&self) -> String {
+        let (mut key, part) = (Vec::new(), self.part.as_ref().map_or("", |(_, part)| part));
+        let scope = Scope::new(&self.name, self.policy.clone());
+        scope.write_key(&mut key, "", self.client.as_bytes(), part.as_bytes(), 0, Millis::ZERO);
+        format!("{}:{}", String::from_utf8_lossy(&key), self.start.as_deref().unwrap_or_default())
+    }
+
+    /// Set if its key is that of a named tier, which is reached with no other.
+    pub fn tier_name(&self) -> Option<&str> {
+        self.policy.tiers[0].name.as_deref().filter(|_| self.policy.key_count() == 1)
+    }
+
+    /// With its part, as in `=acme user:=ann`.
+    pub fn shown_client(&self) -> String {
+        let part = self
+            .part
+            .as_ref()
+            .and_then(|(place, part)| Some((self.policy.tiers[*place].per.as_ref()?, part)));
+        part.map_or_else(|| self.client.clone(), |(per, part)| format!("{} {per}:{part}", self.client))
     }
 }
 

@@ -6,7 +6,7 @@ use crate::calendar::Period;
 use crate::clock::Millis;
 use crate::duration;
 use crate::error::Invalid;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use smallvec::SmallVec;
 
 /// One value for each tier. Most limiters have one or two.
@@ -25,12 +25,11 @@ pub struct Claim {
     pub max: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct Tier {
     /// For `concurrent`, the `ttl`. For a period, its longest length.
     pub window: Millis,
     pub algorithm: Algorithm,
-    #[serde(skip_serializing)]
     pub burst: Option<u64>,
     /// What it counts, if not requests.
     pub unit: Option<String>,
@@ -40,7 +39,7 @@ pub struct Tier {
     pub name: Option<String>,
     pub period: Option<Period>,
     /// Those that this limiter tells, in parts of `max`.
-    #[serde(default, skip_serializing)]
+    #[serde(default)]
     pub thresholds: Vec<u64>,
 }
 
@@ -93,6 +92,11 @@ impl Tier {
         format!("{name}{window}{mark}{}{}", marked('/', &self.unit), marked('@', &self.per))
     }
 
+    /// What tables and rules call it: its name, or else its label.
+    pub fn shown_name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.label())
+    }
+
     fn from_label(label: &str) -> Option<Self> {
         let (name, mut label) =
             label.split_once('=').map_or((None, label), |(name, rest)| (Some(name), rest));
@@ -126,7 +130,7 @@ impl Tier {
 }
 
 /// The windows, algorithms and lockout. Limiters with one name and one policy share a budget.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct Policy {
     pub tiers: Vec<Tier>,
     /// Zero for `"manual"`, with which only `block` locks.

@@ -1,7 +1,7 @@
 //! Which client a person or a program means. Rules, look-ups and resets all read a client here.
 
-use crate::address::parse_range;
-use crate::key::{Digest, digest_of, escape_key};
+use crate::address::{Address, parse_range};
+use crate::key::{Digest, Subject, digest_of, escape_key};
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -89,6 +89,18 @@ impl Selector {
         }
     }
 
+    /// All that a word may mean in a search, which shows what it finds and so need not refuse a doubt. Unless it starts
+    /// with `=`, it may be a key as it stands: a rule for an address meets a key that is that address, too.
+    pub fn meanings(text: &str) -> Vec<Self> {
+        let keys = [text, text.trim()].map(|key| Self::Key(key.into()));
+        let keys = keys.into_iter().filter(|_| !text.trim().starts_with('='));
+        Self::from_word(text)
+            .into_iter()
+            .chain(parse_digest(text.trim()).map(Self::Digest))
+            .chain(keys)
+            .collect()
+    }
+
     /// The text that [`Selector::from_id`] reads back. It has a key's text, so it must not be stored.
     pub fn id(&self) -> String {
         match self {
@@ -105,6 +117,36 @@ impl Selector {
         match self {
             Self::Key(key) => Self::Digest(digest_of(key)),
             other => other.clone(),
+        }
+    }
+
+    /// How it stands in the keys of a limiter with these options. `None` for a range that is not one client there.
+    pub fn stored(&self, ipv6_subnet: u8, hash_keys: bool) -> Option<String> {
+        let subject = match self {
+            Self::Key(key) => Subject::Text(key),
+            Self::Digest(_) | Self::Unknown => return Some(self.id()),
+            Self::Range(range) => {
+                let address = Address::of(Some(range.addr()), ipv6_subnet);
+                let is_one = range.prefix_len() == range.max_prefix_len()
+                    || matches!(address, Address::V6(network) if IpNet::V6(network) == *range);
+                is_one.then_some(Subject::Address(address))?
+            }
+        };
+        Some(String::from_utf8_lossy(&subject.client(hash_keys)).into_owned())
+    }
+
+    /// Whether it is this client of a key, whatever options the limiter has.
+    pub fn is_stored_as(&self, client: &str) -> bool {
+        let subnet =
+            if let Address::V6(network) = Address::from_stored(client) { network.prefix_len() } else { 128 };
+        self.stored(subnet, client.starts_with('#')).is_some_and(|stored| stored == client)
+    }
+
+    /// Whether some request is from both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Range(own), Self::Range(others)) => own.contains(others) || others.contains(own),
+            _ => self.hashed() == other.hashed(),
         }
     }
 }

@@ -30,7 +30,6 @@ export const Locking = numbered<"Never" | "AtOnce" | "Provisional">(lockings);
 export const Form = {
   text: native.KeyForm.Text,
   address: native.KeyForm.Address,
-  stored: native.KeyForm.Stored,
 };
 export type Form = KeyForm;
 

@@ -6,11 +6,12 @@ use crate::activity::report::LimiterReport;
 use crate::activity::{Addition, KnownLimiter};
 use crate::clock::Millis;
 use crate::event::{Event, FaultKind};
+use crate::policy::Policy;
 use crate::store::call::{ActivityAdded, CallError, Operation, StoredBuckets, StoredIndex};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use tokio::sync::Mutex;
 
 /// Additions that wait for the store. Past this many, the oldest is dropped.
@@ -27,6 +28,8 @@ pub struct ActivityReport {
     /// Those with checks in the span, by name.
     pub limiters: Vec<LimiterReport>,
     pub known: Vec<KnownLimiter>,
+    /// For each policy in `known`, the tiers that were given a name.
+    pub named_tiers: BTreeMap<String, Vec<String>>,
 }
 
 pub struct Activity {
@@ -129,6 +132,7 @@ impl Activity {
             now,
             step_ms: scale.step,
             limiters: reports.into_iter().flatten().collect(),
+            named_tiers: known.iter().map(|each| (each.policy.clone(), named_tiers(&each.policy))).collect(),
             known,
         })
     }
@@ -144,6 +148,14 @@ impl Activity {
 }
 
 /// Each name once, in the order in which JS sorts text.
+fn named_tiers(policy: &str) -> Vec<String> {
+    Policy::from_label(policy)
+        .into_iter()
+        .flat_map(|policy| policy.tiers)
+        .filter_map(|tier| tier.name)
+        .collect()
+}
+
 fn names(known: &[KnownLimiter]) -> Vec<String> {
     let mut names: Vec<_> = known.iter().map(|each| each.name.to_string()).collect();
     names.sort_by(|a, b| a.encode_utf16().cmp(b.encode_utf16()));

@@ -4,11 +4,14 @@
 //! no clock: [`Tasks::run`] polls the actions, and hands over what they ask of the store and the engine.
 
 mod activity;
+mod clients;
 mod rules;
 mod tasks;
 
 use crate::clock::Millis;
 use crate::store::call::{CallError, Operation};
+pub use clients::search;
+use clients::{Choice, Clients};
 use serde::Deserialize;
 use serde_json::{Value, json};
 pub use tasks::{Link, Message, Tasks};
@@ -26,11 +29,9 @@ pub enum Action {
     FlushActivity,
     ForgetActivity,
     KnownLimiters,
-    KeyOf {
-        id: String,
-    },
+    ReadCounters(Choice),
+    ResetCounters(Choice),
     Script {
-        script: String,
         keys: Vec<String>,
         arguments: Vec<String>,
     },
@@ -50,7 +51,7 @@ impl Admin {
 
     /// The result, or the error, goes to JS as JSON.
     pub async fn perform(&self, action: Action) -> Result<Value, Value> {
-        use crate::store::redis::script::{CLIENT, RULES};
+        use crate::store::redis::script::RULES;
         match action {
             Action::ReadActivity { since_ms, limiter } => {
                 to_json(self.activity.report(since_ms, limiter.as_deref()).await)
@@ -61,18 +62,19 @@ impl Admin {
                 Ok(Value::Null)
             }
             Action::KnownLimiters => to_json(self.activity.known().await),
-            Action::KeyOf { id } => to_json(self.activity.key_of(&id).await),
-            Action::Script { script, keys, arguments } => {
-                let source = match &*script {
-                    "rules" => RULES,
-                    _ => CLIENT,
-                };
+            Action::ReadCounters(choice) => to_json(self.clients().read(choice).await),
+            Action::ResetCounters(choice) => to_json(self.clients().reset(choice).await),
+            Action::Script { keys, arguments } => {
                 let arguments = arguments.iter().filter_map(|hex| const_hex::decode(hex).ok()).collect();
                 let reply: Result<Vec<u8>, CallError> =
-                    self.link.call(Operation::Script { source, keys, arguments }).await;
+                    self.link.call(Operation::Script { source: RULES, keys, arguments }).await;
                 reply.map(|bytes| const_hex::encode(bytes).into()).map_err(|error| json!(error))
             }
         }
+    }
+
+    fn clients(&self) -> Clients<'_> {
+        Clients { link: &self.link, activity: &self.activity }
     }
 
     /// Brings the engine's copy of the rules up to date. `with_time` is as in [`Operation::RulesVersion`].

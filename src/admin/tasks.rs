@@ -30,6 +30,8 @@ pub enum Message {
 /// An action's way to all that is outside it.
 #[derive(Clone, Default)]
 pub struct Link {
+    /// False for a memory store.
+    pub is_remote: bool,
     outbox: Rc<RefCell<Vec<Message>>>,
     time: Rc<Cell<(Micros, i64)>>,
 }

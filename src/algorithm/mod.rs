@@ -20,7 +20,7 @@ pub const LONGEST_WAIT: Millis = Millis(1_000_000_000_000_000);
 /// A debt takes a tier to this many units at most: twice the largest `max`, and still exact in Lua's doubles.
 pub const DEEPEST_DEBT: u64 = 2_000_000_000_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Algorithm {
     FixedWindow = 1,

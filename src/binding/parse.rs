@@ -8,7 +8,7 @@ use crate::clock;
 use crate::duration;
 use crate::engine;
 use crate::error::Invalid;
-use crate::key::{Subject, append_wtf8};
+use crate::key::append_wtf8;
 use crate::policy::{self, Policy};
 use crate::selector::{BadClient, Selector};
 use crate::store::redis::settings::{Endpoint, Settings};
@@ -78,12 +78,6 @@ pub fn policy_labels(policy: String) -> Result<Vec<String>> {
     Ok([policy.label()].into_iter().chain(policy.tiers.iter().map(|tier| tier.label())).collect())
 }
 
-/// JSON, from the policy's text in keys.
-#[napi(catch_unwind)]
-pub fn parse_policy(label: String) -> Option<String> {
-    serde_json::to_string(&Policy::from_label(&label)?).ok()
-}
-
 #[napi(object)]
 pub struct ReadClient {
     /// What an action takes. It has a key's text, where that was given.
@@ -122,11 +116,10 @@ pub fn read_client(
     }
 }
 
-/// How an address stands in keys.
+/// For two ids. False if either is none.
 #[napi(catch_unwind)]
-pub fn stored_address(text: String, ipv6_subnet: u8) -> String {
-    let client = Subject::Address(Address::parse(text.as_bytes(), ipv6_subnet)).client(false);
-    String::from_utf8_lossy(&client).into_owned()
+pub fn clients_overlap(first: String, second: String) -> bool {
+    Selector::from_id(&first).ok().zip(Selector::from_id(&second).ok()).is_some_and(|(a, b)| a.overlaps(&b))
 }
 
 /// The clock that a memory store goes by, in epoch milliseconds.

@@ -140,8 +140,6 @@ pub enum Used {
 pub enum KeyForm {
     Text,
     Address,
-    /// The client part of a key that a scan found.
-    Stored,
 }
 
 #[napi(object)]
@@ -258,7 +256,6 @@ impl<'a> Reader<'a> {
                 request.address = parse_bytes(key);
                 Subject::Address(Address::of(request.address, limiter.ipv6_subnet))
             }
-            KeyForm::Stored => Subject::Stored(key),
         };
         (request.locking, request.hold) = (*Locking::VARIANTS.get(self.get(Ask::Locking) as usize)?, 0);
         (request.ticket, request.id) =
@@ -273,13 +270,13 @@ impl<'a> Reader<'a> {
                     *on_refusal = OnRefusal::Lock;
                 }
             }
-            _ => self.read_command(op, request, subject)?,
+            _ => self.read_command(op, request)?,
         }
         Some((request, subject))
     }
 
     #[inline(never)]
-    fn read_command(&mut self, op: Op, request: &mut Request, subject: Subject) -> Option<()> {
+    fn read_command(&mut self, op: Op, request: &mut Request) -> Option<()> {
         let limiter = &*request.limiter;
         let mut claims = self.each_tier(limiter, claim);
         if limiter.scope.has_names {
@@ -305,7 +302,7 @@ impl<'a> Reader<'a> {
             Op::Lock | Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
         };
         request.parts =
-            if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, request.id, subject)?) };
+            if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, request.id)?) };
         Some(())
     }
 
@@ -358,15 +355,12 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// They are text, unless the key is one that a scan found.
-    fn parts(&mut self, limiter: &Limiter, client: Id, subject: Subject) -> Option<Box<[Option<Part>]>> {
+    fn parts(&mut self, limiter: &Limiter, client: Id) -> Option<Box<[Option<Part>]>> {
         let mut given = Vec::new();
         for length in self.tiers.iter().map(|tier| tier[AskTier::PartLength as usize]) {
             let mut text = Vec::new();
             append_wtf8(&mut text, self.text.split_off(..length as usize)?);
-            let part =
-                if let Subject::Stored(_) = subject { Subject::Stored(&text) } else { Subject::Text(&text) };
-            given.push((length >= 0.0).then(|| part.client(self.hash_keys)));
+            given.push((length >= 0.0).then(|| Subject::Text(&text).client(self.hash_keys)));
         }
         let part = |(place, &from): (usize, &usize)| {
             given[from]

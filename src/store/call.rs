@@ -23,6 +23,19 @@ pub enum Operation {
     },
     /// Reads or resets one client's counters.
     Counter(Box<Request>),
+    /// The next page of the keys that have this client as their hash tag. A memory store has no keys, so it refuses this and
+    /// the next two.
+    ScanClient {
+        client: String,
+        cursor: u64,
+    },
+    /// Here and in a `KeyPage`, a key has no prefix.
+    ReadPeriod {
+        key: String,
+    },
+    DeletePeriod {
+        key: String,
+    },
     /// The store's clock comes with it only `with_time`, since that costs Redis two more commands.
     RulesVersion {
         with_time: bool,
@@ -42,6 +55,8 @@ pub enum Output {
     ActivityIndex(StoredIndex),
     Activity(StoredBuckets),
     Counter(Reply),
+    Keys(KeyPage),
+    Period(StoredPeriod),
     RulesVersion(crate::rules::Version),
     Rules(StoredRules),
     Script(Vec<u8>),
@@ -69,6 +84,20 @@ pub struct StoredIndex {
 /// One for each id that was asked for. A bucket that the store does not have is empty.
 #[derive(Clone, Debug)]
 pub struct StoredBuckets(pub Vec<Totals>);
+
+#[derive(Clone, Debug)]
+pub struct KeyPage {
+    /// 0 after the last page.
+    pub cursor: u64,
+    pub keys: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredPeriod {
+    pub count: Option<u64>,
+    /// `None` too if the Redis user may not read TTLs.
+    pub ttl: Option<Millis>,
+}
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]

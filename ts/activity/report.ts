@@ -45,6 +45,8 @@ export interface Report {
   limiters: Detail[];
   /** Every policy of the last two days. */
   known: Known[];
+  /** For each of those policies, the tiers that were given a name. */
+  namedTiers: Record<string, string[]>;
 }
 
 export const withDisplayName = (known: Known): Known => ({ ...known, limiter: displayName(known.name) });
@@ -70,7 +72,7 @@ export async function readReport(actions: Actions, options: unknown): Promise<Re
     example: '{ since: "15m" }',
   });
   try {
-    const { now, stepMs, limiters, known } = await actions.perform<Report>({
+    const { now, stepMs, limiters, known, namedTiers } = await actions.perform<Report>({
       action: "readActivity",
       sinceMs: since.or(DEFAULT_SINCE_MS, (given) => duration(given, "1s", "2d")),
       limiter: limiter.or(undefined, (given) => label(given, '"api"')),
@@ -80,6 +82,7 @@ export async function readReport(actions: Actions, options: unknown): Promise<Re
       stepMs,
       limiters: limiters.map(withDates),
       known: known.map(withDisplayName),
+      namedTiers,
     };
   } catch (error) {
     throw error instanceof ActionFailed ? unavailable(`Activity cannot be read. ${error.message}.`) : error;

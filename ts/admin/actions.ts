@@ -53,12 +53,7 @@ export class Actions {
     return Ok as Result;
   }
 
-  async run(
-    script: "rules" | "client",
-    keys: string[],
-    args: (string | Buffer)[],
-    keepsAlive = true,
-  ): Promise<Buffer> {
+  async run(script: "rules", keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
     const bytes = args.map((each) => Buffer.from(each).toString("hex"));
     return Buffer.from(
       await this.perform<string>({ action: "script", script, keys, arguments: bytes }, keepsAlive),

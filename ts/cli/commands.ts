@@ -2,17 +2,19 @@
 
 import {
   type Entry,
+  type Filter,
+  type Findings,
   isLive,
-  type Owner,
-  shownClient,
-  tierOf,
+  readCounters,
+  resetCounters,
   type Usage,
   weightOf,
-} from "../counters/reader.js";
+} from "../admin/counters.js";
 import { shown } from "../errors.js";
-import { native } from "../native.js";
-import type { Counters } from "./counters.js";
+import type { RedisStoreOptions } from "../types.js";
+import { findKeys } from "./counters.js";
 import { Exit, type Report, span, table } from "./report.js";
+import { backendAt } from "./target.js";
 
 const needsHeading = ({ tiers }: Pick<Usage, "tiers">): boolean =>
   tiers.length > 1 || Boolean(tiers[0]?.name);
@@ -58,11 +60,12 @@ function byLimiterThenWeight(a: Usage, b: Usage): number {
   );
 }
 
-export async function top(counters: Counters, count: number): Promise<Report> {
+export async function top(options: RedisStoreOptions, filter: Filter, count: number): Promise<Report> {
+  const { actions } = backendAt(options);
   // Only the leaders are kept from page to page, so memory does not grow with the keys.
   const leaders = new Map<string, Map<string, Entry>>();
-  for (const page of counters.pages()) {
-    for (const usage of (await Promise.all(page.map((owner) => counters.entry(owner)))).filter(isLive)) {
+  for (const keys of findKeys(options, filter)) {
+    for (const usage of (await readCounters(actions, { keys })).entries.filter(isLive)) {
       const scope = JSON.stringify([usage.limiter, usage.policy]);
       const clients = leaders.get(scope) ?? new Map<string, Entry>();
       // A client whose anchor was changed has two counts for a while.
@@ -85,41 +88,16 @@ export async function top(counters: Counters, count: number): Promise<Report> {
   };
 }
 
-/** Whether a stored client is the one that a person means by this text. */
-function matcher(typed: string): (client: string) => boolean {
-  const trimmed = typed.trim();
-  const forms = new Set([trimmed, ...native.storedForms(typed), ...native.storedForms(trimmed)]);
-  // A shell takes the "#" of a pasted digest for a comment, so people leave it off.
-  forms.add(`#${trimmed.replace(/^#/, "").toLowerCase()}`);
-  const [, address = trimmed, typedLength] = /^(.*)\/(\d+)$/.exec(trimmed) ?? [];
-  const exact = native.countedAddress(address, 128);
-  return (client) => {
-    if (forms.has(client) || (client === exact && address === trimmed)) return true;
-    const [, network, length] = /^([\da-f:.]+)\/(\d+)$/.exec(client) ?? [];
-    return (
-      (typedLength ?? length) === length &&
-      exact !== null &&
-      network !== undefined &&
-      native.countedAddress(address, Number(length)) === network
-    );
-  };
-}
-
-function find(counters: Counters, typed: string): Owner[] {
-  const matches = matcher(typed);
-  const found = new Map<string, Owner>();
-  for (const page of counters.pages()) {
-    for (const owner of page)
-      if (matches(owner.client) || matches(shownClient(owner)))
-        found.set(owner.period?.key ?? JSON.stringify(owner), owner);
-  }
-  return [...found.values()];
-}
-
-async function read(counters: Counters, owners: Owner[]): Promise<Entry[]> {
-  return (await Promise.all(owners.map((owner) => counters.entry(owner))))
-    .filter(isLive)
-    .sort(byLimiterThenWeight);
+/** Reads or resets all of a client's counters. It gives those that were in use. */
+async function onClient(
+  act: typeof readCounters,
+  options: RedisStoreOptions,
+  filter: Filter,
+  client: string,
+): Promise<Findings> {
+  const keys = [...findKeys(options, { ...filter, client })].flat();
+  const findings = await act(backendAt(options).actions, { keys }, filter);
+  return { ...findings, entries: findings.entries.filter(isLive).sort(byLimiterThenWeight) };
 }
 
 const NO_COUNTERS = "That client has no counters. If the app sets a prefix, pass it as --prefix.";
@@ -129,22 +107,16 @@ function found(entries: Entry[], heading: string[]): Report {
   return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries)] };
 }
 
-export async function show(counters: Counters, typed: string): Promise<Report> {
-  return found(await read(counters, find(counters, typed)), []);
+export async function show(options: RedisStoreOptions, filter: Filter, client: string): Promise<Report> {
+  return found((await onClient(readCounters, options, filter, client)).entries, []);
 }
 
-export async function reset(counters: Counters, typed: string): Promise<Report> {
-  const all = find(counters, typed);
-  const { tier } = counters;
-  const owners = all.filter((owner) => tier !== undefined || !owner.period);
-  const left = [
-    ...new Set(all.filter((owner) => !owners.includes(owner)).map((owner) => shown(tierOf(owner)?.name))),
-  ];
-  const entries = await read(counters, owners);
-  await Promise.all(owners.map((owner) => counters.reset(owner)));
+export async function reset(options: RedisStoreOptions, filter: Filter, client: string): Promise<Report> {
+  const { entries, periodsLeft } = await onClient(resetCounters, options, filter, client);
+  const left = periodsLeft.map(shown);
   const notes =
     left.length > 0
-      ? [`Periods were left as they are: ${left.sort().join(", ")}. To clear one, name it with --tier.`]
+      ? [`Periods were left as they are: ${left.join(", ")}. To clear one, name it with --tier.`]
       : [];
   const heading = ["These were reset. Running apps see it within a second.", ...notes];
   if (entries.some(({ tiers }) => tiers.some((tier) => tier.algorithm === "concurrent" && tier.used > 0)))

@@ -9,7 +9,7 @@ import { type Handle, handleOf, openRedisStore } from "../store.js";
 import { Exit, type Report, UsageError } from "./report.js";
 import { type Flags, storeOptions } from "./target.js";
 
-type DashboardFlags = Flags & { port?: string; host?: string; "read-only"?: boolean };
+type DashboardFlags = Flags & { port?: string; "read-only"?: boolean };
 
 /** Windows never sends SIGTERM. Its supervisors send Ctrl+C or Ctrl+Break, which are the other two. */
 const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
@@ -27,8 +27,6 @@ async function listen(server: Server, port: number): Promise<number> {
 
 /** It resolves once it is listening. The server then keeps the process alive, until one of `SIGNALS`. */
 export async function dashboard(flags: DashboardFlags): Promise<Report> {
-  if (flags.host !== undefined)
-    throw new UsageError("dashboard listens only on 127.0.0.1. From another machine, use an SSH tunnel.");
   const wanted = argument("--port", flags.port).or(0, (given) => whole(given, 8080, 0, 65_535));
   const [token, readOnly] = [randomBytes(24).toString("base64url"), flags["read-only"] === true];
   const store = openRedisStore(storeOptions(flags));

@@ -70,7 +70,11 @@ function missingUrl(sources: Source[]): StoreCheck {
 }
 
 /** Checks each Redis that an app under `run` counts in. */
-function storesUnderRun(record: RunRecord | undefined, flags: Flags, timeout: number): StoreCheck {
+async function storesUnderRun(
+  record: RunRecord | undefined,
+  flags: Flags,
+  timeout: number,
+): Promise<StoreCheck> {
   if (!record?.ready)
     return {
       findings: [],
@@ -82,12 +86,14 @@ function storesUnderRun(record: RunRecord | undefined, flags: Flags, timeout: nu
     const fix = "See why Cooper's Valkey did not start, or set COOPER_VALKEY_URL for run.";
     return { findings: [{ check: "no-redis-url", problem, fix }], notes: [] };
   }
-  const checks = targets.map((target): StoreCheck => {
-    if (target.lacksPassword)
-      return { findings: [], notes: [`${passwordAdvice(target)} It was not checked.`] };
-    const check = checkStore(target, timeout);
-    return { ...check, notes: [`The app counts in ${describe(target)}.`, ...check.notes] };
-  });
+  const checks = await Promise.all(
+    targets.map(async (target): Promise<StoreCheck> => {
+      if (target.lacksPassword)
+        return { findings: [], notes: [`${passwordAdvice(target)} It was not checked.`] };
+      const check = await checkStore(target, timeout);
+      return { ...check, notes: [`The app counts in ${describe(target)}.`, ...check.notes] };
+    }),
+  );
   return {
     ...checks[0],
     findings: checks.flatMap((check) => check.findings),
@@ -110,7 +116,10 @@ function runNotes(root: string, record: RunRecord | undefined): string[] {
   ];
 }
 
-export function doctor(folder: string, flags: Flags & { fix?: boolean; timeout?: string }): Report {
+export async function doctor(
+  folder: string,
+  flags: Flags & { fix?: boolean; timeout?: string },
+): Promise<Report> {
   if (!existsSync(folder)) throw new UsageError(`There is no folder ${shown(folder)}.`);
   const root = appRoot(folder);
   const isCooperApp = existsSync(join(root, "services"));
@@ -125,13 +134,13 @@ export function doctor(folder: string, flags: Flags & { fix?: boolean; timeout?:
   const byHand = isCooperApp && !underRun;
   const fixed = byHand && flags.fix ? writePreload(root, readSources(root)) : [];
   const sources = isCooperApp ? readSources(root) : [];
-  const withoutUrl = (): StoreCheck =>
+  const withoutUrl = async (): Promise<StoreCheck> =>
     underRun ? storesUnderRun(record, flags, timeout) : missingUrl(sources);
   const {
     findings: ofStore,
     notes: storeNotes,
     ...figures
-  } = hasUrl ? checkStore(flags, timeout) : withoutUrl();
+  } = await (hasUrl ? checkStore(flags, timeout) : withoutUrl());
   notes.push(...storeNotes);
   if (!isCooperApp) notes.push("There is no services folder here, so only the store was checked.");
   if (flags.fix && fixed.length === 0) notes.push("There was no file to write.");

@@ -1,11 +1,11 @@
 // What doctor finds by connecting to Redis.
 
-import type { Owner } from "../counters/reader.js";
 import { reasonOf } from "../errors.js";
 import type { Scanner } from "../native.js";
-import { connect, scanning, Unreachable } from "./counters.js";
+import type { RedisStoreOptions } from "../types.js";
+import { connect, pagesOf, scanning, Unreachable } from "./counters.js";
 import type { Finding } from "./sources.js";
-import { type Flags, storeOptions } from "./target.js";
+import { backendAt, type Flags, storeOptions } from "./target.js";
 
 /** A check that has to connect first should need no more than this share of the timeout, since round trips vary. */
 const SAFE_SHARE = 2 / 3;
@@ -27,34 +27,59 @@ const field = (info: string | null, name: string): string | undefined =>
 /** `undefined` if Redis may not be scanned. */
 function holdsQuotas(scanner: Scanner): boolean | undefined {
   try {
-    for (;;) {
-      const page: Owner[] | null = JSON.parse(scanner.nextPage());
-      if (page === null || page.some((owner) => owner.period)) return page !== null;
-    }
+    for (const page of pagesOf(scanner, {})) if (page.hasPeriods) return true;
+    return false;
   } catch {
     return undefined;
   }
 }
 
-function persistence(scanner: Scanner, servers: Server[], notes: string[]): Finding[] {
+/** What a Redis that saves nothing would lose at a restart. */
+const AT_RISK = {
+  quotas: "a restart starts every customer from zero",
+  rules:
+    "its bans, overrides and exemptions are lost if it restarts while no app is running to put them back",
+};
+
+async function persistence(
+  scanner: Scanner,
+  options: RedisStoreOptions,
+  servers: Server[],
+  notes: string[],
+): Promise<Finding[]> {
   const doubtful = servers.filter(([, info, save]) => field(info, "aof_enabled") !== "1" && !save);
-  const hasQuotas = doubtful.length > 0 && holdsQuotas(scanner);
-  if (hasQuotas === undefined)
-    notes.push("Redis would not answer SCAN, so it is not known whether it holds quotas.");
-  if (!hasQuotas) return [];
-  const unsaved = doubtful.filter(([, info, save]) => info !== null && save !== null);
-  if (unsaved.length < doubtful.length)
-    notes.push("Redis holds quotas, and would not say whether it saves them to disk. Check that it does.");
-  return unsaved.map(([server]) => ({
-    check: "quotas-not-saved",
-    problem: `Redis at ${server} holds quotas and saves nothing to disk, so a restart starts every customer from zero.`,
-    fix: "Set appendonly yes.",
-  }));
+  if (doubtful.length === 0) return [];
+  const unsaved = doubtful.filter(([, info, save]) => field(info, "aof_enabled") === "0" && save !== null);
+  const rules = await backendAt(options)
+    .rules.list()
+    .catch(() => undefined);
+  const holds = {
+    quotas: options.sharded ? undefined : holdsQuotas(scanner),
+    rules: rules && rules.length > 0,
+  };
+  return (["quotas", "rules"] as const).flatMap((what) => {
+    if (holds[what] === undefined)
+      notes.push(
+        `Redis would not ${what === "quotas" ? "answer SCAN" : "list the rules"}, so it is not known whether it holds ${what}.`,
+      );
+    if (!holds[what]) return [];
+    if (unsaved.length < doubtful.length)
+      notes.push(`Redis holds ${what}, and would not say whether it saves them to disk. Check that it does.`);
+    return unsaved.map(([server]) => ({
+      check: `${what}-not-saved`,
+      problem: `Redis at ${server} holds ${what} and saves nothing to disk, so ${AT_RISK[what]}.`,
+      fix: "Set appendonly yes.",
+    }));
+  });
 }
 
-function evictions([server, info]: Server): Finding[] {
-  const policy = field(info, "maxmemory_policy") ?? "noeviction";
-  if (policy === "noeviction" || field(info, "maxmemory") === "0") return [];
+function evictions([server, info]: Server, notes: string[]): Finding[] {
+  const policy = field(info, "maxmemory_policy");
+  if (info !== null && policy === undefined)
+    notes.push(
+      `Redis at ${server} gives no eviction policy in INFO, so eviction was not checked. Check that it never evicts keys: an evicted counter is a fresh budget.`,
+    );
+  if (policy === undefined || policy === "noeviction" || field(info, "maxmemory") === "0") return [];
   return [
     {
       check: "redis-evicts",
@@ -81,17 +106,18 @@ function distance(roundTripMs: number, firstCheckMs: number, timeoutMs: number):
   return { findings: [finding], notes: [], roundTripMs, firstCheckMs };
 }
 
-export function checkStore(flags: Flags, timeoutMs: number): StoreCheck {
+export async function checkStore(flags: Flags, timeoutMs: number): Promise<StoreCheck> {
   try {
-    const scanner = connect(storeOptions(flags));
+    const options = storeOptions(flags);
+    const scanner = connect(options);
     const [roundTrip = 0, connecting = 0] = scanning(() => scanner.probe());
     const tenths = (ms: number): number => Math.ceil(ms * 10) / 10;
     const result = distance(tenths(roundTrip), tenths(connecting + roundTrip), timeoutMs);
     const servers: Server[] = flags.sharded ? [["", null, null]] : JSON.parse(scanner.info());
     if (servers.some(([, info]) => info === null))
       result.notes.push("Redis would not answer INFO, so eviction was not checked.");
-    result.findings.push(...servers.flatMap(evictions));
-    if (!flags.sharded) result.findings.push(...persistence(scanner, servers, result.notes));
+    result.findings.push(...servers.flatMap((server) => evictions(server, result.notes)));
+    result.findings.push(...(await persistence(scanner, options, servers, result.notes)));
     return result;
   } catch (error) {
     const fix =

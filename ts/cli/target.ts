@@ -1,9 +1,11 @@
 // From the command line's flags, or the record that `run` keeps, to a store's options.
 import { readFileSync } from "node:fs";
 import type { parseArgs } from "node:util";
+import type { Backend } from "../backend.js";
 import { unavailable } from "../errors.js";
 import { urlFromEnvironment } from "../options/store.js";
 import { type RunRecord, readRecord } from "../run/record.js";
+import { type Handle, handleOf, openRedisStore } from "../store.js";
 import type { RedisStoreOptions, TlsOptions } from "../types.js";
 import { UsageError } from "./report.js";
 
@@ -108,3 +110,6 @@ export function storeOptions(given: Flags): RedisStoreOptions {
     activity: false,
   };
 }
+
+export const backendAt = (options: RedisStoreOptions): Backend =>
+  (handleOf(openRedisStore(options)) as Handle).backend;

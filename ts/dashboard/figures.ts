@@ -1,7 +1,6 @@
 // Cuts an activity report down to what the page draws: a summary of each limiter, and one limiter in full.
-import type { Detail, Known, Point, Report } from "../activity/report.js";
+import type { Detail, Point, Report } from "../activity/report.js";
 import { native } from "../native.js";
-import type { Policy } from "../policy.js";
 import type {
   Cause,
   Client,
@@ -48,8 +47,7 @@ function couldApply({ firstAt, lastAt, rule }: Cause, client: Client): boolean {
   if (rule?.client === undefined || rule.client === storedId(client.id)) return true;
   // A ban of a key meets only that key. A ban of an address meets a request from it, whatever its key.
   if (!("id" in native.readClient("ip", rule.client))) return false;
-  const address = native.cleanAddress(client.id);
-  return address === null || new native.Ranges([rule.client]).contains(address);
+  return native.cleanAddress(client.id) === null || native.clientsOverlap(rule.client, client.id);
 }
 
 /** Those who are still being refused come first. The last step has only just begun, so the one before counts too. */
@@ -88,11 +86,10 @@ function detailOf(detail: Detail, rules: RuleIndex): LimiterDetail {
   };
 }
 
-function knownLimiters(policies: Known[]): KnownLimiter[] {
+function knownLimiters({ known, namedTiers }: Report): KnownLimiter[] {
   const byName = new Map<string, KnownLimiter>();
-  for (const { limiter: name, tiers, policy } of policies) {
-    const parsed: Policy | null = JSON.parse(native.parsePolicy(policy) ?? "null");
-    const named = parsed?.tiers.flatMap((tier) => tier.name ?? []) ?? [];
+  for (const { limiter: name, tiers, policy } of known) {
+    const named = namedTiers[policy] ?? [];
     const earlier = byName.get(name);
     byName.set(name, {
       name,
@@ -126,6 +123,6 @@ export function figuresOf(report: Report, rules: RuleIndex, span: Span, wanted: 
     detail: chosen && detailOf(chosen, rules),
     refusals: refusalsOf(report, rules),
     inOutage: times.map((_, step) => ranked.reduce((sum, { series }) => sum + inOutage(series[step]), 0)),
-    known: knownLimiters(report.known),
+    known: knownLimiters(report),
   };
 }

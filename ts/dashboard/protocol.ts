@@ -156,7 +156,7 @@ export interface Calls {
   lift: { input: { id: string }; output: { rule: ShownRule | undefined } };
   reset: {
     input: { client: string; limiter?: string | undefined; tier?: string | undefined };
-    output: { cleared: TierUsage[] };
+    output: { cleared: TierUsage[]; unread: ClientUsage["unread"] };
   };
 }
 

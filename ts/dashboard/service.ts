@@ -1,14 +1,14 @@
 // The calls that the page makes. Whoever gets here has passed the guards.
-import { typedClient } from "../clients.js";
-import { ClientCounters } from "../counters/client.js";
+import { readWord, typedClient } from "../clients.js";
 import { closed, RateLimitError } from "../errors.js";
 import { argument, choice, fields, flag, type Given, label, text, whole } from "../options/read.js";
 import type { Handle } from "../store.js";
+import { lookUp, reset } from "./clients.js";
 import { figuresOf } from "./figures.js";
 import type { Calls } from "./protocol.js";
 import { Rejection } from "./rejection.js";
 import { Reports } from "./reports.js";
-import { PAGE_SIZE, RuleIndex, shownRule } from "./rule-index.js";
+import { RuleIndex, shownRule } from "./rule-index.js";
 
 type Output<Name extends keyof Calls> = Promise<Calls[Name]["output"]>;
 
@@ -62,15 +62,7 @@ export class Service {
   }
 
   private async lookUp(input: unknown): Output<"lookUp"> {
-    const counters = new ClientCounters(this.store, typedClient(inputOf(input, "client").client));
-    const { client, rules, ...usage } = await counters.report();
-    const newest = rules.slice(-PAGE_SIZE).reverse();
-    return {
-      ...usage,
-      id: "ip" in client ? client.ip : client.id,
-      rules: newest.map((rule) => shownRule(rule)),
-      ruleCount: rules.length,
-    };
+    return lookUp(this.store.backend, readWord(inputOf(input, "client").client));
   }
 
   private async add(input: unknown): Output<"add"> {
@@ -90,7 +82,6 @@ export class Service {
 
   private async reset(input: unknown): Output<"reset"> {
     const { client, limiter, tier } = inputOf(input, "client", "limiter", "tier");
-    const counters = new ClientCounters(this.store, typedClient(client));
-    return { cleared: await counters.reset({ limiter: nameIn(limiter), tier: nameIn(tier) }) };
+    return reset(this.store.backend, readWord(client), { limiter: nameIn(limiter), tier: nameIn(tier) });
   }
 }

@@ -1,7 +1,7 @@
 //! From an admin call to a Redis command, and from the reply to its output.
 
-use super::activity;
-use super::script::{ACTIVITY, RULES};
+use super::script::{ACTIVITY, CLIENT, RULES};
+use super::{activity, clients};
 use crate::clock::Millis;
 use crate::store::call::{Operation, Output, StoredRules};
 
@@ -29,6 +29,11 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
         keys: activity::keys(prefix, limiter, ids),
         arguments,
     };
+    let client = |(key, arguments): (String, Vec<String>)| ScriptCall {
+        source: Some(CLIENT),
+        keys: vec![key],
+        arguments: arguments.into_iter().map(Vec::from).collect(),
+    };
     match operation {
         Operation::AddActivity(added) => {
             activity(&added.limiter.name.to_string(), &added.buckets(), activity::add_arguments(added))
@@ -36,6 +41,9 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
         Operation::ReadActivityIndex => activity("", &[], vec!["read".into()]),
         Operation::ReadActivity { limiter, ids } => activity(limiter, ids, vec!["read".into()]),
         Operation::Counter(_) => unreachable!("it is encoded as a request"),
+        Operation::ScanClient { client: tag, cursor } => client(clients::scan(prefix, tag, *cursor)),
+        Operation::ReadPeriod { key } => client((format!("{prefix}{key}"), vec!["read".into()])),
+        Operation::DeletePeriod { key } => client((format!("{prefix}{key}"), vec!["delete".into()])),
         Operation::RulesVersion { with_time: false } => {
             ScriptCall { source: None, keys: vec![rules_version_key(prefix)], arguments: Vec::new() }
         }
@@ -61,6 +69,10 @@ pub fn decode(operation: &Operation, reply: Vec<u8>) -> Option<(Output, Option<M
         Operation::ReadActivityIndex => Some((Output::ActivityIndex(activity::index(&reply)?), None)),
         Operation::ReadActivity { .. } => Some((Output::Activity(activity::buckets(&reply)?), None)),
         Operation::Counter(_) => None,
+        Operation::ScanClient { .. } => Some((Output::Keys(clients::key_page(&reply)?), None)),
+        Operation::ReadPeriod { .. } | Operation::DeletePeriod { .. } => {
+            Some((Output::Period(clients::stored_period(&reply)?), None))
+        }
         Operation::RulesVersion { with_time: false } => Some((Output::RulesVersion(reply.into()), None)),
         Operation::RulesVersion { with_time: true } => {
             rules().map(|rules| (Output::RulesVersion(rules.version), Some(rules.time)))

@@ -6,6 +6,7 @@
 
 mod activity;
 pub mod calls;
+mod clients;
 pub mod codec;
 mod connection;
 pub mod discovery;

@@ -1,16 +1,14 @@
 //! Walks a store's keys for the command line and for `clear()`. It blocks, and has connections of its own.
 
+use super::clients::starting_with;
 use super::codec::Encoder;
 use super::connection::Connection;
 use super::discovery::{self, Map};
 use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Jobs};
 use super::settings::{Endpoint, Settings, Topology};
-use crate::calendar::{Anchor, Calendar, Zone};
-use crate::clock::{self, Millis};
 use crate::key::{Owner, is_side_key};
 use redis::{Cmd, FromRedisValue, Value};
-use serde::Serialize;
 use std::time::Instant;
 use tokio::runtime::Runtime;
 
@@ -24,55 +22,6 @@ pub struct Scanner {
     /// Every primary, with its cursor while there is more to scan.
     servers: Vec<(Connection, Option<u64>)>,
     runtime: Runtime,
-}
-
-#[derive(Serialize)]
-pub struct Found {
-    #[serde(flatten)]
-    owner: Owner,
-    period: Option<PeriodCount>,
-}
-
-/// Only the app knows a client's anchor and zone, so no request could name this key. The scanner reads it itself.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct PeriodCount {
-    server: usize,
-    key: String,
-    used: u64,
-    reset_ms: i64,
-}
-
-impl Found {
-    /// `None` for a period that has ended, or has no count.
-    pub fn new(
-        owner: Owner,
-        server: usize,
-        key: String,
-        used: Option<u64>,
-        ttl: Option<i64>,
-    ) -> Option<Self> {
-        let period = match owner.start {
-            Some(_) => Some(PeriodCount { server, key, used: used?, reset_ms: time_left(&owner, ttl)? }),
-            None => None,
-        };
-        Some(Self { owner, period })
-    }
-}
-
-/// Until a period ends, by its key's TTL. `None` if it has ended. A user who may not read TTLs gets it as if in UTC.
-fn time_left(owner: &Owner, ttl: Option<i64>) -> Option<i64> {
-    let period = owner.policy.tiers[0].period?;
-    let left = match ttl {
-        Some(ttl) => ttl - period.kept_for().0 as i64,
-        None => {
-            let start = Anchor::parse(owner.start.as_ref()?).ok()?;
-            let time = Millis(start.instant(Zone::default())?.max(0) as u64);
-            Calendar::new(period, start, Zone::default()).at(time, |span| span.ends.0 as i64)
-                - clock::now().millis().0 as i64
-        }
-    };
-    (left > 0).then_some(left)
 }
 
 async fn in_time<T>(
@@ -128,35 +77,13 @@ impl Scanner {
         Ok(Self { settings, map, servers, connect_ms: lookup_ms + open_ms, runtime })
     }
 
-    /// Some more counters, perhaps none, perhaps seen before. `None` when every server is done.
-    pub fn next_page(&mut self) -> Result<Option<Vec<Found>>, Fault> {
+    /// Some more keys, each without the prefix. `None` when every server is done.
+    pub fn next_page(&mut self) -> Result<Option<Vec<String>>, Fault> {
         let Some(server) = self.unfinished() else { return Ok(None) };
-        let (mut found, mut periods, mut reads) = (Vec::new(), Vec::new(), Vec::new());
-        for key in self.scan(server)? {
-            match Owner::of_key(&key, &self.settings.prefix) {
-                Some(owner) if owner.start.is_some() => {
-                    reads.extend(["GET", "PTTL"].map(|name| redis::cmd(name).arg(&key).take()));
-                    periods.push((owner, String::from_utf8_lossy(&key).into_owned()));
-                }
-                owner => found.extend(owner.map(|owner| Found { owner, period: None })),
-            }
-        }
-        let (settings, connection) = (&self.settings, &mut self.servers[server].0);
-        let replies = self.runtime.block_on(in_time(
-            settings,
-            &connection.endpoint.clone(),
-            connection.try_all(reads),
-        ))?;
-        for ((owner, key), [count, ttl]) in periods.into_iter().zip(replies.as_chunks().0) {
-            found.extend(Found::new(
-                owner,
-                server,
-                key,
-                redis::from_redis_value_ref(count).ok(),
-                redis::from_redis_value_ref(ttl).ok(),
-            ));
-        }
-        Ok(Some(found))
+        let keys = self.scan(server)?;
+        let rest =
+            |key: &Vec<u8>| Some(str::from_utf8(key).ok()?.strip_prefix(&*self.settings.prefix)?.to_owned());
+        Ok(Some(keys.iter().filter_map(rest).collect()))
     }
 
     pub fn delete_all(&mut self) -> Result<(), Fault> {
@@ -168,7 +95,7 @@ impl Scanner {
         Ok(())
     }
 
-    pub fn delete(&mut self, server: usize, keys: &[Vec<u8>]) -> Result<(), Fault> {
+    fn delete(&mut self, server: usize, keys: &[Vec<u8>]) -> Result<(), Fault> {
         // One command for each key, since a cluster takes no command across slots.
         let deletes = keys.iter().map(|key| redis::cmd("DEL").arg(key).take()).collect();
         let server = &mut self.servers[server].0;
@@ -184,8 +111,7 @@ impl Scanner {
     /// One server's next keys under the prefix.
     fn scan(&mut self, index: usize) -> Result<Vec<Vec<u8>>, Fault> {
         let (server, cursor) = &mut self.servers[index];
-        let prefix = &self.settings.prefix;
-        let pattern: String = prefix.chars().flat_map(|c| ['\\', c]).chain([':', '*']).collect();
+        let pattern = starting_with(&self.settings.prefix);
         let mut scan = redis::cmd("SCAN");
         scan.arg(*cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(PAGE);
         let (next, keys): (u64, Vec<Vec<u8>>) = self.runtime.block_on(ask(&self.settings, server, scan))?;

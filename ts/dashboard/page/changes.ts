@@ -58,8 +58,13 @@ export async function liftRule(shown: ShownRule): Promise<Outcome> {
 }
 
 export async function resetClient(who: Who, only: Omit<Calls["reset"]["input"], "client">): Promise<Outcome> {
-  const { cleared } = await call("reset", { client: who.id, ...only });
-  if (cleared.length === 0) return { text: `${nameOf(who)} had nothing to reset.` };
-  const tiers = new Set(cleared.map(({ limiter, tier }) => visible(`${limiter} (${tier})`)));
-  return { text: `Reset ${nameOf(who)} under ${[...tiers].join(", ")}.` };
+  const { cleared, unread } = await call("reset", { client: who.id, ...only });
+  const listed = (rows: typeof unread): string =>
+    [...new Set(rows.map(({ limiter, tier }) => visible(`${limiter} (${tier})`)))].join(", ");
+  const done = cleared.length > 0 ? [`Reset ${nameOf(who)} under ${listed(cleared)}.`] : [];
+  const missed =
+    unread.length > 0
+      ? [`Not reset: ${listed(unread)}. Periods and parts need a store in Redis, and +scan in its ACL.`]
+      : [];
+  return { text: [...done, ...missed].join(" ") || `${nameOf(who)} had nothing to reset.` };
 }

@@ -1,0 +1,138 @@
+//! Reads and resets one counter as an app does, given only what its key says.
+
+use super::period;
+use crate::address::Address;
+use crate::admin::tasks::{Link, Message};
+use crate::algorithm::{Algorithm, Meter};
+use crate::calendar::Period;
+use crate::clock::Millis;
+use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request};
+use crate::key::{Client, Owner, Scope, Subject};
+use crate::policy::{Claim, Tier};
+use crate::selector::Selector;
+use crate::store::call::{CallError, Operation};
+use serde::Serialize;
+use std::sync::Arc;
+
+/// The largest `max` that JS takes. A store does not hold `max`, so a read asks with this.
+const LARGEST_MAX: u64 = 999_999_999_999_999;
+
+/// One client of one limiter, or one of its parts, named tiers or periods.
+pub struct Counter {
+    pub owner: Owner,
+    /// The text behind the owner's digest, where that is known.
+    pub text: Option<Vec<u8>>,
+}
+
+/// A counter as `top --json` prints it, and what the tables need besides.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    limiter: String,
+    policy: String,
+    client: String,
+    locked_ms: Millis,
+    tiers: Vec<TierCount>,
+    /// For each tier its name, or nothing if it has an entry of its own.
+    headings: Vec<Option<String>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TierCount {
+    window_ms: Millis,
+    algorithm: Algorithm,
+    used: u64,
+    reset_ms: Millis,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    period: Option<Period>,
+}
+
+impl Counter {
+    /// The key has no prefix, and starts with its colon.
+    pub fn of_key(key: &str) -> Option<Self> {
+        Some(Self { owner: Owner::of_key(key.as_bytes(), "")?, text: None })
+    }
+
+    /// `None` for a period that has ended, or has no count.
+    pub async fn read(&self, link: &Link) -> Result<Option<Entry>, CallError> {
+        let tiers = &self.owner.policy.tiers;
+        if self.owner.start.is_some() {
+            return Ok(period::read(link, &self.owner)
+                .await?
+                .map(|count| self.entry(Millis::ZERO, |_| count)));
+        }
+        let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
+        let request = self.request(Command::Usage { claims: tiers.iter().map(claim).collect(), at: None });
+        let mut reply: Reply = link.call(Operation::Counter(request)).await?;
+        Ok(reply.reading_mut().map(|reading| {
+            self.entry(reading.lock(), |place| {
+                let (usage, window) = (&reading.usage[place], tiers[place].window);
+                (usage.used(window, reading.at), usage.reset(window, reading.at))
+            })
+        }))
+    }
+
+    pub async fn reset(&self, link: &Link) -> Result<(), CallError> {
+        let is_period = self.owner.start.is_some();
+        let request = self.request(Command::Reset(is_period.then_some(0)));
+        if is_period {
+            period::delete(link, &self.owner).await?;
+        } else {
+            link.call::<Reply>(Operation::Counter(request.clone())).await?;
+        }
+        link.send(Message::Reset(request));
+        Ok(())
+    }
+
+    /// `count` gives what a tier has used, and how long it takes to be whole again.
+    fn entry(&self, lock: Millis, count: impl Fn(usize) -> (u64, Millis)) -> Entry {
+        let Self { owner, .. } = self;
+        let is_own = |place: usize, tier: &Tier| match owner.part {
+            Some((part_place, _)) => place == part_place,
+            None => tier.per.is_none() && (tier.name.is_none() || owner.tier_name().is_some()),
+        };
+        let rows = owner.policy.tiers.iter().enumerate().map(|(place, tier)| {
+            let heading = is_own(place, tier).then(|| tier.shown_name());
+            let (used, reset_ms) = if heading.is_some() { count(place) } else { Default::default() };
+            let Tier { window: window_ms, algorithm, name, period, .. } = tier.clone();
+            (TierCount { window_ms, algorithm, used, reset_ms, name, period }, heading)
+        });
+        let (tiers, headings) = rows.unzip();
+        Entry {
+            limiter: owner.name.to_string(),
+            policy: owner.policy.label(),
+            client: owner.shown_client(),
+            locked_ms: if owner.part.is_some() { Millis::ZERO } else { lock },
+            tiers,
+            headings,
+        }
+    }
+
+    /// It has the id that the app's own requests have, unless only a digest of the key is known.
+    fn request(&self, command: Command) -> Box<Request> {
+        let Owner { client, name, policy, part, .. } = &self.owner;
+        let scope = Scope::new(name, policy.clone());
+        let id = match (&self.text, Selector::from_id(client)) {
+            (Some(text), _) => scope.identify(Subject::Text(text)),
+            (_, Ok(Selector::Key(text))) => scope.identify(Subject::Text(&text)),
+            (_, Ok(Selector::Digest(_))) => scope.identify(Subject::Stored(client.as_bytes())),
+            _ => scope.identify(Subject::Address(Address::from_stored(client))),
+        };
+        let parts = part.as_ref().map(|(place, text)| {
+            let mut parts = vec![None; policy.tiers.len()];
+            let id = scope.identify_part(id, *place, text.as_bytes());
+            parts[*place] = Some(Part { id, text: Client::from_slice(text.as_bytes()) });
+            parts.into()
+        });
+        let limiter = Arc::new(Limiter::new(scope, OnStoreError::Deny));
+        Box::new(Request {
+            client: Client::from_slice(client.as_bytes()),
+            parts,
+            quotas: period::quotas(&self.owner),
+            ..Request::new(0, limiter, id, command)
+        })
+    }
+}
