@@ -17,6 +17,9 @@ pub const READ_EVERY: Micros = Micros(500_000);
 /// A check may go by a copy that was current this long before it began.
 const TRUSTED_FOR: Micros = Micros(1_000_000);
 
+/// A guard compares only the version. A read also finds a list that was evicted, and keeps the copy fit to be written back.
+const READ_DESPITE_GUARDS_AFTER: Micros = Micros(5_000_000);
+
 /// Which of the engine's methods a call was made to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
@@ -186,7 +189,11 @@ impl Rulebook {
 
     /// The version to guard a check with, unless the check must wait.
     pub fn guard(&mut self, now: Micros) -> Option<Version> {
-        (self.held.is_empty() && !self.last_read_failed).then_some(())?;
+        let has_copy = self.read_ended_at > Micros::ZERO && !self.last_read_failed;
+        (has_copy && self.held.is_empty()).then_some(())?;
+        if now >= self.read_ended_at + READ_DESPITE_GUARDS_AFTER {
+            self.refresh(now);
+        }
         if self.guarded == 0 {
             self.guarded_since = now;
         }
