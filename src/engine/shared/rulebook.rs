@@ -174,8 +174,9 @@ impl Rulebook {
         self.set_due();
     }
 
-    /// An outage has ended.
+    /// An outage has ended. It may have caused the last read's fault, and otherwise the next read meets that again.
     pub fn recover(&mut self) {
+        self.warning.take_if(|warning| matches!(warning, Event::RulesUnread { fault: Some(_) }));
         if self.last_read_failed {
             self.distrust();
         }
