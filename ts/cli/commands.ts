@@ -45,8 +45,21 @@ function usageTable(entries: Entry[]): string[] {
   return table([row(["LIMITER", "POLICY"], "TIER", ["CLIENT", "USED", "ENDS IN", "LOCKED FOR"]), ...rows]);
 }
 
+/** Fields come from an action in the order of the alphabet. This order is easier to read. */
 const asJson = (entries: Entry[]): { counters: Usage[] } => ({
-  counters: entries.map(({ headings: _, ...usage }) => usage),
+  counters: entries.map(({ limiter, policy, client, lockedMs, tiers }) => ({
+    limiter,
+    policy,
+    client,
+    lockedMs,
+    tiers: tiers.map(({ windowMs, algorithm, used, resetMs, ...names }) => ({
+      windowMs,
+      algorithm,
+      used,
+      resetMs,
+      ...names,
+    })),
+  })),
 });
 
 /** By limiter, and within one the locked out and then the heaviest. */
