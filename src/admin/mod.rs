@@ -4,13 +4,12 @@
 //! no clock: [`Tasks::run`] polls the actions, and hands over what they ask of the store and the engine.
 
 mod activity;
-mod clients;
+pub mod clients;
 mod rules;
 mod tasks;
 
 use crate::clock::Millis;
 use crate::store::call::{CallError, Operation};
-pub use clients::search;
 use clients::{Choice, Clients};
 use serde::Deserialize;
 use serde_json::{Value, json};

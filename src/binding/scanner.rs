@@ -1,7 +1,7 @@
 //! The command line's view of Redis. A fault is thrown as JSON.
 
 use super::from_json;
-use crate::admin::search::{self, Search};
+use crate::admin::clients::search::{self, Search};
 use crate::store::redis::fault::Fault;
 use crate::store::redis::settings::Settings;
 use napi::{Env, Error, Result, Task};

@@ -67,16 +67,3 @@ export class Actions {
       resolve({ type: "admin", number, Err: { fault: null, mayHaveRun: true } });
   }
 }
-
-/** Enough to hide the round trip, and too few to delay the checks that share the connection. */
-const AT_ONCE = 8;
-
-export async function fewAtOnce<Item, Result>(
-  items: readonly Item[],
-  work: (item: Item) => Promise<Result>,
-): Promise<Result[]> {
-  const results: Result[] = [];
-  for (let next = 0; next < items.length; next += AT_ONCE)
-    results.push(...(await Promise.all(items.slice(next, next + AT_ONCE).map(work))));
-  return results;
-}
