@@ -348,8 +348,8 @@ test("a key is not taken for an address because X-Forwarded-For repeats it", asy
 });
 
 test("the Cooper login recipe counts an account's failures, whatever else the body holds", async (t) => {
-  const [, recipe] = /## Login protection under Cooper\n.*?```js\n(.*?)```/s.exec(
-    readFileSync(join(root, "docs/guides/recipes.md"), "utf8"),
+  const [, recipe] = /## Under Cooper\n.*?```js\n(.*?)```/s.exec(
+    readFileSync(join(root, "docs/guides/login.md"), "utf8"),
   );
   const a =
     'import { protectLogin } from "./recipe.js"; export const x = route("/x", protectLogin, (input) => input);';

@@ -11,9 +11,9 @@ import { startRedis } from "./support/servers.mjs";
 const read = (name) => readFileSync(join(root, name), "utf8");
 
 /** Runs `body` with the recipe's module in scope as `recipe`, after `before`. */
-async function withRecipe(heading, body, { before = "", packages = ["express"] } = {}) {
+async function withRecipe(heading, body, { page = "recipes", before = "", packages = ["express"] } = {}) {
   const [, code] = new RegExp(`## ${heading}\\n.*?\`\`\`js\\n(.*?)\`\`\``, "s").exec(
-    read("docs/guides/recipes.md"),
+    read(`docs/guides/${page}.md`),
   );
   const source = `${before}
     const recipe = await import("./recipe.mjs");
@@ -45,7 +45,7 @@ test("the login recipe locks an account after five failures, which a reset or a 
     const loggedIn = await post(right);
     await recipe.clearFailures(right.email);
     return [...before, loggedIn, await post(...Array(5).fill(wrong))];`;
-  assert.deepEqual(await withRecipe("Login protection", body), [
+  assert.deepEqual(await withRecipe("On Express", body, { page: "login" }), [
     "200 200 200 200 200 200",
     "401 401 401 401 401 429 429 200",
     "200",
@@ -123,7 +123,13 @@ test("the client recipe pauses for a Retry-After, and fails at once if that is p
     await new Promise((resolve) => api.on("listening", resolve));
     const call = () => recipe.callCrm("acme", "http://127.0.0.1:" + api.address().port).then(({ status }) => status, () => "no room");
     return [await call(), times[1] - times[0] >= 990, await call(), await call(), times.length];`;
-  assert.deepEqual(await withRecipe("A client for another API", body), [200, true, "no room", "no room", 3]);
+  assert.deepEqual(await withRecipe("A client for another API", body, { page: "calling-apis" }), [
+    200,
+    true,
+    "no room",
+    "no room",
+    3,
+  ]);
 });
 
 test("the exports recipe refuses a user's third export until one has ended", async () => {

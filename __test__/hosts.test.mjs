@@ -53,7 +53,7 @@ const isHttp2 = (host) => /http\/?2/i.test(host);
 const hasKind = (runtime, host, kind) =>
   kind !== "upgrade" || !(isHttp2(host) || (runtime === "node" && host === "fetch"));
 
-/** The cells in which a host hides what happened. docs/guides/flow-control.md lists them. */
+/** The cells in which a host hides what happened. docs/reference/flow-control.md lists them. */
 function hiddenBy(runtime, host, kind) {
   const isWeb = host.startsWith("Hono") || host === "fetch";
   return {

@@ -1,4 +1,5 @@
-// docs/guides/migrating.md has every option of the other limiters, and its examples run as printed.
+// docs/reference/other-limiters.md has every option of the other limiters, and the examples of
+// docs/guides/migrating.md run as printed.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -9,9 +10,12 @@ import { exec, project, root, script, tool } from "./support/programs.mjs";
 import { startRedis } from "./support/servers.mjs";
 
 const read = (name) => readFileSync(join(root, name), "utf8");
-const sections = read("docs/guides/migrating.md").split(/^## /m);
-const section = (library) => sections.find((text) => text.startsWith(`From ${library}\n`));
-const example = (library) => /```[jt]s\n(.*?)```/s.exec(section(library))[1];
+const section = (page, library) =>
+  read(page)
+    .split(/^## /m)
+    .find((text) => text.startsWith(`From ${library}\n`));
+const table = (library) => section("docs/reference/other-limiters.md", library);
+const example = (library) => /```[jt]s\n(.*?)```/s.exec(section("docs/guides/migrating.md", library))[1];
 
 /** Each library's type file, and the types in it that hold options. */
 const TYPES = {
@@ -43,7 +47,7 @@ for (const [library, [file, ...types]] of Object.entries(TYPES)) {
     const source = read(`node_modules/${library}/${file}`);
     const options = types.flatMap((type) => fieldsOf(source, type));
     assert(options.length >= 20, `Only these were found: ${options}`);
-    const hasRow = (option) => new RegExp(`^\\| [^|]*\`${option}[\`:]`, "m").test(section(library));
+    const hasRow = (option) => new RegExp(`^\\| [^|]*\`${option}[\`:]`, "m").test(table(library));
     assert.deepEqual(
       options.filter((option) => !hasRow(option)),
       [],
@@ -123,7 +127,7 @@ test("the Bottleneck example runs jobs in order, two at once, as Bottleneck does
 });
 
 test("the algorithm that the table gives a reservoir admits no second batch at a window's edge", async () => {
-  const [, named] = /^\| `reservoirRefreshAmount`.*`algorithm: "(.*?)"`/m.exec(section("Bottleneck"));
+  const [, named] = /^\| `reservoirRefreshAmount`.*`algorithm: "(.*?)"`/m.exec(table("Bottleneck"));
   async function batches(algorithm) {
     let now = Date.UTC(2030, 0, 1) - 1;
     const store = memoryStore({ clock: () => now });

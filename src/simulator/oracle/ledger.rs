@@ -1,4 +1,4 @@
-//! Counts as docs/guides/algorithms.md says, with none of the product's arithmetic.
+//! Counts as docs/reference/counting.md says, with none of the product's arithmetic.
 
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;

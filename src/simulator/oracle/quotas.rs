@@ -1,4 +1,4 @@
-//! Judges the limiters that have periods, as docs/guides/quotas.md describes them.
+//! Judges the limiters that have periods, as docs/reference/quotas.md describes them.
 //!
 //! The simulator's periods are days, of which one ends during each run. Each unit that is admitted in an outage must be
 //! accounted for once: by a late charge that runs, or else by a warning that it may be lost.
