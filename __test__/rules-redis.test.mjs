@@ -1,4 +1,4 @@
-// How rules reach other processes: on each topology, through outages, and as docs/internals/stored-format.md has them.
+// How rules reach other processes: on each topology, and through outages, and as docs/internals/stored-format.md has them.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -73,8 +73,7 @@ for (const [where, setUp] of [
       decisions.map((decision) => decision.allowed),
       rules.map((_, n) => n < 20),
     );
-    // A ban is answered while the charge is on its way back, and a read can overtake that after a NOSCRIPT.
-    await until(async () => (await limiter.usage("k39"))[0].used === 0, "the charge to be given back");
+    assert.equal((await limiter.usage("k39"))[0].used, 0);
     await app.close();
     const [{ admitted, refused }] = await operators[0].activity();
     assert.deepEqual([admitted, refused, stderr], [21, 20, []]);
@@ -97,7 +96,7 @@ test("a check is not locked out by an old max when the rules arrive as it is mad
   assert.deepEqual([admitted(decisions), await redis.counters("*~lock")], [6, []]);
 });
 
-test("a check that left with a stale copy gives back its charge and its slot, and starts no lock", async (t) => {
+test("a check that finds the copy stale is charged only under the rules that decide it", async (t) => {
   const [operator, app] = [otherProcess(t, redis), otherProcess(t, redis)];
   stderrOf(t);
   const policy = { name: "api", limits: [{ window: "300d", max: 2 }, { concurrent: 9 }], lockout: "1h" };
@@ -112,7 +111,6 @@ test("a check that left with a stale copy gives back its charge and its slot, an
     limiter.consume("spent"),
   ]);
   assert.deepEqual([banned.source, waiter.source, admitted(raised)], ["rule", "rule", 2]);
-  await until(() => app.stats().pending === 0);
   const used = async (key) => (await limiter.usage(key)).map((tier) => tier.used);
   assert.deepEqual(
     [await used("abc"), await used("spent"), await redis.counters("*~lock")],
@@ -121,20 +119,20 @@ test("a check that left with a stale copy gives back its charge and its slot, an
   assert.equal(app.stats().checks, 4);
 });
 
-test("an overruled waiter still tells its threshold, and one whose store is closing does not get in", async (t) => {
-  const [operator, told] = [otherProcess(t, redis), []];
+test("an exempt waiter reports its threshold, and a banned one is refused though its store is closing", async (t) => {
+  const [operator, reported] = [otherProcess(t, redis), []];
   stderrOf(t);
   await operator.rules.add({ type: "exempt", client: "free", limiter: "api" });
   await operator.rules.add(BAN);
   const quota = { name: "quota", period: "year", max: 2, thresholds: [0.5] };
   const limiterFor = (store) =>
-    limiterOn(store, { name: "api", limits: [quota], onThreshold: (key) => told.push(key) });
+    limiterOn(store, { name: "api", limits: [quota], onThreshold: (key) => reported.push(key) });
   assert.deepEqual(
-    [(await limiterFor(otherProcess(t, redis)).wait("free")).source, told],
+    [(await limiterFor(otherProcess(t, redis)).wait("free")).source, reported],
     ["rule", ["free"]],
   );
   const closing = otherProcess(t, redis);
-  const run = assert.rejects(limiterFor(closing).run("abc", assert.fail), { code: "ERR_RATE_LIMIT_CLOSED" });
+  const run = assert.rejects(limiterFor(closing).run("abc", assert.fail), { code: "ERR_RATE_LIMIT_REFUSED" });
   await Promise.all([run, closing.close()]);
   assert.equal((await limiterFor(operator).usage("abc"))[0].used, 0);
 });
@@ -244,7 +242,7 @@ test("a rule of a later release is passed over with one warning, and can be lift
   assert.deepEqual([codesIn(stderr), (await store.rules.list()).length], [["RULE_UNUSABLE"], 2]);
 });
 
-test("rules that cannot be read leave the last copy, and rules that are lost end, each with a warning", async (t) => {
+test("rules that cannot be read leave the last copy, and rules that are lost come back, each with a warning", async (t) => {
   const [store, stderr] = [otherProcess(t, redis), stderrOf(t)];
   const limiter = limiterOn(store);
   await otherProcess(t, redis).rules.add(BAN);
@@ -255,37 +253,14 @@ test("rules that cannot be read leave the last copy, and rules that are lost end
   assert.deepEqual([await sources(), codesIn(stderr)], [["rule", "store"], ["RULES_UNREAD"]]);
   await redis.admin.flushall();
   await aSecond();
+  await sources();
+  await until(() => stderr.length > 1, "the warning");
   assert.deepEqual(
     [await sources(), codesIn(stderr)],
     [
-      ["store", "store"],
-      ["RULES_UNREAD", "RULES_GONE"],
+      ["rule", "store"],
+      ["RULES_UNREAD", "DATA_LOST"],
     ],
-  );
-});
-
-test("rules are stored as the format says, expire with the last of them, and leave no key", async (t) => {
-  const [store, stderr] = [storeFor(t, { url: redis.url, activity: false }), stderrOf(t)];
-  const timed = await store.rules.add({ ...BAN, for: "1h", note: 'a\tb\n"\ud800' });
-  const [added, ends] = [timed.addedAt, timed.endsAt].map(Number);
-  const json = `{"type":"ban","key":"${ABC}","note":"a\\tb\\n\\"\\ud800"}`;
-  assert.match(await redis.admin.get(VERSION), /^[\da-f]{16}$/);
-  const stored = (await redis.admin.get(LIST)).replace(/\n[\da-f]{16}/, "\n<slot>");
-  assert.equal(stored, `00001\t000${ends}\t000${ends}\n<slot>\t${timed.id}\t${ends}\t${added}\t${json}\n`);
-  assert.equal((await limiterOn(store).peek("abc")).source, "rule");
-
-  const hoursLeft = () =>
-    Promise.all([VERSION, LIST].map(async (key) => Math.round((await redis.admin.ttl(key)) / 3600)));
-  const longer = await store.rules.add({ type: "ban", client: { ip: "10.1.2.3/8" }, for: "2h" });
-  assert.deepEqual([await hoursLeft(), longer.client], [[2, 2], { ip: "10.0.0.0/8" }]);
-  const endless = await store.rules.add({ type: "exempt", client: { ip: "::1" } });
-  assert.deepEqual([await redis.admin.ttl(VERSION), await redis.admin.ttl(LIST)], [-1, -1]);
-  for (const rule of [longer, endless]) await store.rules.remove(rule.id);
-  assert.deepEqual([await hoursLeft(), await store.rules.list()], [[1, 1], [timed]]);
-  await store.rules.remove(timed.id);
-  assert.deepEqual(
-    [(await limiterOn(store).peek("abc")).source, await redis.admin.keys("*"), stderr],
-    ["store", [], []],
   );
 });
 

@@ -26,6 +26,14 @@ impl<A: Answers + 'static> Backend<A> {
         Self { engine, admin: Rc::new(Admin::new(tasks.link.clone())), tasks, awaited: Rc::default() }
     }
 
+    /// For a store that other processes share. Unless it `is_followed`, this process applies none of its rules.
+    pub fn share_rules(&mut self, is_followed: bool) {
+        self.admin.rules.is_ignored.set(!is_followed);
+        if is_followed {
+            self.engine.follow_rules();
+        }
+    }
+
     /// The action starts with the next `exchange`, and its result is an event with this number.
     pub fn start(&mut self, action: Action, number: u64, keeps_alive: bool) {
         // An action sees the activity of every check that was answered before it.

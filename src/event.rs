@@ -3,7 +3,7 @@
 use crate::activity::Heavy;
 use crate::clock::Millis;
 use crate::key::Name;
-use crate::rules::Misfit;
+use crate::rules::{LostChanges, OverrideProblem};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -29,7 +29,7 @@ pub enum Event {
     Lapsed {
         limiter: Name,
     },
-    /// The request with this ticket is the one to tell a threshold. Tiers and thresholds are in the caller's order.
+    /// The request with this ticket is the one to report a threshold. Tiers and thresholds are in the caller's order.
     Threshold {
         ticket: u32,
         tier: usize,
@@ -57,14 +57,17 @@ pub enum Event {
     RulesUnknown {
         count: usize,
     },
-    /// Redis has no rules, though this many had not ended.
-    RulesGone {
-        count: usize,
+    /// Redis has lost rules, or gone back to older ones.
+    DataLost {
+        #[serde(flatten)]
+        lost: LostChanges,
+        repair: Repair,
     },
-    Misfit {
+    /// An override does not apply to this limiter as it was written.
+    OverrideUnusable {
         rule: String,
         limiter: Name,
-        misfit: Misfit,
+        problem: OverrideProblem,
     },
     /// The client of the request with this ticket is to be named, by `Backend::name_client`.
     Heavy {
@@ -76,6 +79,20 @@ pub enum Event {
     NoActivity {
         fault: Option<Fault>,
     },
+}
+
+/// What a process did about a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Repair {
+    /// It wrote its copy back.
+    Done,
+    /// Redis did not take the copy. The copy stays in force here, and the process tries again.
+    Pending,
+    /// The copy was too old to be trusted.
+    TooOld,
+    /// The rules were gone, and the process had none to write back.
+    NoCopy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

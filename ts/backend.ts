@@ -5,7 +5,6 @@ import { Actions } from "./admin/actions.js";
 import type { MemorySettings, RedisSettings } from "./options/store.js";
 import { Queue } from "./queue.js";
 import { RuleKeeper } from "./rules/keeper.js";
-import { MemoryList, RedisList } from "./rules/lists.js";
 
 export class Backend {
   readonly queue: Queue;
@@ -21,10 +20,8 @@ export class Backend {
     this.queue = queue;
     this.actions = new Actions(queue);
     this.#recorder = new Recorder(queue, this.actions, redis?.activity === true);
-    const list = redis
-      ? new RedisList(queue, this.actions, redis.prefix, redis.rules)
-      : new MemoryList(queue);
-    this.rules = new RuleKeeper(list, () => this.known());
+    this.rules = new RuleKeeper(this.actions, () => this.#recorder.flush());
+    if (redis) queue.setUp((channel) => channel.shareRules(redis.rules));
     if (redis?.activity !== false) queue.setUp((channel) => channel.countActivity());
   }
 

@@ -1,4 +1,4 @@
-// What is told to whoever watches: on diagnostics channels, and for outages on stderr too.
+// What is reported to whoever watches: on diagnostics channels, and for outages on stderr too.
 import { channel } from "node:diagnostics_channel";
 import { reasonOf, report, shown, warnOnce } from "./errors.js";
 import { displayName, type Name } from "./name.js";
@@ -16,13 +16,20 @@ export type StoreEvent =
   | { type: "full"; maxKeys: number }
   | { type: "lapsed"; limiter: Name }
   | { type: "lost"; charged: number; refunded: number }
+  | DataLost
   | RuleEvent;
 
 type RuleEvent =
   | { type: "rulesUnread"; fault: Fault | null }
   | { type: "rulesUnknown"; count: number }
-  | { type: "rulesGone"; count: number }
-  | { type: "misfit"; rule: string; limiter: Name; misfit: "tier" | "max" };
+  | { type: "overrideUnusable"; rule: string; limiter: Name; problem: "tier" | "max" };
+
+interface DataLost {
+  type: "dataLost";
+  rules: number;
+  lifts: number;
+  repair: "done" | "pending" | "tooOld" | "noCopy";
+}
 
 const CAUSES: Record<Fault["cause"], string> = {
   unreachable: "cannot be reached",
@@ -59,14 +66,23 @@ export function faultIn(error: unknown): Fault {
 
 const rulesText = (count: number): string => (count === 1 ? "1 rule" : `${count} rules`);
 
+function announceLoss({ rules, lifts, repair }: DataLost): void {
+  const parts = [rules > 0 && rulesText(rules), lifts > 0 && `the lift of ${rulesText(lifts)}`];
+  const lost = `Redis has lost ${parts.filter(Boolean).join(" and ") || "its rules"}.`;
+  const outcome = {
+    done: "This process has put that back from its copy.",
+    pending: "This process keeps to its copy, and will put that back when Redis takes writes.",
+    tooOld:
+      "This process's copy is over an hour old, so it puts nothing back. List the rules to see what is left.",
+    noCopy: "This process has no copy. Any running process that has one will put it back.",
+  }[repair];
+  const message = `${lost} ${outcome}`;
+  if (repair === "pending") warnOnce("WARN_RATE_LIMIT_DATA_LOST", message, message);
+  else report("WARN_RATE_LIMIT_DATA_LOST", message);
+}
+
 function announceOfRules(event: RuleEvent): void {
-  if (event.type === "rulesGone") {
-    const message = `Redis no longer has the ${rulesText(event.count)} that this process followed, and so none applies.`;
-    report(
-      "WARN_RATE_LIMIT_RULES_GONE",
-      `${message} Unless someone lifted the last one, Redis has lost its data.`,
-    );
-  } else if (event.type === "rulesUnread") {
+  if (event.type === "rulesUnread") {
     const cause = event.fault
       ? describeFault(event.fault)
       : "Their list takes longer than timeout. Raise that, or lift some";
@@ -82,18 +98,17 @@ function announceOfRules(event: RuleEvent): void {
     const fault = {
       tier: `does not name one tier of the limiter ${limiter}, as it is set up here, and so is passed over here`,
       max: `has a larger max than the limiter ${limiter} takes, and is cut to ${native.LARGEST_LOG}`,
-    }[event.misfit];
+    }[event.problem];
     warnOnce("WARN_RATE_LIMIT_RULE_UNUSABLE", `The override ${event.rule} ${fault}.`, fault);
   }
 }
 
 export function announce(event: StoreEvent): void {
-  if (
-    event.type === "rulesGone" ||
-    event.type === "rulesUnread" ||
-    event.type === "rulesUnknown" ||
-    event.type === "misfit"
-  ) {
+  if (event.type === "dataLost") {
+    announceLoss(event);
+    return;
+  }
+  if (event.type === "rulesUnread" || event.type === "rulesUnknown" || event.type === "overrideUnusable") {
     announceOfRules(event);
     return;
   }

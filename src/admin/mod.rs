@@ -5,20 +5,39 @@
 
 mod activity;
 pub mod clients;
-mod rules;
+pub mod rules;
 mod tasks;
 
 use crate::clock::Millis;
-use crate::store::call::{CallError, Operation};
+use crate::selector::Selector;
 use clients::{Choice, Clients};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 pub use tasks::{Link, Message, Tasks};
 
 /// What the command line, the dashboard and a store's methods can ask for.
 #[derive(Debug, Deserialize)]
 #[serde(tag = "action", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Action {
+    AddRule {
+        rule: rules::NewRule,
+    },
+    RemoveRule {
+        id: String,
+    },
+    ListRules {
+        about: Option<Selector>,
+    },
+    /// Why the rule may meet nobody, by the limiters that activity knows.
+    ReviewRule {
+        rule: rules::NewRule,
+    },
+    /// Joins the rules to clients and causes of refusals, which are given by their ids in activity.
+    MatchRules {
+        clients: Vec<String>,
+        causes: BTreeSet<String>,
+    },
     /// The report for a span, of all limiters or of one.
     ReadActivity {
         since_ms: Millis,
@@ -30,28 +49,35 @@ pub enum Action {
     KnownLimiters,
     ReadCounters(Choice),
     ResetCounters(Choice),
-    Script {
-        keys: Vec<String>,
-        arguments: Vec<String>,
-    },
 }
 
 /// What actions share. They run on one thread, and never hold a borrow across an `await`.
 pub struct Admin {
     pub activity: activity::Activity,
     link: Link,
-    rules: rules::Follower,
+    pub rules: rules::RuleCopy,
 }
 
 impl Admin {
     pub fn new(link: Link) -> Self {
-        Self { activity: activity::Activity::new(link.clone()), link, rules: rules::Follower::default() }
+        Self { activity: activity::Activity::new(link.clone()), link, rules: rules::RuleCopy::default() }
     }
 
     /// The result, or the error, goes to JS as JSON.
     pub async fn perform(&self, action: Action) -> Result<Value, Value> {
-        use crate::store::redis::script::RULES;
         match action {
+            Action::AddRule { rule } => to_json(self.rules.add(&self.link, rule).await),
+            Action::RemoveRule { id } => to_json(self.rules.remove(&self.link, id).await),
+            Action::ListRules { about } => to_json(self.rules.list(&self.link, about.as_ref()).await),
+            Action::ReviewRule { rule } => {
+                to_json(self.activity.known().await.map(|known| rules::doubt_about(&rule, &known)))
+            }
+            Action::MatchRules { clients, causes } => to_json(
+                self.rules
+                    .lines(&self.link)
+                    .await
+                    .map(|lines| rules::match_clients(&lines, clients, &causes)),
+            ),
             Action::ReadActivity { since_ms, limiter } => {
                 to_json(self.activity.report(since_ms, limiter.as_deref()).await)
             }
@@ -63,12 +89,6 @@ impl Admin {
             Action::KnownLimiters => to_json(self.activity.known().await),
             Action::ReadCounters(choice) => to_json(self.clients().read(choice).await),
             Action::ResetCounters(choice) => to_json(self.clients().reset(choice).await),
-            Action::Script { keys, arguments } => {
-                let arguments = arguments.iter().filter_map(|hex| const_hex::decode(hex).ok()).collect();
-                let reply: Result<Vec<u8>, CallError> =
-                    self.link.call(Operation::Script { source: RULES, keys, arguments }).await;
-                reply.map(|bytes| const_hex::encode(bytes).into()).map_err(|error| json!(error))
-            }
         }
     }
 
@@ -76,9 +96,9 @@ impl Admin {
         Clients { link: &self.link, activity: &self.activity }
     }
 
-    /// Brings the engine's copy of the rules up to date. `with_time` is as in [`Operation::RulesVersion`].
+    /// Brings the engine's copy of the rules up to date. `with_time` asks for the store's clock too.
     pub async fn read_rules(&self, with_time: bool) {
-        self.rules.read(&self.link, with_time).await;
+        self.rules.follow(&self.link, with_time).await;
     }
 }
 

@@ -192,27 +192,10 @@ impl Channel {
         self.with(|state| state.backend.engine.late_charges() > 0)
     }
 
-    /// Makes the engine follow the rules that are stored in Redis.
+    /// For a store in Redis: whether this process follows the rules that are stored there.
     #[napi(catch_unwind)]
-    pub fn follow_rules(&self) {
-        self.with(|state| state.backend.engine.follow_rules());
-    }
-
-    /// After this process has changed the rules in Redis. An exchange must follow.
-    #[napi(catch_unwind)]
-    pub fn distrust_rules(&self) {
-        self.with(|state| state.backend.engine.distrust_rules());
-    }
-
-    /// For a store in memory. Rules are given as their stored lines. An exchange must follow.
-    #[napi(catch_unwind)]
-    pub fn change_rules(&self, added: Option<String>, removed: Vec<String>) {
-        self.with(|state| {
-            state.backend.engine.change_rules(Arc::default(), |book| {
-                removed.iter().for_each(|line| book.remove(line.as_bytes()));
-                added.iter().for_each(|line| _ = book.add(line.as_bytes()));
-            })
-        });
+    pub fn share_rules(&self, is_followed: bool) {
+        self.with(|state| state.backend.share_rules(is_followed));
     }
 
     #[napi(catch_unwind)]

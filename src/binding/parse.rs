@@ -116,12 +116,6 @@ pub fn read_client(
     }
 }
 
-/// For two ids. False if either is none.
-#[napi(catch_unwind)]
-pub fn clients_overlap(first: String, second: String) -> bool {
-    Selector::from_id(&first).ok().zip(Selector::from_id(&second).ok()).is_some_and(|(a, b)| a.overlaps(&b))
-}
-
 /// The clock that a memory store goes by, in epoch milliseconds.
 #[napi(catch_unwind)]
 pub fn now() -> f64 {

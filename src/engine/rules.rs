@@ -49,12 +49,6 @@ impl<A: Answers + 'static> Engine<A> {
         self.judge_waiters();
         self.run();
     }
-
-    /// The stored rules may have changed, so the next check and the waiters get a new copy first.
-    pub fn distrust_rules(&mut self) {
-        self.cx.rules.distrust();
-        self.cx.timers.set(Timer::Rules, Micros::ZERO);
-    }
 }
 
 impl<A: Answers + 'static> Engine<A> {
@@ -239,11 +233,11 @@ fn is_ruled(request: &Request) -> bool {
 fn rule_on(request: &Request, cx: &mut Context) -> Ruling {
     let (time, book) = (cx.store_time(), &mut cx.rules.book);
     let ruling = if book.is_empty() { Ruling::default() } else { book.rule_on(request, time) };
-    for (id, misfit) in book.misfits.drain(..) {
-        cx.events.push(Event::Misfit {
+    for (id, problem) in book.problems.drain(..) {
+        cx.events.push(Event::OverrideUnusable {
             rule: format!("{id:012x}"),
             limiter: request.limiter.scope.name.clone(),
-            misfit,
+            problem,
         });
     }
     ruling

@@ -1,6 +1,6 @@
 //! A copy of the rules, arranged so that a check costs about the same with any number of them.
 
-use super::{Effect, Misfit, Rule, Ruling, Target, key_of};
+use super::{Effect, OverrideProblem, Rule, RuleLine, Ruling, Target, key_of};
 use crate::address::unwrap_ipv4;
 use crate::clock::Millis;
 use crate::command::Request;
@@ -14,8 +14,8 @@ use std::hash::BuildHasher;
 
 /// Sets of four places for the clients that no rule names. A larger table would fall out of the processor's cache.
 const UNRULED: usize = 1 << 13;
-/// Scopes that have been told of a misfit. Past this many, they are told again.
-const MOST_TOLD: usize = 1000;
+/// How many reported problems are remembered. Past this many, they are reported again.
+const MOST_REPORTED: usize = 1000;
 
 /// Of two rules, the higher wins: by how narrow its target is, then if it names the limiter, then if it exempts.
 type Rank = (u8, bool, bool);
@@ -34,9 +34,10 @@ pub struct Book {
     unruled: Vec<[u32; 4]>,
     salt: u64,
     hasher: DefaultHashBuilder,
-    told: HashSet<(u64, Misfit)>,
-    /// For whoever asked for a ruling to take: a rule's id, and what is wrong with it.
-    pub misfits: Vec<(u64, Misfit)>,
+    /// The problems that were reported, each with its scope.
+    reported: HashSet<(u64, OverrideProblem)>,
+    /// Problems that the caller of `rule_on` must take and report, each with its rule's id.
+    pub problems: Vec<(u64, OverrideProblem)>,
 }
 
 impl Book {
@@ -45,17 +46,12 @@ impl Book {
         self.rules.is_empty()
     }
 
-    /// How many have not ended.
-    pub fn count(&self, now: Millis) -> usize {
-        self.ends.range((now + Millis(1), 0)..).count()
-    }
-
     pub fn next_end(&self, after: Millis) -> Millis {
         self.ends.range((after + Millis(1), 0)..).next().map_or(Millis::MAX, |(ends, _)| *ends)
     }
 
     /// False if the line is no rule that this release knows.
-    pub fn add(&mut self, line: &[u8]) -> bool {
+    pub fn add(&mut self, line: &RuleLine) -> bool {
         let Some((target, rule)) = Rule::parse(line) else { return false };
         match target {
             Target::Limiter(_) => self.has_limiters = true,
@@ -72,7 +68,7 @@ impl Book {
         true
     }
 
-    pub fn remove(&mut self, line: &[u8]) {
+    pub fn remove(&mut self, line: &RuleLine) {
         let Some((target, rule)) = Rule::parse(line) else { return };
         self.ends.remove(&(rule.ends, rule.id));
         let rules = self.rules.entry(target).or_default();
@@ -119,9 +115,11 @@ impl Book {
             let rules = rules.iter().filter(|rule| rule.limiter.is_none_or(|name| name == scope.name_id));
             for rule in rules.filter(|rule| rule.ends > now) {
                 is_named |= narrowness > 0;
-                let misfit = findings.add(rule, narrowness, scope);
-                self.misfits.extend(
-                    misfit.filter(|kind| self.told.insert((scope.id, *kind))).map(|kind| (rule.id, kind)),
+                let problem = findings.add(rule, narrowness, scope);
+                self.problems.extend(
+                    problem
+                        .filter(|kind| self.reported.insert((scope.id, *kind)))
+                        .map(|kind| (rule.id, kind)),
                 );
             }
         };
@@ -142,8 +140,8 @@ impl Book {
         {
             *set = [(mark >> 32) as u32, set[0], set[1], set[2]];
         }
-        if self.told.len() > MOST_TOLD {
-            self.told.clear();
+        if self.reported.len() > MOST_REPORTED {
+            self.reported.clear();
         }
         findings.ruling()
     }
@@ -162,7 +160,7 @@ struct Findings {
 }
 
 impl Findings {
-    fn add(&mut self, rule: &Rule, narrowness: u8, scope: &Scope) -> Option<Misfit> {
+    fn add(&mut self, rule: &Rule, narrowness: u8, scope: &Scope) -> Option<OverrideProblem> {
         let rank = (narrowness, rule.limiter.is_some(), rule.effect == Effect::Exempt);
         match rule.effect {
             Effect::Ban => self.bans.push((narrowness, rule.ends, rule.id)),
@@ -171,7 +169,9 @@ impl Findings {
                 self.exempt_range = self.exempt_range.max(if narrowness == OF_KEY { 0 } else { narrowness });
             }
             Effect::Override(max) => {
-                let Some(tier) = scope.tier_named(rule.tier.as_deref()) else { return Some(Misfit::Tier) };
+                let Some(tier) = scope.tier_named(rule.tier.as_deref()) else {
+                    return Some(OverrideProblem::Tier);
+                };
                 let largest = scope.policy.tiers[tier].largest_max();
                 if self.overrides.is_empty() {
                     self.overrides = smallvec![None; scope.policy.tiers.len()];
@@ -180,7 +180,7 @@ impl Findings {
                 if self.overrides[tier].is_none_or(|(best, _)| (rank, rule.tier.is_some()) > (best, false)) {
                     self.overrides[tier] = Some((rank, max.min(largest)));
                 }
-                return (max > largest).then_some(Misfit::Max);
+                return (max > largest).then_some(OverrideProblem::Max);
             }
         }
         None

@@ -1,6 +1,8 @@
-//! Bans, overrides and exemptions: what one is, and what they come to for one request. ts/rules/ writes them.
+//! Bans, overrides and exemptions: what one is, and what they come to for one request. src/admin/rules writes them.
 
 mod book;
+mod line;
+mod set;
 
 use crate::address::parse_range;
 use crate::clock::Millis;
@@ -9,9 +11,10 @@ use crate::key::{Subject, secret_hash};
 use crate::policy::PerTier;
 pub use book::Book;
 use ipnet::IpNet;
+pub use line::{Draft, RuleLine, Terms};
 use percent_encoding::percent_decode;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+pub use set::{LEAST_ROOM, LostChanges, MOST_RULES, RuleChange, RuleSet};
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -67,33 +70,12 @@ struct Rule {
     ends: Millis,
 }
 
-/// A field from a later release may narrow a rule, so a rule that has one is passed over.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Stored {
-    #[serde(rename = "type")]
-    kind: String,
-    key: Option<String>,
-    range: Option<String>,
-    limiter: Option<String>,
-    tier: Option<String>,
-    max: Option<u64>,
-    #[serde(rename = "note")]
-    _note: Option<IgnoredAny>,
-}
-
 /// The largest `max`.
 const LARGEST: u64 = 999_999_999_999_999;
 
 impl Rule {
-    /// From a line of docs/internals/stored-format.md.
-    fn parse(line: &[u8]) -> Option<(Target, Self)> {
-        let [_slot, id, ends, _added, json] =
-            str::from_utf8(line).ok()?.splitn(5, '\t').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let Stored { kind, key, range, limiter, tier, max, .. } = serde_json::from_str(json).ok()?;
+    fn parse(line: &RuleLine) -> Option<(Target, Self)> {
+        let Terms { kind, key, range, limiter, tier, max, .. } = line.terms()?;
         let limiter = limiter.map(secret_hash);
         let target = match (key, range) {
             (Some(key), None) => Target::Key(parse_key(key.as_bytes())?),
@@ -107,8 +89,8 @@ impl Rule {
             ("override", Some(max @ ..=LARGEST), _) if limiter.is_some() => Effect::Override(max),
             _ => return None,
         };
-        let ends = ends.parse().ok().map(|ends| if ends == 0 { Millis::MAX } else { Millis(ends) })?;
-        Some((target, Self { id: u64::from_str_radix(id, 16).ok()?, effect, limiter, tier, ends }))
+        let id = u64::from_str_radix(line.id(), 16).ok()?;
+        Some((target, Self { id, effect, limiter, tier, ends: line.ends }))
     }
 }
 
@@ -132,7 +114,7 @@ impl Ruling {
 /// Why an override does not apply as it was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Misfit {
+pub enum OverrideProblem {
     /// It names no tier of the limiter, or none where there are several.
     Tier,
     /// Its `max` is more than the algorithm takes, and is cut.

@@ -3,11 +3,13 @@
 //! An error in reply to one is no outage, and `stats()` does not count it. A `Counter` call is the exception, since it runs
 //! as any request does.
 
+use super::rules::{EditOutcome, RulesOperation, StoredRules};
 use crate::activity::bucket::{BucketId, Totals};
 use crate::activity::{Addition, KnownLimiter};
 use crate::clock::Millis;
 use crate::command::{Reply, Request};
 use crate::event::Fault;
+use crate::rules::Version;
 use derive_more::TryInto;
 use serde::Serialize;
 use std::sync::Arc;
@@ -36,16 +38,7 @@ pub enum Operation {
     DeletePeriod {
         key: String,
     },
-    /// The store's clock comes with it only `with_time`, since that costs Redis two more commands.
-    RulesVersion {
-        with_time: bool,
-    },
-    ReadRules,
-    Script {
-        source: &'static str,
-        keys: Vec<String>,
-        arguments: Vec<Vec<u8>>,
-    },
+    Rules(RulesOperation),
 }
 
 /// Each variant holds a type of its own, so that a caller names the one it expects.
@@ -57,16 +50,10 @@ pub enum Output {
     Counter(Reply),
     Keys(KeyPage),
     Period(StoredPeriod),
-    RulesVersion(crate::rules::Version),
+    RulesVersion(Version),
     Rules(StoredRules),
-    Script(Vec<u8>),
-}
-
-#[derive(Clone, Debug)]
-pub struct StoredRules {
-    pub time: Millis,
-    pub version: crate::rules::Version,
-    pub lines: Vec<u8>,
+    RuleEdited(EditOutcome),
+    RulesRewritten(Option<Version>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 pub mod call;
 pub mod memory;
 pub mod redis;
+pub mod rules;
 #[cfg(test)]
 mod tests;
 

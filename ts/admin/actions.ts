@@ -53,14 +53,6 @@ export class Actions {
     return Ok as Result;
   }
 
-  async run(script: "rules", keys: string[], args: (string | Buffer)[], keepsAlive = true): Promise<Buffer> {
-    const bytes = args.map((each) => Buffer.from(each).toString("hex"));
-    return Buffer.from(
-      await this.perform<string>({ action: "script", script, keys, arguments: bytes }, keepsAlive),
-      "hex",
-    );
-  }
-
   /** When the store has closed, no reply will come. */
   abandon(): void {
     for (const [number, resolve] of this.#waiting)

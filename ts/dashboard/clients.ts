@@ -2,7 +2,6 @@
 import { type Entry, type Filter, readCounters, resetCounters } from "../admin/counters.js";
 import type { Backend } from "../backend.js";
 import type { ReadClient } from "../clients.js";
-import { native } from "../native.js";
 import type { Calls, ClientUsage, TierUsage } from "./protocol.js";
 import { PAGE_SIZE, shownRule } from "./rule-index.js";
 
@@ -22,19 +21,19 @@ function rowsOf({ limiter, client, lockedMs, tiers, headings }: Entry): TierUsag
 
 /** Its rules are those that name the client, a range that it is in, or everyone. */
 export async function lookUp(backend: Backend, { selector, id }: ReadClient): Promise<ClientUsage> {
-  const [{ entries, unread }, all] = await Promise.all([
+  const [{ entries, unread }, rules] = await Promise.all([
     readCounters(backend.actions, { client: selector }),
-    backend.rules.list(),
+    backend.rules.list(selector),
   ]);
-  const rules = all
-    .map((rule) => shownRule(rule))
-    .filter(({ client }) => client === undefined || native.clientsOverlap(client, id));
   return {
     id,
     isRange: entries.length === 0 && id.includes("/"),
     tiers: entries.flatMap(rowsOf),
     unread,
-    rules: rules.slice(-PAGE_SIZE).reverse(),
+    rules: rules
+      .slice(-PAGE_SIZE)
+      .reverse()
+      .map((rule) => shownRule(rule)),
     ruleCount: rules.length,
   };
 }

@@ -1,6 +1,5 @@
 // Cuts an activity report down to what the page draws: a summary of each limiter, and one limiter in full.
 import type { Detail, Point, Report } from "../activity/report.js";
-import { native } from "../native.js";
 import type {
   Cause,
   Client,
@@ -11,7 +10,7 @@ import type {
   Refusal,
   Span,
 } from "./protocol.js";
-import { type RuleIndex, storedId } from "./rule-index.js";
+import type { RuleIndex } from "./rule-index.js";
 
 /** As many as can be read at a glance. */
 const MOST_REFUSALS = 5;
@@ -42,12 +41,9 @@ function causesOf({ refusedBy }: Detail, rules: RuleIndex): Cause[] {
 }
 
 /** False if the cause was at another time, or is a ban of someone else. */
-function couldApply({ firstAt, lastAt, rule }: Cause, client: Client): boolean {
+function couldApply({ firstAt, lastAt, ruleId }: Cause, client: Client, rules: RuleIndex): boolean {
   if (firstAt > client.lastAt || lastAt < client.firstAt) return false;
-  if (rule?.client === undefined || rule.client === storedId(client.id)) return true;
-  // A ban of a key meets only that key. A ban of an address meets a request from it, whatever its key.
-  if (!("id" in native.readClient("ip", rule.client))) return false;
-  return native.cleanAddress(client.id) === null || native.clientsOverlap(rule.client, client.id);
+  return ruleId === undefined || rules.mayHaveMet(ruleId, client.id);
 }
 
 /** Those who are still being refused come first. The last step has only just begun, so the one before counts too. */
@@ -66,7 +62,7 @@ function refusalsOf({ limiters, now, stepMs }: Report, rules: RuleIndex): Refusa
     .slice(0, MOST_REFUSALS)
     .map(({ detail, refused }) => {
       const client = clientOf(refused, detail.limiter, rules);
-      const causes = causesOf(detail, rules).filter((cause) => couldApply(cause, client));
+      const causes = causesOf(detail, rules).filter((cause) => couldApply(cause, client, rules));
       return { limiter: detail.limiter, client, causes: causes.sort((a, b) => b.lastAt - a.lastAt) };
     });
 }

@@ -1,7 +1,8 @@
-// The rules in force, joined to the clients that activity names.
+// Pages the rules, and shows them with the labels that activity has for their clients.
 import type { Report } from "../activity/report.js";
 import { readClient } from "../clients.js";
 import { argument } from "../options/read.js";
+import type { Matches, RuleKeeper } from "../rules/keeper.js";
 import type { Rule } from "../types.js";
 import type { RulePage, ShownRule } from "./protocol.js";
 
@@ -20,32 +21,36 @@ export function shownRule(rule: Rule, label?: string): ShownRule {
   };
 }
 
-/** An id from activity, as a rule stores it. With `hashKeys: false` the two differ. */
-export function storedId(id: string): string {
-  if (!id.startsWith("=")) return id;
-  return readClient(argument("client", { id })).id;
+const clientsIn = (report: Report | undefined) =>
+  (report?.limiters ?? []).flatMap(({ busiest, mostRefused }) => [...busiest, ...mostRefused]);
+
+/** Asks which rules are about the clients of the report. */
+export function matchReport(keeper: RuleKeeper, report: Report): Promise<Matches> {
+  const causes = report.limiters.flatMap(({ refusedBy }) => refusedBy.flatMap(({ rule }) => rule ?? []));
+  return keeper.match(
+    clientsIn(report).map(({ id }) => id),
+    causes,
+  );
 }
 
 export class RuleIndex {
   readonly #byId = new Map<string, Rule>();
-  readonly #byClient = new Map<string | undefined, Rule[]>();
   readonly #labels = new Map<string | undefined, string>();
 
   /** `rules` has the oldest first. */
   constructor(
     private readonly rules: Rule[],
     report: Report | undefined,
+    private readonly matches: Matches = {},
   ) {
-    for (const rule of rules) {
-      const others = this.#byClient.get(clientOf(rule)) ?? [];
-      others.push(rule);
-      this.#byClient.set(clientOf(rule), others);
-      this.#byId.set(rule.id, rule);
-    }
-    for (const { busiest, mostRefused } of report?.limiters ?? []) {
-      for (const { id, label } of [...busiest, ...mostRefused])
-        if (label) this.#labels.set(storedId(id), label);
-    }
+    for (const rule of rules) this.#byId.set(rule.id, rule);
+    for (const { id, label } of clientsIn(report))
+      if (label) this.#labels.set(matches[id]?.storedId ?? id, label);
+  }
+
+  /** False if the rule is about someone else. */
+  mayHaveMet(ruleId: string, client: string): boolean {
+    return !this.matches[client]?.unrelated.includes(ruleId);
   }
 
   withId(id: string): ShownRule | undefined {
@@ -54,7 +59,7 @@ export class RuleIndex {
   }
 
   typesOn(id: string, limiter: string): string[] {
-    const rules = this.#byClient.get(storedId(id)) ?? [];
+    const rules = (this.matches[id]?.own ?? []).flatMap((ruleId) => this.#byId.get(ruleId) ?? []);
     return [
       ...new Set(rules.filter((rule) => (rule.limiter ?? limiter) === limiter).map((rule) => rule.type)),
     ];
@@ -75,7 +80,8 @@ export class RuleIndex {
   }
 
   #matching(filter: string): Rule[] {
-    const [part, digest] = [filter.toLowerCase(), storedId(`=${filter.replaceAll("%", "%25")}`)];
+    const part = filter.toLowerCase();
+    const digest = readClient(argument("filter", { id: `=${filter.replaceAll("%", "%25")}` })).id;
     return this.rules.filter((rule) => {
       const client = clientOf(rule);
       const fields = [rule.id, rule.type, client ?? "everyone", this.#labels.get(client)];

@@ -8,7 +8,7 @@ import { figuresOf } from "./figures.js";
 import type { Calls } from "./protocol.js";
 import { Rejection } from "./rejection.js";
 import { Reports } from "./reports.js";
-import { RuleIndex, shownRule } from "./rule-index.js";
+import { matchReport, RuleIndex, shownRule } from "./rule-index.js";
 
 type Output<Name extends keyof Calls> = Promise<Calls[Name]["output"]>;
 
@@ -53,7 +53,9 @@ export class Service {
       this.#reports.read(span).catch(note),
       this.store.backend.rules.list().catch(note),
     ]);
-    const index = new RuleIndex(rules ?? [], report);
+    const matches =
+      report && rules?.length ? await matchReport(this.store.backend.rules, report).catch(note) : undefined;
+    const index = new RuleIndex(rules ?? [], report, matches);
     return {
       figures: report && figuresOf(report, index, span, limiter),
       rules: rules && index.page(filter, page),

@@ -1,12 +1,9 @@
 // Adds, lists and removes a store's rules, for `store.rules`, the command line and the dashboard.
-import { randomBytes } from "node:crypto";
-import type { Known } from "../activity/report.js";
-import { ActionFailed } from "../admin/actions.js";
+import { ActionFailed, type Actions } from "../admin/actions.js";
 import { RateLimitError, shown, unavailable, warnOnce } from "../errors.js";
 import { native } from "../native.js";
 import type { Rule } from "../types.js";
-import type { RuleList } from "./lists.js";
-import { MOST_RULES, readRule, readRuleId, ruleIn } from "./rule.js";
+import { type ListedRule, MOST_RULES, type NewRule, readRule, readRuleId, ruleIn } from "./rule.js";
 
 export interface Added {
   rule: Rule;
@@ -17,25 +14,22 @@ export interface Added {
 
 const MOST_WAITING = 2 * MOST_RULES;
 
-const listed = (names: string[]): string => [...new Set(names)].sort().slice(0, 30).map(shown).join(", ");
+/** `ClientRules` of src/admin/rules/review.rs, by each client's id. */
+export type Matches = Record<string, { storedId: string; own: string[]; unrelated: string[] }>;
 
-/** `known` is what activity has seen. */
-function doubtAbout({ type, limiter, tier }: Rule, known: Known[]): string | undefined {
-  if (limiter === undefined) return undefined;
-  const policies = known.filter((each) => each.limiter === limiter).map((each) => each.tiers);
-  if (policies.length === 0) {
-    const others =
-      known.length > 0 ? `It has seen ${listed(known.map((each) => each.limiter))}` : "It has seen none yet";
-    return `Activity has seen no limiter named ${shown(limiter)}. ${others}.`;
-  }
-  const fits = (tiers: string[]): boolean => (tier === undefined ? tiers.length === 1 : tiers.includes(tier));
-  if (type !== "override" || (tier === undefined ? policies.every(fits) : policies.some(fits)))
-    return undefined;
-  const fault =
-    tier === undefined
-      ? "has several tiers, so an override must name one"
-      : `has no tier named ${shown(tier)}`;
-  return `The limiter ${shown(limiter)} ${fault}. Its tiers are ${listed(policies.flat())}.`;
+/** `Doubt` of src/admin/rules/review.rs. */
+interface Doubt {
+  kind: "unknownLimiter" | "unknownTier" | "severalTiers";
+  known: string[];
+}
+
+function describeDoubt({ kind, known }: Doubt, { limiter, tier }: NewRule): string {
+  const [name, others] = [shown(limiter), known.slice(0, 30).map(shown).join(", ")];
+  return {
+    unknownLimiter: `Activity has seen no limiter named ${name}. It has seen ${others || "none yet"}.`,
+    unknownTier: `The limiter ${name} has no tier named ${shown(tier)}. Its tiers are ${others}.`,
+    severalTiers: `The limiter ${name} has several tiers, so an override must name one. Its tiers are ${others}.`,
+  }[kind];
 }
 
 function doubtAboutKey(client: unknown): string | undefined {
@@ -50,41 +44,63 @@ export class RuleKeeper {
   #waiting = 0;
 
   constructor(
-    private readonly lines: RuleList,
-    private readonly known: () => Promise<Known[]>,
+    private readonly actions: Actions,
+    private readonly flushActivity: () => Promise<unknown>,
   ) {}
 
   async add(given: unknown): Promise<Added> {
     const draft = readRule(given);
     return this.#inTurn("stored", async () => {
-      const [line, old] = await this.lines.add(draft, randomBytes(6).toString("hex"));
-      if (!line)
+      const added = await this.actions.perform<{ rule: ListedRule; replaced: ListedRule | null } | null>({
+        action: "addRule",
+        rule: draft,
+      });
+      if (!added)
         throw tooMany(`There are ${MOST_RULES} rules, which is the most. Remove some, or ban a range`);
-      const rule = ruleIn(line);
-      const known = rule.limiter === undefined ? undefined : await this.known().catch(() => undefined);
-      const doubts = [known && doubtAbout(rule, known), doubtAboutKey(Object(given).client)];
+      const rule = ruleIn(added.rule);
+      const doubts = [
+        await this.#doubtAbout(draft).catch(() => undefined),
+        doubtAboutKey(Object(given).client),
+      ];
       const warnings = doubts
         .filter((doubt) => doubt !== undefined)
         .map((doubt) => `${doubt} The rule is stored.`);
       for (const warning of warnings) warnOnce("WARN_RATE_LIMIT_RULE_TARGET", warning, warning);
-      return { rule, replaced: old ? ruleIn(old) : undefined, warnings };
+      return { rule, replaced: added.replaced ? ruleIn(added.replaced) : undefined, warnings };
     });
   }
 
   /** The rule that was removed. */
   async remove(given: unknown): Promise<Rule | undefined> {
     const id = readRuleId(given);
-    const line = await this.#inTurn("removed", () => this.lines.remove(id));
-    return line ? ruleIn(line) : undefined;
+    const rule = await this.#inTurn("removed", () =>
+      this.actions.perform<ListedRule | null>({ action: "removeRule", id }),
+    );
+    return rule ? ruleIn(rule) : undefined;
   }
 
-  async list(): Promise<Rule[]> {
-    return (await this.#inTurn(undefined, () => this.lines.lines())).map(ruleIn);
+  /** All rules, or those that are about the client with this selector. */
+  async list(about?: string): Promise<Rule[]> {
+    return (
+      await this.#inTurn(undefined, () => this.actions.perform<ListedRule[]>({ action: "listRules", about }))
+    ).map(ruleIn);
+  }
+
+  /** `clients` and `causes` are ids from activity, of clients and of the rules that refused someone. */
+  async match(clients: string[], causes: string[]): Promise<Matches> {
+    return this.#inTurn(undefined, () => this.actions.perform({ action: "matchRules", clients, causes }));
   }
 
   /** Resolves when every call so far has ended. */
   settled(): Promise<unknown> {
     return this.#last;
+  }
+
+  async #doubtAbout(rule: NewRule): Promise<string | undefined> {
+    if (rule.limiter === undefined) return undefined;
+    await this.flushActivity();
+    const doubt = await this.actions.perform<Doubt | null>({ action: "reviewRule", rule });
+    return doubt ? describeDoubt(doubt, rule) : undefined;
   }
 
   #inTurn<Result>(verb: string | undefined, work: () => Promise<Result>): Promise<Result> {

@@ -1,5 +1,4 @@
-// A rule as it is given, as it is stored, and as it is listed. src/rules/mod.rs reads the stored form too.
-import { createHash } from "node:crypto";
+// Reads the options of a rule, and shapes a listed rule for the caller. src/admin/rules does the rest.
 import { readClient } from "../clients.js";
 import { argument, choice, duration, fields, type Given, label, text, whole } from "../options/read.js";
 import type { Rule } from "../types.js";
@@ -7,21 +6,22 @@ import type { Rule } from "../types.js";
 export const MOST_RULES = 10_000;
 const LONGEST_NOTE = 200;
 
-interface Stored {
+/** `NewRule` of src/admin/rules. */
+export interface NewRule {
   type: Rule["type"];
-  key?: string | undefined;
-  range?: string | undefined;
-  limiter?: string | undefined;
-  tier?: string | undefined;
-  max?: number | undefined;
-  note?: string | undefined;
+  client: string | undefined;
+  limiter: string | undefined;
+  tier: string | undefined;
+  max: number | undefined;
+  noteJson: string | undefined;
+  lengthMs: number;
 }
 
-export interface Draft {
-  /** Equal for rules of which one replaces the other. */
-  slot: string;
-  /** 0 for a rule with no end. */
-  lengthMs: number;
+/** `ListedRule` of src/admin/rules. */
+export interface ListedRule {
+  id: string;
+  addedAt: number;
+  endsAt: number | null;
   json: string;
 }
 
@@ -32,7 +32,7 @@ function readNote(given: Given): string {
     : given.refuse(`it is over ${LONGEST_NOTE} characters`, "Shorten it");
 }
 
-export function readRule(value: unknown): Draft {
+export function readRule(value: unknown): NewRule {
   const options = fields(argument("", value), {
     names: ["type", "client", "limiter", "tier", "max", "for", "note"],
     example: '{ type: "ban", client: { ip: "10.0.0.0/8" }, for: "1h" }',
@@ -43,11 +43,10 @@ export function readRule(value: unknown): Draft {
   // A lookup that found nothing must not make a rule for everyone.
   if (client.absent && Object.hasOwn(value as object, "client"))
     client.refuse("it names nobody", "For a rule that is for everyone, leave client out");
-  const read = client.or(undefined, readClient);
-  const whom = read && (read.isAddress ? { range: read.id } : { key: read.id });
+  const whom = client.or(undefined, readClient);
   if (type === "ban" && !whom) client.refuse("", "A ban needs one. To refuse everyone, override max with 0");
   if (type === "override" && limiter.absent) limiter.refuse("", "An override needs the name of one");
-  if (type === "exempt" && limiter.absent && !whom?.range)
+  if (type === "exempt" && limiter.absent && !whom?.isAddress)
     limiter.refuse(
       "",
       whom
@@ -56,21 +55,15 @@ export function readRule(value: unknown): Draft {
     );
   for (const given of [tier, max].filter((given) => type !== "override" && !given.absent))
     given.refuse("only an override has that", "Leave it out");
-  const names = {
+  const note = options.note.or(undefined, readNote);
+  return {
     type,
-    ...whom,
+    client: whom?.selector,
     limiter: limiter.or(undefined, (given) => label(given, '"api"')),
     tier: tier.or(undefined, (given) => label(given, '"quota"')),
-  };
-  const stored: Stored = {
-    ...names,
     max: type === "override" ? whole(max, 50_000) : undefined,
-    note: options.note.or(undefined, readNote) || undefined,
-  };
-  return {
-    slot: createHash("sha256").update(JSON.stringify(names)).digest("hex").slice(0, 16),
+    noteJson: note ? JSON.stringify(note) : undefined,
     lengthMs: options.for.or(0, (given) => duration(given, "100ms", "366d")),
-    json: JSON.stringify(stored),
   };
 }
 
@@ -82,25 +75,20 @@ export function readRuleId(value: unknown): string {
     : given.refuse("it is not a rule's id", "Give one from the list of rules");
 }
 
-export function lineOf({ slot, lengthMs, json }: Draft, id: string, now: number): string {
-  return [slot, id, lengthMs && now + lengthMs, now, json].join("\t");
-}
-
-function storedIn(json: string): Stored {
+function termsIn(json: string): Record<string, unknown> {
   try {
     return Object(JSON.parse(json));
   } catch {
-    return {} as Stored;
+    return {};
   }
 }
 
 /** A rule of a later release is listed with the fields that this one knows, so that it can be lifted. */
-export function ruleIn(line: string): Rule {
-  const [, id = "", ends, added, json = ""] = line.split("\t");
-  const { type, key, range, limiter, tier, max, note } = storedIn(json);
+export function ruleIn({ id, json, ...times }: ListedRule): Rule {
+  const { type, key, range, limiter, tier, max, note } = termsIn(json);
   const client = range === undefined ? key && { id: key } : { ip: range };
-  const endsAt = Number(ends) > 0 ? new Date(Number(ends)) : undefined;
-  const rule = { id, type, client, limiter, tier, max, note, addedAt: new Date(Number(added)), endsAt };
+  const endsAt = times.endsAt === null ? undefined : new Date(times.endsAt);
+  const rule = { id, type, client, limiter, tier, max, note, addedAt: new Date(times.addedAt), endsAt };
   return Object.fromEntries(
     Object.entries(rule).filter(([, value]) => value !== undefined),
   ) as unknown as Rule;

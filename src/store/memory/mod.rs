@@ -2,6 +2,7 @@
 
 mod activity;
 mod periods;
+mod rules;
 mod state;
 
 use super::call::{Call, CallError, Operation, Output};
@@ -17,6 +18,7 @@ use crate::key::Id;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::stats::Traffic;
 use crate::table::{Entry, Priority, Table};
+pub use rules::MemoryRules;
 use state::State;
 
 pub struct Memory {
@@ -24,6 +26,7 @@ pub struct Memory {
     /// Where a `Slot::Counter` is unpacked while it is worked on.
     scratch: State,
     reported_full: bool,
+    pub rules: MemoryRules,
     activity: activity::Archive,
 }
 
@@ -60,6 +63,7 @@ impl Memory {
             table: Table::new(max_keys),
             scratch: State::unused(&plain, Millis::ZERO),
             reported_full: false,
+            rules: MemoryRules::default(),
             activity: activity::Archive::default(),
         }
     }
@@ -142,8 +146,9 @@ impl Store for Memory {
     }
 
     fn call(&mut self, call: Call, now: Micros) {
-        let now = now.millis();
+        let (exact_time, now) = (now, now.millis());
         let output = match &*call.operation {
+            Operation::Rules(operation) => Some(self.rules.call(operation, exact_time)),
             Operation::AddActivity(added) => Some(Output::ActivityAdded(self.activity.add(added, now))),
             Operation::ReadActivityIndex => Some(Output::ActivityIndex(self.activity.index(now))),
             Operation::ReadActivity { limiter, ids } => {
@@ -170,7 +175,7 @@ impl Store for Memory {
     }
 
     fn forget(&mut self) {
-        *self = Self::new(self.table.capacity());
+        *self = Self { rules: std::mem::take(&mut self.rules), ..Self::new(self.table.capacity()) };
     }
 
     fn traffic(&self) -> Traffic {

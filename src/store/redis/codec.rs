@@ -175,7 +175,7 @@ impl Encoder {
             }
         }
         let repeats = &decoder.repeats[first..place];
-        call.arg(rules_version.map(|_| calls::rules_version_key(prefix))).arg(&self.plan);
+        call.arg(rules_version.map(|_| super::rules::version_key(prefix))).arg(&self.plan);
         call.arg((rules_version.is_some() || repeats.iter().any(|count| *count > 1)).then_some(repeats));
         call.arg(rules_version);
         decoder.commands.push(Some(entries.len()));
@@ -321,6 +321,10 @@ fn decode_script(operation: &Operation, reply: Option<Value>, from: &Endpoint) -
         }
         Some(Value::BulkString(bytes)) => calls::decode(operation, bytes),
         Some(Value::Nil) => calls::decode(operation, Vec::new()),
+        // A long reply comes in pieces.
+        Some(pieces @ Value::Array(_)) => redis::from_redis_value::<Vec<Vec<u8>>>(pieces)
+            .ok()
+            .and_then(|pieces| calls::decode(operation, pieces.concat())),
         _ => None,
     };
     let time = decoded.as_ref().and_then(|(_, time)| *time);

@@ -17,6 +17,7 @@ pub mod fault;
 pub mod job;
 pub mod outcomes;
 pub mod password;
+mod rules;
 pub mod scan;
 pub mod script;
 pub mod settings;

@@ -1,71 +1,95 @@
--- Lists, adds and removes rules. docs/internals/stored-format.md has the layout.
+-- Reads and changes the rules. The stored-format page has the layout, and rules.rs reads the replies.
 --
--- KEYS are the version and the list. ARGV is "version", "list", or "add", a new version, the rule's slot, id, length and JSON, or
--- "remove", a new version and the id.
-local MOST_RULES, NEVER = 10000, 2 ^ 53
+-- KEYS are the version, the list and the changes. ARGV is one of these:
+--   "version"
+--   "read"
+--   "rewrite", the expected version, the new version, the list, the changes
+--   "lift", the time to come after, a nonce, the rule's id
+--   "add", the time to come after, a nonce, the rule's id, slot, length and JSON, and the list of a store with no rules
+-- Nothing here walks the lines, since that would block Redis for 30 ms among 10,000 rules.
+local LEAST_ROOM = 1000
 local call, format = redis.call, string.format
-local action, new_version = ARGV[1], ARGV[2]
+local action, version_key, list_key, changes_key = ARGV[1], KEYS[1], KEYS[2], KEYS[3]
 
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local version = call('GET', version_key) or ''
+-- Format 3 writes a version of another form.
+local changed_at, room = version:match('^(%d+):(-?%d+):')
 
--- If either key is gone, there are no rules.
-local version = call('GET', KEYS[1])
-if action == 'version' then return format('%d\t', now) .. (version or '') .. '\n' end
-local list = version and call('GET', KEYS[2]) or ''
-local count, first_end, last_end, start = list:match('^(%d+)\t(%d+)\t(%d+)\n()')
-if list ~= '' and not count then return redis.error_reply('WRONGTYPE the key does not hold a list of rules') end
-count, first_end, last_end = tonumber(count) or 0, tonumber(first_end) or NEVER, tonumber(last_end) or 0
+local function reply(...) return table.concat({ format('%d', now), ... }, '\n') end
 
-if action == 'list' then return format('%d\t', now) .. (count > 0 and version or '') .. '\n' .. list:sub(start or 1) end
+-- The ACL has neither STRLEN nor EXISTS. A full Redis gives an error, and then the length is nil.
+local function length_of(key) return tonumber(redis.pcall('SETRANGE', key, 0, '')) end
 
-local line, ends, sought
-if action == 'add' then
-  ends, sought = ARGV[5] + 0 > 0 and now + ARGV[5] or NEVER, '\n' .. ARGV[3] .. '\t'
-  line = format('%s\t%s\t%d\t%d\t', ARGV[3], ARGV[4], ends == NEVER and 0 or ends, now) .. ARGV[6] .. '\n'
-else
-  sought = '\t' .. ARGV[3] .. '\t'
+if action == 'version' then
+  local list, changes = length_of(list_key), length_of(changes_key)
+  local is_whole = not list or (list == 0) == (version == '') and (changes == 0) == (version == '')
+  return reply(is_whole and version or '?')
 end
 
-local function note(time)
-  count, first_end, last_end = count + 1, math.min(first_end, time), math.max(last_end, time)
+local function read(key, head)
+  local value = call('GET', key) or ''
+  if value ~= '' and not value:find(head) then error({ err = 'WRONGTYPE the key does not hold a list of rules' }) end
+  return value
+end
+local function read_list() return read(list_key, '^%d+\t%d+\t%d+\n') end
+
+-- The reply is in pieces, since joining long strings is slow.
+if action == 'read' then
+  local changes = read(changes_key, '^%d+\n')
+  -- After a write of format 4 the list holds nothing that the changes lack.
+  if changed_at and changes ~= '' and length_of(list_key) ~= 0 then return { reply(version), '\0', changes } end
+  return { reply(version), '\0', changes, '\0', read_list() }
 end
 
--- Most rules are appended, which costs little however many there are. Only SET takes a TTL away.
-local found, removed, lines = list:find(sought, 1, true), '', nil
-if found or count == 0 or first_end <= now or ends == NEVER and last_end < NEVER then
-  count, first_end, last_end, lines = 0, NEVER, 0, {}
-  for from, each, to in list:sub(start or 1):gmatch('()([^\n]*\n)()') do
-    local time = tonumber(each:match('^[^\t]*\t[^\t]*\t([1-9]%d*)\t')) or NEVER
-    if time > now and found and from <= found + 2 - start and found + 2 - start < to then
-      removed = each
-    elseif time > now then
-      lines[count + 1] = each
-      note(time)
-    end
-  end
-end
-if line and count >= MOST_RULES then return 'full' end
-if line then note(ends) elseif removed == '' then return format('%d\n', count) end
+-- A full Redis lets a script write once it has run DEL. And if a later command fails, the missing version leads to a rewrite.
+local function begin_writing() call('DEL', version_key) end
 
-local function set(key, value)
-  if last_end == NEVER then return call('SET', key, value) end
-  call('SET', key, value, 'PX', format('%d', last_end - now))
+if action == 'rewrite' then
+  if version ~= ARGV[2] then return reply('conflict') end
+  begin_writing()
+  call('SET', list_key, ARGV[4])
+  call('SET', changes_key, ARGV[5])
+  call('SET', version_key, ARGV[3])
+  return reply('rewritten', ARGV[3])
 end
 
-local head = format('%05d\t%016d\t%016d\n', count, first_end, last_end)
-if count == 0 then
-  call('DEL', KEYS[1], KEYS[2])
-else
-  if lines then
-    set(KEYS[2], head .. table.concat(lines) .. (line or ''))
-  else
-    call('SETRANGE', KEYS[2], #list, line)
-    call('SETRANGE', KEYS[2], 0, head)
-    if last_end < NEVER then call('PEXPIRE', KEYS[2], format('%d', last_end - now)) end
-  end
-  set(KEYS[1], new_version)
-end
+local list, is_lift = read_list(), action == 'lift'
+local is_new = version == '' and list == '' and not call('GET', changes_key)
+if not is_new and (not changed_at or list == '') then return reply('rewrite') end
+changed_at, room = tonumber(changed_at) or 0, tonumber(room) or LEAST_ROOM
 
--- How many are left, the rule that was added if any, and the one that was removed or replaced if any.
-return format('%d\n', count) .. (line or '') .. removed
+-- The line that is lifted or replaced. `start` is its offset in the list. A slot has 16 digits.
+local found = list:find(is_lift and '\t' .. ARGV[4] .. '\t' or '\n' .. ARGV[5] .. '\t', 1, true)
+local start = found and (is_lift and found - 17 or found)
+local old_line, old_id, old_ends
+if start then old_line, old_id, old_ends = list:match('^([^\t]*\t([^\t]*)\t(%d+)\t[^\n]*)', start + 1) end
+local removed = old_line and (old_ends == '0' or old_ends + 0 > now) and old_line
+if is_lift and not removed then return reply('none') end
+if not is_lift and room + (removed and LEAST_ROOM or 0) <= 0 then return reply('rewrite') end
+
+begin_writing()
+if is_new then
+  list = ARGV[8]
+  call('SET', list_key, list)
+  call('SET', changes_key, '0\n')
+end
+local changes_length = length_of(changes_key) or 0
+if changes_length == 0 then return reply('rewrite') end
+
+-- The old line keeps its length. It loses its slot, and gets an end in the past.
+if old_line then
+  call('SETRANGE', list_key, start, ('-'):rep(16) .. '\t' .. old_id .. '\t1' .. ('0'):rep(#old_ends - 1))
+end
+local line = removed
+if not is_lift then
+  line = format('%s\t%s\t%d\t%d\t', ARGV[5], ARGV[4], ARGV[6] == '0' and 0 or now + ARGV[6], now) .. ARGV[7]
+  room = room - 1
+  call('SETRANGE', list_key, #list, line .. '\n')
+end
+local at = math.max(time[1] * 1000000 + time[2], changed_at + 1, ARGV[2] + 1)
+local change, new_version = format('%d\t%s\t\t', at, action) .. line, format('%d:%d:%s', at, room, ARGV[3])
+call('SETRANGE', changes_key, changes_length, change .. '\n')
+call('SET', version_key, new_version)
+return reply('made', version, new_version, change, removed or '')

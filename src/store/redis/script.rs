@@ -19,7 +19,6 @@ const MODULES: [(&str, &str); 12] = [
     ("muldiv", include_str!("../../algorithm/muldiv.lua")),
 ];
 
-pub const RULES: &str = include_str!("rules.lua");
 pub const CLIENT: &str = include_str!("client.lua");
 pub const ACTIVITY: &str = include_str!("activity.lua");
 
@@ -39,6 +38,15 @@ pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
         include_str!("batch.lua")
     ))
 });
+
+/// Admin calls are rare, so each brings its script.
+pub struct ScriptCall {
+    /// With none, it is a `GET` of its key.
+    pub source: Option<&'static str>,
+    /// They share a hash tag. The first routes the call.
+    pub keys: Vec<String>,
+    pub arguments: Vec<Vec<u8>>,
+}
 
 pub struct Script {
     pub source: String,

@@ -1,0 +1,232 @@
+//! This process's copy of the rules: how it follows the store, and how it puts back what the store has lost.
+
+use crate::admin::tasks::{Link, Message};
+use crate::clock::{Micros, Millis};
+use crate::event::{Event, Repair};
+use crate::rules::{Book, LostChanges, RuleSet, Version};
+use crate::store::call::{CallError, Operation};
+use crate::store::rules::{MadeEdit, RulesOperation, StoredRules};
+use std::cell::{Cell, RefCell};
+use tokio::sync::{Mutex, MutexGuard};
+
+/// A copy is written back only if it was current this recently. An older one may hold many rules that were lifted since.
+const WRITTEN_BACK_FOR: Millis = Millis(3_600_000);
+/// The version does not show that another key was evicted, so that is checked this often. A failed rewrite is retried then too.
+const THOROUGH_EVERY: Micros = Micros(5_000_000);
+/// How often a rewrite is tried at once, when other processes get in between the read and the write.
+const REWRITE_TRIES: u32 = 5;
+const QUICK_TRIES: u32 = 3;
+const FIRST_PAUSE: Micros = Micros(2_000_000);
+/// The version of a copy that matches no state of the store.
+const NO_VERSION: &[u8] = b"-";
+
+#[derive(Default)]
+pub struct RuleCopy {
+    /// Set for a process that follows no rules. It can still list and change them.
+    pub is_ignored: Cell<bool>,
+    /// Reads and changes take turns, so that the copy takes them in the store's order.
+    contents: Mutex<Contents>,
+    version: RefCell<Version>,
+    /// When the store last had all that the copy has. It is on the store's clock, which runs on while this host is suspended.
+    current_at: Cell<Millis>,
+    /// The store needs a rewrite that this process has not been able to make.
+    is_rewrite_pending: Cell<bool>,
+    thorough_at: Cell<Option<Micros>>,
+    /// A long list may not fit into the timeout. Each try would then be an outage, so after a few they become rare.
+    list_failures: Cell<u32>,
+    list_paused_until: Cell<Micros>,
+}
+
+#[derive(Default)]
+pub struct Contents {
+    pub rules: RuleSet,
+    /// As in [`StoredRules`]. These rules are in force, but are never written back.
+    unrecorded: Vec<Box<str>>,
+    /// The version that the store had when `rules` were read.
+    read_version: Version,
+    /// What the store has lost, until it is put back.
+    lost: LostChanges,
+}
+
+impl RuleCopy {
+    pub async fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().await
+    }
+
+    fn has_version(&self, version: &Version) -> bool {
+        *self.version.borrow() == *version
+    }
+
+    /// The read that the engine asks for. Checks may be waiting for it, so they are released before any rewrite.
+    pub async fn follow(&self, link: &Link, with_time: bool) {
+        let contents = self.read_if_changed(link, with_time).await;
+        let (result, contents) =
+            contents.map_or_else(|warning| (Err(warning), None), |contents| (Ok(()), contents));
+        link.send(Message::RulesRead(result));
+        if let Some(mut contents) = contents.filter(|_| self.is_rewrite_pending.get()) {
+            _ = self.rewrite(link, &mut contents).await;
+        }
+    }
+
+    async fn read_if_changed(
+        &self,
+        link: &Link,
+        with_time: bool,
+    ) -> Result<Option<MutexGuard<'_, Contents>>, Option<Event>> {
+        // With no rules there is nothing to evict, so after the first read one `GET` is enough.
+        let has_no_rules = self.version.borrow().is_empty() && !self.is_rewrite_pending.get();
+        let is_due = self.thorough_at.get().is_none_or(|at| link.now() >= at && !has_no_rules);
+        let is_current = self.is_current(link, with_time || is_due).await.map_err(warning)?;
+        if is_due {
+            self.thorough_at.set(Some(link.now() + THOROUGH_EVERY));
+        }
+        if is_current && !(is_due && self.is_rewrite_pending.get()) {
+            return Ok(None);
+        }
+        if link.now() < self.list_paused_until.get() {
+            return Err(None);
+        }
+        let mut contents = self.lock().await;
+        self.read(link, &mut contents).await.map_err(|error| match error.fault {
+            Some(_) => warning(error),
+            None => self.pause(link),
+        })?;
+        self.list_failures.set(0);
+        Ok(Some(contents))
+    }
+
+    fn pause(&self, link: &Link) -> Option<Event> {
+        self.list_failures.update(|failures| failures + 1);
+        let doublings = self.list_failures.get().checked_sub(QUICK_TRIES)?;
+        self.list_paused_until.set(link.now() + FIRST_PAUSE * (1 << doublings.min(5)));
+        Some(Event::RulesUnread { fault: None })
+    }
+
+    async fn is_current(&self, link: &Link, thorough: bool) -> Result<bool, CallError> {
+        let version = link.call(Operation::Rules(RulesOperation::Version { thorough })).await?;
+        let is_current = self.has_version(&version);
+        if is_current && !self.is_rewrite_pending.get() {
+            self.current_at.set(link.store_time());
+        }
+        Ok(is_current)
+    }
+
+    /// Brings the copy up to date for a listing. That writes to the store only to put back what it has lost.
+    pub async fn refresh(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
+        if !self.is_current(link, true).await? {
+            self.read(link, contents).await?;
+            if contents.lost != LostChanges::default() {
+                _ = self.rewrite(link, contents).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the copy what the store has, joined with what the store has lost.
+    pub async fn read(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
+        let StoredRules { time, version, rules: stored, needs_rewrite, is_emptied, unrecorded } =
+            link.call(Operation::Rules(RulesOperation::Read)).await?;
+        contents.unrecorded.iter().for_each(|slot| contents.rules.forget(slot));
+        let mut rules = stored.clone();
+        let mut lost = rules.join(&contents.rules, time);
+        if !self.is_recent(time) {
+            rules = stored;
+            report(link, lost.take().unwrap_or_default(), Repair::TooOld);
+        }
+        if is_emptied && lost.is_none() && !self.is_rewrite_pending.get() {
+            link.send(Message::Event(Event::DataLost {
+                lost: LostChanges::default(),
+                repair: Repair::NoCopy,
+            }));
+        }
+        if lost.is_none() {
+            self.current_at.set(time);
+        }
+        self.is_rewrite_pending.set(needs_rewrite || lost.is_some());
+        let mut book = Book::default();
+        let count = rules.in_force(time).filter(|line| !book.add(line)).count();
+        if count > 0 && !self.is_ignored.get() {
+            link.send(Message::Event(Event::RulesUnknown { count }));
+        }
+        *contents =
+            Contents { rules, unrecorded, read_version: version.clone(), lost: lost.unwrap_or_default() };
+        self.publish(link, version, |copy| *copy = book);
+        Ok(())
+    }
+
+    /// Stores the copy, which must just have been read. If another process writes first, this joins what that wrote.
+    pub async fn rewrite(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
+        let result = self.try_rewrite(link, contents).await;
+        if self.is_rewrite_pending.get() {
+            report(link, contents.lost, Repair::Pending);
+        } else {
+            report(link, std::mem::take(&mut contents.lost), Repair::Done);
+        }
+        result
+    }
+
+    async fn try_rewrite(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
+        for _ in 0..REWRITE_TRIES {
+            let (expected, now) = (contents.read_version.clone(), link.store_time());
+            contents.rules.trim(now);
+            let rules = contents.rules.clone();
+            let operation = RulesOperation::Rewrite { expected, rules, now, nonce: fastrand::u64(..) };
+            if let Some(version) = link.call::<Option<Version>>(Operation::Rules(operation)).await? {
+                contents.unrecorded.clear();
+                self.is_rewrite_pending.set(false);
+                self.current_at.set(now);
+                self.publish(link, version, |_| {});
+                break;
+            }
+            self.read(link, contents).await?;
+            if !self.is_rewrite_pending.get() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in a change that this process has made. If the copy was not current before it, the next read finds that out.
+    pub fn take_edit(&self, link: &Link, contents: &mut Contents, edit: &MadeEdit) {
+        let was_current = self.has_version(&edit.previous);
+        if !was_current && !self.is_recent(edit.time) {
+            // The rest is too old to be written back, but this change is not.
+            *contents = Contents::default();
+            self.current_at.set(edit.time);
+        } else if was_current && !self.is_rewrite_pending.get() {
+            self.current_at.set(edit.time);
+        }
+        contents.unrecorded.retain(|slot| **slot != *edit.change.line.slot());
+        let (change, removed) = (edit.change.clone(), edit.removed.clone());
+        let earlier = contents.rules.apply(change.clone()).map(|earlier| earlier.line);
+        let is_current = was_current && !self.is_rewrite_pending.get();
+        self.publish(link, if is_current { edit.version.clone() } else { NO_VERSION.into() }, move |book| {
+            earlier.iter().chain(&removed).for_each(|line| book.remove(line));
+            if !change.is_lift {
+                book.add(&change.line);
+            }
+        });
+    }
+
+    fn is_recent(&self, now: Millis) -> bool {
+        now <= self.current_at.get() + WRITTEN_BACK_FOR
+    }
+
+    fn publish(&self, link: &Link, version: Version, change: impl FnOnce(&mut Book) + 'static) {
+        self.version.replace(version.clone());
+        if !self.is_ignored.get() {
+            link.send(Message::Rules(version, Box::new(change)));
+        }
+    }
+}
+
+fn report(link: &Link, lost: LostChanges, repair: Repair) {
+    if lost != LostChanges::default() {
+        link.send(Message::Event(Event::DataLost { lost, repair }));
+    }
+}
+
+/// A fault of the whole server gets none, since the next check reports it as an outage.
+fn warning(error: CallError) -> Option<Event> {
+    error.fault.filter(|fault| !fault.is_of_server()).map(|fault| Event::RulesUnread { fault: Some(fault) })
+}

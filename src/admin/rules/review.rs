@@ -1,0 +1,89 @@
+//! What an operator is shown beside the rules: which of them are about a client, and why a new one may meet nobody.
+
+use super::NewRule;
+use crate::activity::KnownLimiter;
+use crate::rules::RuleLine;
+use crate::selector::Selector;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// `None` for a rule that is for everyone.
+fn client_of(line: &RuleLine) -> Option<Selector> {
+    Selector::from_id(&line.client_id()?).ok()
+}
+
+/// Whether the rule is for everyone, or names the client, a range that holds it, or a part of its range.
+pub fn is_about(line: &RuleLine, client: &Selector) -> bool {
+    client_of(line).map_or_else(|| line.client_id().is_none(), |named| named.overlaps(client))
+}
+
+/// The rules of one client that activity names.
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientRules {
+    /// The client as a rule names it. With `hashKeys: false`, activity has a key's text in place of that.
+    pub stored_id: String,
+    /// The ids of the rules that name exactly this client.
+    pub own: Vec<String>,
+    /// The ids of those `causes` that cannot have met it.
+    pub unrelated: Vec<String>,
+}
+
+/// `causes` are the ids of the rules that have refused someone.
+pub fn match_clients(
+    lines: &[RuleLine],
+    clients: Vec<String>,
+    causes: &BTreeSet<String>,
+) -> BTreeMap<String, ClientRules> {
+    let mut by_client = BTreeMap::<_, Vec<String>>::new();
+    lines.iter().for_each(|line| by_client.entry(line.client_id()).or_default().push(line.id().into()));
+    let causes: Vec<_> = lines
+        .iter()
+        .filter(|line| causes.contains(line.id()))
+        .map(|line| (line.id(), client_of(line)))
+        .collect();
+    let rules_of = |client: Selector| ClientRules {
+        stored_id: client.id(),
+        own: by_client.get(&Some(client.id())).cloned().unwrap_or_default(),
+        unrelated: causes
+            .iter()
+            .filter(|(_, named)| !may_meet(named.as_ref(), &client))
+            .map(|(id, _)| id.to_string())
+            .collect(),
+    };
+    let matched = clients.into_iter().filter_map(|id| Some((Selector::from_id(&id).ok()?.hashed(), id)));
+    matched.map(|(client, id)| (id, rules_of(client))).collect()
+}
+
+/// A rule for a key meets only that key. A rule for a range meets a request from there, whatever its key is.
+fn may_meet(named: Option<&Selector>, client: &Selector) -> bool {
+    match (named, client) {
+        (Some(named @ Selector::Range(_)), Selector::Range(_)) => named.overlaps(client),
+        (None | Some(Selector::Range(_)), _) => true,
+        (Some(named), _) => named.overlaps(client),
+    }
+}
+
+/// Why a rule may not do what was meant. Each has the names that activity knows instead.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", content = "known", rename_all = "camelCase")]
+pub enum Doubt {
+    UnknownLimiter(BTreeSet<String>),
+    UnknownTier(BTreeSet<String>),
+    /// The override names no tier, and the limiter has several.
+    SeveralTiers(BTreeSet<String>),
+}
+
+pub fn doubt_about(rule: &NewRule, known: &[KnownLimiter]) -> Option<Doubt> {
+    let limiter = rule.limiter.as_ref()?;
+    let policies: Vec<_> = known.iter().filter(|each| each.name.to_string() == *limiter).collect();
+    let tiers: BTreeSet<_> = policies.iter().flat_map(|policy| policy.tiers.clone()).collect();
+    match &rule.tier {
+        _ if policies.is_empty() => {
+            Some(Doubt::UnknownLimiter(known.iter().map(|each| each.name.to_string()).collect()))
+        }
+        _ if rule.kind != "override" => None,
+        Some(tier) => (!tiers.contains(tier)).then_some(Doubt::UnknownTier(tiers)),
+        None => policies.iter().any(|policy| policy.tiers.len() > 1).then_some(Doubt::SeveralTiers(tiers)),
+    }
+}

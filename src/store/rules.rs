@@ -1,0 +1,59 @@
+//! The admin calls about rules, and their replies.
+
+use crate::clock::{Micros, Millis};
+use crate::rules::{Draft, RuleChange, RuleLine, RuleSet, Version};
+
+#[derive(Debug)]
+pub enum RulesOperation {
+    /// Gives a [`Version`]. A `thorough` read also brings the store's clock, and gives a version that no copy has if the store
+    /// has lost a key. It costs Redis a script in place of one `GET`.
+    Version { thorough: bool },
+    /// Gives [`StoredRules`].
+    Read,
+    /// Gives an [`EditOutcome`]. The change is dated later than `after`.
+    Edit { edit: RuleEdit, after: Micros, nonce: u64 },
+    /// Replaces all rules if the store still has the version `expected`. Gives the new version as an `Option`.
+    Rewrite { expected: Version, rules: RuleSet, now: Millis, nonce: u64 },
+}
+
+#[derive(Clone, Debug)]
+pub enum RuleEdit {
+    Add(Draft),
+    Lift { id: String },
+}
+
+#[derive(Clone, Debug)]
+pub enum EditOutcome {
+    Made(Box<MadeEdit>),
+    NoSuchRule,
+    /// Nothing was changed. The store has no room left or has lost a key, or format 3 wrote to it last.
+    NeedsRewrite,
+}
+
+#[derive(Clone, Debug)]
+pub struct MadeEdit {
+    pub time: Millis,
+    pub previous: Version,
+    pub version: Version,
+    pub change: RuleChange,
+    /// The rule that was lifted or replaced.
+    pub removed: Option<RuleLine>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StoredRules {
+    pub time: Millis,
+    pub version: Version,
+    pub rules: RuleSet,
+    /// The store has lost a key, or format 3 wrote to it last.
+    pub needs_rewrite: bool,
+    /// The store had rules, and has lost every key that held them.
+    pub is_emptied: bool,
+    /// The slots of rules that only format 3's list has. Until a rewrite records them, their lift would leave no trace.
+    pub unrecorded: Vec<Box<str>>,
+}
+
+/// The version of a store that was last changed `at`, and takes `room` more rules. rules.lua writes the same.
+pub fn version_of(at: Micros, room: i64, nonce: u64) -> Version {
+    format!("{}:{room}:{nonce:016x}", at.0).into_bytes().into()
+}
