@@ -192,7 +192,7 @@ test("the example of a JSON message gives a number, even for a cost that can nev
 test("the reference has every option and every code, and no others", (t) => {
   const [reference, stderr] = [read("docs/reference/api.md"), stderrOf(t)];
   const codes = (text) => [...new Set(text.match(/(ERR|WARN)_RATE_LIMIT_\w+/g))].sort();
-  assert.deepEqual(codes(read("docs/reference/errors.md")), codes(read("ts/errors.ts")));
+  assert.deepEqual(codes(read("docs/reference/errors.md")), codes(read("ts/common/errors.ts")));
   for (const make of [rateLimit, redisStore]) assert.throws(() => make({ nothing: 1 }));
   for (const option of stderr.flatMap((line) => /The options are (.*)\./.exec(line)[1].split(", "))) {
     assert.match(reference, new RegExp(`^\\| [^|]*\`${option}\\b`, "m"));

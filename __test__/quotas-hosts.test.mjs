@@ -153,7 +153,7 @@ test("the example: an upgrade halfway, the mails, a usage page, the invoice, and
     import { createRequire } from "node:module";
     let now = Date.UTC(2027, 1, 1);
     const [store, mails] = [memoryStore({ clock: () => now }), []];
-    createRequire(import.meta.url)("${join(root, "dist/store.js")}").defaultStore = () => createRequire(import.meta.url)("${join(root, "dist/store.js")}").handleOf(store);
+    createRequire(import.meta.url)("${join(root, "dist/store/store.js")}").defaultStore = () => createRequire(import.meta.url)("${join(root, "dist/store/store.js")}").handleOf(store);
     const tenant = { id: "acme", plan: "free", billedFrom: "2027-01-31" };
     globalThis.app = express().use((req, _, next) => ((req.tenant = tenant), next()));
     Object.assign(globalThis, { mail: (_, event) => mails.push(Object.values(event).join(" ")), findTenant: async () => tenant });

@@ -1,6 +1,6 @@
 import { cooperMiddleware } from "./adapters/cooper.js";
-import { publicLimiter } from "./limiter.js";
-import { openMemoryStore, openRedisStore } from "./store.js";
+import { publicLimiter } from "./limiter/limiter.js";
+import { openMemoryStore, openRedisStore } from "./store/store.js";
 import type {
   CooperHandler,
   CooperMiddleware,

@@ -1,4 +1,4 @@
-//! Sums up one limiter's buckets for a span of time. ts/activity/report.ts has the same types.
+//! Sums up one limiter's buckets for a span of time. ts/admin/activity/report.ts has the same types.
 
 use super::bucket::{self, BucketEntry, BucketId, EntryKind, TOP, Totals};
 use super::index::KnownLimiter;

@@ -1,5 +1,5 @@
 //! Requests and answers as numbers, in arrays that both sides share. The enums here are the whole layout: each field's
-//! value is its offset, and ts/wire.ts reads them from the binding.
+//! value is its offset, and ts/wire/wire.ts reads them from the binding.
 //!
 //! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key, its address and its parts lie end to end in an array of
 //! UTF-16 units. The answers' array is a [`Head`], and then answers. Each is an [`Answer`]. A decision goes on with a

@@ -1,9 +1,9 @@
 // Names a Cooper limiter by where it is mounted. Route files load on their first request, so the order of
 // creation differs between processes and cannot be used.
 import { createHash } from "node:crypto";
-import type { Counter } from "../counter.js";
-import { RateLimitError, warnOnce } from "../errors.js";
+import { RateLimitError, warnOnce } from "../common/errors.js";
 import type { Gate } from "../http/gate.js";
+import type { Counter } from "../limiter/counter.js";
 import type { CooperOutcome, CooperRequest } from "../types.js";
 import type { Registry, Sdk } from "./cooper-sdk.js";
 

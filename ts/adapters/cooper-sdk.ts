@@ -3,8 +3,8 @@ import { realpathSync } from "node:fs";
 import { createRequire } from "node:module";
 import { basename, dirname, extname, join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { warnOnce } from "../errors.js";
-import type { Trust } from "../options/request.js";
+import { warnOnce } from "../common/errors.js";
+import type { Trust } from "../http/options.js";
 
 export const SDK_NAMES = ["cooper-stack", "cooper", "@eldridge-morgan/cooper"] as const;
 

@@ -1,13 +1,13 @@
-import type { Ask, Counter } from "../counter.js";
-import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../errors.js";
+import { isTooLarge, kindOf, RateLimitError, warnOnce } from "../common/errors.js";
+import { andThen } from "../common/maybe.js";
 import { HIDDEN_SOCKET } from "../http/address.js";
 import type { Admission } from "../http/admission.js";
 import { ASK_BY_KEY, Gate, type Host } from "../http/gate.js";
 import { epochSeconds, forHeader, REFUSAL_CODE, refusalMessage, retryAfter } from "../http/response.js";
-import { andThen } from "../maybe.js";
+import type { Ask, Counter } from "../limiter/counter.js";
 import { Given } from "../options/read.js";
-import { Adopt } from "../receipt.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision, Metered } from "../types.js";
+import { Adopt } from "../wire/receipt.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { defaultTrust, type Sdk, sdk } from "./cooper-sdk.js";
 

@@ -1,8 +1,9 @@
 // A storage for @nestjs/throttler. Nest's own guard picks the key and the limit, and answers the request.
-import { Counter } from "../counter.js";
-import { shown, warnOnce } from "../errors.js";
+
+import { native } from "../binary/native.js";
+import { shown, warnOnce } from "../common/errors.js";
 import { forHeader, seconds } from "../http/response.js";
-import { native } from "../native.js";
+import { Counter } from "../limiter/counter.js";
 import {
   describePolicy,
   LIMIT_OPTIONS,
@@ -11,11 +12,11 @@ import {
   readLimit,
   readName,
   SPANS,
-} from "../options/limit.js";
+} from "../limiter/options.js";
 import { argument, duration, fields, Given, LARGEST_WHOLE, whole } from "../options/read.js";
-import type { TierPolicy } from "../policy.js";
-import { Form } from "../request.js";
 import type { Algorithm, Decision, LimitOptions } from "../types.js";
+import type { TierPolicy } from "../wire/policy.js";
+import { Form } from "../wire/request.js";
 
 export interface ThrottlerStorageOptions extends Pick<LimitOptions, "store" | "onStoreError"> {
   /** Default `"fixed-window"`. Nest's own storage counts as `"sliding-log"` does. */

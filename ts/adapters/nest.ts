@@ -1,4 +1,4 @@
-import { RateLimitError, shown } from "../errors.js";
+import { RateLimitError, shown } from "../common/errors.js";
 import { type AnyResponse, type NodeRequest, nodeHost } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch, watchReply } from "../http/outgoing.js";

@@ -1,5 +1,5 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
-import { reasonOf, warnOnce } from "../errors.js";
+import { reasonOf, warnOnce } from "../common/errors.js";
 import { type AnyRequest, type AnyResponse, nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { ResponseWatch } from "../http/outgoing.js";

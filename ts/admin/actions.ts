@@ -1,6 +1,6 @@
 // Calls the actions of src/admin. They use the store's own connection, and `stats()` does not count them.
-import { announce, describeFault, type Fault } from "../diagnostics.js";
-import type { ActionEvent, Queue } from "../queue.js";
+import { announce, describeFault, type Fault } from "../queue/diagnostics.js";
+import type { ActionEvent, Queue } from "../queue/queue.js";
 import type { OutageMessage } from "../types.js";
 
 /** A variant of `Action` in src/admin/mod.rs, with its fields. */

@@ -1,6 +1,6 @@
 // Reads and resets counters through src/admin/clients, for the command line and the dashboard.
-import { unavailable } from "../errors.js";
-import type { TierPolicy } from "../policy.js";
+import { unavailable } from "../common/errors.js";
+import type { TierPolicy } from "../wire/policy.js";
 import { ActionFailed, type Actions } from "./actions.js";
 
 /** One client of one limiter, or one of its parts, named tiers or periods. */

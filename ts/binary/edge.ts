@@ -1,6 +1,6 @@
 // What every entry point resolves to in an edge runtime. It imports nothing at run time, since a bundler
 // for one would stop at `node:util` or at the binary, with an error that does not name the cause.
-import type { ErrorCode } from "../errors.js";
+import type { ErrorCode } from "../common/errors.js";
 
 const code: ErrorCode = "ERR_RATE_LIMIT_NO_BINARY";
 const message =

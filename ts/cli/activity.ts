@@ -1,9 +1,9 @@
 // activity.
-import { activityOf, type Detail, type Report as Figures } from "../activity/report.js";
-import type { Backend } from "../backend.js";
-import { printable, shown } from "../errors.js";
+import { activityOf, type Detail, type Report as Figures } from "../admin/activity/report.js";
+import { Exit, type Report, table } from "../common/command.js";
+import { printable, shown } from "../common/errors.js";
+import type { Backend } from "../store/backend.js";
 import type { RefusalCause } from "../types.js";
-import { Exit, type Report, table } from "./report.js";
 
 const NO_TRAFFIC =
   "No checks in that time. An app adds its figures every 5 seconds. If it sets a prefix, pass that as --prefix.";

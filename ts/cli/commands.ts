@@ -10,10 +10,10 @@ import {
   type Usage,
   weightOf,
 } from "../admin/counters.js";
-import { shown } from "../errors.js";
+import { Exit, type Report, span, table } from "../common/command.js";
+import { shown } from "../common/errors.js";
 import type { RedisStoreOptions } from "../types.js";
 import { findKeys } from "./counters.js";
-import { Exit, type Report, span, table } from "./report.js";
 import { backendAt } from "./target.js";
 
 const needsHeading = ({ tiers }: Pick<Usage, "tiers">): boolean =>

@@ -1,11 +1,11 @@
 // Scans for the counters under one prefix.
 import type { Filter } from "../admin/counters.js";
-import { describeFault, faultIn } from "../diagnostics.js";
-import { printable, shown } from "../errors.js";
-import { native, type Scanner } from "../native.js";
+import { native, type Scanner } from "../binary/native.js";
+import { UsageError } from "../common/command.js";
+import { printable, shown } from "../common/errors.js";
 import { readRedisOptions } from "../options/store.js";
+import { describeFault, faultIn } from "../queue/diagnostics.js";
 import type { RedisStoreOptions } from "../types.js";
-import { UsageError } from "./report.js";
 import { withFlagNames } from "./target.js";
 
 export class Unreachable extends Error {}

@@ -3,10 +3,10 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type Server } from "node:http";
 import type { AddressInfo } from "node:net";
+import { Exit, type Report, UsageError } from "../common/command.js";
 import { createHandler } from "../dashboard/handler.js";
 import { argument, whole } from "../options/read.js";
-import { type Handle, handleOf, openRedisStore } from "../store.js";
-import { Exit, type Report, UsageError } from "./report.js";
+import { type Handle, handleOf, openRedisStore } from "../store/store.js";
 import { type Flags, storeOptions } from "./target.js";
 
 type DashboardFlags = Flags & { port?: string; "read-only"?: boolean };

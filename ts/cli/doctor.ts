@@ -1,12 +1,11 @@
 // Finds what silently turns limiting off in a Cooper app, and says the fix.
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { shown } from "../errors.js";
+import { Exit, type Report, UsageError } from "../common/command.js";
+import { shown } from "../common/errors.js";
 import { argument } from "../options/read.js";
 import { DEFAULT_TIMEOUT_MS, readTimeout } from "../options/store.js";
 import { appRoot, type RunRecord, readRecord } from "../run/record.js";
-import { writePreload } from "./preload.js";
-import { Exit, type Report, UsageError } from "./report.js";
 import {
   bridgesOf,
   builtInImports,
@@ -19,7 +18,8 @@ import {
   USE_RUN,
   unloadedGlobals,
   wrongEntries,
-} from "./sources.js";
+} from "../run/sources.js";
+import { writePreload } from "./preload.js";
 import { checkStore, type StoreCheck } from "./store-check.js";
 import { describe, type Flags, namesRedis, passwordAdvice, recordedTargets } from "./target.js";
 

@@ -1,13 +1,13 @@
 #!/usr/bin/env node
 import { parseArgs } from "node:util";
-import type { Backend } from "../backend.js";
-import { printable, RateLimitError, reasonOf } from "../errors.js";
+import { Exit, type Report, UsageError } from "../common/command.js";
+import { printable, RateLimitError, reasonOf } from "../common/errors.js";
 import { argument, whole } from "../options/read.js";
+import type { Backend } from "../store/backend.js";
 import { activity } from "./activity.js";
 import { reset, show, top } from "./commands.js";
 import { Unreachable } from "./counters.js";
 import { doctor } from "./doctor.js";
-import { Exit, type Report, UsageError } from "./report.js";
 import { addRule, lift, listRules } from "./rules.js";
 import { backendAt, storeOptions } from "./target.js";
 import { HELP, OPTIONS, readCommand } from "./usage.js";

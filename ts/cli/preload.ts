@@ -1,7 +1,7 @@
 // `doctor --fix`: writes the file that makes Cooper load a global limiter at start.
 import { readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { preloadImport, type Source, unloadedFiles } from "./sources.js";
+import { preloadImport, type Source, unloadedFiles } from "../run/sources.js";
 
 /** What it did, if anything. */
 export function writePreload(root: string, sources: Source[]): string[] {

@@ -1,9 +1,10 @@
 // ban, override, exempt, rules and lift.
-import type { Backend } from "../backend.js";
-import { typedClient } from "../clients.js";
+
+import { typedClient } from "../admin/clients.js";
+import { Exit, type Report, span, table, UsageError } from "../common/command.js";
 import { argument } from "../options/read.js";
+import type { Backend } from "../store/backend.js";
 import type { Rule } from "../types.js";
-import { Exit, type Report, span, table, UsageError } from "./report.js";
 import type { Flags } from "./target.js";
 
 type RuleFlags = Flags & Partial<Record<"limiter" | "tier" | "max" | "for" | "note", string>>;

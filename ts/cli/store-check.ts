@@ -1,10 +1,10 @@
 // What doctor finds by connecting to Redis.
 
-import { reasonOf } from "../errors.js";
-import type { Scanner } from "../native.js";
+import type { Scanner } from "../binary/native.js";
+import { reasonOf } from "../common/errors.js";
+import type { Finding } from "../run/sources.js";
 import type { RedisStoreOptions } from "../types.js";
 import { connect, pagesOf, scanning, Unreachable } from "./counters.js";
-import type { Finding } from "./sources.js";
 import { backendAt, type Flags, storeOptions } from "./target.js";
 
 /** A check that has to connect first should need no more than this share of the timeout, since round trips vary. */

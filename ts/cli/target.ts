@@ -1,13 +1,13 @@
 // From the command line's flags, or the record that `run` keeps, to a store's options.
 import { readFileSync } from "node:fs";
 import type { parseArgs } from "node:util";
-import type { Backend } from "../backend.js";
-import { unavailable } from "../errors.js";
+import { UsageError } from "../common/command.js";
+import { unavailable } from "../common/errors.js";
 import { urlFromEnvironment } from "../options/store.js";
 import { type RunRecord, readRecord } from "../run/record.js";
-import { type Handle, handleOf, openRedisStore } from "../store.js";
+import type { Backend } from "../store/backend.js";
+import { type Handle, handleOf, openRedisStore } from "../store/store.js";
 import type { RedisStoreOptions, TlsOptions } from "../types.js";
-import { UsageError } from "./report.js";
 
 export const FLAGS = {
   url: { type: "string", multiple: true },

@@ -1,6 +1,7 @@
 // The commands, the flags that each one takes, and the text of --help.
-import { shown } from "../errors.js";
-import { UsageError } from "./report.js";
+
+import { UsageError } from "../common/command.js";
+import { shown } from "../common/errors.js";
 import { FLAGS } from "./target.js";
 
 export const OPTIONS = {

@@ -1,7 +1,8 @@
 // One client's counters and rules, as the page shows them.
+
+import type { ReadClient } from "../admin/clients.js";
 import { type Entry, type Filter, readCounters, resetCounters } from "../admin/counters.js";
-import type { Backend } from "../backend.js";
-import type { ReadClient } from "../clients.js";
+import type { Backend } from "../store/backend.js";
 import type { Calls, ClientUsage, TierUsage } from "./protocol.js";
 import { PAGE_SIZE, shownRule } from "./rule-index.js";
 

@@ -1,5 +1,5 @@
 // Cuts an activity report down to what the page draws: a summary of each limiter, and one limiter in full.
-import type { Detail, Point, Report } from "../activity/report.js";
+import type { Detail, Point, Report } from "../admin/activity/report.js";
 import type {
   Cause,
   Client,

@@ -1,7 +1,7 @@
 // The dashboard over HTTP. GET gives the page and POST makes a call, at whatever URL the request has.
-import { type ErrorCode, kindOf, RateLimitError, warnOnce } from "../errors.js";
+import { type ErrorCode, kindOf, RateLimitError, warnOnce } from "../common/errors.js";
 import { type AnyRequest, type AnyResponse, send } from "../http/incoming.js";
-import type { Handle } from "../store.js";
+import type { Handle } from "../store/store.js";
 import { readJson } from "./body.js";
 import { documentOf, GUARD_HEADERS } from "./document.js";
 import { hasToken, isJson, isSameOrigin, namesLoopback } from "./guards.js";

@@ -1,7 +1,7 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { Http2ServerRequest, Http2ServerResponse } from "node:http2";
 import { callback, fields, flag, Given } from "../options/read.js";
-import { defaultStore, type Handle, handleOf } from "../store.js";
+import { defaultStore, type Handle, handleOf } from "../store/store.js";
 import type { Store } from "../types.js";
 import { createHandler } from "./handler.js";
 

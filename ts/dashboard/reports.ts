@@ -1,6 +1,6 @@
 // Shares reads of activity between viewers, so that open pages cannot keep an app or its Redis busy.
-import type { Report } from "../activity/report.js";
-import type { Backend } from "../backend.js";
+import type { Report } from "../admin/activity/report.js";
+import type { Backend } from "../store/backend.js";
 import type { Span } from "./protocol.js";
 
 /** A report is reused for this many times as long as it took to read. So reading takes a tenth of the time at most. */

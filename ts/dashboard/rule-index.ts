@@ -1,8 +1,8 @@
 // Pages the rules, and shows them with the labels that activity has for their clients.
-import type { Report } from "../activity/report.js";
-import { readClient } from "../clients.js";
+import type { Report } from "../admin/activity/report.js";
+import { readClient } from "../admin/clients.js";
+import type { Matches, RuleKeeper } from "../admin/rules/keeper.js";
 import { argument } from "../options/read.js";
-import type { Matches, RuleKeeper } from "../rules/keeper.js";
 import type { Rule } from "../types.js";
 import type { RulePage, ShownRule } from "./protocol.js";
 

@@ -1,8 +1,8 @@
 // The calls that the page makes. Whoever gets here has passed the guards.
-import { readWord, typedClient } from "../clients.js";
-import { closed, RateLimitError } from "../errors.js";
+import { readWord, typedClient } from "../admin/clients.js";
+import { closed, RateLimitError } from "../common/errors.js";
 import { argument, choice, fields, flag, type Given, label, text, whole } from "../options/read.js";
-import type { Handle } from "../store.js";
+import type { Handle } from "../store/store.js";
 import { lookUp, reset } from "./clients.js";
 import { figuresOf } from "./figures.js";
 import type { Calls } from "./protocol.js";

@@ -1,5 +1,5 @@
 // `cooper-rate-limit front`: a reverse proxy that supplies the client's address and Retry-After.
-import { Exit, type Report } from "../cli/report.js";
+import { Exit, type Report } from "../common/command.js";
 import { type Flags, readFlags, urlOf } from "./flags.js";
 import { log } from "./log.js";
 import { startFront } from "./server.js";

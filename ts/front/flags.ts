@@ -1,8 +1,8 @@
 // Reads --to, --port and --host.
 import { lookup } from "node:dns/promises";
 import { networkInterfaces } from "node:os";
-import { UsageError } from "../cli/report.js";
-import { shown } from "../errors.js";
+import { UsageError } from "../common/command.js";
+import { shown } from "../common/errors.js";
 
 export interface Flags {
   to?: string | undefined;

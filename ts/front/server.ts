@@ -1,7 +1,8 @@
 // Starts the proxy, which is in src/front, and words what it reports.
-import { UsageError } from "../cli/report.js";
-import { reasonOf, shown } from "../errors.js";
-import { native } from "../native.js";
+
+import { native } from "../binary/native.js";
+import { UsageError } from "../common/command.js";
+import { reasonOf, shown } from "../common/errors.js";
 import { runtimeRoots } from "../options/tls.js";
 import { type Settings, urlOf } from "./flags.js";
 import { log } from "./log.js";

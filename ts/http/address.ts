@@ -1,7 +1,7 @@
 // Which of the addresses that come with a request is the client's. Rust reads the address itself.
 import parseForwarded from "forwarded-parse";
-import { RateLimitError, tooLarge } from "../errors.js";
-import { MOST_HOPS, type Trust } from "../options/request.js";
+import { RateLimitError, tooLarge } from "../common/errors.js";
+import { MOST_HOPS, type Trust } from "./options.js";
 
 /** What a framework knows of where its requests come from. */
 export interface Origin<Req> {

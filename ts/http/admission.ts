@@ -1,13 +1,13 @@
 // What follows an admitted request: a refund, a correction, and the release of its hold. Each happens once.
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
-import { Counter } from "../counter.js";
-import { guarded } from "../hooks.js";
-import { after } from "../maybe.js";
-import { native } from "../native.js";
+import { native } from "../binary/native.js";
+import { guarded } from "../common/hooks.js";
+import { after } from "../common/maybe.js";
+import { Counter } from "../limiter/counter.js";
 import { readCosts } from "../options/amounts.js";
 import { Given } from "../options/read.js";
-import type { RequestSettings } from "../options/request.js";
 import type { Decision } from "../types.js";
+import type { RequestSettings } from "./options.js";
 
 export class Admission<Req, Outcome> {
   /** Something waits for the handler to end, which may be long after the client has left. */

@@ -1,10 +1,10 @@
 // Warns of a set-up that limits nobody, or everybody as one. Clients choose their headers, so no value is shown.
-import { warnOnce } from "../errors.js";
-import { native } from "../native.js";
-import { NAMED_RANGES } from "../options/request.js";
-import type { AddressRules, Origin } from "./address.js";
 
-export const NO_ADDRESS = "unknown";
+import { native } from "../binary/native.js";
+import { warnOnce } from "../common/errors.js";
+import { warnIfNoAddress } from "../limiter/address.js";
+import type { AddressRules, Origin } from "./address.js";
+import { NAMED_RANGES } from "./options.js";
 
 /** Where proxies and CDNs put the client's address, other than in X-Forwarded-For. */
 const ADDRESS_HEADERS = [
@@ -21,19 +21,6 @@ const ADDRESS_HEADERS = [
 ];
 
 const PRIVATE = new native.Ranges([...NAMED_RANGES.values()].flat());
-
-export function exactAddress(address: string): string {
-  return native.cleanAddress(address) ?? NO_ADDRESS;
-}
-
-export function warnIfNoAddress(address: string): void {
-  if (native.cleanAddress(address) !== null) return;
-  warnOnce(
-    "WARN_RATE_LIMIT_BAD_ADDRESS",
-    'A client\'s address was not one IP address. All such clients share the budget of "unknown". Check what your ' +
-      "proxy writes, and that trustProxy counts the proxies right.",
-  );
-}
 
 /** The request is counted by its socket, or by no address. True if it has a header that would have told. */
 function warnIfIgnored<Req>(origin: Origin<Req>, req: Req, { trust, ipHeader }: AddressRules): boolean {

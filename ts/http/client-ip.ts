@@ -1,10 +1,12 @@
 // The client's address, for code that has headers and no request.
+
+import { Sampler } from "../common/sampler.js";
+import { exactAddress } from "../limiter/address.js";
 import { argument, fields } from "../options/read.js";
-import { readIpHeader, readTrust } from "../options/request.js";
-import { Sampler } from "../sampler.js";
 import type { RateLimitConfig } from "../types.js";
 import { clientAddress, type Origin } from "./address.js";
-import { audit, exactAddress } from "./audit.js";
+import { audit } from "./audit.js";
+import { readIpHeader, readTrust } from "./options.js";
 
 export type ClientIpOptions = Pick<RateLimitConfig, "trustProxy" | "ipHeader">;
 

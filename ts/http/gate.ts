@@ -1,20 +1,22 @@
 // From a request to a decision and back to its end, for every framework. Adapters only translate.
-import { type Ask, Counter } from "../counter.js";
-import { kindOf, RateLimitError, warnOnce } from "../errors.js";
-import { guarded } from "../hooks.js";
-import { isThenable, type Maybe } from "../maybe.js";
-import { native } from "../native.js";
+
+import { native } from "../binary/native.js";
+import { kindOf, RateLimitError, warnOnce } from "../common/errors.js";
+import { guarded } from "../common/hooks.js";
+import { isThenable, type Maybe } from "../common/maybe.js";
+import { Sampler } from "../common/sampler.js";
+import { exactAddress, NO_ADDRESS } from "../limiter/address.js";
+import { type Ask, Counter } from "../limiter/counter.js";
+import { readAt } from "../limiter/quotas.js";
 import { amountFor, isDerived, keyText } from "../options/amounts.js";
 import { argument, fields } from "../options/read.js";
-import { type RequestSettings, readRequestOptions } from "../options/request.js";
-import { readAt } from "../quotas.js";
-import { Form, type From, Locking, type PerTier } from "../request.js";
-import { Sampler } from "../sampler.js";
 import type { Decision, TierUsage } from "../types.js";
-import { LONGEST_ADDRESS } from "../wire.js";
+import { Form, type From, Locking, type PerTier } from "../wire/request.js";
+import { LONGEST_ADDRESS } from "../wire/wire.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
-import { audit, exactAddress, NO_ADDRESS } from "./audit.js";
+import { audit } from "./audit.js";
+import { type RequestSettings, readRequestOptions } from "./options.js";
 
 /** What a framework knows of its own requests. */
 export interface Host<Req> extends Origin<Req> {

@@ -1,7 +1,8 @@
 // What all hosts but Cooper have in common: a response with a status and headers, and a fixed order of loading.
-import type { Ask, Counter } from "../counter.js";
-import { isTooLarge, reasonOf } from "../errors.js";
-import { andThen, type Maybe } from "../maybe.js";
+
+import { isTooLarge, reasonOf } from "../common/errors.js";
+import { andThen, type Maybe } from "../common/maybe.js";
+import type { Ask, Counter } from "../limiter/counter.js";
 import type { Decision, HttpOutcome, Metered } from "../types.js";
 import type { Admission } from "./admission.js";
 import { Gate, type Host, HungUp } from "./gate.js";

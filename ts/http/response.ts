@@ -1,9 +1,9 @@
 // What a client is told: the refusal of Cooper's page, and the RateLimit headers.
-import { kindOf } from "../errors.js";
-import type { Limit } from "../options/limit.js";
-import type { TierPolicy } from "../policy.js";
-import { Refills } from "../receipt.js";
+import { kindOf } from "../common/errors.js";
+import type { Limit } from "../limiter/options.js";
 import type { Decision, HeaderStyle, Tier } from "../types.js";
+import type { TierPolicy } from "../wire/policy.js";
+import { Refills } from "../wire/receipt.js";
 
 export const REFUSAL_CODE = "RATE_LIMITED";
 

@@ -1,6 +1,6 @@
 // An unnamed limiter is known by its place among the process's others of equal policy.
 import { setImmediate } from "node:timers";
-import { warnOnce } from "../errors.js";
+import { warnOnce } from "../common/errors.js";
 
 /** No app mounts this many limiters by hand. */
 const SUSPICIOUSLY_MANY = 500;

@@ -1,9 +1,9 @@
 // What a check says of each tier: its cost, by unit, and the part of the key that it counts.
-import { shown } from "../errors.js";
-import { isThenable, type Maybe } from "../maybe.js";
-import type { Policy, TierPolicy } from "../policy.js";
-import { ofTier, type Parts, type PerTier } from "../request.js";
+import { shown } from "../common/errors.js";
+import { isThenable, type Maybe } from "../common/maybe.js";
 import type { FromRequest } from "../types.js";
+import type { Policy, TierPolicy } from "../wire/policy.js";
+import { ofTier, type Parts, type PerTier } from "../wire/request.js";
 import { Given, whole } from "./read.js";
 
 const REQUESTS = "requests";

@@ -1,8 +1,8 @@
 // The options of a tier with `period`.
 import { types } from "node:util";
-import { native } from "../native.js";
-import type { Moment } from "../request.js";
+import { native } from "../binary/native.js";
 import type { Period } from "../types.js";
+import type { Moment } from "../wire/request.js";
 import { type Amount, amount } from "./amounts.js";
 import { choice, type Given, LARGEST_WHOLE, list, text, whole } from "./read.js";
 

@@ -1,6 +1,7 @@
 // Readers for single values. Each returns the clean form, or refuses with the value and a right form.
-import { type ErrorCode, kindOf, RateLimitError, reasonOf, report, shown } from "../errors.js";
-import { native } from "../native.js";
+
+import { native } from "../binary/native.js";
+import { type ErrorCode, kindOf, RateLimitError, reasonOf, report, shown } from "../common/errors.js";
 
 /** The most that a `RateLimit` header can say, and well inside what a Lua number holds exactly. */
 export const LARGEST_WHOLE = 999_999_999_999_999;

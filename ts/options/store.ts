@@ -1,9 +1,9 @@
 // A store's options, checked once.
 
 import { types } from "node:util";
-import { report, shown } from "../errors.js";
-import { native } from "../native.js";
-import type { PasswordFunction } from "../password.js";
+import { native } from "../binary/native.js";
+import { report, shown } from "../common/errors.js";
+import type { PasswordFunction } from "../common/password.js";
 import { argument, callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
 import { readTls, runtimeRoots } from "./tls.js";
 

@@ -2,7 +2,7 @@
 import { spawn, spawnSync } from "node:child_process";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { shown } from "../errors.js";
+import { shown } from "../common/errors.js";
 import { SOCKET_VARIABLE } from "./protocol.js";
 
 export interface CooperProcess {

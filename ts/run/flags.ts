@@ -1,10 +1,10 @@
 // Reads the command line of `run`.
 import { parseArgs } from "node:util";
-import { UsageError } from "../cli/report.js";
-import { shown } from "../errors.js";
+import { UsageError } from "../common/command.js";
+import { shown } from "../common/errors.js";
 import { readHost, readPort } from "../front/flags.js";
+import { readTrust } from "../http/options.js";
 import { argument } from "../options/read.js";
-import { readTrust } from "../options/request.js";
 
 export interface RunSettings {
   port: number;

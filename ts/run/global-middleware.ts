@@ -5,9 +5,9 @@ import { basename } from "node:path";
 import { pathToFileURL } from "node:url";
 import { stripVTControlCharacters } from "node:util";
 import type { Registry, Sdk } from "../adapters/cooper-sdk.js";
-import { filesForGlobals, pathFrom, readSources } from "../cli/sources.js";
-import { reasonOf } from "../errors.js";
+import { reasonOf } from "../common/errors.js";
 import { type Caller, callerIn } from "./caller.js";
+import { filesForGlobals, pathFrom, readSources } from "./sources.js";
 
 interface Entry {
   middleware: unknown;

@@ -1,7 +1,7 @@
 // Describes the app's Redis stores for the record, without their passwords.
 import { unescape as percentDecode } from "node:querystring";
 import { type RedisSettings, readRedisOptions, urlFromEnvironment } from "../options/store.js";
-import { onConnection } from "../store.js";
+import { onConnection } from "../store/store.js";
 import type { RecordedStore } from "./record.js";
 
 /** An app that opens a store for each tenant must not grow the record without end. */

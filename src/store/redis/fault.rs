@@ -68,7 +68,7 @@ impl Fault {
         }
     }
 
-    /// ts/diagnostics.ts knows it by its first words.
+    /// ts/queue/diagnostics.ts knows it by its first words.
     pub fn no_password(endpoint: &Endpoint, reason: String) -> Self {
         Self::new(FaultKind::Password, endpoint, format!("the password function {reason}"))
     }

@@ -1,5 +1,5 @@
 import { inspect, types } from "node:util";
-import type { Decision } from "./types.js";
+import type { Decision } from "../types.js";
 
 /** docs/reference/errors.md explains each. */
 export type ErrorCode =

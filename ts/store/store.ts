@@ -1,8 +1,6 @@
 // Stores as users hold them. Several handles may share one backend, and with it one connection.
-import { activityOf } from "./activity/report.js";
-import { Backend } from "./backend.js";
-import { closed, warnOnce } from "./errors.js";
-import { Holds } from "./holds.js";
+import { activityOf } from "../admin/activity/report.js";
+import { closed, warnOnce } from "../common/errors.js";
 import {
   DEFAULT_MAX_KEYS,
   type RedisSettings,
@@ -10,9 +8,11 @@ import {
   readMemoryOptions,
   readRedisOptions,
   urlFromEnvironment,
-} from "./options/store.js";
-import type { Queue } from "./queue.js";
-import type { Store, StoreStats } from "./types.js";
+} from "../options/store.js";
+import type { Queue } from "../queue/queue.js";
+import type { Store, StoreStats } from "../types.js";
+import { Backend } from "./backend.js";
+import { Holds } from "./holds.js";
 
 export interface Handle {
   readonly id: number;

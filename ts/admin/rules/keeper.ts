@@ -1,8 +1,9 @@
 // Adds, lists and removes a store's rules, for `store.rules`, the command line and the dashboard.
-import { ActionFailed, type Actions } from "../admin/actions.js";
-import { RateLimitError, shown, unavailable, warnOnce } from "../errors.js";
-import { native } from "../native.js";
-import type { Rule } from "../types.js";
+
+import { native } from "../../binary/native.js";
+import { RateLimitError, shown, unavailable, warnOnce } from "../../common/errors.js";
+import type { Rule } from "../../types.js";
+import { ActionFailed, type Actions } from "../actions.js";
 import { type ListedRule, MOST_RULES, type NewRule, readRule, readRuleId, ruleIn } from "./rule.js";
 
 export interface Added {

@@ -1,9 +1,9 @@
 // What is reported to whoever watches: on diagnostics channels, and for outages on stderr too.
 import { channel } from "node:diagnostics_channel";
-import { reasonOf, report, shown, warnOnce } from "./errors.js";
-import { displayName, type Name } from "./name.js";
-import { native } from "./native.js";
-import type { OutageMessage } from "./types.js";
+import { native } from "../binary/native.js";
+import { reasonOf, report, shown, warnOnce } from "../common/errors.js";
+import { displayName, type Name } from "../common/name.js";
+import type { OutageMessage } from "../types.js";
 
 export const decisions = channel("cooper-rate-limit:decision");
 const outages = channel("cooper-rate-limit:outage");

@@ -1,6 +1,7 @@
 // Ties an allowed decision to what it took, out of sight, so that the decision stays a plain object.
+
+import type { Decision } from "../types.js";
 import type { Request as Check } from "./request.js";
-import type { Decision } from "./types.js";
 
 /** A constructor that returns its argument makes a subclass put its private fields on that object. */
 export class Adopt {

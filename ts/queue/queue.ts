@@ -1,16 +1,16 @@
 // Hands requests to Rust. Those that it cannot answer at once leave for Redis in batches, and get a promise.
 import { setImmediate as realSetImmediate } from "node:timers";
 import { setTimeout as realSleep } from "node:timers/promises";
+import { type Channel, native } from "../binary/native.js";
+import { RateLimitError } from "../common/errors.js";
+import type { Maybe } from "../common/maybe.js";
+import { PasswordSource } from "../common/password.js";
+import type { MemorySettings, RedisSettings } from "../options/store.js";
+import type { StoreStats } from "../types.js";
+import { Op, type Request, type Told } from "../wire/request.js";
+import { type Answer, NO_TIME, wire } from "../wire/wire.js";
 import { announce, describeFault, type Fault, faultIn, type StoreEvent } from "./diagnostics.js";
-import { RateLimitError } from "./errors.js";
-import type { Maybe } from "./maybe.js";
-import { type Channel, native } from "./native.js";
-import type { MemorySettings, RedisSettings } from "./options/store.js";
-import { PasswordSource } from "./password.js";
-import { Op, type Request, type Told } from "./request.js";
 import { Timer } from "./timer.js";
-import type { StoreStats } from "./types.js";
-import { type Answer, NO_TIME, wire } from "./wire.js";
 
 const { MoreAnswers, HasEvents, HasPending, HasUnsent, HasWaiters } = native.Flag;
 const { Acquire } = Op;

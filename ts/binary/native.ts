@@ -1,10 +1,10 @@
-import type * as Binding from "../native/binding.js";
-import { explainLoadFailure } from "./binary/explain.js";
-import { RateLimitError, report } from "./errors.js";
+import type * as Binding from "../../native/binding.js";
+import { RateLimitError, report } from "../common/errors.js";
+import { explainLoadFailure } from "./explain.js";
 
 function load(): typeof Binding {
   try {
-    return require("../native/binding.js");
+    return require("../../native/binding.js");
   } catch (cause) {
     const message = `${explainLoadFailure(cause)} See docs/guides/install.md.`;
     const error = new RateLimitError("ERR_RATE_LIMIT_NO_BINARY", message, { cause });

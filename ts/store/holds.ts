@@ -1,6 +1,6 @@
 // What only JS can know of a store's holds: that a decision was dropped unreleased, and when the last is released.
 import { clearTimeout, setTimeout } from "node:timers";
-import { shown, warnOnce } from "./errors.js";
+import { shown, warnOnce } from "../common/errors.js";
 
 const unreleased = new FinalizationRegistry<() => void>((onDropped) => onDropped());
 

@@ -1,9 +1,6 @@
 // The options that every limiter has, checked once.
-import { native } from "../native.js";
-import type { Policy, TierPolicy } from "../policy.js";
-import { type OnThreshold, Quotas } from "../quotas.js";
-import { defaultStore, type Handle, handleOf } from "../store.js";
-import { inParts, PERIOD_OPTIONS, readPeriod, readPeriodSettings } from "./period.js";
+import { native } from "../binary/native.js";
+import { inParts, PERIOD_OPTIONS, readPeriod, readPeriodSettings } from "../options/period.js";
 import {
   callback,
   choice,
@@ -16,7 +13,10 @@ import {
   list,
   text,
   whole,
-} from "./read.js";
+} from "../options/read.js";
+import { defaultStore, type Handle, handleOf } from "../store/store.js";
+import type { Policy, TierPolicy } from "../wire/policy.js";
+import { type OnThreshold, Quotas } from "./quotas.js";
 
 const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"] as const;
 const TIER_OPTIONS = [

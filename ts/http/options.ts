@@ -1,9 +1,5 @@
 // The options that every middleware has, checked once.
-import { native, type Ranges } from "../native.js";
-import type { Policy } from "../policy.js";
-import type { PerTier } from "../request.js";
-import type { Decision, FromRequest, HeaderStyle } from "../types.js";
-import { type Amount, amount, isDerived, partsGiven, readCosts, readPart, takesOneCost } from "./amounts.js";
+import { native, type Ranges } from "../binary/native.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -12,8 +8,20 @@ import {
   readMax,
   readName,
   readPatience,
-} from "./limit.js";
-import { callback, choice, fields, flag, Given, list, text, whole } from "./read.js";
+} from "../limiter/options.js";
+import {
+  type Amount,
+  amount,
+  isDerived,
+  partsGiven,
+  readCosts,
+  readPart,
+  takesOneCost,
+} from "../options/amounts.js";
+import { callback, choice, fields, flag, Given, list, text, whole } from "../options/read.js";
+import type { Decision, FromRequest, HeaderStyle } from "../types.js";
+import type { Policy } from "../wire/policy.js";
+import type { PerTier } from "../wire/request.js";
 
 const REQUEST_OPTIONS = [
   "key",

@@ -1,8 +1,8 @@
 // Hands a client, as a program or a person names it, to the reader in src/selector.rs.
-import { native } from "./native.js";
-import { keyText } from "./options/amounts.js";
-import { fields, type Given, text } from "./options/read.js";
-import type { RuleClient } from "./types.js";
+import { native } from "../binary/native.js";
+import { keyText } from "../options/amounts.js";
+import { fields, type Given, text } from "../options/read.js";
+import type { RuleClient } from "../types.js";
 
 /** Actions take `selector`. A rule lists the client as `id`. */
 export type ReadClient = Extract<ReturnType<typeof native.readClient>, { id: string }>;

@@ -1,11 +1,11 @@
 // What the engine's recorder needs from JS: the keys and labels of heavy clients, and the timer that has activity written.
 import { clearTimeout, setTimeout } from "node:timers";
-import type { Actions } from "../admin/actions.js";
-import { describeFault } from "../diagnostics.js";
-import { warnOnce } from "../errors.js";
-import { native } from "../native.js";
-import type { HeavyEvent, NoActivityEvent, Queue } from "../queue.js";
-import type { Request } from "../request.js";
+import { native } from "../../binary/native.js";
+import { warnOnce } from "../../common/errors.js";
+import { describeFault } from "../../queue/diagnostics.js";
+import type { HeavyEvent, NoActivityEvent, Queue } from "../../queue/queue.js";
+import type { Request } from "../../wire/request.js";
+import type { Actions } from "../actions.js";
 
 /** Held as they are now, so that fake timers neither see this one nor stop it. */
 const [realSetTimeout, realClearTimeout] = [setTimeout, clearTimeout];

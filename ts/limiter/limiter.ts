@@ -1,10 +1,16 @@
 // `createLimiter`: checks a caller's arguments, and passes them to a counter.
+
+import { native } from "../binary/native.js";
+import { kindOf, RateLimitError, shown, warnOnce } from "../common/errors.js";
+import { andThen, type Maybe } from "../common/maybe.js";
+import { Sampler } from "../common/sampler.js";
+import { keyText, readCosts, readParts, readPartsOf, takesOneCost, tierNamed } from "../options/amounts.js";
+import { argument, callback, duration, fields, Given, isWhole, whole } from "../options/read.js";
+import type { Decision, Limiter, UsageOptions, WaitOptions } from "../types.js";
+import { Receipt, turnedAway } from "../wire/receipt.js";
+import { Form, type Parts } from "../wire/request.js";
+import { NO_ADDRESS, warnIfNoAddress } from "./address.js";
 import { type Ask, Counter } from "./counter.js";
-import { kindOf, RateLimitError, shown, warnOnce } from "./errors.js";
-import { NO_ADDRESS, warnIfNoAddress } from "./http/audit.js";
-import { andThen, type Maybe } from "./maybe.js";
-import { native } from "./native.js";
-import { keyText, readCosts, readParts, readPartsOf, takesOneCost, tierNamed } from "./options/amounts.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -14,13 +20,8 @@ import {
   readName,
   readPatience,
   SPANS,
-} from "./options/limit.js";
-import { argument, callback, duration, fields, Given, isWhole, whole } from "./options/read.js";
+} from "./options.js";
 import { readAt } from "./quotas.js";
-import { Receipt, turnedAway } from "./receipt.js";
-import { Form, type Parts } from "./request.js";
-import { Sampler } from "./sampler.js";
-import type { Decision, Limiter, UsageOptions, WaitOptions } from "./types.js";
 
 const CONSUME_OPTIONS = ["cost", "max", "by"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];

@@ -1,5 +1,5 @@
 // What a limiter counts by, as the engine takes it. src/policy.rs is the other side.
-import type { Algorithm, Period } from "./types.js";
+import type { Algorithm, Period } from "../types.js";
 
 export interface TierPolicy {
   /** For `concurrent`, the `ttl`. For a period, its longest length. */

@@ -1,6 +1,6 @@
 // A store's one timer, and the clock that the engine's deadlines are on. Fake timers move both.
 import { clearTimeout, setTimeout } from "node:timers";
-import { NO_TIME } from "./wire.js";
+import { NO_TIME } from "../wire/wire.js";
 
 /** A real timer fires up to this early. One that is earlier is fake, and has skipped the time between. */
 const EARLIEST_MS = 2;

@@ -1,14 +1,16 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
-import { decisions } from "./diagnostics.js";
-import { closed, shown, tooLarge, warnOnce } from "./errors.js";
-import { guarded } from "./hooks.js";
-import { after, andThen, type Maybe } from "./maybe.js";
-import { displayName, type Name } from "./name.js";
-import { countsRequests, keyText } from "./options/amounts.js";
-import type { Limit } from "./options/limit.js";
-import type { TierPolicy } from "./policy.js";
-import { instantOf, usageOf } from "./quotas.js";
-import { Receipt } from "./receipt.js";
+
+import { closed, shown, tooLarge, warnOnce } from "../common/errors.js";
+import { guarded } from "../common/hooks.js";
+import { after, andThen, type Maybe } from "../common/maybe.js";
+import { displayName, type Name } from "../common/name.js";
+import { onAbort } from "../common/signals.js";
+import { countsRequests, keyText } from "../options/amounts.js";
+import { decisions } from "../queue/diagnostics.js";
+import { type Handle, reportLateChargesAtExit } from "../store/store.js";
+import type { Decision, DecisionMessage, TierMarks, TierUsage } from "../types.js";
+import type { TierPolicy } from "../wire/policy.js";
+import { Receipt } from "../wire/receipt.js";
 import {
   type Form,
   type From,
@@ -23,11 +25,10 @@ import {
   type Request,
   type Target,
   type Told,
-} from "./request.js";
-import { onAbort } from "./signals.js";
-import { type Handle, reportLateChargesAtExit } from "./store.js";
-import type { Decision, DecisionMessage, TierMarks, TierUsage } from "./types.js";
-import { type Answer, LONGEST_KEY, NO_MARKS } from "./wire.js";
+} from "../wire/request.js";
+import { type Answer, LONGEST_KEY, NO_MARKS } from "../wire/wire.js";
+import type { Limit } from "./options.js";
+import { instantOf, usageOf } from "./quotas.js";
 
 const { Acquire } = Op;
 const { Never, AtOnce } = Locking;

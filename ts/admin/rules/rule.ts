@@ -1,7 +1,8 @@
 // Reads the options of a rule, and shapes a listed rule for the caller. src/admin/rules does the rest.
+
+import { argument, choice, duration, fields, type Given, label, text, whole } from "../../options/read.js";
+import type { Rule } from "../../types.js";
 import { readClient } from "../clients.js";
-import { argument, choice, duration, fields, type Given, label, text, whole } from "../options/read.js";
-import type { Rule } from "../types.js";
 
 export const MOST_RULES = 10_000;
 const LONGEST_NOTE = 200;

@@ -1,7 +1,7 @@
 // What is asked of the engine.
-import type { KeyForm } from "../native/binding.js";
-import { native } from "./native.js";
-import type { Decision, TierMarks } from "./types.js";
+import type { KeyForm } from "../../native/binding.js";
+import { native } from "../binary/native.js";
+import type { Decision, TierMarks } from "../types.js";
 
 const { ops, lockings } = native.names();
 

@@ -1,8 +1,8 @@
 // Requests and answers as numbers in arrays that both sides share. src/binding/wire.rs has the layout.
-import { native } from "./native.js";
+import { native } from "../binary/native.js";
+import type { Decision, Tier, TierMarks } from "../types.js";
 import { Receipt, Refills, turnedAway } from "./receipt.js";
 import { type Measure, Op, ofTier, type Parts, type Quota, type Request } from "./request.js";
-import type { Decision, Tier, TierMarks } from "./types.js";
 
 // Each offset is a constant of its own, which V8 folds into the code.
 const {

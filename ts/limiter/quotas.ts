@@ -1,14 +1,15 @@
 // A limiter's periods: where they start for one client, what `usage` gives, and who hears of a threshold.
-import { RateLimitError, shown, unavailable } from "./errors.js";
-import { guarded } from "./hooks.js";
-import { allOf, andThen, type Maybe } from "./maybe.js";
-import { native } from "./native.js";
-import { amountFor, isDerived } from "./options/amounts.js";
-import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "./options/period.js";
-import { argument } from "./options/read.js";
-import type { Policy } from "./policy.js";
-import type { Measure, Moment, PeriodTerms, Quota, Request, Told } from "./request.js";
-import type { ThresholdEvent, TierUsage } from "./types.js";
+
+import { native } from "../binary/native.js";
+import { RateLimitError, shown, unavailable } from "../common/errors.js";
+import { guarded } from "../common/hooks.js";
+import { allOf, andThen, type Maybe } from "../common/maybe.js";
+import { amountFor, isDerived } from "../options/amounts.js";
+import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "../options/period.js";
+import { argument } from "../options/read.js";
+import type { ThresholdEvent, TierUsage } from "../types.js";
+import type { Policy } from "../wire/policy.js";
+import type { Measure, Moment, PeriodTerms, Quota, Request, Told } from "../wire/request.js";
 
 export type OnThreshold = (subject: unknown, event: ThresholdEvent) => unknown;
 

@@ -1,9 +1,10 @@
 // Asks src/admin for the activity of a span, and turns its times into Dates. src/activity/report.rs has the same types.
-import { ActionFailed, type Actions } from "../admin/actions.js";
-import { unavailable } from "../errors.js";
-import { displayName, type Name } from "../name.js";
-import { argument, duration, fields, label } from "../options/read.js";
-import type { ActiveClient, Activity, ActivityPoint, RefusalCause } from "../types.js";
+
+import { unavailable } from "../../common/errors.js";
+import { displayName, type Name } from "../../common/name.js";
+import { argument, duration, fields, label } from "../../options/read.js";
+import type { ActiveClient, Activity, ActivityPoint, RefusalCause } from "../../types.js";
+import { ActionFailed, type Actions } from "../actions.js";
 
 const DEFAULT_SINCE_MS = 15 * 60_000;
 

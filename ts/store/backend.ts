@@ -1,10 +1,11 @@
 // All that the handles of one store share: the engine's queue, the rules and the activity.
-import { Recorder } from "./activity/recorder.js";
-import { type Known, type Report, readReport, withDisplayName } from "./activity/report.js";
-import { Actions } from "./admin/actions.js";
-import type { MemorySettings, RedisSettings } from "./options/store.js";
-import { Queue } from "./queue.js";
-import { RuleKeeper } from "./rules/keeper.js";
+
+import { Actions } from "../admin/actions.js";
+import { Recorder } from "../admin/activity/recorder.js";
+import { type Known, type Report, readReport, withDisplayName } from "../admin/activity/report.js";
+import { RuleKeeper } from "../admin/rules/keeper.js";
+import type { MemorySettings, RedisSettings } from "../options/store.js";
+import { Queue } from "../queue/queue.js";
 
 export class Backend {
   readonly queue: Queue;
