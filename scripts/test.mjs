@@ -14,7 +14,9 @@ const newest = join(root, "__test__", "newest");
 
 const env = { TEST_REDIS_SERVER: findServer(), COOPER_VALKEY_URL: "", COOPER_CACHE_URL: "" };
 const chosen = process.argv.slice(2);
-const all = readdirSync(join(root, "__test__")).filter((name) => name.endsWith(".test.mjs"));
+const all = readdirSync(join(root, "__test__"), { recursive: true })
+  .filter((name) => name.endsWith(".test.mjs") && !name.includes("node_modules"))
+  .sort();
 
 findTwemproxy();
 if (chosen.length === 0) findChromium();

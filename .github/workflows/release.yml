@@ -57,9 +57,9 @@ jobs:
           newest="$(objdump -T native/*.node | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -1)"
           printf '%s\n' "$newest" GLIBC_2.17 | sort -V --check
       - if: ${{ !matrix.musl }}
-        run: node --test __test__/smoke.test.mjs
+        run: node --test __test__/package/smoke.test.mjs
       - if: matrix.musl
-        run: docker run --rm -v "$PWD:/app" -w /app node:22-alpine node --test __test__/smoke.test.mjs
+        run: docker run --rm -v "$PWD:/app" -w /app node:22-alpine node --test __test__/package/smoke.test.mjs
       - uses: actions/upload-artifact@v4
         with:
           name: binary-${{ matrix.target }}

@@ -1,0 +1,72 @@
+// Looking a client up in the dashboard, and resetting it.
+import assert from "node:assert/strict";
+import { after, test } from "node:test";
+import { memoryStore } from "cooper-rate-limit";
+import { dashboard } from "cooper-rate-limit/dashboard";
+import { call, serve } from "../support/dashboard.mjs";
+import { freshName, LONG, limiterOn, storeFor } from "../support/kit.mjs";
+import { startCluster, startRedis } from "../support/servers.mjs";
+
+const [redis, cluster] = await Promise.all([
+  startRedis({ config: ["user blind on >secret ~* +@all -scan"] }),
+  startCluster(),
+]);
+after(() => Promise.all([redis.stop(), cluster.stop()]));
+
+const ABC = "#ba7816bf8f01cfea414140de5dae2223";
+const inRedis = (options) => (t) => storeFor(t, { prefix: freshName(), ...options });
+const names = (rows) => rows.map(({ tier }) => tier).sort();
+
+async function pageOn(t, store) {
+  const url = await serve(t, dashboard({ store, authorize: () => true }));
+  return async (name, input) => (await call(url, name, input)).json;
+}
+
+for (const [where, open, canScan] of [
+  ["in memory", () => memoryStore(), false],
+  ["on one server", inRedis({ url: redis.url }), true],
+  ["on a cluster", inRedis({ cluster: cluster.urls }), true],
+  ["without SCAN", inRedis({ url: redis.url, username: "blind", password: "secret" }), false],
+]) {
+  test(`${where}, a client is looked up and reset by its id, and what was not reached is named`, async (t) => {
+    const store = open(t);
+    const limits = [
+      { window: LONG, max: 5 },
+      { name: "quota", period: "month", anchor: "2020-01-17", max: 9 },
+      { window: LONG, max: 5, per: "user" },
+    ];
+    const [limiter, ask] = [limiterOn(store, { name: "api", limits }), await pageOn(t, store)];
+    await limiter.consume("abc", { cost: 3, by: { user: "abc" } });
+    const rule = await store.rules.add({ type: "ban", client: "abc" });
+    await store.rules.add({ type: "ban", client: "other" });
+    const { tiers, unread, rules } = await ask("lookUp", { client: ABC });
+    const hidden = ["300d@user", "quota"];
+    assert.deepEqual(
+      tiers.map(({ tier, used }) => `${tier} ${used}`).sort(),
+      ["300d", ...(canScan ? hidden : [])].map((tier) => `${tier} 3`),
+    );
+    assert.deepEqual([names(unread), rules.map(({ id }) => id)], [canScan ? [] : hidden, [rule.id]]);
+    const reset = async (only) => [
+      names((await ask("reset", { client: ABC, ...only })).unread),
+      (await limiter.usage("abc", { by: { user: "abc" } })).map((tier) => tier.used),
+    ];
+    assert.deepEqual(await reset({}), canScan ? [[], [0, 3, 0]] : [["300d@user"], [0, 3, 3]]);
+    assert.deepEqual(await reset({ tier: "quota" }), canScan ? [[], [0, 0, 0]] : [["quota"], [0, 3, 3]]);
+  });
+
+  test(`${where}, a reset ends this process's remembered refusal, and voids an earlier refund`, async (t) => {
+    const store = open(t);
+    const [limiter, ask] = [limiterOn(store, { name: "plain" }), await pageOn(t, store)];
+    for (const [key, client] of [
+      ["abc", "abc"],
+      [{ ip: "2001:db8::1" }, "2001:db8::9"],
+    ]) {
+      const first = await limiter.consume(key, { cost: 5 });
+      assert.equal((await limiter.consume(key)).allowed, false);
+      assert.deepEqual(names((await ask("reset", { client })).cleared), ["300d"]);
+      assert.equal((await limiter.consume(key, { cost: 3 })).allowed, true);
+      await limiter.refund(first);
+      assert.equal((await limiter.usage(key))[0].used, 3);
+    }
+  });
+}
