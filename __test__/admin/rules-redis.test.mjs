@@ -1,13 +1,12 @@
-// How rules reach other processes: on each topology, and through outages, and as docs/internals/stored-format.md has them.
+// How rules reach other processes: on each topology, and through outages.
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
-import { join } from "node:path";
 import { after, beforeEach, test } from "node:test";
 import {
   admitted,
   blockLoop,
   capOn,
   codesIn,
+  foundSingle,
   inTurn,
   limiterOn,
   sleep,
@@ -16,8 +15,9 @@ import {
   storeFor,
   together,
 } from "../support/kit.mjs";
-import { root, script } from "../support/programs.mjs";
+import { script } from "../support/programs.mjs";
 import { dropLink } from "../support/proxy.mjs";
+import { ACL, LIST, underAcl, VERSION } from "../support/rules.mjs";
 import { behindProxy, otherProcess, PATIENT } from "../support/scenes.mjs";
 import { startCluster, startRedis, startTwemproxy, until } from "../support/servers.mjs";
 
@@ -25,19 +25,10 @@ const redis = await startRedis();
 after(redis.stop);
 beforeEach(() => redis.admin.flushall());
 
-const [VERSION, LIST] = ["version", "list"].map((name) => `cooper:rl:rules:{all}:${name}`);
-const ACL = /^ACL SETUSER limiter (.*)$/m
-  .exec(readFileSync(join(root, "docs/guides/redis.md"), "utf8"))[1]
-  .split(" ");
 const ABC = "#ba7816bf8f01cfea414140de5dae2223";
 const BAN = { type: "ban", client: "abc" };
 /** A check that begins after this follows a change. */
 const aSecond = () => sleep(1020);
-
-async function underAcl(servers, ...more) {
-  for (const { admin } of servers) await admin.acl("SETUSER", "limiter", ...ACL, ...more);
-  return { username: "limiter", password: "secret" };
-}
 
 for (const [where, setUp] of [
   ["one server", async () => [{ url: redis.url, ...(await underAcl([redis])) }, [redis]]],
@@ -184,6 +175,38 @@ test("the version is read twice a second at most, never while idle, and stats() 
   );
   await store.rules.add(BAN);
   assert.equal((await limiterOn(storeFor(t, { url: redis.url, rules: false })).consume("abc")).allowed, true);
+});
+
+test("on a single server, a check after a quiet second takes one round trip, and is not charged if a ban has come", async (t) => {
+  const { proxy, store } = await behindProxy(t, redis, { activity: false });
+  const limiter = limiterOn(store);
+  await store.rules.add({ type: "ban", client: "other" });
+  await foundSingle(store);
+  await limiter.consume("a");
+  await aSecond();
+  const sent = [];
+  proxy.hooks.request = (chunk) => void sent.push(String(chunk));
+  assert.deepEqual([(await limiter.consume("a")).remaining, sent.length], [3, 1]);
+  await otherProcess(t, redis).rules.add(BAN);
+  await aSecond();
+  assert.deepEqual([(await limiter.consume("abc")).source, await redis.total(`*${ABC}*`)], ["rule", 0]);
+});
+
+test("a process's own changes are in its copy at once, and it never reads them back", async (t) => {
+  const { proxy, store } = await behindProxy(t, redis, { activity: false });
+  const limiter = limiterOn(store);
+  let reads = 0;
+  proxy.hooks.request = (chunk) => {
+    reads += chunk.includes("\r\nread\r\n");
+  };
+  await limiter.peek("abc");
+  const sources = await inTurn(20, async () => {
+    const { id } = await store.rules.add(BAN);
+    const { source } = await limiter.peek("abc");
+    await store.rules.remove(id);
+    return `${source} ${(await limiter.peek("abc")).source}`;
+  });
+  assert.deepEqual([new Set(sources), await store.rules.list(), reads], [new Set(["rule store"]), [], 0]);
 });
 
 test("in an outage the last copy holds, its rules end on time, and a change says that it was not made", async (t) => {

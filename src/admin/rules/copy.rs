@@ -113,7 +113,7 @@ impl RuleCopy {
 
     /// Brings the copy up to date for a listing. That writes to the store only to put back what it has lost.
     pub async fn refresh(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
-        if !self.is_current(link, true).await? {
+        if !self.is_current(link, true).await? || contents.lost != LostChanges::default() {
             self.read(link, contents).await?;
             if contents.lost != LostChanges::default() {
                 _ = self.rewrite(link, contents).await;
