@@ -3,8 +3,7 @@ import { execFileSync, spawnSync } from "node:child_process";
 import { copyFileSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { binaryFor, manifest, record, sourceHash } from "./binaries.mjs";
-import { isMachO, machOProblems } from "./mach-o.mjs";
-import { fail, install, root, run } from "./run.mjs";
+import { fail, install, root, run, runTool } from "./run.mjs";
 
 /** The oldest that Rust supports. Amazon Linux 2 has 2.26, and Debian 11 has 2.31. */
 const OLDEST_GLIBC = "2.17";
@@ -19,10 +18,9 @@ const works = (command, ...args) => spawnSync(command, args).status === 0;
 
 /** Nothing here can load a macOS binary, so it is read. A faulty one is deleted, or `npm pack` would take it. */
 function checkIfForMacOS(binary, target) {
+  if (!target.endsWith("-apple-darwin")) return;
   const path = join(root, "native", binary);
-  const file = readFileSync(path);
-  if (!isMachO(file)) return;
-  const problems = machOProblems(file, target);
+  const problems = runTool("mach-o", [target], readFileSync(path));
   if (problems.length === 0) return console.error(`native/${binary} passes the checks for macOS.`);
   rmSync(path);
   fail(problems.map((problem) => `native/${binary} ${problem}.`).join("\n"));

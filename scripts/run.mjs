@@ -27,6 +27,17 @@ export function run(command, args, env = {}) {
   if (status !== 0) process.exit(status ?? 1);
 }
 
+/** Points cargo at scripts/tools. */
+export const TOOLS = ["--manifest-path=scripts/tools/Cargo.toml", "--target-dir=target/tools"];
+
+/** Builds and runs one of the programs in scripts/tools, and returns the lines that it prints. */
+export function runTool(name, args, input) {
+  const cargo = ["run", "--quiet", "--locked", ...TOOLS, "--bin", name, "--", ...args];
+  const { status, stdout } = spawnSync("cargo", cargo, { cwd: root, input, stdio: ["pipe", "pipe", 2] });
+  if (status !== 0) fail(`Could not run scripts/tools/src/bin/${name}.rs.`);
+  return String(stdout).split(/\r?\n/).filter(Boolean);
+}
+
 /** Installs a folder's packages if they are missing or older than its lock file. */
 export function install(folder = root) {
   const installed = join(folder, "node_modules", ".package-lock.json");

@@ -2,7 +2,9 @@
 import assert from "node:assert/strict";
 import { createHash } from "node:crypto";
 import { test } from "node:test";
-import { isMachO, machOProblems } from "../../scripts/mach-o.mjs";
+import { runTool } from "../../scripts/run.mjs";
+
+const machOProblems = (file, target) => runTool("mach-o", [target], file);
 
 const [ARM, INTEL] = ["aarch64-apple-darwin", "x86_64-apple-darwin"];
 const [PAGE, TRIE_AT, SIGNATURE_AT] = [4096, 1024, 5000];
@@ -41,7 +43,7 @@ function addon({
   const commands = [dylib(0xd, name), dylib(0xc, library), command(0x80000033, little(TRIE_AT, trie.length))];
   if (signed) commands.push(command(0x1d, little(SIGNATURE_AT, 124)));
   const code = Buffer.concat(
-    [little(0xfeedfacf, cpu, 0, 6, commands.length, 0, 0, 0), ...commands],
+    [little(0xfeedfacf, cpu, 0, 6, commands.length, Buffer.concat(commands).length, 0, 0), ...commands],
     SIGNATURE_AT,
   );
   trie.copy(code, TRIE_AT);
@@ -49,7 +51,6 @@ function addon({
 }
 
 test("a sound addon passes, and only Apple silicon needs a signature", () => {
-  assert.deepEqual([isMachO(addon()), isMachO(Buffer.alloc(64, "\x7fELF"))], [true, false]);
   assert.deepEqual(machOProblems(addon(), ARM), []);
   assert.deepEqual(machOProblems(addon({ cpu: 0x01000007, signed: false }), INTEL), []);
 });
@@ -65,7 +66,8 @@ test("each fault is named", () => {
     [addon({ exported: "other" }), /^does not export _napi_register_module_v1$/],
     [addon({ signed: false }), /^has no signature, which Apple silicon needs$/],
     [addon().fill(1, SIGNATURE_AT - 1, SIGNATURE_AT), /^does not match its signature$/],
-    [addon().subarray(0, PAGE), /^is cut short or damaged$/],
+    [addon().subarray(0, PAGE), /^is cut short or damaged/],
+    [Buffer.alloc(64, "\x7fELF"), /^is cut short or damaged/],
   ])
     assert.match(machOProblems(file, ARM).join("\n"), problem);
 });
