@@ -240,7 +240,7 @@ impl Calendar {
             starts,
             ends,
             expires: ends + self.period.kept_for(),
-            id: crate::key::secret_hash(&label),
+            id: crate::id::secret_hash(&label),
             label,
         }
     }

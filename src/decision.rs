@@ -1,5 +1,6 @@
 //! From what a store reports to the figures that a caller sees.
 
+pub use crate::algorithm::ADVISED_WAIT;
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::Millis;
 use crate::policy::{Claim, PerTier, Policy};
@@ -7,8 +8,6 @@ use strum::VariantArray;
 
 /// The wait of a cost that can never fit.
 pub const NEVER: Millis = Millis::MAX;
-/// When to try again, where nobody knows when there will be room.
-pub const ADVISED_WAIT: Millis = Millis(1000);
 
 /// Who decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]

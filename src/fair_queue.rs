@@ -4,7 +4,7 @@
 //! queued goes first, and the others take turns by weight. One client's items keep their order, except that an
 //! urgent item passes the whole backlog.
 
-use crate::key::Id;
+use crate::id::Id;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 

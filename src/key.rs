@@ -3,6 +3,7 @@
 use crate::address::Address;
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;
+pub use crate::id::{Id, secret_hash};
 use crate::policy::{Policy, Tier};
 use ipnet::Ipv6Net;
 use jiff::civil::DateTime;
@@ -11,9 +12,7 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
-use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::Ipv4Addr;
-use std::sync::LazyLock;
 
 const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-').remove(b'/');
 const ESCAPED_IN_KEYS: &AsciiSet = &ESCAPED_IN_NAMES.remove(b'@').remove(b'+');
@@ -30,15 +29,6 @@ pub const TOLD: &str = "told";
 /// `clear()` deletes the keys of activity with the side keys.
 pub const ACTIVITY: &str = "activity";
 
-/// Secret to this process, so that clients cannot choose keys that collide in its tables.
-static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-
-pub fn secret_hash(value: impl Hash) -> u64 {
-    SECRET.hash_one(value)
-}
-
-/// Stands for one client of one limiter inside this process.
-pub type Id = u64;
 /// A client as it stands in a key.
 pub type Client = SmallVec<[u8; CLIENT_BYTES]>;
 const CLIENT_BYTES: usize = 40;

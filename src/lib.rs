@@ -23,6 +23,7 @@ mod error;
 mod event;
 mod fair_queue;
 mod front;
+mod id;
 mod key;
 mod net;
 mod policy;

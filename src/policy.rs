@@ -1,7 +1,7 @@
 //! What a limiter counts by, and the text that stands for it in keys.
 
 use crate::algorithm::sliding_log::LARGEST_LOG;
-use crate::algorithm::{Algorithm, Terms, holds, period};
+use crate::algorithm::{Algorithm, LONGEST_WAIT, Terms, holds, period};
 use crate::calendar::Period;
 use crate::clock::Millis;
 use crate::duration;
@@ -209,6 +209,20 @@ impl Policy {
     #[inline]
     pub fn has_holds(&self) -> bool {
         self.ttls().next().is_some()
+    }
+
+    /// How long after it starts a lock is kept: until every tier has cleared. That takes two windows at most,
+    /// or for a token bucket the time to refill its burst.
+    pub fn lock_kept_for(&self, claims: &[Claim]) -> Millis {
+        let Some(lockout) = self.lockout else { return Millis::ZERO };
+        let windows = |terms: Terms| terms.capacity.div_ceil(terms.max.max(1)).max(2);
+        let rates = self
+            .terms(claims)
+            .zip(&self.tiers)
+            .filter(|(_, tier)| tier.is_whole_rate())
+            .map(|(terms, _)| terms);
+        let spans = rates.map(|terms| Millis(terms.window.0.saturating_mul(windows(terms))));
+        spans.fold(lockout, Millis::max).min(LONGEST_WAIT)
     }
 
     /// How many Redis keys one check touches.

@@ -4,7 +4,7 @@
 //! them. The oldest of those then joins the main part, and the main part evicts its lowest priority.
 
 use crate::clock::Millis;
-use crate::key::Id;
+use crate::id::Id;
 use hashbrown::HashTable;
 use std::collections::VecDeque;
 

@@ -71,6 +71,7 @@ test("twemproxy admits exactly max with no option, from the first check, where s
   }
   for (const backend of backends) assert.deepEqual(await backend.admin.acl("LOG"), []);
   assert.deepEqual(stderr, []);
+  await assert.rejects(plain.clear(), /sharding proxy, it has no SCAN/);
 });
 
 test("a single server is probed once, only after traffic, and then gets calls that clients share", async (t) => {

@@ -1,6 +1,6 @@
 //! One counter for each window of the epoch: the four steps of Cooper's page.
 
-use super::{Meter, Terms};
+use super::meter::{Meter, Terms};
 use crate::clock::Millis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,8 +1,7 @@
 //! `concurrent`: each admission holds a slot until it is released, or goes unrenewed for the tier's `ttl`.
 
-use super::{Meter, Terms};
+use super::meter::{ADVISED_WAIT, Meter, Terms};
 use crate::clock::Millis;
-use crate::decision::ADVISED_WAIT;
 
 /// For a policy that is read from a key, which does not hold it.
 pub const DEFAULT_TTL: Millis = Millis(30_000);

@@ -6,16 +6,15 @@
 pub mod fixed_window;
 pub mod holds;
 pub mod lockout;
+mod meter;
 pub mod period;
 pub mod sliding_log;
 pub mod sliding_window;
 pub mod token_bucket;
 
 use crate::clock::Millis;
+pub use meter::{ADVISED_WAIT, LONGEST_WAIT, Meter, Terms};
 use serde::{Deserialize, Serialize};
-
-/// The longest wait that is told apart, about 32,000 years. Lua's doubles are exact well past it.
-pub const LONGEST_WAIT: Millis = Millis(1_000_000_000_000_000);
 
 /// A debt takes a tier to this many units at most: twice the largest `max`, and still exact in Lua's doubles.
 pub const DEEPEST_DEBT: u64 = 2_000_000_000_000_000;
@@ -47,23 +46,6 @@ impl Algorithm {
     }
 }
 
-/// One tier as it applies to one check.
-#[derive(Clone, Copy, Debug)]
-pub struct Terms {
-    pub window: Millis,
-    pub cost: u64,
-    pub max: u64,
-    /// The most that can be in use at once: `burst` for a token bucket, else `max`.
-    pub capacity: u64,
-}
-
-impl Terms {
-    /// Whether this check can ever pass. `max: 0` refuses even a free one.
-    pub fn can_fit(&self) -> bool {
-        self.capacity > 0 && self.cost <= self.capacity
-    }
-}
-
 /// What one client has spent of one tier, as of a time that the holder keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
@@ -73,20 +55,6 @@ pub enum Usage {
     Bucket(token_bucket::Bucket),
     Holds(holds::Held),
     Period(period::Count),
-}
-
-/// What every algorithm answers. `now` is always the time that `self` is as of.
-pub trait Meter {
-    /// The units that count against the budget.
-    fn used(&self, window: Millis, now: Millis) -> u64;
-    /// Until `excess` of the used units, at least 1 and at most all, have left. `None` if unknown.
-    fn wait(&self, excess: u64, window: Millis, now: Millis) -> Option<Millis>;
-    /// Until nothing is used.
-    fn reset(&self, window: Millis, now: Millis) -> Millis;
-    fn advance(&mut self, window: Millis, now: Millis, to: Millis);
-    fn charge(&mut self, terms: Terms, now: Millis);
-    /// The usage before the last `units` were charged, at the same instant.
-    fn uncharge(&mut self, units: u64);
 }
 
 macro_rules! each {
@@ -163,16 +131,5 @@ impl Meter for Usage {
 
     fn uncharge(&mut self, units: u64) {
         each!(self, meter => meter.uncharge(units))
-    }
-}
-
-/// The quotient and remainder of `a * b / c`, where the product may pass 64 bits.
-fn muldiv(a: u64, b: u64, c: u64) -> (u64, u64) {
-    match a.checked_mul(b) {
-        Some(product) => (product / c, product % c),
-        None => {
-            let (product, c) = (u128::from(a) * u128::from(b), u128::from(c));
-            ((product / c).try_into().unwrap_or(u64::MAX), (product % c) as u64)
-        }
     }
 }

@@ -1,9 +1,9 @@
 //! A quota: one counter for each period of a calendar, and the thresholds that are told as it fills.
 
-use super::{Meter, Terms};
+use super::meter::{Meter, Terms};
 use crate::calendar::Calendar;
 use crate::clock::Millis;
-use crate::key::Id;
+use crate::id::Id;
 
 /// Each has a bit in a reply.
 pub const MAX_THRESHOLDS: usize = 8;

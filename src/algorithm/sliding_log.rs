@@ -1,6 +1,6 @@
 //! The time of every admitted unit. No span of one window ever holds more than `max`.
 
-use super::{Meter, Terms};
+use super::meter::{Meter, Terms};
 use crate::clock::Millis;
 use std::collections::VecDeque;
 

@@ -1,7 +1,7 @@
 //! Two counters. The previous window's counts for the share of it that a window ending now still covers.
 
 use super::fixed_window::left;
-use super::{Meter, Terms, muldiv};
+use super::meter::{Meter, Terms, muldiv};
 use crate::clock::Millis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 //! The theoretical arrival time is `now + (spent * window - credit) / rate`. Holding its parts keeps every
 //! step in whole numbers, and lets a new `max` apply to the tokens that are already spent.
 
-use super::{LONGEST_WAIT, Meter, Terms, muldiv};
+use super::meter::{LONGEST_WAIT, Meter, Terms, muldiv};
 use crate::clock::Millis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

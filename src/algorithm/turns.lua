@@ -137,14 +137,12 @@ return function(now, process, tiers, plan, position)
     return n
   end
 
-  -- Writes this process's place in the chosen tier's line. With no waiters behind, it gives the place up.
-  function turns.place(base, turns_had)
-    for t, tier in ipairs(tiers) do
-      local line = tier[6] and read(KEYS[base + t])
-      if line and (line.is_stored or behind[t] > 0) then
-        line.own[TURNS] = max(line.own[TURNS], turns_had)
-        write(line, behind[t])
-      end
+  -- Writes this process's place in the line of tier `t`. With no waiters behind, it gives the place up.
+  function turns.place(base, t, turns_had)
+    local line = read(KEYS[base + t])
+    if line and (line.is_stored or behind[t] > 0) then
+      line.own[TURNS] = max(line.own[TURNS], turns_had)
+      write(line, behind[t])
     end
   end
 

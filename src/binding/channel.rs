@@ -45,9 +45,9 @@ struct LimiterOptions {
 }
 
 #[napi]
-pub struct Channel(Rc<RefCell<Option<State>>>);
+pub struct Channel(Rc<RefCell<Option<ChannelState>>>);
 
-struct State {
+struct ChannelState {
     backend: Backend<Writer>,
     /// Each with its latest request.
     limiters: Slab<Request>,
@@ -117,7 +117,7 @@ impl Channel {
             }
         };
         let (limiters, key) = (Slab::new(), Vec::new());
-        let state = State {
+        let state = ChannelState {
             backend: Backend::new(engine),
             limiters,
             requests,
@@ -134,7 +134,7 @@ impl Channel {
     }
 
     /// The default, once the channel is closed.
-    fn with<T: Default>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+    fn with<T: Default>(&self, work: impl FnOnce(&mut ChannelState) -> T) -> T {
         self.0.borrow_mut().as_mut().map(work).unwrap_or_default()
     }
 
@@ -319,7 +319,7 @@ impl Channel {
     }
 }
 
-impl State {
+impl ChannelState {
     /// Takes one request, and leaves answers. wire.rs gives the layout.
     #[inline]
     fn exchange(&mut self, env: Env) -> Result<()> {

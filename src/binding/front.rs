@@ -8,11 +8,11 @@ use napi::{Error, Result};
 use napi_derive::napi;
 use std::time::Duration;
 
-#[napi]
-pub struct Front(front::Front);
+#[napi(js_name = "Front")]
+pub struct JsFront(front::Front);
 
 #[napi]
-impl Front {
+impl JsFront {
     /// Settings and events cross as JSON. `report` keeps the process alive until the front has closed. If the front
     /// cannot listen, the error's message is a code such as EADDRINUSE.
     #[napi(constructor, catch_unwind)]

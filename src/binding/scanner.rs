@@ -12,11 +12,11 @@ fn thrown(fault: Fault) -> Error {
     Error::from_reason(serde_json::to_string(&fault).unwrap_or_default())
 }
 
-#[napi]
-pub struct Scanner(search::Scanner);
+#[napi(js_name = "Scanner")]
+pub struct JsScanner(search::Scanner);
 
 #[napi]
-impl Scanner {
+impl JsScanner {
     #[napi(constructor, catch_unwind)]
     pub fn new(options: String) -> Result<Self> {
         search::Scanner::connect(Settings::new(from_json(&options)?, None)?).map(Self).map_err(thrown)

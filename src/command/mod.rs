@@ -260,7 +260,7 @@ impl Settlement {
         }
     }
 
-    /// Gives nothing back to the chosen tiers. True if it still changes something.
+    /// Gives nothing back to the tiers for which `is_voided` holds. True if it still changes something.
     pub fn void_surplus(&mut self, is_voided: impl Fn(usize) -> bool) -> bool {
         let tiers = self.claims.iter_mut().zip(&self.receipt.charges).enumerate();
         tiers.fold(false, |any, (place, (claim, charge))| {

@@ -2,7 +2,7 @@
 
 use super::answers::{Answers, Verdict};
 use super::record::{Line, Waiter};
-use super::shared::{Held, READ_EVERY, Step};
+use super::shared::{HeldCall, READ_EVERY, Step};
 use super::timers::{RecordId, Timer};
 use super::{Context, Engine, MAX_PENDING, is_plain_check};
 use crate::clock::{Micros, Millis};
@@ -101,7 +101,7 @@ impl<A: Answers + 'static> Engine<A> {
             return;
         }
         self.cx.pending -= released.len();
-        for Held { mut request, step, .. } in released {
+        for HeldCall { mut request, step, .. } in released {
             let client = request.client.clone();
             match step {
                 Step::Submit => self.start(&mut request, Subject::Stored(&client)),

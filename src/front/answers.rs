@@ -5,20 +5,22 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 
 #[derive(Clone, Copy)]
-pub struct Answer(StatusCode, &'static str, &'static str);
+pub struct OwnAnswer(StatusCode, &'static str, &'static str);
 
-pub const BAD_TARGET: Answer = Answer(StatusCode::BAD_REQUEST, "BAD_REQUEST", "The request names no path.");
-pub const BAD_BODY: Answer =
-    Answer(StatusCode::BAD_REQUEST, "BAD_REQUEST", "The request's body cannot be read.");
-pub const TOO_SLOW: Answer =
-    Answer(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "The request took too long to send.");
-pub const NO_TUNNELS: Answer =
-    Answer(StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED", "CONNECT is not served.");
-pub const BAD_GATEWAY: Answer = Answer(StatusCode::BAD_GATEWAY, "BAD_GATEWAY", "The server did not answer.");
-pub const FULL: Answer =
-    Answer(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", "The server has too many connections.");
+pub const BAD_TARGET: OwnAnswer =
+    OwnAnswer(StatusCode::BAD_REQUEST, "BAD_REQUEST", "The request names no path.");
+pub const BAD_BODY: OwnAnswer =
+    OwnAnswer(StatusCode::BAD_REQUEST, "BAD_REQUEST", "The request's body cannot be read.");
+pub const TOO_SLOW: OwnAnswer =
+    OwnAnswer(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "The request took too long to send.");
+pub const NO_TUNNELS: OwnAnswer =
+    OwnAnswer(StatusCode::NOT_IMPLEMENTED, "NOT_IMPLEMENTED", "CONNECT is not served.");
+pub const BAD_GATEWAY: OwnAnswer =
+    OwnAnswer(StatusCode::BAD_GATEWAY, "BAD_GATEWAY", "The server did not answer.");
+pub const FULL: OwnAnswer =
+    OwnAnswer(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", "The server has too many connections.");
 
-impl Answer {
+impl OwnAnswer {
     fn body(self) -> String {
         serde_json::json!({ "error": { "code": self.1, "message": self.2 } }).to_string()
     }

@@ -1,7 +1,7 @@
 //! One client's socket, and what the front is waiting for that client to do.
 
 use super::limits::Wait;
-use super::listener::Seat;
+use super::shared::WorkerSeat;
 use futures_util::FutureExt;
 use hyper::upgrade::Upgraded;
 use std::cell::{Cell, RefCell};
@@ -36,12 +36,12 @@ pub enum Stage {
     Tunnel,
 }
 
-pub struct Client {
+pub struct ClientSocket {
     socket: RefCell<TcpStream>,
     /// Read from the socket by a parser that is gone. The next read gives these first.
     unread: RefCell<Vec<u8>>,
     pub address: Box<str>,
-    pub seat: Seat,
+    pub seat: WorkerSeat,
     pub stage: Cell<Stage>,
     /// Cooper's end of a WebSocket, between its handshake and the start of the tunnel.
     pub upgraded: Cell<Option<Upgraded>>,
@@ -55,8 +55,8 @@ pub struct Client {
     waker: RefCell<Waker>,
 }
 
-impl Client {
-    pub fn new(socket: TcpStream, address: IpAddr, seat: Seat) -> Self {
+impl ClientSocket {
+    pub fn new(socket: TcpStream, address: IpAddr, seat: WorkerSeat) -> Self {
         let client = Self {
             socket: RefCell::new(socket),
             unread: RefCell::default(),
@@ -134,10 +134,10 @@ impl Client {
 }
 
 /// While one of these lives, the front waits for no new request from its client.
-pub struct Busy(pub Rc<Client>);
+pub struct Busy(pub Rc<ClientSocket>);
 
 impl Busy {
-    pub fn new(client: &Rc<Client>) -> Self {
+    pub fn new(client: &Rc<ClientSocket>) -> Self {
         client.busy.set(client.busy.get() + 1);
         client.set_waiting(Wait::Request, false);
         client.set_waiting(Wait::Head, false);
@@ -154,7 +154,7 @@ impl Drop for Busy {
 }
 
 /// The socket. It notes when a head begins, and when the client stops reading.
-pub struct Io(pub Rc<Client>);
+pub struct Io(pub Rc<ClientSocket>);
 
 impl AsyncRead for Io {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {

@@ -1,7 +1,7 @@
 //! The life of one client's connection: requests, perhaps a WebSocket, and its end.
 
-use super::answers::{self, Answer};
-use super::client::{Busy, Client, Io, Order, Stage};
+use super::answers::{self, OwnAnswer};
+use super::client::{Busy, ClientSocket, Io, Order, Stage};
 use super::exchange;
 use super::limits::{LARGEST_HEAD, Wait};
 use super::upstream::Upstream;
@@ -27,11 +27,11 @@ enum End {
     Parked,
     Closed,
     /// The client may still be sending.
-    Lingering(Option<Answer>),
+    Lingering(Option<OwnAnswer>),
 }
 
 /// An upload holds its client, and the client its upload. This parts them however the connection ends.
-struct Open(Rc<Client>);
+struct Open(Rc<ClientSocket>);
 
 impl Drop for Open {
     fn drop(&mut self) {
@@ -39,7 +39,7 @@ impl Drop for Open {
     }
 }
 
-pub async fn serve(client: Rc<Client>, upstream: Rc<Upstream>) {
+pub async fn serve(client: Rc<ClientSocket>, upstream: Rc<Upstream>) {
     let _open = Open(client.clone());
     let mut end = if client.seat.is_refused { End::Lingering(Some(answers::FULL)) } else { End::Parked };
     // Each future is boxed, so that a parked connection does not have room for it.
@@ -53,7 +53,7 @@ pub async fn serve(client: Rc<Client>, upstream: Rc<Upstream>) {
     }
 }
 
-async fn is_woken_by_request(client: &Client) -> bool {
+async fn is_woken_by_request(client: &ClientSocket) -> bool {
     client.stage.set(Stage::Parked);
     poll_fn(|cx| match client.take_order(cx) {
         Some(_) => Poll::Ready(false),
@@ -63,7 +63,7 @@ async fn is_woken_by_request(client: &Client) -> bool {
     .await
 }
 
-async fn serve_requests(client: &Rc<Client>, upstream: &Rc<Upstream>) -> End {
+async fn serve_requests(client: &Rc<ClientSocket>, upstream: &Rc<Upstream>) -> End {
     client.stage.set(Stage::Unanswered);
     let service =
         service_fn(|request| Box::pin(exchange::respond(request, Busy::new(client), upstream).never_error()));
@@ -98,7 +98,7 @@ async fn serve_requests(client: &Rc<Client>, upstream: &Rc<Upstream>) -> End {
 }
 
 /// It ends when Cooper does, or when either side fails. If the client ends first, Cooper is told.
-async fn tunnel(client: &Rc<Client>, cooper: Upgraded) {
+async fn tunnel(client: &Rc<ClientSocket>, cooper: Upgraded) {
     let _busy = Busy::new(client);
     let (mut from_client, mut to_client) = (Io(client.clone()), Io(client.clone()));
     let (mut from_cooper, mut to_cooper) = split(TokioIo::new(cooper));
@@ -110,7 +110,7 @@ async fn tunnel(client: &Rc<Client>, cooper: Upgraded) {
     select(pin!(up), pin!(copy(&mut from_cooper, &mut to_client))).await;
 }
 
-async fn linger(mut io: Io, answer: Option<Answer>) -> io::Result<u64> {
+async fn linger(mut io: Io, answer: Option<OwnAnswer>) -> io::Result<u64> {
     io.0.upload.take();
     if let Some(answer) = answer {
         io.write_all(answer.unasked().as_bytes()).await?;

@@ -1,10 +1,11 @@
 //! One request's way to Cooper, and its response's way back.
 
-use super::answers::{self, Answer};
-use super::body::{Download, Upload};
-use super::client::{Busy, Client, Stage};
-use super::upstream::{Failure, Lent, Upstream};
-use super::{Event, code_of, headers, refusal};
+use super::answers::{self, OwnAnswer};
+use super::body::Upload;
+use super::client::{Busy, ClientSocket, Stage};
+use super::download::Download;
+use super::upstream::{Lent, SendError, Upstream};
+use super::{FrontEvent, code_of, headers, refusal};
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_LENGTH, EXPECT, RETRY_AFTER};
@@ -15,11 +16,11 @@ use std::rc::Rc;
 /// A server takes in a body of up to this many bytes whether or not it wants it.
 const READ_WITH_HEAD: u64 = 4096;
 
-enum Outcome {
+enum Exchanged {
     Relayed(Response<Download>),
     /// Cooper has agreed to a WebSocket.
     Switched(Response<Bytes>),
-    Own(Answer),
+    Own(OwnAnswer),
 }
 
 pub async fn respond(request: Request<Incoming>, busy: Busy, upstream: &Rc<Upstream>) -> Response<Download> {
@@ -30,7 +31,7 @@ pub async fn respond(request: Request<Incoming>, busy: Busy, upstream: &Rc<Upstr
     // Such a client may or may not send its body after an answer of ours, so what follows cannot be trusted.
     let may_withhold_body = head.headers.contains_key(EXPECT);
     let outcome = match headers::prepare_request(&mut head, &client.address, &upstream.shared) {
-        Err(answer) => Outcome::Own(answer),
+        Err(answer) => Exchanged::Own(answer),
         Ok(()) => {
             let request = Request::from_parts(head, Upload::new(body, &busy));
             forward(request, is_websocket, &client, upstream)
@@ -39,12 +40,12 @@ pub async fn respond(request: Request<Incoming>, busy: Busy, upstream: &Rc<Upstr
         }
     };
     let (mut response, must_close) = match outcome {
-        Outcome::Switched(response) => {
+        Exchanged::Switched(response) => {
             client.stage.set(Stage::Tunnel);
             return response.map(|empty| Download::own(empty, busy));
         }
-        Outcome::Relayed(response) => (response, false),
-        Outcome::Own(answer) => {
+        Exchanged::Relayed(response) => (response, false),
+        Exchanged::Own(answer) => {
             let response = answer.response().map(|body| Download::own(body, busy));
             let is_clients_fault = response.status() != StatusCode::BAD_GATEWAY;
             (response, is_clients_fault || may_withhold_body)
@@ -60,9 +61,9 @@ pub async fn respond(request: Request<Incoming>, busy: Busy, upstream: &Rc<Upstr
 async fn forward(
     mut request: Request<Upload>,
     is_websocket: bool,
-    client: &Rc<Client>,
+    client: &Rc<ClientSocket>,
     upstream: &Rc<Upstream>,
-) -> Result<Outcome, Failure> {
+) -> Result<Exchanged, SendError> {
     if is_websocket {
         headers::set_websocket(request.headers_mut());
     }
@@ -75,19 +76,19 @@ async fn forward(
     *response.version_mut() = Version::HTTP_11;
     headers::prepare_response(response.headers_mut());
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(Outcome::Relayed(relay(response, link, Busy::new(client)).await?));
+        return Ok(Exchanged::Relayed(relay(response, link, Busy::new(client)).await?));
     }
     let upgraded = if is_websocket { hyper::upgrade::on(&mut response).await.ok() } else { None };
-    let unasked = || Failure::Cooper(io::Error::other("it switched protocols unasked"));
+    let unasked = || SendError::Cooper(io::Error::other("it switched protocols unasked"));
     client.upgraded.set(Some(upgraded.ok_or_else(unasked)?));
     headers::set_websocket(response.headers_mut());
-    Ok(Outcome::Switched(response.map(|_| Bytes::new())))
+    Ok(Exchanged::Switched(response.map(|_| Bytes::new())))
 }
 
-fn fail(failure: Failure, upstream: &Upstream) -> Outcome {
-    let Failure::Cooper(error) = failure else { return Outcome::Own(answers::BAD_BODY) };
-    upstream.shared.reporter.report(Event::Unanswered { code: code_of(&error) });
-    Outcome::Own(answers::BAD_GATEWAY)
+fn fail(failure: SendError, upstream: &Upstream) -> Exchanged {
+    let SendError::Cooper(error) = failure else { return Exchanged::Own(answers::BAD_BODY) };
+    upstream.shared.reporter.report(FrontEvent::Unanswered { code: code_of(&error) });
+    Exchanged::Own(answers::BAD_GATEWAY)
 }
 
 /// Only a refusal is read and changed. The answer to HEAD has no body to take the wait from.

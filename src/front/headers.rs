@@ -1,7 +1,7 @@
 //! What the front changes in the head of a request, and of a response.
 
-use super::Shared;
-use super::answers::{self, Answer};
+use super::answers::{self, OwnAnswer};
+use super::shared::Shared;
 use bytes::Bytes;
 use hyper::header::{
     CONNECTION, CONTENT_LENGTH, EXPECT, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE,
@@ -74,7 +74,7 @@ fn append_address(headers: &mut HeaderMap, address: &str) -> Option<()> {
 }
 
 /// Makes a client's request ready for Cooper.
-pub(super) fn prepare_request(head: &mut Parts, address: &str, shared: &Shared) -> Result<(), Answer> {
+pub(super) fn prepare_request(head: &mut Parts, address: &str, shared: &Shared) -> Result<(), OwnAnswer> {
     if head.method == Method::CONNECT {
         return Err(answers::NO_TUNNELS);
     }

@@ -7,12 +7,14 @@ mod answers;
 mod body;
 mod client;
 mod connection;
+mod download;
 mod exchange;
 mod headers;
 mod limits;
 mod listener;
 mod refusal;
 mod report;
+mod shared;
 mod upstream;
 mod worker;
 
@@ -20,12 +22,13 @@ use crate::net::tls::{Tls, TlsOptions};
 use hyper::header::HeaderValue;
 use limits::Limits;
 use report::Reporter;
-pub use report::{Event, code_of};
+pub use report::{FrontEvent, code_of};
 use serde::Deserialize;
+use shared::{Origin, Shared};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::LocalSet;
@@ -35,11 +38,11 @@ const MOST_WORKERS: usize = 8;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Settings {
+pub struct FrontSettings {
     /// Every interface if there is none.
     host: Option<String>,
     port: u16,
-    target: Target,
+    target: Origin,
     /// For an https target.
     tls: Option<TlsOptions>,
     /// What the JS runtime trusts, as PEM text.
@@ -47,39 +50,6 @@ pub struct Settings {
     /// Sent to Cooper with every request, under `cooper-rate-limit run`.
     secret: Option<String>,
     limits: Limits,
-}
-
-/// Where Cooper listens.
-#[derive(Deserialize)]
-struct Target {
-    hostname: String,
-    port: u16,
-    authority: String,
-}
-
-/// What all workers share. The last to end drops it.
-struct Shared {
-    target: Target,
-    /// For a request that has no `Host`.
-    default_host: HeaderValue,
-    secret: Option<HeaderValue>,
-    tls: Option<Tls>,
-    limits: Limits,
-    /// How many clients each worker has.
-    clients: Box<[AtomicUsize]>,
-    /// How many connections to Cooper are open.
-    links: AtomicUsize,
-    reporter: Reporter,
-}
-
-impl Shared {
-    fn client_count(&self) -> usize {
-        self.clients.iter().map(|count| count.load(Relaxed)).sum()
-    }
-
-    fn sockets_left(&self) -> usize {
-        self.limits.sockets.saturating_sub(self.client_count() + self.links.load(Relaxed))
-    }
 }
 
 /// Dropping it stops the front at once.
@@ -90,8 +60,11 @@ pub struct Front {
 
 impl Front {
     /// `report` is called from the workers' threads. Its last event is `Closed`.
-    pub fn start(settings: Settings, report: impl Fn(Event) + Send + Sync + 'static) -> io::Result<Self> {
-        let Settings { host, port, target, tls, roots, secret, limits } = settings;
+    pub fn start(
+        settings: FrontSettings,
+        report: impl Fn(FrontEvent) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let FrontSettings { host, port, target, tls, roots, secret, limits } = settings;
         let tls = tls.map(|options| Tls::new(options, roots)).transpose();
         let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS);
         let shared = Arc::new(Shared {

@@ -13,7 +13,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
-pub enum Event {
+pub enum FrontEvent {
     /// Cooper gave no response.
     Unanswered {
         code: String,
@@ -31,18 +31,18 @@ pub enum Event {
 
 /// Dropping it reports `Closed`.
 pub struct Reporter {
-    report: Box<dyn Fn(Event) + Send + Sync>,
-    reported_at: Mutex<HashMap<Discriminant<Event>, Instant>>,
+    report: Box<dyn Fn(FrontEvent) + Send + Sync>,
+    reported_at: Mutex<HashMap<Discriminant<FrontEvent>, Instant>>,
     /// Connections that were still in use at the end of a drain.
     pub cut: AtomicUsize,
 }
 
 impl Reporter {
-    pub fn new(report: impl Fn(Event) + Send + Sync + 'static) -> Self {
+    pub fn new(report: impl Fn(FrontEvent) + Send + Sync + 'static) -> Self {
         Self { report: Box::new(report), reported_at: Mutex::default(), cut: AtomicUsize::new(0) }
     }
 
-    pub fn report(&self, event: Event) {
+    pub fn report(&self, event: FrontEvent) {
         let mut reported_at = self.reported_at.lock();
         if reported_at.get(&discriminant(&event)).is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
             reported_at.insert(discriminant(&event), Instant::now());
@@ -53,7 +53,7 @@ impl Reporter {
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        (self.report)(Event::Closed { cut: self.cut.load(Relaxed) });
+        (self.report)(FrontEvent::Closed { cut: self.cut.load(Relaxed) });
     }
 }
 

@@ -1,8 +1,9 @@
 //! One worker's connections to Cooper. Every request goes to the one target, whatever it says.
 
 use super::body::Upload;
-use super::client::Client;
-use super::{Shared, headers};
+use super::client::ClientSocket;
+use super::headers;
+use super::shared::Shared;
 use crate::net::{self, Socket};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{SendRequest, handshake};
@@ -30,13 +31,13 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 /// Between the attempts at a name's addresses, as RFC 8305 advises.
 const STAGGER: Duration = Duration::from_millis(250);
 
-pub enum Failure {
+pub enum SendError {
     /// The client's body broke off, or was malformed.
     Upload,
     Cooper(io::Error),
 }
 
-impl From<hyper::Error> for Failure {
+impl From<hyper::Error> for SendError {
     fn from(error: hyper::Error) -> Self {
         let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
         match cause {
@@ -48,14 +49,14 @@ impl From<hyper::Error> for Failure {
 }
 
 /// Dropping it closes the connection.
-struct Link {
+struct CooperConnection {
     sender: SendRequest<Upload>,
     _task: AbortOnDropHandle<()>,
 }
 
 /// A connection that is carrying a response.
 pub struct Lent {
-    link: Link,
+    link: CooperConnection,
     /// `None` if it must not be used again.
     owner: Option<Rc<Upstream>>,
 }
@@ -67,7 +68,7 @@ impl Lent {
     }
 
     /// After its response has ended. If its request has not, that goes on for as long as the client stays.
-    pub fn give_back(self, client: &Client) {
+    pub fn give_back(self, client: &ClientSocket) {
         let Self { mut link, owner } = self;
         if link.sender.is_ready() {
             owner.inspect(|owner| owner.keep(link));
@@ -85,7 +86,7 @@ impl Lent {
 pub struct Upstream {
     pub shared: Arc<Shared>,
     /// The longest idle first.
-    pool: RefCell<VecDeque<(Link, Instant)>>,
+    pool: RefCell<VecDeque<(CooperConnection, Instant)>>,
 }
 
 impl Upstream {
@@ -93,11 +94,11 @@ impl Upstream {
         Self { shared, pool: RefCell::default() }
     }
 
-    fn keep(&self, link: Link) {
+    fn keep(&self, link: CooperConnection) {
         self.pool.borrow_mut().push_back((link, Instant::now()));
     }
 
-    fn reuse(&self) -> Option<Link> {
+    fn reuse(&self) -> Option<CooperConnection> {
         let mut pool = self.pool.borrow_mut();
         std::iter::from_fn(|| pool.pop_back()).map(|(link, _)| link).find(|link| link.sender.is_ready())
     }
@@ -106,7 +107,7 @@ impl Upstream {
         self.pool.borrow_mut().retain(|(_, since)| now.saturating_duration_since(*since) < IDLE);
     }
 
-    async fn connect(&self) -> io::Result<Link> {
+    async fn connect(&self) -> io::Result<CooperConnection> {
         let Shared { target, tls, .. } = &*self.shared;
         if self.shared.sockets_left() == 0 {
             return Err(io::Error::other("the front has no open file to spare"));
@@ -117,13 +118,13 @@ impl Upstream {
         let (sender, http) =
             handshake(TokioIo::new(ReadsOn(socket, counted))).await.map_err(io::Error::other)?;
         let task = spawn_local(async move { _ = http.with_upgrades().await });
-        Ok(Link { sender, _task: AbortOnDropHandle::new(task) })
+        Ok(CooperConnection { sender, _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn send(
         self: &Rc<Self>,
         mut request: Request<Upload>,
-    ) -> Result<(Response<Incoming>, Lent), Failure> {
+    ) -> Result<(Response<Incoming>, Lent), SendError> {
         if let Some(mut link) = self.reuse() {
             // Cooper may close the connection just as it is reused, and may have run the request even so.
             let copy = copy_if_harmless(&request);
@@ -134,7 +135,7 @@ impl Upstream {
             let again = failed.take_message().or(copy.filter(|_| !failed.error().is_parse()));
             request = again.ok_or_else(|| failed.into_error())?;
         }
-        let mut link = Box::pin(self.connect()).await.map_err(Failure::Cooper)?;
+        let mut link = Box::pin(self.connect()).await.map_err(SendError::Cooper)?;
         Ok((link.sender.send_request(request).await?, Lent { link, owner: Some(self.clone()) }))
     }
 }

@@ -1,10 +1,10 @@
 //! One thread's clients. A regular sweep holds them to the limits, so a request needs no timer of its own.
 
-use super::client::{Client, Order, Stage};
+use super::client::{ClientSocket, Order, Stage};
+use super::connection;
 use super::limits::Wait;
-use super::listener::Seat;
+use super::shared::{Shared, WorkerSeat};
 use super::upstream::Upstream;
-use super::{Shared, connection};
 use crate::net;
 use std::net::IpAddr;
 use std::rc::{Rc, Weak};
@@ -20,15 +20,15 @@ const SWEEP_EVERY: Duration = Duration::from_millis(250);
 /// A connection that has been idle for this long gives up its buffers.
 const PARK_AFTER: Duration = Duration::from_secs(1);
 
-pub enum Message {
-    Client(std::net::TcpStream, IpAddr, Seat),
+pub enum WorkerMessage {
+    Client(std::net::TcpStream, IpAddr, WorkerSeat),
     /// With the time at which all that is still open is cut.
     Drain(Instant),
 }
 
 /// Dropping it closes the connection.
 struct Served {
-    client: Weak<Client>,
+    client: Weak<ClientSocket>,
     task: AbortOnDropHandle<()>,
 }
 
@@ -36,12 +36,12 @@ impl Served {
     fn start(
         socket: std::net::TcpStream,
         address: IpAddr,
-        seat: Seat,
+        seat: WorkerSeat,
         upstream: &Rc<Upstream>,
     ) -> Option<Self> {
         let socket = TcpStream::from_std(socket).ok()?;
         net::set_options(&socket).ok()?;
-        let client = Rc::new(Client::new(socket, address, seat));
+        let client = Rc::new(ClientSocket::new(socket, address, seat));
         let weak = Rc::downgrade(&client);
         Some(Self {
             client: weak,
@@ -68,16 +68,16 @@ impl Served {
     }
 }
 
-pub async fn run(mut inbox: UnboundedReceiver<Message>, shared: Arc<Shared>) {
+pub async fn run(mut inbox: UnboundedReceiver<WorkerMessage>, shared: Arc<Shared>) {
     let upstream = Rc::new(Upstream::new(shared.clone()));
     let mut served: Vec<Served> = Vec::new();
     let (mut sweep_at, mut cut_at) = (Instant::now(), None::<Instant>);
     loop {
         match tokio::time::timeout_at(sweep_at.min(cut_at.unwrap_or(sweep_at)).into(), inbox.recv()).await {
-            Ok(Some(Message::Client(socket, address, seat))) => {
+            Ok(Some(WorkerMessage::Client(socket, address, seat))) => {
                 served.extend(Served::start(socket, address, seat, &upstream))
             }
-            Ok(Some(Message::Drain(at))) => {
+            Ok(Some(WorkerMessage::Drain(at))) => {
                 cut_at = Some(at.min(cut_at.unwrap_or(at)));
                 served
                     .iter()

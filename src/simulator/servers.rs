@@ -8,7 +8,7 @@ use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
 use crate::store::redis::discovery::{self, Map, SLOTS};
 use crate::store::redis::job::{Job, Status};
-use crate::store::redis::settings::{Address, Topology};
+use crate::store::redis::settings::{ServerAddress, Topology};
 
 pub const SERVERS: usize = 4;
 /// A cluster's slots move in this many ranges.
@@ -66,12 +66,12 @@ pub struct Servers {
     pub scripts: Scripts,
 }
 
-pub fn address(server: usize) -> Address {
-    Address::Tcp("redis".into(), server as u16 + 1)
+pub fn address(server: usize) -> ServerAddress {
+    ServerAddress::Tcp("redis".into(), server as u16 + 1)
 }
 
-pub fn number(address: &Address) -> usize {
-    let Address::Tcp(_, port) = address else { unreachable!() };
+pub fn number(address: &ServerAddress) -> usize {
+    let ServerAddress::Tcp(_, port) = address else { unreachable!() };
     usize::from(*port) - 1
 }
 

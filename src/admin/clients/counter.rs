@@ -18,7 +18,7 @@ use std::sync::Arc;
 const LARGEST_MAX: u64 = 999_999_999_999_999;
 
 /// One client of one limiter, or one of its parts, named tiers or periods.
-pub struct Counter {
+pub struct ClientCounter {
     pub owner: Owner,
     /// The text behind the owner's digest, where that is known.
     pub text: Option<Vec<u8>>,
@@ -27,7 +27,7 @@ pub struct Counter {
 /// A counter as `top --json` prints it, and what the tables need besides.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Entry {
+pub struct CounterReport {
     limiter: String,
     policy: String,
     client: String,
@@ -50,14 +50,23 @@ struct TierCount {
     period: Option<Period>,
 }
 
-impl Counter {
+/// A tier whose counters could not be looked for. That needs `+scan`, and a store in Redis.
+#[derive(Serialize)]
+pub struct Unread {
+    pub limiter: String,
+    pub tier: String,
+    #[serde(skip)]
+    pub is_period: bool,
+}
+
+impl ClientCounter {
     /// The key has no prefix, and starts with its colon.
     pub fn of_key(key: &str) -> Option<Self> {
         Some(Self { owner: Owner::of_key(key.as_bytes(), "")?, text: None })
     }
 
     /// `None` for a period that has ended, or has no count.
-    pub async fn read(&self, link: &Link) -> Result<Option<Entry>, CallError> {
+    pub async fn read(&self, link: &Link) -> Result<Option<CounterReport>, CallError> {
         let tiers = &self.owner.policy.tiers;
         if self.owner.start.is_some() {
             return Ok(period::read(link, &self.owner)
@@ -88,7 +97,7 @@ impl Counter {
     }
 
     /// `count` gives what a tier has used, and how long it takes to be whole again.
-    fn entry(&self, lock: Millis, count: impl Fn(usize) -> (u64, Millis)) -> Entry {
+    fn entry(&self, lock: Millis, count: impl Fn(usize) -> (u64, Millis)) -> CounterReport {
         let Self { owner, .. } = self;
         let is_own = |place: usize, tier: &Tier| match owner.part {
             Some((part_place, _)) => place == part_place,
@@ -101,7 +110,7 @@ impl Counter {
             (TierCount { window_ms, algorithm, used, reset_ms, name, period }, heading)
         });
         let (tiers, headings) = rows.unzip();
-        Entry {
+        CounterReport {
             limiter: owner.name.to_string(),
             policy: owner.policy.label(),
             client: owner.shown_client(),

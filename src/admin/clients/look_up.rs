@@ -1,33 +1,23 @@
 //! Names one client's counters under the limiters that activity has seen. Only periods and parts need a scan.
 
-use super::counter::Counter;
+use super::counter::{ClientCounter, Unread};
 use super::{Clients, Filter};
 use crate::activity::KnownLimiter;
 use crate::key::Owner;
 use crate::policy::{Policy, Tier};
 use crate::selector::Selector;
 use crate::store::call::{CallError, KeyPage, Operation};
-use serde::Serialize;
 use std::collections::HashMap;
 
 /// A scan looks at a thousand keys a page.
 const MOST_PAGES: usize = 5000;
-
-/// A tier whose counters could not be looked for. That needs `+scan`, and a store in Redis.
-#[derive(Serialize)]
-pub struct Unread {
-    limiter: String,
-    tier: String,
-    #[serde(skip)]
-    pub is_period: bool,
-}
 
 impl Clients<'_> {
     pub(super) async fn look_up(
         &self,
         client: &Selector,
         filter: &Filter,
-    ) -> Result<(Vec<Counter>, Vec<Unread>), CallError> {
+    ) -> Result<(Vec<ClientCounter>, Vec<Unread>), CallError> {
         let (mut owners, mut unread, mut scans) = (Vec::new(), Vec::new(), HashMap::new());
         let text = match client {
             Selector::Key(text) => Some(text.clone()),
@@ -69,7 +59,7 @@ impl Clients<'_> {
                 is_period: tier.period.is_some(),
             }));
         }
-        Ok((owners.into_iter().map(|owner| Counter { owner, text: text.clone() }).collect(), unread))
+        Ok((owners.into_iter().map(|owner| ClientCounter { owner, text: text.clone() }).collect(), unread))
     }
 
     /// The client's periods and parts. `None` if they cannot be looked for.

@@ -9,9 +9,8 @@ use super::activity::Activity;
 use super::tasks::Link;
 use crate::selector::Selector;
 use crate::store::call::CallError;
-use counter::{Counter, Entry};
+use counter::{ClientCounter, CounterReport, Unread};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use look_up::Unread;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashSet};
 
@@ -60,9 +59,9 @@ impl Filter {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Findings {
+pub struct ClientReport {
     /// For a reset, the counters as they were before it.
-    entries: Vec<Entry>,
+    entries: Vec<CounterReport>,
     unread: Vec<Unread>,
     /// The names of the periods in use that a reset left alone.
     periods_left: BTreeSet<String>,
@@ -74,21 +73,21 @@ pub struct Clients<'a> {
 }
 
 impl Clients<'_> {
-    pub async fn read(&self, choice: Choice) -> Result<Findings, CallError> {
+    pub async fn read(&self, choice: Choice) -> Result<ClientReport, CallError> {
         let (counters, unread) = self.find(&choice).await?;
         let entries = each(&counters, |counter| counter.read(self.link)).await?;
-        Ok(Findings {
+        Ok(ClientReport {
             entries: entries.into_iter().flatten().collect(),
             unread,
             periods_left: BTreeSet::new(),
         })
     }
 
-    pub async fn reset(&self, choice: Choice) -> Result<Findings, CallError> {
+    pub async fn reset(&self, choice: Choice) -> Result<ClientReport, CallError> {
         let (counters, mut unread) = self.find(&choice).await?;
         unread.retain(|tier| choice.filter.resets(tier.is_period));
         let entries = each(&counters, |counter| counter.read(self.link)).await?;
-        let mut findings = Findings { entries: Vec::new(), unread, periods_left: BTreeSet::new() };
+        let mut findings = ClientReport { entries: Vec::new(), unread, periods_left: BTreeSet::new() };
         let mut chosen = Vec::new();
         for (counter, entry) in counters.into_iter().zip(entries) {
             // A period that has ended has no entry. Its count is kept for the invoice.
@@ -107,14 +106,16 @@ impl Clients<'_> {
     async fn find(
         &self,
         Choice { among, filter }: &Choice,
-    ) -> Result<(Vec<Counter>, Vec<Unread>), CallError> {
+    ) -> Result<(Vec<ClientCounter>, Vec<Unread>), CallError> {
         let (mut counters, unread) = match among {
-            Among::Keys(keys) => (keys.iter().filter_map(|key| Counter::of_key(key)).collect(), Vec::new()),
+            Among::Keys(keys) => {
+                (keys.iter().filter_map(|key| ClientCounter::of_key(key)).collect(), Vec::new())
+            }
             Among::Client(client) => self.look_up(client, filter).await?,
         };
         // One counter may have several keys, and a scan may give a key twice.
         let mut seen = HashSet::new();
-        counters.retain(|Counter { owner, .. }| {
+        counters.retain(|ClientCounter { owner, .. }| {
             filter.has_limiter(&owner.name.to_string())
                 && filter.has_tier(owner.tier_name())
                 && seen.insert(owner.clone())
@@ -124,8 +125,8 @@ impl Clients<'_> {
 }
 
 async fn each<'a, T, Work: Future<Output = Result<T, CallError>>>(
-    counters: &'a [Counter],
-    work: impl Fn(&'a Counter) -> Work,
+    counters: &'a [ClientCounter],
+    work: impl Fn(&'a ClientCounter) -> Work,
 ) -> Result<Vec<T>, CallError> {
     stream::iter(counters).map(work).buffered(AT_ONCE).try_collect().await
 }

@@ -20,7 +20,7 @@ const MOST_RELEASES: usize = 100_000;
 
 /// By their ids.
 #[derive(Default)]
-pub struct Holds {
+pub struct KeptHolds {
     live: BTreeMap<u64, Hold>,
     released: BTreeMap<u64, Hold>,
 }
@@ -64,7 +64,7 @@ impl Hold {
     }
 }
 
-impl Holds {
+impl KeptHolds {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.live.is_empty() && self.released.is_empty()

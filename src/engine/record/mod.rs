@@ -12,7 +12,7 @@ use super::timers::RecordId;
 use crate::command::Request;
 use crate::key::Id;
 use hashbrown::HashTable;
-use holds::Holds;
+use holds::KeptHolds;
 use lease::Lease;
 pub use line::{Line, Waiter};
 
@@ -20,7 +20,7 @@ pub use line::{Line, Waiter};
 pub struct Record {
     pub provisional: Provisional,
     pub lease: Option<Box<Lease>>,
-    pub holds: Holds,
+    pub holds: KeptHolds,
     pub line: Option<Box<Line>>,
 }
 

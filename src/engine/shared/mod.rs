@@ -9,5 +9,5 @@ mod sightings;
 pub use backlog::Backlog;
 pub use estimates::Estimates;
 pub use remembered::{Remembered, TRUSTED_FOR};
-pub use rulebook::{Held, READ_EVERY, Rulebook, Step};
+pub use rulebook::{HeldCall, READ_EVERY, Rulebook, Step};
 pub use sightings::{BUSY_AFTER, Sightings};

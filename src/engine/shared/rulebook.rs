@@ -31,7 +31,7 @@ pub enum Step {
     Left,
 }
 
-pub struct Held {
+pub struct HeldCall {
     pub request: Request,
     pub step: Step,
     since: Micros,
@@ -60,7 +60,7 @@ pub struct Rulebook {
     warning: Option<Event>,
     /// The store has answered a request since the last read began, and with that told its time.
     knows_time: bool,
-    held: VecDeque<Held>,
+    held: VecDeque<HeldCall>,
     /// How many guarded checks are in flight, and when the first of them left.
     guarded: usize,
     guarded_since: Micros,
@@ -212,7 +212,7 @@ impl Rulebook {
             let request = Request { rules_version: None, ..request.clone() };
             self.held.insert(
                 self.returned,
-                Held { request, step: Step::Submit, since: self.guarded_since, last_waiter: 0 },
+                HeldCall { request, step: Step::Submit, since: self.guarded_since, last_waiter: 0 },
             );
             (self.returned, self.current_at) = (self.returned + 1, Micros::ZERO);
         } else if outcome.is_ok() && request.rules_version.as_ref() == Some(&self.version) {
@@ -227,7 +227,7 @@ impl Rulebook {
             Step::Wait(number, _) => number,
             _ => self.held.back().map_or(0, |held| held.last_waiter),
         };
-        self.held.push_back(Held { request, step, since: now, last_waiter });
+        self.held.push_back(HeldCall { request, step, since: now, last_waiter });
         self.set_due();
     }
 
@@ -253,7 +253,7 @@ impl Rulebook {
     }
 
     /// The held calls that the copy is now fresh enough for. It asks for a read for the rest.
-    pub fn release(&mut self) -> Vec<Held> {
+    pub fn release(&mut self) -> Vec<HeldCall> {
         if self.held.is_empty() || self.guarded > 0 {
             return Vec::new();
         }

@@ -71,7 +71,7 @@ impl State {
             }
             Command::Settle(settlement) => self.settle(policy, settlement, now),
             Command::Block { span, claims } => {
-                self.lock.block(*span, policy, claims, now);
+                self.lock.block(*span, policy.lock_kept_for(claims), now);
                 self.admits(policy, claims);
                 self.rank(policy, claims, false);
                 Reply::Block { reading: () }
@@ -143,7 +143,7 @@ impl State {
     fn end_check(&mut self, request: &Request, claims: &[Claim], admitted: bool, now: Millis) {
         let policy = request.policy();
         let lockout = request.lockout().filter(|_| !admitted && self.reading.is_over_rate(policy, claims));
-        self.lock.after_check(admitted, lockout, policy, claims, now);
+        self.lock.after_check(admitted, lockout, || policy.lock_kept_for(claims), now);
         self.reading.locked_until = self.lock.until;
         self.rank(policy, claims, admitted);
     }

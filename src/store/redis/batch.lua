@@ -26,8 +26,8 @@ while position <= #plan do
   local last_entry = entry + entries
   local tiers, stale, opened, periods, tells = {}, false, 0, nil, false
   for t = 1, tier_count do
-    local kind, window, cost, max, capacity, chosen, surplus, ends
-    kind, window, cost, max, capacity, chosen, surplus, ends, position = decode('<dddddddd', plan, position)
+    local kind, window, cost, max, capacity, can_lock, surplus, ends
+    kind, window, cost, max, capacity, can_lock, surplus, ends, position = decode('<dddddddd', plan, position)
     local open, close, give_back, renew
     if kind == PERIOD then
       local period
@@ -44,8 +44,8 @@ while position <= #plan do
       open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
     end
     -- A list, since that is quicker to read than named fields: open, close, the capacity, the cost, what is charged,
-    -- and whether the tier is chosen. `max: 0` refuses even a free check.
-    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, charges and cost or 0, chosen > 0 }
+    -- and whether a refusal by it can start a lock. `max: 0` refuses even a free check.
+    tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, charges and cost or 0, can_lock > 0 }
     if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW or kind == PERIOD end
     if command >= SETTLE then
       local tier = tiers[t]
@@ -55,10 +55,14 @@ while position <= #plan do
   end
   stale = stale and command ~= PLACE and command ~= RENEW and command ~= RELEASE
 
-  local share, held, clears_lock, turns_had
+  local share, held, clears_lock, line_tier, turns_had, is_restore, was_estimate
   if command == SHARE then share, held, position = decode('<dd', plan, position) end
-  if command == RESET then clears_lock, position = decode('<d', plan, position) end
-  if command == PLACE then turns_had, position = decode('<d', plan, position) end
+  if command == PLACE then line_tier, turns_had, position = decode('<dd', plan, position) end
+  if command == SETTLE then is_restore, was_estimate, position = decode('<dd', plan, position) end
+  if command == RESET then
+    clears_lock, position = decode('<d', plan, position)
+    for _, tier in ipairs(tiers) do tier.is_cleared, position = decode('<d', plan, position) end
+  end
 
   -- After its tiers' keys an entry has its lock, its marker, its lines and its thresholds' marks, as far as it has any.
   local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
@@ -135,7 +139,7 @@ while position <= #plan do
       local base, returned, charged = first_key, false, false
       for _, period in ipairs(counted) do period.read(base) end
       for t, tier in ipairs(tiers) do
-        local gave, took = apply(tier, keys[first_key + t])
+        local gave, took = apply(tier, keys[first_key + t], is_restore == 1, was_estimate == 1)
         returned, charged = returned or gave, charged or took
       end
       if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end
@@ -148,7 +152,7 @@ while position <= #plan do
 
   local run = stale and function() finish_entry(STALE) end
     or (charges or command == PEEK or command == LOCK or command == BLOCK) and check
-    or command == PLACE and function() turns.place(first_key + marker_key, turns_had); finish_entry(0) end
+    or command == PLACE and function() turns.place(first_key + marker_key, line_tier, turns_had); finish_entry(0) end
     or command == SETTLE and change('settle')
     or command == RESET and change('reset')
     or command == RENEW and change('renew')

@@ -2,12 +2,12 @@
 local DEEPEST_DEBT = 2000000000000000
 
 -- Says whether it returned anything, and whether it charged anything.
-local function settle(tier, key)
-  local open, close, _, debt, _, is_chosen = unpack(tier)
-  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends, is_chosen), false end
+local function settle(tier, key, is_restore, was_estimate)
+  local open, close, _, debt = unpack(tier)
+  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends, was_estimate), false end
   if debt > 0 then
     local used = open(key, 0)
-    debt = math.min(is_chosen and debt - used or debt, DEEPEST_DEBT - used)
+    debt = math.min(is_restore and debt - used or debt, DEEPEST_DEBT - used)
   end
   if debt <= 0 then return false, false end
   open(key, debt)
@@ -16,8 +16,7 @@ local function settle(tier, key)
 end
 
 local function reset(tier, key)
-  local is_chosen = tier[6]
-  if is_chosen then redis.call('DEL', key) end
+  if tier.is_cleared == 1 then redis.call('DEL', key) end
 end
 
 -- These two say whether the hold had lapsed.

@@ -17,8 +17,7 @@ use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::algorithm::period::{Count, level};
 use crate::algorithm::{
-    Algorithm, DEEPEST_DEBT, Meter, Usage, fixed_window, holds, lockout, sliding_log, sliding_window,
-    token_bucket,
+    Algorithm, DEEPEST_DEBT, Meter, Usage, fixed_window, holds, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
 use crate::command::{Command, OnRefusal, Purpose, Reply, Request};
@@ -60,9 +59,9 @@ pub struct Decoder {
 }
 
 /// A request of a batch, with the job that carries it.
-type Entry<'a> = (&'a Request, &'a Job);
+type BatchEntry<'a> = (&'a Request, &'a Job);
 
-fn is_plain((request, _): &Entry) -> bool {
+fn is_plain((request, _): &BatchEntry) -> bool {
     matches!(&request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
         && (request.limiter.scope.is_bare || request.policy().is_one_counter())
 }
@@ -75,7 +74,8 @@ impl Encoder {
             let commands = job.asking.then(|| redis::cmd("ASKING")).into_iter().chain([script]);
             return (commands.collect(), Decoder { script: Some(operation.clone()), ..Decoder::default() });
         }
-        let entries: Vec<Entry> = entries.into_iter().filter_map(|job| Some((job.request()?, job))).collect();
+        let entries: Vec<BatchEntry> =
+            entries.into_iter().filter_map(|job| Some((job.request()?, job))).collect();
         if batch.reloads {
             self.loaded = [false; 2];
         }
@@ -121,7 +121,7 @@ impl Encoder {
     /// not touch.
     fn call(
         &mut self,
-        entries: &[Entry],
+        entries: &[BatchEntry],
         first: usize,
         prefix: &str,
         anchor: Option<Vec<u8>>,
@@ -183,7 +183,7 @@ impl Encoder {
     }
 
     /// They differ only in their clients, so the rest is written once.
-    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[Entry], prefix: &str, time: Millis) {
+    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[BatchEntry], prefix: &str, time: Millis) {
         let (key, tail) = (&mut self.key, &mut self.tail);
         run[0].0.limiter.scope.write_bare_tail(tail, time);
         prefix.as_bytes().clone_into(key);
@@ -219,23 +219,14 @@ impl Encoder {
         self.put(
             [policy.lockout.is_some(), request.has_marker(), request.command.turn().is_some()].map(u64::from),
         );
-        self.put([lockout::kept_for(policy, claims).0, span.0, request.hold]);
+        self.put([policy.lock_kept_for(claims).0, span.0, request.hold]);
         for (place, tier) in policy.tiers.iter().enumerate() {
-            // A tier is chosen if a refusal by it can lock, if a reset clears it, if it is restored, if an estimate
-            // is refunded, or if a place is in its line.
-            let (claim, surplus, is_chosen) = match &request.command {
+            let (claim, surplus) = match &request.command {
                 Command::Settle(settlement) => (
                     Claim { cost: settlement.debt(policy, place), ..settlement.claims[place] },
                     settlement.surplus(place),
-                    settlement.purpose == Purpose::Restore
-                        || settlement.receipt.source == Source::Estimate
-                            && settlement.surplus(place).units > 0,
                 ),
-                Command::Place(placing) => (claims[place], Default::default(), placing.tier == place),
-                Command::Reset(_) => (Claim::default(), Default::default(), request.resets(place)),
-                _ => {
-                    (claims.get(place).copied().unwrap_or_default(), Default::default(), tier.is_whole_rate())
-                }
+                _ => (claims.get(place).copied().unwrap_or_default(), Default::default()),
             };
             let terms = tier.terms(claim);
             self.put([
@@ -244,7 +235,7 @@ impl Encoder {
                 terms.cost,
                 terms.max,
                 room(terms.capacity),
-                is_chosen.into(),
+                tier.is_whole_rate().into(),
                 surplus.units,
                 surplus.ends.0,
             ]);
@@ -261,8 +252,15 @@ impl Encoder {
         }
         match &request.command {
             &Command::Share { units, held, .. } => self.put([units, held]),
-            Command::Reset(_) => self.put([request.lifts_lock().into()]),
-            Command::Place(placing) => self.put([placing.turns]),
+            Command::Reset(_) => {
+                self.put([request.lifts_lock().into()]);
+                (0..policy.tiers.len()).for_each(|place| self.put([request.resets(place).into()]));
+            }
+            Command::Place(placing) => self.put([placing.tier as u64 + 1, placing.turns]),
+            Command::Settle(settlement) => {
+                let is_restore = settlement.purpose == Purpose::Restore;
+                self.put([is_restore, settlement.receipt.source == Source::Estimate].map(u64::from));
+            }
             _ => {}
         }
         if let Some(turn) = request.command.turn() {

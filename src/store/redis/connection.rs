@@ -1,7 +1,7 @@
 //! One connection: our own socket, under redis-rs's framing and pipelining. It never sends anything twice.
 
 use super::fault::{Fault, FaultKind};
-use super::settings::{Address, Endpoint, Settings};
+use super::settings::{Endpoint, ServerAddress, Settings};
 use crate::net::{self, Socket};
 use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, maybe_done, try_join};
 use futures_util::{FutureExt, TryFutureExt};
@@ -28,11 +28,11 @@ pub struct Connection {
 
 async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box<dyn Socket>> {
     let (host, port) = match &endpoint.address {
-        Address::Tcp(host, port) => (host, *port),
+        ServerAddress::Tcp(host, port) => (host, *port),
         #[cfg(unix)]
-        Address::Unix(path) => return Ok(Box::new(tokio::net::UnixStream::connect(path).await?)),
+        ServerAddress::Unix(path) => return Ok(Box::new(tokio::net::UnixStream::connect(path).await?)),
         #[cfg(not(unix))]
-        Address::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
+        ServerAddress::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
     };
     net::connect(host, port, endpoint.tls.then_some(&settings.tls), settings.timing.stagger.duration()).await
 }

@@ -2,7 +2,7 @@
 
 use super::connection::Connection;
 use super::fault::{Fault, FaultKind};
-use super::settings::{Address, Endpoint, Settings, Topology};
+use super::settings::{Endpoint, ServerAddress, Settings, Topology};
 use crc::{CRC_16_XMODEM, Crc, Table};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::{Value, from_redis_value_ref};
@@ -14,9 +14,9 @@ pub const SLOTS: usize = 16384;
 static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
 
 /// Each primary with a range of slots that it serves. A lone server has them all.
-pub type Map = Vec<(RangeInclusive<usize>, Address)>;
+pub type Map = Vec<(RangeInclusive<usize>, ServerAddress)>;
 
-pub fn whole(address: Address) -> Map {
+pub fn whole(address: ServerAddress) -> Map {
     vec![(0..=SLOTS - 1, address)]
 }
 
@@ -29,10 +29,10 @@ pub fn slot(key: &[u8]) -> usize {
 }
 
 /// A node with no name for itself means the host that was asked. So does "?", a name that the node does not know.
-pub fn announced(host: &str, port: u16, asked: &Address) -> Address {
+pub fn announced(host: &str, port: u16, asked: &ServerAddress) -> ServerAddress {
     match asked {
-        Address::Tcp(asked, _) if ["", "?"].contains(&host) => Address::Tcp(asked.clone(), port),
-        _ => Address::Tcp(host.trim_matches(['[', ']']).to_owned(), port),
+        ServerAddress::Tcp(asked, _) if ["", "?"].contains(&host) => ServerAddress::Tcp(asked.clone(), port),
+        _ => ServerAddress::Tcp(host.trim_matches(['[', ']']).to_owned(), port),
     }
 }
 
@@ -111,7 +111,7 @@ async fn ask(connection: &mut Connection, settings: &Settings) -> Result<Map, Fa
             format!("the sentinel knows no primary {name:?}"),
         )
     };
-    primary.map(|(host, port)| whole(Address::Tcp(host, port))).ok_or_else(unknown)
+    primary.map(|(host, port)| whole(ServerAddress::Tcp(host, port))).ok_or_else(unknown)
 }
 
 async fn ask_cluster(connection: &mut Connection) -> Result<Map, Fault> {

@@ -44,14 +44,14 @@ impl Readiness {
     }
 }
 
-enum Socket {
+enum SocketState {
     Opening(AbortOnDropHandle<Result<Connection, Fault>>),
     Open(Box<Connection>),
 }
 
-struct Link {
+struct LinkIo {
     id: LinkId,
-    socket: Socket,
+    socket: SocketState,
     readiness: Arc<Readiness>,
     encoder: Encoder,
     decoders: VecDeque<Decoder>,
@@ -63,7 +63,7 @@ pub struct Driver {
     pub task: Arc<AtomicWaker>,
     settings: Arc<Settings>,
     runtime: Handle,
-    links: Vec<Link>,
+    links: Vec<LinkIo>,
     lookup: Option<AbortOnDropHandle<(Survey, Vec<Connection>)>>,
     /// Kept from one lookup for the next.
     sources: Vec<Connection>,
@@ -145,8 +145,8 @@ impl Driver {
                     let opening =
                         self.runtime.spawn(async move { Connection::open(endpoint, &settings).await });
                     let (socket, readiness) =
-                        (Socket::Opening(AbortOnDropHandle::new(opening)), Readiness::new(&self.task));
-                    self.links.push(Link {
+                        (SocketState::Opening(AbortOnDropHandle::new(opening)), Readiness::new(&self.task));
+                    self.links.push(LinkIo {
                         id,
                         socket,
                         readiness,
@@ -156,7 +156,9 @@ impl Driver {
                 }
                 Transmit::Send(id, batch, jobs) => {
                     let link = self.links.iter_mut().find(|link| link.id == id).expect("it was opened");
-                    let Socket::Open(connection) = &mut link.socket else { unreachable!("it was opened") };
+                    let SocketState::Open(connection) = &mut link.socket else {
+                        unreachable!("it was opened")
+                    };
                     let (commands, decoder) = link.encoder.encode(batch, jobs, &self.settings.prefix);
                     // Set first, so that sending wakes no other thread: `run` is about to poll it here.
                     link.readiness.due.store(true, SeqCst);
@@ -171,7 +173,7 @@ impl Driver {
                 }
                 Transmit::ProbeShards(id) => {
                     let link = self.links.iter().find(|link| link.id == id).expect("it was opened");
-                    let Socket::Open(connection) = &link.socket else { unreachable!("it was opened") };
+                    let SocketState::Open(connection) = &link.socket else { unreachable!("it was opened") };
                     // It logs in with that connection's password, so the app's password function is not called.
                     let endpoint = Endpoint { passwords: None, ..connection.endpoint.clone() };
                     let settings = self.settings.clone();
@@ -194,9 +196,9 @@ impl Driver {
     }
 }
 
-impl Link {
+impl LinkIo {
     fn renew_login(&mut self, password: &str) {
-        if let Socket::Open(connection) = &mut self.socket
+        if let SocketState::Open(connection) = &mut self.socket
             && connection.endpoint.password.as_deref() != Some(password)
         {
             self.readiness.due.store(true, SeqCst);
@@ -209,19 +211,19 @@ impl Link {
         let cx = &mut Context::from_waker(&waker);
         while dispatcher.uses(self.id) {
             dispatcher.handle(match &mut self.socket {
-                Socket::Opening(opening) => {
+                SocketState::Opening(opening) => {
                     match opening.poll_unpin(cx).map(|ended| ended.expect("opening does not panic")) {
                         Poll::Pending => return,
                         Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
                         Poll::Ready(Ok(connection)) => {
                             self.encoder.unconfirmed_database =
                                 Some(connection.endpoint.database as u64).filter(|database| *database != 0);
-                            self.socket = Socket::Open(Box::new(connection));
+                            self.socket = SocketState::Open(Box::new(connection));
                             Input::Opened(self.id)
                         }
                     }
                 }
-                Socket::Open(connection) => match connection.poll_replies(cx) {
+                SocketState::Open(connection) => match connection.poll_replies(cx) {
                     Poll::Pending => return,
                     Poll::Ready(Err(fault)) => Input::Closed(self.id, fault),
                     Poll::Ready(Ok(replies)) => {

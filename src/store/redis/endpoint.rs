@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Address {
+pub enum ServerAddress {
     Tcp(String, u16),
     Unix(PathBuf),
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
@@ -27,7 +27,7 @@ impl fmt::Display for Address {
 /// It has no `Debug`, so that the password cannot reach a message.
 #[derive(Clone)]
 pub struct Endpoint {
-    pub address: Address,
+    pub address: ServerAddress,
     pub tls: bool,
     pub username: Option<String>,
     pub password: Option<String>,
@@ -59,16 +59,18 @@ impl Endpoint {
             })
         })?;
         let (address, tls) = match info.addr().clone() {
-            ConnectionAddr::Tcp(host, port) => (Address::Tcp(host, port), false),
-            ConnectionAddr::TcpTls { host, port, insecure: false, .. } => (Address::Tcp(host, port), true),
-            ConnectionAddr::Unix(path) => (Address::Unix(path), false),
+            ConnectionAddr::Tcp(host, port) => (ServerAddress::Tcp(host, port), false),
+            ConnectionAddr::TcpTls { host, port, insecure: false, .. } => {
+                (ServerAddress::Tcp(host, port), true)
+            }
+            ConnectionAddr::Unix(path) => (ServerAddress::Unix(path), false),
             _ => {
                 return Err(Invalid::new(
                     "#insecure is not read: pass tls.ca, or tls.rejectUnauthorized: false",
                 ));
             }
         };
-        if matches!(&address, Address::Tcp(host, _) if host.contains([',', '=', ';', '%'])) {
+        if matches!(&address, ServerAddress::Tcp(host, _) if host.contains([',', '=', ';', '%'])) {
             return Err(Invalid::new("its host is not one host name"));
         }
         let login = info.redis_settings();

@@ -4,7 +4,7 @@ use super::calls;
 use super::discovery::{SLOTS, slot};
 use super::fault::Fault;
 use super::outcomes::{Outcomes, counted};
-use super::settings::Address;
+use super::settings::ServerAddress;
 use crate::algorithm::Algorithm;
 use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::{Micros, Millis};
@@ -66,8 +66,8 @@ pub enum Status {
     NoScript,
     TryAgain,
     CrossSlot,
-    Moved(usize, Address),
-    Ask(Address),
+    Moved(usize, ServerAddress),
+    Ask(ServerAddress),
 }
 
 /// Redis's answer to one batch.

@@ -50,6 +50,10 @@ async fn locate(settings: &Settings) -> Result<Map, Fault> {
     match discovery::survey(settings, settings.seeds.clone(), Vec::new()).await.0.elect(&Map::new(), false) {
         // A plain server has no CLUSTER command, or its user may not run it.
         Err(fault) if settings.topology == Topology::Single && fault.cause.passes_a_probe() => Ok(whole),
+        Err(fault) if settings.topology == Topology::Single && fault.cause == FaultKind::Dropped => {
+            let cause = "it hung up. If it is a sharding proxy, it has no SCAN: use each server behind it, or doctor --sharded";
+            Err(Fault::new(fault.cause, &settings.seeds[0], cause))
+        }
         elected => elected,
     }
 }

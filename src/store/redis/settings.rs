@@ -1,6 +1,6 @@
 //! Where Redis is and how to reach it, checked once.
 
-pub use super::endpoint::{Address, Endpoint};
+pub use super::endpoint::{Endpoint, ServerAddress};
 use super::password::Passwords;
 use crate::clock::{Micros, Millis};
 use crate::error::Invalid;
@@ -91,7 +91,7 @@ impl Settings {
         seeds.iter_mut().for_each(|seed| seed.tls |= options.tls.is_some());
         let mut login = seeds.first().cloned().ok_or_else(|| Invalid::new("it has no address"))?;
         (login.tls, login.passwords) = (seeds.iter().any(|seed| seed.tls), passwords);
-        if seeds.iter().any(|seed| login.tls && matches!(seed.address, Address::Unix(_))) {
+        if seeds.iter().any(|seed| login.tls && matches!(seed.address, ServerAddress::Unix(_))) {
             return Err(Invalid::new("a Unix socket has no TLS"));
         }
         if let Topology::Sentinel(_) = options.topology {
@@ -118,7 +118,7 @@ impl Settings {
     }
 
     /// A server that holds counters.
-    pub fn server(&self, address: Address) -> Endpoint {
+    pub fn server(&self, address: ServerAddress) -> Endpoint {
         Endpoint { address, ..self.login.clone() }
     }
 }

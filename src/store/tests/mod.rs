@@ -13,7 +13,7 @@ use super::memory::Memory;
 use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
 use crate::algorithm::period::Quota;
-use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, Usage, lockout, sliding_log};
+use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, Usage, sliding_log};
 use crate::clock::Millis;
 use crate::command::{
     Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Purpose, Receipt, Reply, Request, Settlement,
@@ -145,11 +145,8 @@ impl<'a> Pair<'a> {
         let (policy, claims) = (request.policy(), request.command.claims());
         let resets =
             reading.tiers(policy, claims).map(|(usage, terms)| usage.reset(terms.window, reading.at));
-        let lock = if reading.is_locked() {
-            reading.lock().max(lockout::kept_for(policy, claims))
-        } else {
-            Millis::ZERO
-        };
+        let lock =
+            if reading.is_locked() { reading.lock().max(policy.lock_kept_for(claims)) } else { Millis::ZERO };
         for (until, span) in
             self.needed_until.iter_mut().zip(resets.chain([lock])).filter(|(_, span)| *span > Millis::ZERO)
         {

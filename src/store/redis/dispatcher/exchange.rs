@@ -1,7 +1,7 @@
 //! What is sent to a node, what comes back, and what happens when nothing does.
 
 use super::breaker::{Breaker, Outage};
-use super::node::{Link, Node};
+use super::node::{LinkState, Node};
 use super::sharding::Sharding;
 use super::{Dispatcher, LinkId, Transmit};
 use crate::clock::Micros;
@@ -24,10 +24,10 @@ impl Dispatcher {
         let Some(node) = self.nodes.get_mut(index) else { return };
         if node.opens_at(now).is_some_and(|due| due <= now) {
             self.links_opened += 1;
-            node.link = Link::Opening { serial: self.links_opened, since: now };
+            node.link = LinkState::Opening { serial: self.links_opened, since: now };
             transmit(Transmit::Open(LinkId { node: index, serial: self.links_opened }, &node.endpoint));
         }
-        let Link::Open { serial, proven } = node.link else { return };
+        let LinkState::Open { serial, proven } = node.link else { return };
         let (link, is_due) =
             (LinkId { node: index, serial }, node.sends_at(now).is_some_and(|due| due <= now));
         while is_due && let Some(batch) = node.next_batch(&mut self.jobs, packing, timing, now) {
@@ -71,7 +71,7 @@ impl Dispatcher {
             self.sharding.note_answers(link, flight.jobs.len());
         }
         self.links_changed |= !node.is_proven();
-        (node.link, node.last_reply) = (Link::Open { serial: link.serial, proven: true }, now);
+        (node.link, node.last_reply) = (LinkState::Open { serial: link.serial, proven: true }, now);
         let (mut statuses, mut written) = (response.statuses.into_iter(), false);
         for id in flight.jobs {
             let status = statuses.next().unwrap_or(Status::Failed);
@@ -139,15 +139,15 @@ impl Dispatcher {
             return self.trip(index, fault);
         }
         self.links_changed = true;
-        node.link = Link::Idle;
+        node.link = LinkState::Idle;
         if !node.flights.is_empty() {
-            node.link = Link::Paused { until: self.now };
+            node.link = LinkState::Paused { until: self.now };
             self.fail_node(index, Breaker::HalfOpen, fault);
         }
     }
 
     pub(super) fn trip(&mut self, index: usize, fault: Fault) {
-        self.nodes[index].link = Link::Paused { until: self.now + PROBE_PAUSE };
+        self.nodes[index].link = LinkState::Paused { until: self.now + PROBE_PAUSE };
         self.fail_node(index, Breaker::Open, fault);
     }
 
@@ -181,12 +181,12 @@ impl Dispatcher {
                 job.position.and_then(|position| node.queue.remove(position));
                 match node.link {
                     // The attempt goes on, since a distant server may take longer to join than to answer.
-                    Link::Opening { since, .. } if since + timing.silence <= now => {
+                    LinkState::Opening { since, .. } if since + timing.silence <= now => {
                         let fault = Fault::timeout(&node.endpoint, timing.timeout);
                         self.fail_node(index, Breaker::Open, fault);
                     }
                     // The job timed out while connecting. Warn, or a short-lived process would count nothing in silence.
-                    Link::Opening { .. } | Link::Open { proven: false, .. }
+                    LinkState::Opening { .. } | LinkState::Open { proven: false, .. }
                         if job.retries == 0
                             && node.breaker.is_closed()
                             && node.load.failure(job.since) == Failure::Outage =>

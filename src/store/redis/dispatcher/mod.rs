@@ -6,6 +6,7 @@
 mod breaker;
 mod exchange;
 mod load;
+mod map;
 mod node;
 mod routing;
 mod sharding;
@@ -19,8 +20,9 @@ use crate::clock::Micros;
 use crate::event::Event;
 use crate::stats::{Histogram, Traffic};
 use crate::store::Failure;
-use node::{Link, Node};
-use routing::{Lookup, Routing};
+use map::{Lookup, Routing};
+pub use node::LinkId;
+use node::{LinkState, Node};
 use sharding::Sharding;
 use slab::Slab;
 use std::collections::VecDeque;
@@ -32,13 +34,6 @@ const HEARTBEAT: Micros = Micros(25_000);
 const STALL: Micros = Micros(5000);
 /// Events that wait for a blocked event loop. Later ones are dropped.
 pub const MAX_EVENTS: usize = 64;
-
-/// One connection to one node. What comes from an earlier one is ignored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LinkId {
-    node: usize,
-    serial: u64,
-}
 
 pub enum Input {
     Opened(LinkId),
@@ -146,7 +141,7 @@ impl Dispatcher {
     pub fn handle(&mut self, input: Input) {
         match input {
             Input::Opened(link) if self.uses(link) => {
-                self.nodes[link.node].link = Link::Open { serial: link.serial, proven: false }
+                self.nodes[link.node].link = LinkState::Open { serial: link.serial, proven: false }
             }
             Input::Replied(link, response) if self.uses(link) => self.receive(link, response),
             Input::Closed(link, fault) if self.uses(link) => self.lose_link(link.node, fault),
@@ -193,7 +188,17 @@ impl Dispatcher {
     /// A connection that is no longer used should be closed.
     pub fn uses(&self, link: LinkId) -> bool {
         let current = self.nodes.get(link.node).map(|node| node.link);
-        matches!(current, Some(Link::Opening { serial, .. } | Link::Open { serial, .. }) if serial == link.serial)
+        matches!(current, Some(LinkState::Opening { serial, .. } | LinkState::Open { serial, .. }) if serial == link.serial)
+    }
+
+    fn packing(&self) -> Packing {
+        if self.sharding.is_single(|link| self.uses(link)) {
+            Packing::Together
+        } else if self.cluster && !self.settings.sharded {
+            Packing::Apart
+        } else {
+            Packing::Anchored
+        }
     }
 
     pub fn health(&self) -> Health {
@@ -248,12 +253,13 @@ impl Dispatcher {
     pub fn traffic(&self) -> Traffic {
         let serving = || self.nodes.iter().map(|(_, node)| node).filter(|node| !node.retired);
         let down = serving().filter(|node| !node.breaker.is_closed()).count();
-        let is_ready = |node: &Node| matches!(node.link, Link::Idle | Link::Open { proven: true, .. });
+        let is_ready =
+            |node: &Node| matches!(node.link, LinkState::Idle | LinkState::Open { proven: true, .. });
         let connection = match down {
             _ if self.routing.breaker.is_open() => "down",
             0 if !self.routing.breaker.is_closed() => "degraded",
             0 if self.routing.map.is_empty() || !serving().all(is_ready) => "connecting",
-            0 if serving().all(|node| node.link == Link::Idle) => "idle",
+            0 if serving().all(|node| node.link == LinkState::Idle) => "idle",
             0 => "connected",
             _ if down == serving().count() => "down",
             _ => "degraded",

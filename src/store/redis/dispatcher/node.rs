@@ -23,8 +23,15 @@ const LONGEST_GATHER: Micros = Micros(1500);
 /// This many clients leave without that wait, which keeps Redis and JS busy at the same time.
 const ENOUGH_CLIENTS: usize = 32;
 
+/// One connection to one node. What comes from an earlier one is ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId {
+    pub(super) node: usize,
+    pub(super) serial: u64,
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub enum Link {
+pub enum LinkState {
     /// It was closed with nothing in flight. The next job opens another.
     Idle,
     Paused {
@@ -55,7 +62,7 @@ pub struct Node {
     pub endpoint: Endpoint,
     /// It serves no slot, so the next lookup drops it if it has nothing left to do.
     pub retired: bool,
-    pub link: Link,
+    pub link: LinkState,
     pub breaker: Breaker,
     pub load: Load,
     pub queue: FairQueue<JobId>,
@@ -72,7 +79,7 @@ impl Node {
         Self {
             endpoint,
             retired: true,
-            link: Link::Paused { until: now },
+            link: LinkState::Paused { until: now },
             breaker: Breaker::Closed,
             load: Load::default(),
             queue: FairQueue::new(),
@@ -101,20 +108,20 @@ impl Node {
     }
 
     pub fn is_proven(&self) -> bool {
-        matches!(self.link, Link::Open { proven: true, .. })
+        matches!(self.link, LinkState::Open { proven: true, .. })
     }
 
     pub fn opens_at(&self, now: Micros) -> Option<Micros> {
         match self.link {
-            Link::Idle => (!self.queue.is_empty()).then_some(now),
-            Link::Paused { until } => Some(until),
-            Link::Opening { .. } | Link::Open { .. } => None,
+            LinkState::Idle => (!self.queue.is_empty()).then_some(now),
+            LinkState::Paused { until } => Some(until),
+            LinkState::Opening { .. } | LinkState::Open { .. } => None,
         }
     }
 
     /// When the server is to blame if nothing has come from it. Under a backlog, any reply shows that it works.
     pub fn times_out_at(&self, timing: Timing) -> Option<Micros> {
-        if let Link::Opening { since, .. } = self.link {
+        if let LinkState::Opening { since, .. } = self.link {
             return Some(since + timing.connect);
         }
         let sent_at = self.flights.front()?.sent_at;
@@ -126,7 +133,7 @@ impl Node {
 
     /// When the queue leaves, window permitting. `None` while only a reply or a connection can let it.
     pub fn sends_at(&self, now: Micros) -> Option<Micros> {
-        let Link::Open { proven, .. } = self.link else { return None };
+        let LinkState::Open { proven, .. } = self.link else { return None };
         let is_enough = self.gathered.1 >= ENOUGH_CLIENTS || self.queue.len() >= BATCH_JOBS;
         match self.flights.back() {
             _ if self.queue.is_empty() => None,

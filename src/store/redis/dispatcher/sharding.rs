@@ -3,9 +3,8 @@
 //! A proxy such as twemproxy runs a script on the server of its first key, and never says that the other keys belong
 //! elsewhere. So a plain URL is treated as such a proxy until a probe (shard_probe.rs) has shown a single server.
 
-use super::{Dispatcher, LinkId};
+use super::node::LinkId;
 use crate::clock::Micros;
-use crate::store::redis::job::Packing;
 use crate::store::redis::settings::{Settings, Topology};
 
 /// A probe starts only after this many requests. A store that is idle or short-lived never pays for one.
@@ -44,6 +43,14 @@ impl Sharding {
         }
     }
 
+    pub fn is_single(&self, is_in_use: impl FnOnce(LinkId) -> bool) -> bool {
+        match self {
+            Self::Sharded => false,
+            Self::Single => true,
+            Self::Unknown(probe) => probe.single_on.is_some_and(is_in_use),
+        }
+    }
+
     pub fn note_answers(&mut self, link: LinkId, count: usize) {
         if let Self::Unknown(probe) = self
             && probe.single_on != Some(link)
@@ -68,18 +75,5 @@ impl Sharding {
             true => ProbeState { single_on: Some(link), ..ProbeState::default() },
             false => ProbeState { pause, paused_until: now + pause, ..ProbeState::default() },
         };
-    }
-}
-
-impl Dispatcher {
-    pub(super) fn packing(&self) -> Packing {
-        match &self.sharding {
-            Sharding::Single => Packing::Together,
-            Sharding::Unknown(probe) if probe.single_on.is_some_and(|link| self.uses(link)) => {
-                Packing::Together
-            }
-            _ if self.cluster && !self.settings.sharded => Packing::Apart,
-            _ => Packing::Anchored,
-        }
     }
 }
