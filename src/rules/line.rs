@@ -9,7 +9,7 @@ use std::sync::Arc;
 /// The JSON of a line. A field from a later release may narrow a rule, so a rule that has one is passed over.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct Terms {
+pub struct RuleTerms {
     #[serde(rename = "type")]
     pub kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,10 +38,10 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(terms: Terms, length: Millis) -> Self {
-        let to_json = |terms: &Terms| serde_json::to_string(terms).expect("it has only text and numbers");
+    pub fn new(terms: RuleTerms, length: Millis) -> Self {
+        let to_json = |terms: &RuleTerms| serde_json::to_string(terms).expect("it has only text and numbers");
         let json = to_json(&terms);
-        let names = to_json(&Terms { max: None, note: None, ..terms });
+        let names = to_json(&RuleTerms { max: None, note: None, ..terms });
         let slot = const_hex::encode(&digest(&SHA256, names.as_bytes()).as_ref()[..8]);
         Self { slot, id: format!("{:012x}", fastrand::u64(..1 << 48)), length, json }
     }
@@ -102,7 +102,7 @@ impl RuleLine {
         serde_json::from_str(self.json()).ok().map(|named: Named| named.key)
     }
 
-    pub fn terms(&self) -> Option<Terms> {
+    pub fn terms(&self) -> Option<RuleTerms> {
         serde_json::from_str(self.json()).ok()
     }
 }

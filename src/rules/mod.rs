@@ -11,7 +11,7 @@ use crate::key::{Subject, secret_hash};
 use crate::policy::PerTier;
 pub use book::Book;
 use ipnet::IpNet;
-pub use line::{Draft, RuleLine, Terms};
+pub use line::{Draft, RuleLine, RuleTerms};
 use percent_encoding::percent_decode;
 use serde::Serialize;
 pub use set::{LEAST_ROOM, LostChanges, MOST_RULES, RuleChange, RuleSet};
@@ -75,7 +75,7 @@ const LARGEST: u64 = 999_999_999_999_999;
 
 impl Rule {
     fn parse(line: &RuleLine) -> Option<(Target, Self)> {
-        let Terms { kind, key, range, limiter, tier, max, .. } = line.terms()?;
+        let RuleTerms { kind, key, range, limiter, tier, max, .. } = line.terms()?;
         let limiter = limiter.map(secret_hash);
         let target = match (key, range) {
             (Some(key), None) => Target::Key(parse_key(key.as_bytes())?),

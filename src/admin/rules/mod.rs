@@ -1,36 +1,23 @@
 //! Adds, lifts and lists rules.
 
 mod copy;
+mod new_rule;
 mod review;
 
 use super::tasks::Link;
 use crate::clock::Millis;
-use crate::rules::{Draft, MOST_RULES, RuleLine, Terms};
+use crate::rules::{Draft, MOST_RULES, RuleLine, RuleTerms};
 use crate::selector::Selector;
 use crate::store::call::{CallError, Operation};
 use crate::store::rules::{EditOutcome, MadeEdit, RuleEdit, RulesOperation};
 pub use copy::RuleCopy;
+pub use new_rule::NewRule;
 pub use review::{doubt_about, match_clients};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::value::RawValue;
 
 /// Each try but the last is followed by a rewrite, which only another process's change can spoil.
 const EDIT_TRIES: u32 = 20;
-
-/// ts/rules has checked it.
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NewRule {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub client: Option<Selector>,
-    pub limiter: Option<String>,
-    pub tier: Option<String>,
-    pub max: Option<u64>,
-    pub note_json: Option<String>,
-    /// Zero for a rule with no end.
-    pub length_ms: Millis,
-}
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,7 +25,7 @@ pub struct ListedRule {
     pub id: String,
     pub added_at: Millis,
     pub ends_at: Option<Millis>,
-    /// Its [`Terms`], perhaps with those of a later release.
+    /// Its [`RuleTerms`], perhaps with those of a later release.
     pub json: String,
 }
 
@@ -64,7 +51,7 @@ impl RuleCopy {
             other => (other.map(|key| key.hashed().id()), None),
         };
         let note = note_json.and_then(|json| RawValue::from_string(json).ok());
-        let draft = Draft::new(Terms { kind, key, range, limiter, tier, max, note }, length_ms);
+        let draft = Draft::new(RuleTerms { kind, key, range, limiter, tier, max, note }, length_ms);
         let made = self.edit(link, RuleEdit::Add(draft)).await?;
         Ok(made.map(|made| AddedRule {
             rule: (&made.change.line).into(),

@@ -1,6 +1,6 @@
 //! What an operator is shown beside the rules: which of them are about a client, and why a new one may meet nobody.
 
-use super::NewRule;
+use super::new_rule::NewRule;
 use crate::activity::KnownLimiter;
 use crate::rules::RuleLine;
 use crate::selector::Selector;
