@@ -465,7 +465,7 @@ export interface RedisStoreOptions {
     password?: string | (() => string | PromiseLike<string>) | undefined;
     /** Turns TLS on. */
     tls?: boolean | TlsOptions | undefined;
-    /** For a proxy that routes a script by its first key, such as twemproxy or Envoy. Default false. */
+    /** Says that the URL is a proxy such as twemproxy or Envoy, so the store does not probe it. Default false. */
     sharded?: boolean | string | undefined;
     /** Default `"cooper:rl"`. Apps that share a Redis each need their own. */
     prefix?: string | undefined;

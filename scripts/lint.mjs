@@ -6,7 +6,7 @@ run("cargo", ["fmt", "--check"]);
 run("cargo", ["clippy", "--locked", "--all-targets", "--", "-D", "warnings"]);
 run("cargo", ["fmt", "--check", TOOLS[0]]);
 run("cargo", ["clippy", "--locked", ...TOOLS, "--", "-D", "warnings"]);
-run("node", ["scripts/circles.mjs", "src"]);
+run("node", ["scripts/circles.mjs", "src", "ts"]);
 run("biome", ["ci", "--error-on-warnings"]);
 run("tsc", ["--noEmit"]);
 run("tsc", ["--project", "ts/dashboard/page"]);
