@@ -44,7 +44,7 @@ export interface PeriodOptions<Max = Whole, Args extends unknown[] = OfKey> {
     timeZone?: OrLookup<Args, string | null> | undefined;
     /** Units that are admitted past `max`, or `Infinity`. */
     overage?: OrLookup<Args, Whole | null | undefined>;
-    /** Fractions of `max`, such as `[0.8, 1]`. `onThreshold` is told of each once in a period. */
+    /** Fractions of `max`, such as `[0.8, 1]`. `onThreshold` is called once in a period for each. */
     thresholds?: readonly (number | string)[] | number | string | undefined;
     unit?: string | undefined;
     per?: string | undefined;
@@ -129,7 +129,7 @@ export interface LimitOptions {
 }
 export type LimiterOptions<Name = Algorithm> = LimitOptions & {
     name: string;
-    /** Told when a period reaches one of its `thresholds`. */
+    /** Called when a period reaches one of its `thresholds`. */
     onThreshold?: ((key: OfKey[0], event: ThresholdEvent) => unknown) | undefined;
 } & (((TierOptions<Whole, Name> | ConcurrentOptions | PeriodOptions) & {
     limits?: undefined;
@@ -171,9 +171,9 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
     shadow?: boolean | string | undefined;
     /** What `activity` and the dashboard show beside the client's id. It is called only for the heaviest clients. */
     label?: ((req: Req) => Label | PromiseLike<Label>) | undefined;
-    /** Told of each refusal. */
+    /** Called for each refusal. */
     onLimit?: ((req: Req, decision: Decision) => unknown) | undefined;
-    /** Told when a period reaches one of its `thresholds`. */
+    /** Called when a period reaches one of its `thresholds`. */
     onThreshold?: ((req: Req, event: ThresholdEvent) => unknown) | undefined;
     /** Default `"draft-10"`. Cooper lets no middleware send headers. */
     headers?: HeaderStyle | readonly HeaderStyle[] | boolean | undefined;
@@ -289,7 +289,7 @@ export interface Limiter {
     wait(key: Key, options?: WaitOptions): Promise<Decision>;
     /** Waits, runs `work`, and releases whatever happens. A refusal rejects with `ERR_RATE_LIMIT_REFUSED`. */
     run<Result>(key: Key, work: (decision: Decision) => Result | PromiseLike<Result>, options?: WaitOptions): Promise<Result>;
-    /** Ends that decision's hold, once. False if it had none, or if Redis could not be told yet. */
+    /** Ends that decision's hold, once. False if it had none, or if the release has not reached Redis yet. */
     release(decision: Decision): Promise<boolean>;
     /** Corrects that decision's charge to the true cost, once. True if anything was returned or charged. */
     settle(decision: Decision, cost: Cost): Promise<boolean>;
@@ -299,12 +299,12 @@ export interface Limiter {
     usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
     /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
     charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
-    /** Raises the named periods' counts to at least these. False if Redis could not be told. */
+    /** Raises the named periods' counts to at least these. False if Redis could not be reached. */
     restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: Pick<UsageOptions, "by" | "at">): Promise<boolean>;
     /** Returns what that decision took, once. True if anything was returned. */
     refund(decision: Decision): Promise<boolean>;
     /**
-     * Makes the budget whole and lifts any lockout. False if Redis could not be told.
+     * Makes the budget whole and lifts any lockout. False if Redis could not be reached.
      * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
      * With `by` it resets those parts alone, and without it none of them. It ends no hold.
      * It leaves periods as they are. With `tier` it clears that named tier alone, even a period.
@@ -313,7 +313,7 @@ export interface Limiter {
         by?: By | undefined;
         tier?: string | undefined;
     }): Promise<boolean>;
-    /** Refuses the key for a while. It needs `lockout`. False if only this process could be told. */
+    /** Refuses the key for a while. It needs `lockout`. False if only this process knows of the block. */
     block(key: Key, duration: Duration): Promise<boolean>;
 }
 export interface Spread {

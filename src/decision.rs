@@ -88,7 +88,7 @@ pub struct Figures {
     pub remaining: u64,
     pub reset: Millis,
     pub wait: Millis,
-    /// Until one more unit is left. 0 unless the limiter `tells_refills`.
+    /// Until one more unit is left. 0 unless the limiter `reports_refills`.
     pub refill: Millis,
     /// For the receipt: when a charge that is made now leaves by itself, on the store's clock.
     pub ends: Millis,

@@ -22,7 +22,7 @@ const DIGEST_MARK: u8 = b'#';
 const PLAIN_MARK: u8 = b'=';
 const DERIVED_MARK: &str = "@";
 /// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, and a period's
-/// thresholds that were told.
+/// thresholds that were reported.
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
 pub const TOLD: &str = "told";

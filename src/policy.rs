@@ -38,7 +38,7 @@ pub struct Tier {
     /// A named tier has a counter of its own, which other policies share. A period always has a name.
     pub name: Option<String>,
     pub period: Option<Period>,
-    /// Those that this limiter tells, in parts of `max`.
+    /// The thresholds that this limiter reports, in parts of `max`.
     #[serde(default)]
     pub thresholds: Vec<u64>,
 }
@@ -186,7 +186,7 @@ impl Policy {
         self.is_lone_fixed_window() && self.tiers[0].per.is_none()
     }
 
-    /// One key with one integer in it, and nothing to tell.
+    /// One key with one integer in it, and no threshold to report.
     pub fn is_one_counter(&self) -> bool {
         let Tier { algorithm, per, thresholds, .. } = &self.tiers[0];
         self.key_count() == 1

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub fn limiter(policy: Policy, on_store_error: OnStoreError) -> Arc<Limiter> {
     let scope = Scope::new(&Name { text: "test".into(), derived: false }, policy);
-    Arc::new(Limiter { tells_refills: true, ..Limiter::new(scope, on_store_error) })
+    Arc::new(Limiter { reports_refills: true, ..Limiter::new(scope, on_store_error) })
 }
 
 pub fn leasing(label: &str) -> Arc<Limiter> {

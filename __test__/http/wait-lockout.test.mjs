@@ -34,13 +34,17 @@ for (const [where, open] of placesWith(redis)) {
   }
 
   describe(where, () => {
-    test("a request whose wait would be too long starts the lock, and is told of it", PATIENT, async (t) => {
-      const site = await start(t, [{ window: "10m", max: 2, algorithm: "sliding-log" }]);
-      assert.deepEqual(await site.statuses(200, 200), [200, 200]);
-      const { status, headers } = await site.get();
-      assert.deepEqual([status, await site.isLocked()], [429, true]);
-      assert(headers["retry-after"] > 3500, `Retry-After is ${headers["retry-after"]}`);
-    });
+    test(
+      "a request whose wait would be too long starts the lock, and its refusal says so",
+      PATIENT,
+      async (t) => {
+        const site = await start(t, [{ window: "10m", max: 2, algorithm: "sliding-log" }]);
+        assert.deepEqual(await site.statuses(200, 200), [200, 200]);
+        const { status, headers } = await site.get();
+        assert.deepEqual([status, await site.isLocked()], [429, true]);
+        assert(headers["retry-after"] > 3500, `Retry-After is ${headers["retry-after"]}`);
+      },
+    );
 
     test(
       "a request that waits for a slot and is then refused by a rate starts the lock",

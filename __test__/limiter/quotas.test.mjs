@@ -131,7 +131,7 @@ for (const [where, open] of Object.entries({
       assert.deepEqual([await usedOf(limiter, "a"), (await limiter.consume("a")).allowed], [[2, 1], false]);
     });
 
-    test("a threshold is told once, and again only for a higher max", async (t) => {
+    test("a threshold is reported once, and again only for a higher max", async (t) => {
       const told = [];
       const onThreshold = (key, { tier, threshold, used, limit }) =>
         told.push([key, tier, threshold, used, limit].join(" "));
@@ -210,7 +210,7 @@ test("checks that are in flight as a period ends are each counted once, and a wa
   assert((await waiters).includes(true));
 });
 
-test("four processes that race tell each threshold of each client once", async () => {
+test("four processes that race report each threshold of each client once", async () => {
   const source = `
     const told = [], store = redisStore({ url: "${redis.url}", timeout: "10s" });
     const onThreshold = (key, { threshold }) => told.push(key + " " + threshold);
@@ -226,7 +226,7 @@ test("four processes that race tell each threshold of each client once", async (
   assert.deepEqual([told.length, new Set(told).size], [60, 60]);
 });
 
-test("a waiter who gives up while its check is in flight still tells its threshold", async (t) => {
+test("a waiter who gives up while its check is in flight still reports its threshold", async (t) => {
   const told = [];
   const limiter = createLimiter({
     ...quota({ thresholds: 0.1 }),

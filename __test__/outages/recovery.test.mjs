@@ -1,4 +1,4 @@
-// What a process knows outlives the loss of Redis, and it is told when Redis has lost one of its holds.
+// What a process knows outlives the loss of Redis, and it is notified when Redis has lost one of its holds.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import {

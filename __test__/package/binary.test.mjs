@@ -86,7 +86,7 @@ test("a reason from Windows, which ends its lines with CRLF, stays on one line",
   assert.match(explainLoadFailure(cause), /could not be loaded: The specified module could not be found\.$/);
 });
 
-test("Deno is told which permissions to give, and those are enough", async () => {
+test("the error under Deno names the permissions to give, and those are enough", async () => {
   const { run } = app();
   const deno = (flags) => run([tool("deno"), "run", "--no-prompt", ...flags]);
   const needed = ["--allow-ffi", "--allow-env", "--allow-read"];
@@ -95,7 +95,7 @@ test("Deno is told which permissions to give, and those are enough", async () =>
   assert.equal(await deno(needed), "loaded\n");
 });
 
-test("a process with addons turned off is told so", async () => {
+test("a process with addons turned off gets an error that says so", async () => {
   const { run } = app();
   for (const runtime of [process.execPath, tool("bun")])
     assertCause(await run([runtime, "--no-addons"]), /addons are turned off/);

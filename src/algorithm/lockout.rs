@@ -1,7 +1,7 @@
 //! A key that has gone over stays refused for a while.
 //!
 //! A lock outlives its end until the client is next admitted. Until then no refusal starts another one, so
-//! a client that retries too early does not push back the wait that it was told.
+//! a client that retries too early does not push back the wait that it was given.
 
 use crate::clock::Millis;
 

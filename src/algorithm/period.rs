@@ -1,4 +1,4 @@
-//! A quota: one counter for each period of a calendar, and the thresholds that are told as it fills.
+//! A quota: one counter for each period of a calendar, and the thresholds that are reported as it fills.
 
 use super::meter::{Meter, Terms};
 use crate::calendar::Calendar;
@@ -30,7 +30,7 @@ pub struct Count {
     /// Names the counter: the client or its part, the tier and the period.
     pub id: Id,
     pub ends: Millis,
-    /// In a reply, a bit for each threshold that this request is the one to tell.
+    /// In a reply, a bit for each threshold that this request must report.
     pub told: u8,
 }
 

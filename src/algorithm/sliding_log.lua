@@ -18,7 +18,7 @@ return function(now, window, _, capacity)
   end
 
   local function open(key, units)
-    -- A lone unit is pushed at once, which tells the length too, and is popped if it is refused.
+    -- A lone unit is pushed at once, which returns the length too, and is popped if it is refused.
     length, expired, pushed = 0, 0, false
     length = units == 1 and call('RPUSH', key, stamp) - 1 or call('LLEN', key)
     pushed = units == 1

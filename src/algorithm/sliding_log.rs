@@ -48,7 +48,7 @@ impl Log {
         self.0.drain(..self.0.len().saturating_sub(LONGEST_LOG));
     }
 
-    /// For an estimate, whose charge Redis stamped a little after the time that its caller was told.
+    /// For an estimate, whose charge Redis stamped a little after the time that its caller was given.
     pub fn refund_near(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
         let first = self.0.partition_point(|time| {
             *time + window < ends.saturating_sub(EARLIEST_CHARGE).max(now + Millis(1))

@@ -14,7 +14,7 @@ use strum::VariantArray;
 pub enum Command {
     /// Charges every tier its cost, or none.
     Acquire(PerTier<Claim>, OnRefusal),
-    /// Tells whether such an acquire would be admitted, and changes nothing.
+    /// Reports whether such an acquire would be admitted, and changes nothing.
     Peek(PerTier<Claim>),
     /// As a peek, but a refusal by a rate starts the lockout.
     Lock(PerTier<Claim>),
@@ -80,7 +80,7 @@ pub enum OnRefusal {
     Charge,
 }
 
-/// What a waiter's check tells other processes. algorithm/turns.lua has the rules.
+/// What a waiter's check reports to other processes. algorithm/turns.lua has the rules.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Turn {
     /// How long this process keeps its place without asking again.

@@ -29,8 +29,8 @@ pub struct Limiter {
     pub places: PerTier<usize>,
     pub ipv6_subnet: u8,
     pub on_store_error: OnStoreError,
-    /// For the `RateLimit` header: its decisions also tell when each tier next gains budget.
-    pub tells_refills: bool,
+    /// For the `RateLimit` header: its decisions also report when each tier next gains budget.
+    pub reports_refills: bool,
     /// Its busy keys are decided from shares of their budgets.
     pub leases: bool,
     /// How many checks of a key it may admit that Redis has not confirmed.
@@ -51,7 +51,7 @@ impl Limiter {
             scope,
             ipv6_subnet: 56,
             on_store_error,
-            tells_refills: false,
+            reports_refills: false,
             leases: false,
             overshoot: 0,
             handle: 0,

@@ -44,7 +44,7 @@ pub trait Answers {
 pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usize) -> Figures {
     let (usage, terms) = (&reading.usage[tier], request.terms(tier));
     let mut figures = reading.figures(usage, terms, verdict.refusal.is_none());
-    if request.limiter.tells_refills {
+    if request.limiter.reports_refills {
         figures.refill = reading.refill(usage, terms);
     }
     if let Some(quota) = request.quota(tier) {

@@ -97,7 +97,7 @@ async fn serve_requests(client: &Rc<ClientSocket>, upstream: &Rc<Upstream>) -> E
     }
 }
 
-/// It ends when Cooper does, or when either side fails. If the client ends first, Cooper is told.
+/// It ends when Cooper does, or when either side fails. If the client ends first, Cooper is notified.
 async fn tunnel(client: &Rc<ClientSocket>, cooper: Upgraded) {
     let _busy = Busy::new(client);
     let (mut from_client, mut to_client) = (Io(client.clone()), Io(client.clone()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 /// hyper's default buffer, and so about what Cooper takes. hyper also takes at most 100 fields, and a target of 64 KiB.
 pub const LARGEST_HEAD: usize = 408 * 1024;
 
-/// For the runtime's own files, and for the clients who are being told that the front is full.
+/// For the runtime's own files, and for the clients who are being refused because the front is full.
 const SPARE_FILES: u64 = 128;
 
 /// Only tests change these.

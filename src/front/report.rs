@@ -1,4 +1,4 @@
-//! What the front tells JS, which words it and writes it to stderr. Nothing here comes from a client.
+//! What the front reports to JS, which words it and writes it to stderr. Nothing here comes from a client.
 
 use parking_lot::Mutex;
 use serde::Serialize;

@@ -14,8 +14,8 @@ import { defaultTrust, type Sdk, sdk } from "./cooper-sdk.js";
 /** A client chooses every string-named field of `req`, so what a request has paid is kept under a symbol. */
 const PAID = Symbol("cooper-rate-limit");
 
-type Request = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Ask }[] };
-type Next = (req: Request) => unknown;
+type ChargedRequest = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Ask }[] };
+type CooperNext = (req: ChargedRequest) => unknown;
 
 /** What Cooper makes `req.ip` when there is no X-Forwarded-For. Otherwise it is that whole header. */
 const NO_HEADER = "127.0.0.1";
@@ -29,7 +29,7 @@ const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimi
  * Marks the requests that our middlewares have seen, and the views of them that hooks get. A request is plain data
  * here, so nothing else tells it from a handler's argument, in which a client can write `headers` and `ip`.
  */
-class Seen extends Adopt {
+class SeenRequest extends Adopt {
   readonly #isSeen = true;
 
   static has(req: object): boolean {
@@ -37,13 +37,13 @@ class Seen extends Adopt {
   }
 
   static mark<Req extends object>(req: Req): Req {
-    if (!Seen.has(req)) new Seen(req);
+    if (!SeenRequest.has(req)) new SeenRequest(req);
     return req;
   }
 }
 
 const cooper: Host<CooperRequest> = {
-  isRequest: Seen.has,
+  isRequest: SeenRequest.has,
   notARequest:
     "Under Cooper, usage takes only a request that a rateLimit middleware has seen. A handler's argument is the " +
     `client's own body. ${ASK_BY_KEY}`,
@@ -61,7 +61,7 @@ const cooper: Host<CooperRequest> = {
     "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted one share " +
     "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key. " +
     "For a WebSocket route only a key helps.",
-  view: (req, ip) => Seen.mark({ ...req, ip }),
+  view: (req, ip) => SeenRequest.mark({ ...req, ip }),
 };
 
 function textOf(message: unknown): string {
@@ -93,7 +93,7 @@ function refusalError({ CooperError }: Sdk, seconds: number, text: string | unde
 }
 
 /** Cooper sets these on every request. An honest body lacks them, so a handler that calls a middleware fails at once. */
-function hasRequestFields(req: Request | undefined): boolean {
+function hasRequestFields(req: ChargedRequest | undefined): boolean {
   return typeof req?.headers === "object" && typeof req.ip === "string";
 }
 
@@ -105,7 +105,7 @@ function notCoopersRequest(): Error {
 }
 
 /** A WebSocket message has no address, so one socket could spend the budget of all the others. */
-function passesAsMessage(req: Request, place: Place, gate: CooperGate): boolean {
+function passesAsMessage(req: ChargedRequest, place: Place, gate: CooperGate): boolean {
   if (!place.webSocket || !place.appWide || gate.options.key || hasHeaders(req)) return false;
   warnOnce(
     "WARN_RATE_LIMIT_WEBSOCKET",
@@ -115,7 +115,7 @@ function passesAsMessage(req: Request, place: Place, gate: CooperGate): boolean 
 }
 
 /** Whether a copy of this limiter, as a hot reload leaves, has charged this request already. */
-function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: Ask): boolean {
+function paidToCopy(req: ChargedRequest, gate: CooperGate, counter: Counter, charge: Ask): boolean {
   return !!req[PAID]?.some(
     (paid) =>
       paid.counter.scope === counter.scope &&
@@ -130,8 +130,8 @@ function paidToCopy(req: Request, gate: CooperGate, counter: Counter, charge: As
 
 async function runToEnd(
   admission: Admission<CooperRequest, CooperOutcome>,
-  req: Request,
-  next: Next,
+  req: ChargedRequest,
+  next: CooperNext,
 ): Promise<unknown> {
   try {
     const result = await next(req);
@@ -153,8 +153,8 @@ class Passage {
   constructor(
     readonly gate: CooperGate,
     readonly host: Sdk,
-    readonly req: Request,
-    readonly next: Next,
+    readonly req: ChargedRequest,
+    readonly next: CooperNext,
     readonly resolve: (result: unknown) => void,
     readonly reject: (error: unknown) => void,
   ) {}
@@ -162,7 +162,7 @@ class Passage {
   begin(places: Places): void {
     const { gate, host, req } = this;
     if (host.inWorker && !hasRequestFields(req)) throw notCoopersRequest();
-    Seen.mark(req);
+    SeenRequest.mark(req);
     const place = places.of(req, host);
     // A worker makes each request anew, but a test may send one object again and again.
     if (!host.inWorker && req[PAID]?.some((paid) => paid.gate === gate)) req[PAID] = [];
@@ -243,7 +243,7 @@ export function cooperMiddleware(config: unknown): CooperMiddleware & Metered<ob
   const gate: CooperGate = new Gate(config, cooper);
   checkOptions(gate.options);
 
-  function middleware(req: Request, next: Next): Promise<unknown> {
+  function middleware(req: ChargedRequest, next: CooperNext): Promise<unknown> {
     if (typeof next !== "function") {
       const message =
         "This rateLimit is Cooper's. Import it from cooper-rate-limit/node or from your framework's entry.";

@@ -12,25 +12,25 @@ declare module "fastify" {
 }
 
 /** Of an HTTP, HTTPS or HTTP/2 server. */
-type AnyRequest = FastifyRequest<RouteGenericInterface, RawServerBase>;
+type AnyFastifyRequest = FastifyRequest<RouteGenericInterface, RawServerBase>;
 type AnyReply = FastifyReply<RouteGenericInterface, RawServerBase>;
-type Handler<Req> = (request: Req, reply: FastifyReply, decision: Decision) => unknown;
+type FastifyHandler<Req> = (request: Req, reply: FastifyReply, decision: Decision) => unknown;
 
 type Hook<Req> = (req: Req, reply: AnyReply, done: (error?: Error) => void) => void;
 
-export type RateLimitConfig<Req extends AnyRequest = FastifyRequest> = RateLimitOptions<
+export type RateLimitConfig<Req extends AnyFastifyRequest = FastifyRequest> = RateLimitOptions<
   Req,
   HttpOutcome<FastifyReply>,
-  Handler<Req>
+  FastifyHandler<Req>
 >;
 
-const fastify: Framework<AnyRequest, AnyReply> = {
+const fastify: Framework<AnyFastifyRequest, AnyReply> = {
   ...nodeHost,
   get: (reply, name) => reply.getHeader(name),
   set: (reply, name, value) => reply.header(name, value),
 };
 
-async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Verdict): Promise<void> {
+async function refuse(req: AnyFastifyRequest, reply: AnyReply, { refusal, handle }: Verdict): Promise<void> {
   if (!refusal || reply.raw.headersSent) return refusal && send(reply.raw, refusal);
   reply.code(refusal.status);
   // As bytes, so that Fastify adds no charset to the page's Content-Type.
@@ -40,8 +40,8 @@ async function refuse(req: AnyRequest, reply: AnyReply, { refusal, handle }: Ver
 }
 
 /** An `onRequest` hook. As a `preHandler` its functions can read the body too. */
-export function rateLimit<Req extends AnyRequest = FastifyRequest, const Text = string>(
-  config: GivenMiddlewareOptions<Req, HttpOutcome<FastifyReply>, Handler<Req>, Text>,
+export function rateLimit<Req extends AnyFastifyRequest = FastifyRequest, const Text = string>(
+  config: GivenMiddlewareOptions<Req, HttpOutcome<FastifyReply>, FastifyHandler<Req>, Text>,
 ): Hook<NoInfer<Req>> & Metered<NoInfer<Req>> {
   const mount = new Mount<Req, AnyReply, FastifyReply>(config, fastify);
   function act(req: Req, reply: AnyReply, done: (error?: Error) => void, verdict: Verdict): void {

@@ -13,7 +13,7 @@ declare global {
   }
 }
 
-type Handler<Req> = (request: Req, decision: Decision) => Response | PromiseLike<Response>;
+type FetchHandler<Req> = (request: Req, decision: Decision) => Response | PromiseLike<Response>;
 
 type Wrapper<Req extends Request> = <
   Own extends Req,
@@ -26,7 +26,7 @@ type Wrapper<Req extends Request> = <
 export type RateLimitConfig<Req extends Request = Request> = RateLimitOptions<
   Req,
   HttpOutcome<Response>,
-  Handler<Req>
+  FetchHandler<Req>
 > & { name: string };
 
 /** What the host passed beside each request. */
@@ -48,7 +48,7 @@ const web: Framework<Request, Response> = {
  * Bun takes no response for a request that has become a WebSocket.
  */
 export function rateLimit<Req extends Request = Request, const Text = string>(
-  config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, Handler<Req>, Text> & { name: string },
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, FetchHandler<Req>, Text> & { name: string },
 ): Wrapper<Req> & Metered<Req> {
   const mount = new Mount<Request, Response>(config, web);
   const name = new Given("name", config.name ?? undefined);

@@ -4,7 +4,7 @@ import { hasHungUp, isResponse, isSent, onHangUp, peerOf } from "../http/web.js"
 import { watch } from "../http/web-ending.js";
 import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
-type Handler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
+type HonoHandler<E extends Env> = (c: Context<E>, decision: Decision) => Response | PromiseLike<Response>;
 
 declare module "hono" {
   interface ContextVariableMap {
@@ -16,7 +16,7 @@ declare module "hono" {
 export type RateLimitConfig<E extends Env = Env> = RateLimitOptions<
   Context<E>,
   HttpOutcome<Response>,
-  Handler<E>
+  HonoHandler<E>
 >;
 
 const hono: Framework<Context, Context> = {
@@ -33,7 +33,7 @@ const hono: Framework<Context, Context> = {
 
 /** A Hono middleware. Its functions get the context as the request. */
 export function rateLimit<E extends Env = Env, const Text = string>(
-  config: GivenMiddlewareOptions<Context<E>, HttpOutcome<Response>, Handler<E>, Text>,
+  config: GivenMiddlewareOptions<Context<E>, HttpOutcome<Response>, HonoHandler<E>, Text>,
 ): MiddlewareHandler<E> & Metered<Context> {
   const mount = new Mount<Context, Context, Response>(config, hono);
   return mount.metered<MiddlewareHandler<E>>(async (c: Context, next) => {

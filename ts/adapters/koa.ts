@@ -13,13 +13,13 @@ declare module "koa" {
 }
 
 type Context = ParameterizedContext;
-type Handler<Ctx> = (ctx: Ctx, decision: Decision) => unknown;
-type Outcome<Ctx extends Context> = HttpOutcome<Ctx["response"]>;
+type KoaHandler<Ctx> = (ctx: Ctx, decision: Decision) => unknown;
+type KoaOutcome<Ctx extends Context> = HttpOutcome<Ctx["response"]>;
 
 export type RateLimitConfig<Ctx extends Context = Context> = RateLimitOptions<
   Ctx,
-  Outcome<Ctx>,
-  Handler<Ctx>
+  KoaOutcome<Ctx>,
+  KoaHandler<Ctx>
 >;
 
 const koa: Framework<Context, Context> = {
@@ -64,7 +64,7 @@ async function refuse(ctx: Context, refusal: Refusal, handle: Verdict["handle"])
 
 /** A Koa middleware. Its functions get the context as the request. */
 export function rateLimit<Ctx extends Context = Context, const Text = string>(
-  config: GivenMiddlewareOptions<Ctx, Outcome<Ctx>, Handler<Ctx>, Text>,
+  config: GivenMiddlewareOptions<Ctx, KoaOutcome<Ctx>, KoaHandler<Ctx>, Text>,
 ): Middleware & Metered<Context> {
   const mount = new Mount<Context, Context, Context["response"]>(config, koa);
   return mount.metered<Middleware>(async (ctx, next) => {

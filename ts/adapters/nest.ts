@@ -16,12 +16,12 @@ export {
 type OfPlatform = any;
 
 /** It may throw an exception, return a body, or answer by itself. */
-type Handler<Req, Res> = (req: Req, res: Res, decision: Decision) => unknown;
+type NestHandler<Req, Res> = (req: Req, res: Res, decision: Decision) => unknown;
 
 export type RateLimitConfig<Req = OfPlatform, Res = OfPlatform> = RateLimitOptions<
   Req,
   HttpOutcome<Res>,
-  Handler<Req, Res>
+  NestHandler<Req, Res>
 >;
 
 /** For `@UseGuards`, `app.useGlobalGuards`, or the `useValue` of `APP_GUARD`. */
@@ -32,7 +32,7 @@ export interface RateLimitGuard {
   }): Promise<boolean>;
 }
 
-type Request = NodeRequest & { rateLimit?: Decision };
+type NestRequest = NodeRequest & { rateLimit?: Decision };
 
 /** Express's response, or Fastify's reply. */
 interface Response {
@@ -44,7 +44,7 @@ interface Response {
 
 type HttpExceptionClass = new (body: unknown, status: number) => Error;
 
-const nest: Framework<Request, Response> = {
+const nest: Framework<NestRequest, Response> = {
   ...nodeHost,
   get: (res, name) => res.getHeader(name),
   set: (res, name, value) => res.header(name, value),
@@ -59,14 +59,14 @@ function bodyOf({ headers, body }: Refusal): unknown {
 
 /** A guard for Nest, on Express or Fastify. Put it after your own, so that its functions can read `req.user`. */
 export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = string>(
-  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, NestHandler<Req, Res>, Text>,
 ): RateLimitGuard & Metered<OfPlatform> {
   // Filters know an exception by this very class. It is loaded here, since the storage needs no Nest.
   const { HttpException }: { HttpException: HttpExceptionClass } = require("@nestjs/common");
-  const mount = new Mount<Request, Response>(config, nest);
+  const mount = new Mount<NestRequest, Response>(config, nest);
 
   async function refuse(
-    req: Request,
+    req: NestRequest,
     res: Response,
     refusal: Refusal,
     handle: Verdict["handle"],
@@ -91,7 +91,7 @@ export function rateLimit<Req = OfPlatform, Res = OfPlatform, const Text = strin
         const message = `This guard is for HTTP routes, and was used for ${shown(context.getType())}. Use createLimiter there.`;
         throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", message);
       }
-      const req: Request = context.switchToHttp().getRequest();
+      const req: NestRequest = context.switchToHttp().getRequest();
       const res: Response = context.switchToHttp().getResponse();
       const judged = mount.judge(req);
       const verdict = judged instanceof Promise ? await judged : judged;

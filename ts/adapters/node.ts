@@ -23,12 +23,12 @@ type Next = (error?: unknown) => void;
 type Middleware<Req, Res> = (req: Req, res: Res, next: Next) => Promise<void>;
 /** Not an intersection, through which TypeScript would not infer Express's `Req` from where it is mounted. */
 interface MeteredMiddleware<Req, Res> extends Middleware<Req, Res>, Metered<Req> {}
-type Handler<Req, Res> = (req: Req, res: Res, next: Next, decision: Decision) => unknown;
+type NodeHandler<Req, Res> = (req: Req, res: Res, next: Next, decision: Decision) => unknown;
 
 export type RateLimitConfig<
   Req extends AnyRequest = IncomingMessage,
   Res extends AnyResponse = ServerResponse,
-> = RateLimitOptions<Req, HttpOutcome<Res>, Handler<Req, Res>>;
+> = RateLimitOptions<Req, HttpOutcome<Res>, NodeHandler<Req, Res>>;
 
 const DONE = Promise.resolve();
 
@@ -73,7 +73,7 @@ export function rateLimit<
   Res extends AnyResponse = ServerResponse,
   const Text = string,
 >(
-  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, Handler<Req, Res>, Text>,
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Res>, NodeHandler<Req, Res>, Text>,
 ): MeteredMiddleware<Req, Res> {
   const mount = new Mount<Req, Res>(config, node);
   function act(req: Req, res: Res, next: Next, verdict: Verdict): Promise<void> | undefined {

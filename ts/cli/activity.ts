@@ -1,6 +1,6 @@
 // activity.
-import { activityOf, type Detail, type Report as Figures } from "../admin/activity/report.js";
-import { Exit, type Report, table } from "../common/command.js";
+import { activityOf, type Detail, type Report } from "../admin/activity/report.js";
+import { type CommandResult, Exit, table } from "../common/command.js";
 import { printable, shown } from "../common/errors.js";
 import type { Backend } from "../store/backend.js";
 import type { RefusalCause } from "../types.js";
@@ -11,7 +11,7 @@ const NO_TRAFFIC =
 const count = (number: number): string => number.toLocaleString("en-US");
 const causeText = ({ cause, tier, rule }: RefusalCause): string => [cause, tier ?? rule].join(" ").trim();
 
-function section(detail: Detail, { now }: Figures): string[] {
+function section(detail: Detail, { now }: Report): string[] {
   const time = (at: Date): string =>
     at
       .toISOString()
@@ -58,7 +58,7 @@ function section(detail: Detail, { now }: Figures): string[] {
 export async function activity(
   backend: Backend,
   { since, limiter }: { since?: string; limiter?: string },
-): Promise<Report> {
+): Promise<CommandResult> {
   const figures = await backend.activity({ since, limiter });
   const names = [...new Set(figures.known.map((each) => each.limiter))].sort();
   if (limiter !== undefined && names.length > 0 && !names.includes(limiter.trim()))

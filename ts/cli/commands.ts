@@ -10,7 +10,7 @@ import {
   type Usage,
   weightOf,
 } from "../admin/counters.js";
-import { Exit, type Report, span, table } from "../common/command.js";
+import { type CommandResult, Exit, span, table } from "../common/command.js";
 import { shown } from "../common/errors.js";
 import type { RedisStoreOptions } from "../types.js";
 import { findKeys } from "./counters.js";
@@ -73,7 +73,7 @@ function byLimiterThenWeight(a: Usage, b: Usage): number {
   );
 }
 
-export async function top(options: RedisStoreOptions, filter: Filter, count: number): Promise<Report> {
+export async function top(options: RedisStoreOptions, filter: Filter, count: number): Promise<CommandResult> {
   const { actions } = backendAt(options);
   // Only the leaders are kept from page to page, so memory does not grow with the keys.
   const leaders = new Map<string, Map<string, Entry>>();
@@ -115,16 +115,24 @@ async function onClient(
 
 const NO_COUNTERS = "That client has no counters. If the app sets a prefix, pass it as --prefix.";
 
-function found(entries: Entry[], heading: string[]): Report {
+function found(entries: Entry[], heading: string[]): CommandResult {
   if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS] };
   return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries)] };
 }
 
-export async function show(options: RedisStoreOptions, filter: Filter, client: string): Promise<Report> {
+export async function show(
+  options: RedisStoreOptions,
+  filter: Filter,
+  client: string,
+): Promise<CommandResult> {
   return found((await onClient(readCounters, options, filter, client)).entries, []);
 }
 
-export async function reset(options: RedisStoreOptions, filter: Filter, client: string): Promise<Report> {
+export async function reset(
+  options: RedisStoreOptions,
+  filter: Filter,
+  client: string,
+): Promise<CommandResult> {
   const { entries, periodsLeft } = await onClient(resetCounters, options, filter, client);
   const left = periodsLeft.map(shown);
   const notes =

@@ -3,7 +3,7 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type Server } from "node:http";
 import type { AddressInfo } from "node:net";
-import { Exit, type Report, UsageError } from "../common/command.js";
+import { type CommandResult, Exit, UsageError } from "../common/command.js";
 import { createHandler } from "../dashboard/handler.js";
 import { argument, whole } from "../options/read.js";
 import { type Handle, handleOf, openRedisStore } from "../store/store.js";
@@ -26,7 +26,7 @@ async function listen(server: Server, port: number): Promise<number> {
 }
 
 /** It resolves once it is listening. The server then keeps the process alive, until one of `SIGNALS`. */
-export async function dashboard(flags: DashboardFlags): Promise<Report> {
+export async function dashboard(flags: DashboardFlags): Promise<CommandResult> {
   const wanted = argument("--port", flags.port).or(0, (given) => whole(given, 8080, 0, 65_535));
   const [token, readOnly] = [randomBytes(24).toString("base64url"), flags["read-only"] === true];
   const store = openRedisStore(storeOptions(flags));

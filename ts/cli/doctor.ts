@@ -1,7 +1,7 @@
 // Finds what silently turns limiting off in a Cooper app, and says the fix.
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { Exit, type Report, UsageError } from "../common/command.js";
+import { type CommandResult, Exit, UsageError } from "../common/command.js";
 import { shown } from "../common/errors.js";
 import { argument } from "../options/read.js";
 import { DEFAULT_TIMEOUT_MS, readTimeout } from "../options/store.js";
@@ -119,7 +119,7 @@ function runNotes(root: string, record: RunRecord | undefined): string[] {
 export async function doctor(
   folder: string,
   flags: Flags & { fix?: boolean; timeout?: string },
-): Promise<Report> {
+): Promise<CommandResult> {
   if (!existsSync(folder)) throw new UsageError(`There is no folder ${shown(folder)}.`);
   const root = appRoot(folder);
   const isCooperApp = existsSync(join(root, "services"));

@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 import { parseArgs } from "node:util";
-import { Exit, type Report, UsageError } from "../common/command.js";
+import { type CommandResult, Exit, UsageError } from "../common/command.js";
 import { printable, RateLimitError, reasonOf } from "../common/errors.js";
 import { argument, whole } from "../options/read.js";
 import type { Backend } from "../store/backend.js";
@@ -12,7 +12,7 @@ import { addRule, lift, listRules } from "./rules.js";
 import { backendAt, storeOptions } from "./target.js";
 import { HELP, OPTIONS, readCommand } from "./usage.js";
 
-async function run(args: string[]): Promise<Report> {
+async function run(args: string[]): Promise<CommandResult> {
   if (args[0] === "run") {
     const wantsHelp = parseArgs({ args, options: OPTIONS, strict: false }).values.help;
     return wantsHelp ? run(["help"]) : (await import("../run/command.js")).run(args.slice(1));
@@ -52,7 +52,7 @@ async function run(args: string[]): Promise<Report> {
   return (command === "show" ? show : reset)(storeOptions(values), filter, operand);
 }
 
-function failure(error: unknown): Report {
+function failure(error: unknown): CommandResult {
   // The argument parser quotes what it refuses, which may be a flag and a URL in one argument.
   const message =
     error instanceof TypeError

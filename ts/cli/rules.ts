@@ -1,7 +1,7 @@
 // ban, override, exempt, rules and lift.
 
 import { typedClient } from "../admin/clients.js";
-import { Exit, type Report, span, table, UsageError } from "../common/command.js";
+import { type CommandResult, Exit, span, table, UsageError } from "../common/command.js";
 import { argument } from "../options/read.js";
 import type { Backend } from "../store/backend.js";
 import type { Rule } from "../types.js";
@@ -74,7 +74,7 @@ export async function addRule(
   type: Rule["type"],
   typed: string | undefined,
   flags: RuleFlags,
-): Promise<Report> {
+): Promise<CommandResult> {
   if (type === "ban" && !typed?.trim())
     throw new UsageError("ban needs a key, an address or a range. Quote an id that starts with #.");
   const { limiter, tier, max, note, prefix } = flags;
@@ -102,7 +102,7 @@ export async function addRule(
   return { exit: Exit.done, json: { rule, replaced, warnings: [...warnings, ...hints], undo }, lines };
 }
 
-export async function lift(backend: Backend, id: string | undefined, flags: Flags): Promise<Report> {
+export async function lift(backend: Backend, id: string | undefined, flags: Flags): Promise<CommandResult> {
   if (id === undefined) throw new UsageError("lift needs a rule's id. The command rules lists them.");
   const rule = await backend.rules.remove(id);
   if (!rule) {
@@ -118,7 +118,7 @@ export async function lift(backend: Backend, id: string | undefined, flags: Flag
   return { exit: Exit.done, json: { rule, undo }, lines };
 }
 
-export async function listRules(backend: Backend, { limiter }: RuleFlags): Promise<Report> {
+export async function listRules(backend: Backend, { limiter }: RuleFlags): Promise<CommandResult> {
   const rules = (await backend.rules.list()).filter(
     (rule) => !limiter || (rule.limiter ?? limiter.trim()) === limiter.trim(),
   );

@@ -2,7 +2,7 @@
 
 export const Exit = { done: 0, finding: 1, usage: 2, redis: 3 } as const;
 
-export interface Report {
+export interface CommandResult {
   exit: (typeof Exit)[keyof typeof Exit];
   json: unknown;
   lines: string[];

@@ -3,10 +3,10 @@
 import type { ReadClient } from "../admin/clients.js";
 import { type Entry, type Filter, readCounters, resetCounters } from "../admin/counters.js";
 import type { Backend } from "../store/backend.js";
-import type { Calls, ClientUsage, TierUsage } from "./protocol.js";
+import type { Calls, ClientUsage, UsageRow } from "./protocol.js";
 import { PAGE_SIZE, shownRule } from "./rule-index.js";
 
-function rowsOf({ limiter, client, lockedMs, tiers, headings }: Entry): TierUsage[] {
+function rowsOf({ limiter, client, lockedMs, tiers, headings }: Entry): UsageRow[] {
   const [, part] = client.split(" ");
   const rows = tiers.flatMap(({ used, resetMs: wholeInMs, period, algorithm }, place) => {
     // Nobody knows when a hold will end.

@@ -7,7 +7,7 @@ import type {
   Figures,
   KnownLimiter,
   LimiterDetail,
-  Refusal,
+  RefusedClient,
   Span,
 } from "./protocol.js";
 import type { RuleIndex } from "./rule-index.js";
@@ -47,7 +47,7 @@ function couldApply({ firstAt, lastAt, ruleId }: Cause, client: Client, rules: R
 }
 
 /** Those who are still being refused come first. The last step has only just begun, so the one before counts too. */
-function refusalsOf({ limiters, now, stepMs }: Report, rules: RuleIndex): Refusal[] {
+function refusalsOf({ limiters, now, stepMs }: Report, rules: RuleIndex): RefusedClient[] {
   const isRecent = ({ lastAt }: { lastAt: Date }): number =>
     Number(Number(now) - Number(lastAt) < 2 * stepMs);
   const ranked = limiters

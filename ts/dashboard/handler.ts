@@ -9,7 +9,7 @@ import type { Failure } from "./protocol.js";
 import { Rejection } from "./rejection.js";
 import { Service } from "./service.js";
 
-export interface Settings<Req> {
+export interface DashboardSettings<Req> {
   store: Handle;
   readOnly: boolean;
   /** An app decides who gets in. The command has a token. */
@@ -33,7 +33,7 @@ const json = (status: number, value: unknown): Reply => ({
   body: JSON.stringify(value),
 });
 
-/** The message of an error that is not ours may quote a credential, so only its name is told. */
+/** The message of an error that is not ours may quote a credential, so only its name is shown. */
 const nameOf = (error: unknown): string => (error instanceof Error ? error.name : kindOf(error));
 
 function failure(error: unknown): Reply {
@@ -70,7 +70,7 @@ const WRONG_HOST =
   "On Fastify, Koa or Hono, pass the raw objects.";
 
 /** The handler rejects only when it is given no response to write to. */
-export function createHandler<Req extends AnyRequest>({ store, readOnly, access }: Settings<Req>) {
+export function createHandler<Req extends AnyRequest>({ store, readOnly, access }: DashboardSettings<Req>) {
   const service = new Service(store, readOnly);
   const page = documentOf({ readOnly, usesToken: "token" in access });
 

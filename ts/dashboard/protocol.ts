@@ -42,7 +42,7 @@ export interface Client extends Counted {
 }
 
 /** A client that a limiter has refused. Activity counts causes by limiter, so these are all that could apply. */
-export interface Refusal {
+export interface RefusedClient {
   limiter: string;
   client: Client;
   causes: Cause[];
@@ -90,7 +90,7 @@ export interface Figures {
   /** The limiter that was asked for, or else the first. */
   detail: LimiterDetail | undefined;
   /** The few that matter most, over all limiters. */
-  refusals: Refusal[];
+  refusals: RefusedClient[];
   /** For each step, the checks that `onStoreError` decided, over all limiters. */
   inOutage: number[];
   known: KnownLimiter[];
@@ -113,7 +113,7 @@ export interface Overview {
   problem: string | undefined;
 }
 
-export interface TierUsage {
+export interface UsageRow {
   limiter: string;
   tier: string;
   part?: string;
@@ -126,14 +126,14 @@ export interface TierUsage {
 export interface ClientUsage {
   id: string;
   isRange: boolean;
-  tiers: TierUsage[];
+  tiers: UsageRow[];
   unread: { limiter: string; tier: string }[];
   /** The newest of `ruleCount` rules. */
   rules: ShownRule[];
   ruleCount: number;
 }
 
-export interface NewRule {
+export interface RuleInput {
   type: RuleType;
   /** As a person types it. A rule with no client must say `everyone`. */
   client?: string | undefined;
@@ -152,11 +152,11 @@ export interface Calls {
     output: Overview;
   };
   lookUp: { input: { client: string }; output: ClientUsage };
-  add: { input: NewRule; output: { rule: ShownRule; replaced: ShownRule | undefined; warnings: string[] } };
+  add: { input: RuleInput; output: { rule: ShownRule; replaced: ShownRule | undefined; warnings: string[] } };
   lift: { input: { id: string }; output: { rule: ShownRule | undefined } };
   reset: {
     input: { client: string; limiter?: string | undefined; tier?: string | undefined };
-    output: { cleared: TierUsage[]; unread: ClientUsage["unread"] };
+    output: { cleared: UsageRow[]; unread: ClientUsage["unread"] };
   };
 }
 

@@ -1,6 +1,6 @@
 // `cooper-rate-limit front`: a reverse proxy that supplies the client's address and Retry-After.
-import { Exit, type Report } from "../common/command.js";
-import { type Flags, readFlags, urlOf } from "./flags.js";
+import { type CommandResult, Exit } from "../common/command.js";
+import { type FrontFlags, readFlags, urlOf } from "./flags.js";
 import { log } from "./log.js";
 import { startFront } from "./server.js";
 
@@ -10,7 +10,7 @@ export const DRAIN_SECONDS = 8;
 export const SIGNALS = ["SIGTERM", "SIGINT", "SIGBREAK"] as const;
 
 /** Serves until one of `SIGNALS`, and resolves when the last connection has closed. */
-export async function front(flags: Flags): Promise<Report> {
+export async function front(flags: FrontFlags): Promise<CommandResult> {
   const settings = await readFlags(flags);
   const server = startFront(settings);
   let signals = 0;

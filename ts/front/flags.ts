@@ -4,21 +4,21 @@ import { networkInterfaces } from "node:os";
 import { UsageError } from "../common/command.js";
 import { shown } from "../common/errors.js";
 
-export interface Flags {
+export interface FrontFlags {
   to?: string | undefined;
   port?: string | undefined;
   host?: string | undefined;
 }
 
 /** Where Cooper listens. An IPv6 `hostname` has no brackets. */
-export interface Target {
+export interface Upstream {
   protocol: "http:" | "https:";
   hostname: string;
   port: number;
 }
 
-export interface Settings {
-  target: Target;
+export interface FrontSettings {
+  target: Upstream;
   port: number;
   /** Every interface when undefined. */
   host: string | undefined;
@@ -30,11 +30,11 @@ const WILDCARDS = ["0.0.0.0", "::"];
 
 const unbracketed = (host: string): string => host.replace(/^\[(.*)\]$/, "$1");
 
-export function urlOf({ protocol, hostname, port }: Target): string {
+export function urlOf({ protocol, hostname, port }: Upstream): string {
   return `${protocol}//${hostname.includes(":") ? `[${hostname}]` : hostname}:${port}`;
 }
 
-function readTarget(to: string | undefined): Target {
+function readTarget(to: string | undefined): Upstream {
   if (!to) throw new UsageError("front needs --to, with Cooper's port or URL, such as --to 4000.");
   const address = to.replace(/^:?(\d+)$/, "127.0.0.1:$1");
   const text = /^[^/]+:\d+\/?$/.test(address) ? `http://${address}` : address;
@@ -83,14 +83,14 @@ function isThisMachine(address: string): boolean {
   return address.startsWith("127.") || interfaces.some((own) => own?.address === address);
 }
 
-async function pointsAtItself({ target, port, host }: Settings): Promise<boolean> {
+async function pointsAtItself({ target, port, host }: FrontSettings): Promise<boolean> {
   if (target.port !== port) return false;
   const targets = await addressesOf(target.hostname);
   if (host === undefined || WILDCARDS.includes(host)) return targets.some(isThisMachine);
   return (await addressesOf(host)).some((address) => targets.includes(address));
 }
 
-export async function readFlags(flags: Flags): Promise<Settings> {
+export async function readFlags(flags: FrontFlags): Promise<FrontSettings> {
   const settings = {
     target: readTarget(flags.to?.trim()),
     port: readPort(flags.port?.trim()),

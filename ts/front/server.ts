@@ -4,7 +4,7 @@ import { native } from "../binary/native.js";
 import { UsageError } from "../common/command.js";
 import { reasonOf, shown } from "../common/errors.js";
 import { runtimeRoots } from "../options/tls.js";
-import { type Settings, urlOf } from "./flags.js";
+import { type FrontSettings, urlOf } from "./flags.js";
 import { log } from "./log.js";
 
 export interface Front {
@@ -15,10 +15,11 @@ export interface Front {
   closed: Promise<number>;
 }
 
-type Trouble = { kind: "unanswered" | "notAccepted"; code: string } | { kind: "full"; connections: number };
-type Event = Trouble | { kind: "closed"; cut: number };
+type FrontProblem =
+  { kind: "unanswered" | "notAccepted"; code: string } | { kind: "full"; connections: number };
+type Event = FrontProblem | { kind: "closed"; cut: number };
 
-function describe(trouble: Trouble, { target }: Settings): string {
+function describe(trouble: FrontProblem, { target }: FrontSettings): string {
   switch (trouble.kind) {
     case "unanswered":
       return `Cooper at ${urlOf(target)} did not answer (${trouble.code}). Clients get 502 until it does.`;
@@ -29,7 +30,7 @@ function describe(trouble: Trouble, { target }: Settings): string {
   }
 }
 
-function cannotListen(code: string, { port, host }: Settings): UsageError {
+function cannotListen(code: string, { port, host }: FrontSettings): UsageError {
   if (code === "EADDRINUSE") return new UsageError(`Port ${port} is in use. Choose another --port.`);
   if (code === "EACCES") return new UsageError(`This user may not listen on port ${port}.`);
   const advice = host === undefined ? "" : ` Is --host, ${shown(host)}, an address of this machine?`;
@@ -37,7 +38,11 @@ function cannotListen(code: string, { port, host }: Settings): UsageError {
 }
 
 /** Tests shorten the `limits` of src/front/limits.rs. */
-export function startFront(settings: Settings, limits: Record<string, number> = {}, logTrouble = log): Front {
+export function startFront(
+  settings: FrontSettings,
+  limits: Record<string, number> = {},
+  logTrouble = log,
+): Front {
   const { target } = settings;
   const isTls = target.protocol === "https:";
   const json = JSON.stringify({

@@ -22,7 +22,7 @@ const ADDRESS_HEADERS = [
 
 const PRIVATE = new native.Ranges([...NAMED_RANGES.values()].flat());
 
-/** The request is counted by its socket, or by no address. True if it has a header that would have told. */
+/** The request is counted by its socket, or by no address. True if it has a header that names the client. */
 function warnIfIgnored<Req>(origin: Origin<Req>, req: Req, { trust, ipHeader }: AddressRules): boolean {
   if (trust === 0) return false;
   const isNamed = ipHeader !== undefined && Boolean(origin.header(req, ipHeader));

@@ -136,7 +136,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     }
   }
 
-  /** Tells `onLimit` of a refusal, and says whether to act on it. */
+  /** Reports a refusal to `onLimit`, and says whether to act on it. */
   refuses(req: Req, decision: Decision): boolean {
     if (decision.allowed) return false;
     const { onLimit, shadow } = this.options;

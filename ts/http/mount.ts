@@ -28,7 +28,7 @@ export interface Verdict {
   decision: Decision | undefined;
 }
 
-/** What an adapter tells of an admitted request. */
+/** What an adapter reports about an admitted request. */
 export type Ending<Response> = Pick<
   Admission<unknown, HttpOutcome<Response>>,
   "outlivesResponse" | "answered" | "handlerEnded" | "freeSlot" | "bodyCancelled" | "clientLeft"
@@ -40,7 +40,7 @@ export const SWITCHING_PROTOCOLS = 101;
 /** A body that nobody is reading, and that has sent nothing for this long, is taken to have stopped. */
 export const QUIET_MS = 1000;
 
-export function tellStatus<Response>(
+export function reportStatus<Response>(
   ending: Ending<Response>,
   status: number | undefined,
   response: Response,

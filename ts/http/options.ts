@@ -231,6 +231,7 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   ];
   const varies = read.limit.policy.tiers.some((tier) => tier.algorithm !== "fixed-window");
   // A period's end is also the Retry-After of a cost that can never fit.
-  read.limit.tellsRefills = (varies && read.headers.includes("draft-10")) || read.limit.quotas !== undefined;
+  read.limit.reportsRefills =
+    (varies && read.headers.includes("draft-10")) || read.limit.quotas !== undefined;
   return { ...read, cost, by, traits: JSON.stringify(traits.map(String)) };
 }

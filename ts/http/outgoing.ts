@@ -4,14 +4,14 @@ import type { ServerResponse } from "node:http";
 import type { Readable } from "node:stream";
 import { setImmediate, setTimeout } from "node:timers";
 import { type AnyResponse, isGone, onHangUp } from "./incoming.js";
-import { type Ending, QUIET_MS, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
+import { type Ending, QUIET_MS, reportStatus, SWITCHING_PROTOCOLS } from "./mount.js";
 import { onRefusedPipeline } from "./refused-pipeline.js";
 
 /**
- * What the framework shows of the handler. Express shows nothing, so there only its calls on the response tell. Once a
+ * What the framework shows of the handler. Express shows nothing, so there only its calls on the response are seen. Once a
  * handler has returned, the framework owns the body, and usually cancels it if the client leaves.
  */
-type Handler = "hidden" | "running" | "returned";
+type HandlerState = "hidden" | "running" | "returned";
 
 /** Has `method` go through `around`, which calls the original with `run`. */
 function intercept(target: object, method: string, around: (run: () => unknown) => unknown): void {
@@ -21,7 +21,7 @@ function intercept(target: object, method: string, around: (run: () => unknown) 
   });
 }
 
-/** Tells `ending` how a response ends. Its status counts if its head left before the client did. */
+/** Reports to `ending` how a response ends. Its status counts if its head left before the client did. */
 export class ResponseWatch<Response> {
   #hasClientLeft = false;
   #hasBodyEnded = false;
@@ -36,7 +36,7 @@ export class ResponseWatch<Response> {
     private readonly res: AnyResponse,
     private readonly response: Response,
     private readonly ending: Ending<Response>,
-    private handler: Handler = "hidden",
+    private handler: HandlerState = "hidden",
   ) {
     if (Reflect.get(res.req, "upgrade") === true) this.#sentBefore = res.req.socket.bytesWritten;
     if (ending.outlivesResponse) this.#watchCalls();
@@ -51,7 +51,7 @@ export class ResponseWatch<Response> {
   }
 
   /** With "hidden", the handler has returned but goes on writing the response by itself. */
-  handlerReturned(handler: Exclude<Handler, "running"> = "returned"): void {
+  handlerReturned(handler: Exclude<HandlerState, "running"> = "returned"): void {
     this.handler = handler;
     if (this.#hasBodyEnded) this.ending.handlerEnded();
     else if (this.#hasClientLeft) this.#lookForEnd();
@@ -97,7 +97,7 @@ export class ResponseWatch<Response> {
   }
 
   #bodyEnded(hasHead: boolean): void {
-    tellStatus(this.ending, hasHead ? this.res.statusCode : undefined, this.response);
+    reportStatus(this.ending, hasHead ? this.res.statusCode : undefined, this.response);
     this.#hasBodyEnded = true;
     if (this.handler === "running" && this.ending.outlivesResponse) this.ending.clientLeft();
     else this.ending.handlerEnded();
@@ -109,10 +109,10 @@ export class ResponseWatch<Response> {
     this.#stopListening?.();
     // A WebSocket library answers on the socket itself.
     const isUpgraded = !res.headersSent && res.req.socket?.bytesWritten > (this.#sentBefore ?? Infinity);
-    if (isUpgraded) tellStatus(ending, SWITCHING_PROTOCOLS, this.response);
+    if (isUpgraded) reportStatus(ending, SWITCHING_PROTOCOLS, this.response);
     if (isUpgraded || res.writableEnded || !ending.outlivesResponse)
       return void this.#bodyEnded(res.headersSent);
-    tellStatus(ending, res.headersSent ? res.statusCode : undefined, this.response);
+    reportStatus(ending, res.headersSent ? res.statusCode : undefined, this.response);
     this.#hasClientLeft = true;
     ending.clientLeft();
     this.#watchCallsAfterHangUp();
@@ -148,7 +148,7 @@ export class ResponseWatch<Response> {
 /** By Fastify's reply: what to do when its async handler has returned. */
 let returns: WeakMap<object, () => void> | undefined;
 
-/** Fastify sends no reply for an async handler that returns nothing after its client has left. It tells only this channel. */
+/** Fastify sends no reply for an async handler that returns nothing after its client has left. It reports only to this channel. */
 function watchReturns(): WeakMap<object, () => void> {
   const watched = new WeakMap<object, () => void>();
   subscribe("tracing:fastify.request.handler:asyncEnd", (event) => watched.get(Object(event).reply)?.());

@@ -1,4 +1,4 @@
-// What a client is told: the refusal of Cooper's page, and the RateLimit headers.
+// What a client receives: the refusal of Cooper's page, and the RateLimit headers.
 import { kindOf } from "../common/errors.js";
 import type { Limit } from "../limiter/options.js";
 import type { Decision, HeaderStyle, Tier } from "../types.js";

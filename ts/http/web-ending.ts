@@ -2,7 +2,7 @@
 import { finished, type Readable } from "node:stream";
 import type { UnderlyingSource } from "node:stream/web";
 import { clearTimeout, setTimeout } from "node:timers";
-import { type Ending, QUIET_MS, SWITCHING_PROTOCOLS, tellStatus } from "./mount.js";
+import { type Ending, QUIET_MS, reportStatus, SWITCHING_PROTOCOLS } from "./mount.js";
 import { hasHungUp, isResponse, isSent, onHangUp, type ServerInfo, unwrapped } from "./web.js";
 
 /** The digests of what Next's `redirect()`, `notFound()`, `forbidden()` and `unauthorized()` throw. */
@@ -79,7 +79,7 @@ class RequestWatch {
   /** It gives the response to send. A handler that gives none has failed, unless it has upgraded its request. */
   returned<Answer>(answer: Answer): Answer | Response {
     const status = this.#isUpgraded(answer) ? SWITCHING_PROTOCOLS : isResponse(answer) ? answer.status : 500;
-    this.#tell(status, isResponse(answer) ? answer : new Response(null, { status }));
+    this.#report(status, isResponse(answer) ? answer : new Response(null, { status }));
     const hasBody = status !== SWITCHING_PROTOCOLS && this.request.method !== "HEAD" && isResponse(answer);
     const mayGoOn = this.#readsThrough || !this.#hasClientLeft;
     if (hasBody && mayGoOn && this.ending.outlivesResponse) return this.#watchBody(answer);
@@ -89,7 +89,7 @@ class RequestWatch {
 
   threw(error: unknown): void {
     const response = responseTo(error);
-    this.#tell(response.status, response);
+    this.#report(response.status, response);
     this.#end(false);
   }
 
@@ -100,12 +100,12 @@ class RequestWatch {
     return answer.status === 200 && answer.body === null;
   }
 
-  #tell(status: number, response: Response): void {
+  #report(status: number, response: Response): void {
     this.#hasReturned = true;
     // Deno aborts the signal of a request that it upgrades, just as if the client had left.
     const isSignalTrue = !(isDeno(this.info) && status === SWITCHING_PROTOCOLS);
     this.#hasClientLeft = isSignalTrue && (this.#hasClientLeft || hasHungUp(this.request, this.info));
-    tellStatus(this.ending, this.#hasClientLeft ? undefined : status, response);
+    reportStatus(this.ending, this.#hasClientLeft ? undefined : status, response);
   }
 
   /** Bun and Deno take a response's type, length and ranges from its body, so there the body is not wrapped. */
@@ -143,7 +143,7 @@ class RequestWatch {
   }
 }
 
-/** Runs the route's handler, and tells `ending` how that ends. */
+/** Runs the route's handler, and reports to `ending` how that ends. */
 export async function watch<Answer>(
   request: Request,
   info: ServerInfo | undefined,

@@ -22,9 +22,9 @@ import {
   type Parts,
   type PerTier,
   type Quota,
+  type ReachedThreshold,
   type Request,
   type Target,
-  type Told,
 } from "../wire/request.js";
 import { type Answer, LONGEST_KEY, NO_MARKS } from "../wire/wire.js";
 import type { Limit } from "./options.js";
@@ -78,28 +78,28 @@ export class Counter implements Target {
   readonly index: number;
   readonly tierCount: number;
   readonly marks: readonly TierMarks[] | undefined;
-  readonly tellsRefills: boolean;
+  readonly reportsRefills: boolean;
   readonly name: string;
   /** Equal for counters that share a budget, if their store is the same. */
   readonly scope: string;
   readonly store: Handle;
   readonly hasHolds: boolean;
   readonly handle: number;
-  readonly tellsMax: boolean;
+  readonly reportsMax: boolean;
 
   constructor(
     readonly limit: Limit,
     name: Name,
     readonly shadow = false,
   ) {
-    const { policy, ipv6Subnet, onStoreError, tellsRefills = false, leases = false } = limit;
+    const { policy, ipv6Subnet, onStoreError, reportsRefills = false, leases = false } = limit;
     this.store = limit.store;
     this.index = this.store.queue.addLimiter(this, {
       name,
       policy,
       ipv6Subnet,
       onStoreError,
-      tellsRefills,
+      reportsRefills,
       leases,
       handle: this.store.id,
       shadow,
@@ -109,8 +109,8 @@ export class Counter implements Target {
     this.handle = this.store.id;
     this.tierCount = policy.tiers.length;
     this.marks = limit.listed ? policy.tiers.map(marksOf) : undefined;
-    this.tellsRefills = tellsRefills;
-    this.tellsMax = tellsRefills && policy.tiers.some((tier) => tier.burst !== undefined);
+    this.reportsRefills = reportsRefills;
+    this.reportsMax = reportsRefills && policy.tiers.some((tier) => tier.burst !== undefined);
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
     this.hasHolds = limit.ttls.length > 0;
@@ -129,8 +129,8 @@ export class Counter implements Target {
     this.store.holds.add(decision, check, this.name, this.#abandon.bind(this, check));
   }
 
-  onThreshold(request: Request, told: Told): void {
-    this.limit.quotas?.tell(this.limit.policy, request, told);
+  onThreshold(request: Request, reached: ReachedThreshold): void {
+    this.limit.quotas?.report(this.limit.policy, request, reached);
   }
 
   label({ from }: Request, take: (label: string) => void): void {
@@ -155,7 +155,7 @@ export class Counter implements Target {
       number: ++waiters,
       span: timeout && timeout + 1,
     };
-    const stopListening = signal && onAbort(signal, () => this.#tell({ ...request, op: Op.Leave }));
+    const stopListening = signal && onAbort(signal, () => this.#notify({ ...request, op: Op.Leave }));
     const answered = Promise.resolve(this.#send<Decision | boolean>(request));
     const stopTimer = request.span ? this.store.queue.timer.followFakes(request.span) : undefined;
     const stop = (): void => {
@@ -250,7 +250,7 @@ export class Counter implements Target {
   static confirm(decision: Decision): void {
     const receipt = Receipt.of(decision);
     if (receipt?.locking === Locking.Provisional && decision.source !== "rule")
-      (receipt.target as Counter).#tell({ ...receipt, op: Op.Confirm });
+      (receipt.target as Counter).#notify({ ...receipt, op: Op.Confirm });
   }
 
   /** Gives back an admission that came too late for its caller. */
@@ -287,11 +287,11 @@ export class Counter implements Target {
   }
 
   #abandon(check: Request): void {
-    this.#tell({ ...check, op: Op.Abandon });
+    this.#notify({ ...check, op: Op.Abandon });
   }
 
-  #tell(request: Request): void {
-    this.store.queue.tell(request);
+  #notify(request: Request): void {
+    this.store.queue.notify(request);
   }
 
   #published(decided: Maybe<Decision>, ask: Ask): Maybe<Decision> {

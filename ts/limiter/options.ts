@@ -86,8 +86,8 @@ export interface Limit {
   store: Handle;
   /** Set if any tier has a period. */
   quotas?: Quotas | undefined;
-  /** For the `RateLimit` header: its decisions also tell when each tier next gains budget. */
-  tellsRefills?: boolean;
+  /** For the `RateLimit` header: its decisions also report when each tier next gains budget. */
+  reportsRefills?: boolean;
   leases?: boolean;
   overshoot?: number;
 }

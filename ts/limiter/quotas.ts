@@ -9,12 +9,12 @@ import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "../options
 import { argument } from "../options/read.js";
 import type { ThresholdEvent, TierUsage } from "../types.js";
 import type { Policy } from "../wire/policy.js";
-import type { Measure, Moment, PeriodTerms, Quota, Request, Told } from "../wire/request.js";
+import type { Measure, Moment, PeriodTerms, Quota, ReachedThreshold, Request } from "../wire/request.js";
 
 export type OnThreshold = (subject: unknown, event: ThresholdEvent) => unknown;
 
 export class Quotas {
-  /** Set when no function has a say, and none is told. */
+  /** Set when no option is a function, and there is no `onThreshold`. */
   readonly fixed: Quota | undefined;
   /** For a command that touches no period. */
   readonly blank: Quota;
@@ -45,7 +45,11 @@ export class Quotas {
     return andThen(allOf(this.periods, terms), (periods) => ({ periods, subject }));
   }
 
-  tell(policy: Policy, { quota, parts }: Request, { tier, threshold, used, limit, ends }: Told): void {
+  report(
+    policy: Policy,
+    { quota, parts }: Request,
+    { tier, threshold, used, limit, ends }: ReachedThreshold,
+  ): void {
     const { name, per } = policy.tiers[tier] ?? {};
     const event: ThresholdEvent = {
       tier: String(name),

@@ -7,7 +7,7 @@ import type { Maybe } from "../common/maybe.js";
 import { PasswordSource } from "../common/password.js";
 import type { MemorySettings, RedisSettings } from "../options/store.js";
 import type { StoreStats } from "../types.js";
-import { Op, type Request, type Told } from "../wire/request.js";
+import { Op, type ReachedThreshold, type Request } from "../wire/request.js";
 import { type Answer, NO_TIME, wire } from "../wire/wire.js";
 import { announce, describeFault, type Fault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { Timer } from "./timer.js";
@@ -51,7 +51,11 @@ export interface ActionEvent {
 }
 
 type EngineEvent =
-  StoreEvent | HeavyEvent | NoActivityEvent | ActionEvent | ({ type: "threshold"; ticket: number } & Told);
+  | StoreEvent
+  | HeavyEvent
+  | NoActivityEvent
+  | ActionEvent
+  | ({ type: "threshold"; ticket: number } & ReachedThreshold);
 type Listener<Event> = (event: Event, request: Request | undefined) => void;
 /** An event that has no listener is announced. */
 type Listeners = { [Event in EngineEvent as Event["type"]]?: Listener<Event> };
@@ -94,7 +98,7 @@ export class Queue {
   /** Whether the last exchange left requests with Redis. */
   #isOut = false;
   readonly timer = new Timer((time) => this.#exchange(time));
-  /** Told when Rust waits for nothing. */
+  /** Called when Rust waits for nothing. */
   readonly #onIdle: (() => void)[] = [];
   #leavesSoon = false;
   #leavesAtEndOfTurn = false;
@@ -171,7 +175,7 @@ export class Queue {
   }
 
   /** For a request that gets no answer. What follows from it is done in a later promise job, after others of its kind. */
-  tell(request: Request): void {
+  notify(request: Request): void {
     this.#call(this.timer.now(), () => wire.write(0, request));
     this.#batched++;
     this.#flushInJob();
@@ -240,7 +244,7 @@ export class Queue {
   /** Reports the late charges that will never be sent. */
   giveUp(): void {
     this.#channel.giveUp();
-    for (const tell of this.#takeEvents()) tell();
+    for (const deliver of this.#takeEvents()) deliver();
   }
 
   /** Forgets every counter, after all that was asked before. `forget` drops the activity that is on its way to Redis. */
@@ -342,14 +346,14 @@ export class Queue {
       const { flags, deadline } = wire;
       if ((flags & HasUnsent) === 0) this.#isOut = (flags & HasPending) !== 0;
       this.timer.set(deadline, (flags & HasWaiters) !== 0);
-      if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#tellIdle();
-      for (const tell of events ?? []) tell();
+      if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#notifyIdle();
+      for (const deliver of events ?? []) deliver();
     } finally {
       for (let next = 0; next < settlers.length; next++) (settlers[next] as Settle)(answers[next] as Answer);
     }
   }
 
-  /** Each as a function that tells it. An event's request is looked up now, before its answer frees the ticket. */
+  /** Each as a function that delivers it. An event's request is looked up now, before its answer frees the ticket. */
   #takeEvents(): (() => void)[] {
     const events: EngineEvent[] = JSON.parse(this.#channel.takeEvents());
     return events.map((event) => {
@@ -368,7 +372,7 @@ export class Queue {
     return settle ?? nobody;
   }
 
-  #tellIdle(): void {
+  #notifyIdle(): void {
     for (const resolve of this.#onIdle.splice(0)) resolve();
   }
 
@@ -382,7 +386,7 @@ export class Queue {
     this.#freeTickets.length = this.#batched = 0;
     this.#channel.abandon();
     for (const settle of settlers) settle?.(failure);
-    this.#tellIdle();
+    this.#notifyIdle();
     return failure;
   }
 }

@@ -3,7 +3,7 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { type AddressInfo, connect, createServer } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Exit, type Report, span } from "../common/command.js";
+import { type CommandResult, Exit, span } from "../common/command.js";
 import { reasonOf } from "../common/errors.js";
 import { DRAIN_SECONDS, SIGNALS } from "../front/command.js";
 import { log } from "../front/log.js";
@@ -70,7 +70,7 @@ class Run {
   }
 
   /** Serves until a signal or a failure, and resolves when nothing is left running. */
-  async serve(): Promise<Report> {
+  async serve(): Promise<CommandResult> {
     const ended = new Promise<void>((resolve) => {
       this.#wake = resolve;
     });
@@ -166,7 +166,7 @@ class Run {
 }
 
 /** Tests shorten the `limits`. */
-export async function run(args: string[], limits: Partial<typeof LIMITS> = {}): Promise<Report> {
+export async function run(args: string[], limits: Partial<typeof LIMITS> = {}): Promise<CommandResult> {
   const settings = readRunFlags(args);
   // Whatever reads the log may go away. That is no reason to stop serving.
   process.stderr.on("error", () => {});

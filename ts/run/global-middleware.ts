@@ -9,7 +9,7 @@ import { reasonOf } from "../common/errors.js";
 import { type Caller, callerIn } from "./caller.js";
 import { filesForGlobals, pathFrom, readSources } from "./sources.js";
 
-interface Entry {
+interface Registration {
   middleware: unknown;
   /** Undefined for one that a package added by itself. No reload runs that again, so it stays. */
   caller: Caller | undefined;
@@ -36,9 +36,9 @@ export class GlobalMiddleware {
   /** The array that the bridge reads for each request. */
   readonly #list: unknown[];
   readonly #watched = new Set<Registry>();
-  #live: Entry[] = [];
+  #live: Registration[] = [];
   /** During a load, what will replace `#live` if every file loads. */
-  #next: Entry[] | undefined;
+  #next: Registration[] | undefined;
   /** The bridge counts reloads too, and imports a file with the count as `?v=`. */
   #version = 0;
 
@@ -126,7 +126,7 @@ export class GlobalMiddleware {
       this.#next.push(...entries);
       return;
     }
-    const isReplaced = (old: Entry): boolean =>
+    const isReplaced = (old: Registration): boolean =>
       caller !== undefined &&
       old.caller?.file === caller.file &&
       old.caller.deferred &&
@@ -134,9 +134,9 @@ export class GlobalMiddleware {
     this.#publish([...this.#live.filter((old) => !isReplaced(old)), ...entries]);
   }
 
-  #replace(next: Entry[], files: string[]): void {
+  #replace(next: Registration[], files: string[]): void {
     // A function that has not run again may yet do so, and until then its middleware must go on.
-    const stays = ({ caller }: Entry): boolean =>
+    const stays = ({ caller }: Registration): boolean =>
       !caller ||
       (caller.deferred &&
         files.includes(caller.file) &&
@@ -145,7 +145,7 @@ export class GlobalMiddleware {
   }
 
   /** Files keep their order, though a reload may run them in another. */
-  #publish(entries: Entry[]): void {
+  #publish(entries: Registration[]): void {
     const order = [...this.#live, ...entries].map(({ caller }) => caller?.file);
     this.#live = entries.sort((a, b) => order.indexOf(a.caller?.file) - order.indexOf(b.caller?.file));
     this.#list.splice(0, this.#list.length, this.#guard, ...this.#live.map(({ middleware }) => middleware));

@@ -4,13 +4,13 @@ import type { Sdk } from "../adapters/cooper-sdk.js";
 /** src/front/headers.rs sets it. */
 const SECRET_HEADER = "x-cooper-rate-limit-front";
 
-interface Request {
+interface WorkerRequest {
   headers: Record<string, string>;
 }
 
 /** The first global middleware. It refuses a call that did not come through the front at `url`. */
 export function guard({ CooperError }: Sdk, secret: string, url: string) {
-  return (req: Request, next: (req: Request) => unknown): unknown => {
+  return (req: WorkerRequest, next: (req: WorkerRequest) => unknown): unknown => {
     const { headers } = req;
     if (headers[SECRET_HEADER] === secret) delete headers[SECRET_HEADER];
     // WebSocket messages and pages reach the worker with no headers at all.

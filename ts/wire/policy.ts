@@ -8,7 +8,7 @@ export interface TierPolicy {
   /** A period always has one. */
   name?: string | null | undefined;
   period?: Period | null | undefined;
-  /** Those that this limiter tells, in the engine's parts of `max`. */
+  /** The thresholds that this limiter reports, in the engine's parts of `max`. */
   thresholds?: number[] | undefined;
   burst?: number | undefined;
   unit?: string | null | undefined;

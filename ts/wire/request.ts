@@ -41,14 +41,14 @@ export interface Target {
   readonly tierCount: number;
   /** Set if its decisions list their tiers: what tells each from the others. */
   readonly marks: readonly TierMarks[] | undefined;
-  readonly tellsRefills: boolean;
+  readonly reportsRefills: boolean;
   readonly hasHolds: boolean;
-  /** Its decisions also tell each tier's `max`, which is not the `limit` of a bucket with a `burst`. */
-  readonly tellsMax: boolean;
+  /** Its decisions also report each tier's `max`, which is not the `limit` of a bucket with a `burst`. */
+  readonly reportsMax: boolean;
   /** Calls `take` with the client's label, if it has one, now or later. */
   label(request: Request, take: (label: string) => void): void;
   onHold(decision: Decision, check: Request): void;
-  onThreshold(request: Request, told: Told): void;
+  onThreshold(request: Request, reached: ReachedThreshold): void;
 }
 
 /** A date and time in epoch milliseconds. A local one is what a zone's clocks show, counted as if they were UTC's. */
@@ -72,8 +72,8 @@ export interface Quota {
   readonly subject: unknown;
 }
 
-/** A threshold that a request is the one to tell. `tier` and `threshold` are places in their lists. */
-export interface Told {
+/** A threshold that this request must report. `tier` and `threshold` are places in their lists. */
+export interface ReachedThreshold {
   tier: number;
   threshold: number;
   used: number;

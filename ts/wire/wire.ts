@@ -171,11 +171,11 @@ class Wire {
     // A lone tier's row is the decision's own.
     const firstTier = target.tierCount === 1 ? row : row + ROW;
     if (target.marks) decision.tiers = this.#tiers(firstTier, target.marks);
-    if (target.tellsRefills)
+    if (target.reportsRefills)
       new Refills(
         decision,
         this.#column(firstTier + Refill),
-        target.tellsMax ? this.#column(firstTier + RowMax) : undefined,
+        target.reportsMax ? this.#column(firstTier + RowMax) : undefined,
       );
     if (kind === Admitted && request.op !== Peek) {
       request.number = this.#number(start + Serial);

@@ -32,7 +32,7 @@ fn anchor(owner: &Owner) -> Anchor {
     owner.start.as_ref().and_then(|start| Anchor::parse(start).ok()).unwrap_or(Anchor::None)
 }
 
-/// The key's TTL tells. A Redis user who may not read TTLs gets the time as if the period were in UTC.
+/// The time comes from the key's TTL. A Redis user who may not read TTLs gets the time as if the period were in UTC.
 fn time_left(owner: &Owner, ttl: Option<Millis>, now: Millis) -> Option<Millis> {
     let (period, start) = (owner.policy.tiers[0].period?, anchor(owner));
     let left = match ttl {

@@ -4,7 +4,7 @@ use crate::clock::Millis;
 use crate::selector::Selector;
 use serde::Deserialize;
 
-/// ts/rules has checked it.
+/// ts/admin/rules has checked it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NewRule {

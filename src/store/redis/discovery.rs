@@ -40,7 +40,7 @@ pub fn announced(host: &str, port: u16, asked: &ServerAddress) -> ServerAddress 
 pub struct Survey(pub Vec<Result<Map, Fault>>);
 
 impl Survey {
-    /// The map that most sources give, or the most telling fault. One stale source must not move the store, so
+    /// The map that most sources give, or the most informative fault. One stale source must not move the store, so
     /// `current` stands against a minority and in a tie, unless it has a server that is down.
     pub fn elect(self, current: &Map, troubled: bool) -> Result<Map, Fault> {
         let maps = || self.0.iter().flatten();

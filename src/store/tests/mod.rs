@@ -79,8 +79,8 @@ struct Pair<'a> {
     /// For each key, the lock's last: the latest time that any reply has needed it until.
     needed_until: Vec<Millis>,
     quotas: Option<Arc<Vec<Option<Quota>>>>,
-    /// How many thresholds have been told.
-    told: u32,
+    /// How many thresholds have been reported.
+    reported: u32,
 }
 
 impl<'a> Pair<'a> {
@@ -98,7 +98,7 @@ impl<'a> Pair<'a> {
             hold: 0,
             needed_until,
             quotas: None,
-            told: 0,
+            reported: 0,
         }
     }
 
@@ -122,7 +122,7 @@ impl<'a> Pair<'a> {
             for tier in request.periods() {
                 assert_eq!(rust.usage[tier], lua.usage[tier], "Rust and Lua differ on {:?}", request.command);
                 if let Usage::Period(counter) = rust.usage[tier] {
-                    self.told += counter.told.count_ones();
+                    self.reported += counter.told.count_ones();
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Random sequences on periods. `Pair` compares the counts, and the thresholds to tell, at every step.
+//! Random sequences on periods. `Pair` compares the counts, and the thresholds to report, at every step.
 
 use super::{Lua, Pair, Seen};
 use crate::algorithm::period::Quota;
@@ -81,7 +81,7 @@ fn step(pair: &mut Pair, admitted: &mut Vec<Seen>, rng: &mut fastrand::Rng) {
 
 #[test]
 fn rust_and_lua_agree_on_periods_and_thresholds() {
-    let (lua, mut told) = (Lua::start(), 0);
+    let (lua, mut reported) = (Lua::start(), 0);
     for seed in 0..150 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (mut pair, mut admitted) = (draw_pair(&lua, &mut rng), Vec::new());
@@ -91,7 +91,7 @@ fn rust_and_lua_agree_on_periods_and_thresholds() {
         }
         let longest = pair.limiter.scope.policy.tiers.iter().map(|tier| tier.window.0).max().unwrap();
         assert!(lua.expiries().iter().all(|(_, expiry)| *expiry <= pair.now + 20 * longest), "seed {seed}");
-        told += pair.told;
+        reported += pair.reported;
     }
-    assert!(told > 100, "only {told} thresholds were told");
+    assert!(reported > 100, "only {reported} thresholds were reported");
 }

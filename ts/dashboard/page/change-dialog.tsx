@@ -1,7 +1,7 @@
 // Chooses the dialog for a change.
 import type { KnownLimiter } from "../protocol.js";
 import { liftRule } from "./changes.js";
-import { Confirmation, type Ending } from "./confirmation.js";
+import { Confirmation, type DialogCallbacks } from "./confirmation.js";
 import { visible } from "./format.js";
 import type { Change } from "./intents.js";
 import { ResetForm } from "./reset-form.js";
@@ -12,7 +12,7 @@ export function ChangeDialog({
   change,
   known,
   ...ending
-}: Ending & { change: Change; known: KnownLimiter[] }) {
+}: DialogCallbacks & { change: Change; known: KnownLimiter[] }) {
   if (change.kind === "reset") return <ResetForm {...change} {...ending} known={known} />;
   if (change.kind !== "lift") return <RuleForm {...change} {...ending} known={known} />;
   const { rule } = change;

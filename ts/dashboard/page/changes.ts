@@ -1,5 +1,5 @@
 // Makes each change, and says what it did.
-import type { Calls, NewRule, RuleType, ShownRule } from "../protocol.js";
+import type { Calls, RuleInput, RuleType, ShownRule } from "../protocol.js";
 import { call } from "./api.js";
 import { storeTime } from "./clock.js";
 import { visible } from "./format.js";
@@ -36,7 +36,7 @@ async function restore(old: ShownRule): Promise<Outcome> {
   return { text: `Restored the ${ruleText({ ...rule, label })}. ${FOLLOWED}` };
 }
 
-export async function addRule(input: NewRule, label: string | undefined): Promise<Outcome> {
+export async function addRule(input: RuleInput, label: string | undefined): Promise<Outcome> {
   const { rule, replaced, warnings } = await call("add", input);
   // A key that was typed reads better than its digest.
   const name = label ?? (input.client?.startsWith("#") ? undefined : input.client);

@@ -11,7 +11,7 @@ import { RuleTable } from "./rule-table.js";
 import { UsageTable } from "./usage-table.js";
 import { nameOf, type Who } from "./words.js";
 
-interface Props {
+interface ClientDialogProps {
   who: Who;
   /** Each change has the client read again. No timer does, since a look-up may scan Redis. */
   changesMade: number;
@@ -35,7 +35,7 @@ function Rules({ usage, who }: { usage: ClientUsage; who: Who }) {
   );
 }
 
-export function ClientDialog({ who, changesMade, onClose, children }: Props) {
+export function ClientDialog({ who, changesMade, onClose, children }: ClientDialogProps) {
   const [read, setRead] = useState<{ id?: string; usage?: ClientUsage; error?: string }>({});
   const [round, setRound] = useState(0);
   useKeptFocus();

@@ -2,7 +2,7 @@
 let aheadMs = 0;
 let lastRead = 0;
 
-/** A report may be given several times, and tells the time best when it is new. */
+/** A report may be given several times, and its time is most exact when it is new. */
 export function setStoreTime(time: number): void {
   if (time === lastRead) return;
   lastRead = time;

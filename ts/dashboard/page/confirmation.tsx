@@ -5,12 +5,12 @@ import type { CallFailed } from "./api.js";
 import type { Outcome } from "./changes.js";
 import { Modal } from "./modal.js";
 
-export interface Ending {
+export interface DialogCallbacks {
   onDone(outcome: Outcome): void;
   onClose(): void;
 }
 
-interface Props extends Ending {
+interface ConfirmationProps extends DialogCallbacks {
   title: string;
   subtitle?: string | undefined;
   effect: string;
@@ -20,7 +20,7 @@ interface Props extends Ending {
   children?: ComponentChildren;
 }
 
-export function Confirmation(props: Props) {
+export function Confirmation(props: ConfirmationProps) {
   const { title, subtitle, effect, verb, isDangerous, perform, onDone, onClose, children } = props;
   const form = useRef<HTMLFormElement>(null);
   const [isBusy, setBusy] = useState(false);
@@ -28,7 +28,7 @@ export function Confirmation(props: Props) {
 
   function fail({ status, message }: CallFailed): void {
     const reason = status === 0 ? `${message} The change may or may not have been made.` : message;
-    // The person may have closed the dialog meanwhile, and must still be told.
+    // The person may have closed the dialog meanwhile, and must still see the result.
     if (!form.current) onDone({ text: `${title}: that did not succeed.`, warnings: [reason] });
     setError(reason);
     setBusy(false);

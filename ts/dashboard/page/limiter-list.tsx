@@ -39,13 +39,13 @@ function moveFocus(event: KeyboardEvent): void {
   next.click();
 }
 
-interface Props {
+interface LimiterListProps {
   figures: Figures;
   chosen: string;
   onChoose(name: string): void;
 }
 
-export function LimiterList({ figures: { limiters }, chosen, onChoose }: Props) {
+export function LimiterList({ figures: { limiters }, chosen, onChoose }: LimiterListProps) {
   const [filter, setFilter] = useState("");
   const shown = limiters.filter(({ name }) => name.toLowerCase().includes(filter.trim().toLowerCase()));
   const tabStop = shown.find(({ name }) => name === chosen) ?? shown[0];

@@ -6,12 +6,12 @@ import { ClientTable } from "./client-table.js";
 import { count, visible } from "./format.js";
 import { causeText } from "./words.js";
 
-interface Props {
+interface LimiterPanelProps {
   figures: Figures;
   detail: LimiterDetail;
 }
 
-function Causes({ figures, detail }: Props) {
+function Causes({ figures, detail }: LimiterPanelProps) {
   return (
     <ul class="causes" aria-label="Refused by">
       {detail.refusedBy.map((cause) => (
@@ -26,7 +26,7 @@ function Causes({ figures, detail }: Props) {
   );
 }
 
-export function LimiterPanel({ figures, detail }: Props) {
+export function LimiterPanel({ figures, detail }: LimiterPanelProps) {
   return (
     <section id="limiter" class="card limiter" aria-label={`Limiter ${detail.name}`} tabindex={-1}>
       <div class="bar">

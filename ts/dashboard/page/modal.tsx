@@ -2,7 +2,7 @@
 import type { ComponentChildren } from "preact";
 import { useId, useLayoutEffect, useRef } from "preact/hooks";
 
-interface Props {
+interface ModalProps {
   title: string;
   subtitle?: string | undefined;
   isWide?: boolean;
@@ -10,7 +10,7 @@ interface Props {
   children: ComponentChildren;
 }
 
-export function Modal({ title, subtitle, isWide, onClose, children }: Props) {
+export function Modal({ title, subtitle, isWide, onClose, children }: ModalProps) {
   const dialog = useRef<HTMLDialogElement>(null);
   const titleId = useId();
   useLayoutEffect(() => {

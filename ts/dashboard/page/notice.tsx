@@ -3,13 +3,13 @@ import { useState } from "preact/hooks";
 import type { CallFailed } from "./api.js";
 import type { Outcome } from "./changes.js";
 
-interface Props {
+interface NoticeProps {
   outcome: Outcome | undefined;
   onUndone(outcome: Outcome): void;
   onDismiss(): void;
 }
 
-export function Notice({ outcome, onUndone, onDismiss }: Props) {
+export function Notice({ outcome, onUndone, onDismiss }: NoticeProps) {
   const [undoing, setUndoing] = useState<Outcome>();
   function undo(): void {
     if (undoing === outcome) return;

@@ -2,13 +2,13 @@
 import { useState } from "preact/hooks";
 import type { KnownLimiter } from "../protocol.js";
 import { resetClient } from "./changes.js";
-import { Confirmation, type Ending } from "./confirmation.js";
+import { Confirmation, type DialogCallbacks } from "./confirmation.js";
 import { SelectField } from "./controls.js";
 import { visible } from "./format.js";
 import type { Subject } from "./intents.js";
 import { nameOf, scopeText, type Who } from "./words.js";
 
-interface Props extends Subject, Ending {
+interface ResetFormProps extends Subject, DialogCallbacks {
   who: Who;
   known: KnownLimiter[];
 }
@@ -18,7 +18,7 @@ const optionsOf = (all: string, names: string[]): [string, string][] => [
   ...names.map((name): [string, string] => [name, name]),
 ];
 
-export function ResetForm({ who, known, onDone, onClose, ...first }: Props) {
+export function ResetForm({ who, known, onDone, onClose, ...first }: ResetFormProps) {
   const [limiter, setLimiter] = useState(first.limiter ?? "");
   const [chosenTier, setTier] = useState("");
   const tiers = known.find(({ name }) => name === limiter)?.namedTiers ?? [];

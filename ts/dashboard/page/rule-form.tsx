@@ -1,9 +1,9 @@
 // Asks for a ban, an exemption or an override.
 import { useState } from "preact/hooks";
-import type { KnownLimiter, NewRule, RuleType } from "../protocol.js";
+import type { KnownLimiter, RuleInput, RuleType } from "../protocol.js";
 import { addRule } from "./changes.js";
 import { ACTIONS } from "./client-cells.js";
-import { Confirmation, type Ending } from "./confirmation.js";
+import { Confirmation, type DialogCallbacks } from "./confirmation.js";
 import { Segments, SelectField, TextField } from "./controls.js";
 import { visible } from "./format.js";
 import type { Subject } from "./intents.js";
@@ -21,7 +21,7 @@ const LENGTHS: [string, string][] = [
 ];
 const LONGEST_NOTE = 200;
 
-function effectOf(rule: NewRule, name: string): string {
+function effectOf(rule: RuleInput, name: string): string {
   const what = {
     ban: "will be refused",
     exempt: "will be admitted with no limit",
@@ -32,12 +32,12 @@ function effectOf(rule: NewRule, name: string): string {
   return `${name} ${what[rule.type]} under ${scope}, ${length ? `for ${length}` : "until the rule is lifted"}.`;
 }
 
-interface Props extends Subject, Ending {
+interface RuleFormProps extends Subject, DialogCallbacks {
   kind: RuleType;
   known: KnownLimiter[];
 }
 
-export function RuleForm({ kind, who, known, onDone, onClose, ...first }: Props) {
+export function RuleForm({ kind, who, known, onDone, onClose, ...first }: RuleFormProps) {
   const [type, setType] = useState(kind);
   const [typed, setTyped] = useState("");
   const [limiter, setLimiter] = useState(first.limiter ?? "");
@@ -49,7 +49,7 @@ export function RuleForm({ kind, who, known, onDone, onClose, ...first }: Props)
   const tiers = known.find(({ name }) => name === limiter.trim())?.tiers ?? [];
   const tier = tiers.length > 1 ? (tiers.find((name) => name === chosenTier) ?? tiers[0]) : undefined;
   const client = who?.id ?? (typed.trim() || undefined);
-  const rule: NewRule = {
+  const rule: RuleInput = {
     type,
     ...(client === undefined ? { everyone: true } : { client }),
     ...(type === "override" && { tier, max: max.replace(/[,\s]/g, "") || undefined }),

@@ -6,7 +6,7 @@ import { useIntents } from "./intents.js";
 import { RuleTable } from "./rule-table.js";
 import { isReadOnly } from "./settings.js";
 
-interface Props {
+interface RulesPanelProps {
   rules: RulePage;
   isStale: boolean;
   filter: string;
@@ -14,7 +14,7 @@ interface Props {
   onPage(page: number): void;
 }
 
-function Pager({ rules: { page, pageSize, matching }, onPage }: Pick<Props, "rules" | "onPage">) {
+function Pager({ rules: { page, pageSize, matching }, onPage }: Pick<RulesPanelProps, "rules" | "onPage">) {
   const end = Math.min((page + 1) * pageSize, matching);
   // A button that is `disabled` would drop the focus.
   const turn = (text: string, to: number, isPossible: boolean) => (
@@ -35,7 +35,7 @@ function Pager({ rules: { page, pageSize, matching }, onPage }: Pick<Props, "rul
   );
 }
 
-export function RulesPanel({ rules, isStale, filter, onFilter, onPage }: Props) {
+export function RulesPanel({ rules, isStale, filter, onFilter, onPage }: RulesPanelProps) {
   const { propose } = useIntents();
   return (
     <section class={isStale ? "card stale" : "card"} aria-label="Rules" tabindex={-1}>

@@ -1,13 +1,13 @@
 // What one client has used of each tier.
-import type { ClientUsage, TierUsage } from "../protocol.js";
+import type { ClientUsage, UsageRow } from "../protocol.js";
 import { count, length, plural, visible } from "./format.js";
 
 /** A client has a row under every limiter. Past this many rows, the unused ones would bury the rest. */
 const MOST_ROWS = 12;
 
-const isUsed = ({ used, lockedMs }: TierUsage): boolean => used > 0 || lockedMs > 0;
+const isUsed = ({ used, lockedMs }: UsageRow): boolean => used > 0 || lockedMs > 0;
 
-function Row({ limiter, tier, part, isPeriod, used, resetMs, lockedMs }: TierUsage) {
+function Row({ limiter, tier, part, isPeriod, used, resetMs, lockedMs }: UsageRow) {
   return (
     <tr>
       <th scope="row">{visible(limiter)}</th>

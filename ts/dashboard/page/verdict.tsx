@@ -5,7 +5,7 @@ import { Headline, type Tone } from "./headline.js";
 import { RefusalTable } from "./refusal-table.js";
 import { isByMinute, isNow, stretches, until } from "./steps.js";
 
-interface Props {
+interface VerdictProps {
   figures: Figures;
   onLimiter(name: string): void;
   onSpan(span: Span): void;
@@ -28,7 +28,7 @@ function answer(figures: Figures): [Tone, string] {
   return ["warn", `${plural(number, "limiter")} refused requests in the last ${SPAN_NAMES[span]}`];
 }
 
-function NoTraffic({ figures, onSpan }: Props) {
+function NoTraffic({ figures, onSpan }: VerdictProps) {
   if (figures.known.length === 0) {
     return (
       <Headline tone="quiet" title="No traffic yet">
@@ -54,7 +54,7 @@ function NoTraffic({ figures, onSpan }: Props) {
   );
 }
 
-function Summary({ figures, onLimiter }: Props) {
+function Summary({ figures, onLimiter }: VerdictProps) {
   const { limiters, refusals, inOutage, span } = figures;
   const [tone, title] = answer(figures);
   const refused = sum(limiters.map((each) => sum(each.refused)));
@@ -84,7 +84,7 @@ function Summary({ figures, onLimiter }: Props) {
   );
 }
 
-export function Verdict(props: Props) {
+export function Verdict(props: VerdictProps) {
   return (
     <section class="card" aria-label="Summary" tabindex={-1}>
       {props.figures.limiters.length === 0 ? <NoTraffic {...props} /> : <Summary {...props} />}
