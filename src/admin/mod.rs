@@ -46,7 +46,6 @@ pub enum Action {
     /// Its result is false if some activity is left for a later flush.
     FlushActivity,
     ForgetActivity,
-    KnownLimiters,
     ReadCounters(Choice),
     ResetCounters(Choice),
 }
@@ -86,7 +85,6 @@ impl Admin {
                 self.activity.forget().await;
                 Ok(Value::Null)
             }
-            Action::KnownLimiters => to_json(self.activity.known().await),
             Action::ReadCounters(choice) => to_json(self.clients().read(choice).await),
             Action::ResetCounters(choice) => to_json(self.clients().reset(choice).await),
         }

@@ -2,7 +2,7 @@
 
 import { Actions } from "../admin/actions.js";
 import { Recorder } from "../admin/activity/recorder.js";
-import { type Known, type Report, readReport, withDisplayName } from "../admin/activity/report.js";
+import { type Report, readReport } from "../admin/activity/report.js";
 import { RuleKeeper } from "../admin/rules/keeper.js";
 import type { MemorySettings, RedisSettings } from "../options/store.js";
 import { Queue } from "../queue/queue.js";
@@ -21,14 +21,9 @@ export class Backend {
     this.queue = queue;
     this.actions = new Actions(queue);
     this.#recorder = new Recorder(queue, this.actions, redis?.activity === true);
-    this.rules = new RuleKeeper(this.actions, () => this.#recorder.flush());
+    this.rules = new RuleKeeper(this.actions);
     if (redis) queue.setUp((channel) => channel.shareRules(redis.rules));
     if (redis?.activity !== false) queue.setUp((channel) => channel.countActivity());
-  }
-
-  /** The limiters that activity has seen, in this process too. */
-  async known(): Promise<Known[]> {
-    return (await this.actions.perform<Known[]>({ action: "knownLimiters" })).map(withDisplayName);
   }
 
   activity(options: unknown): Promise<Report> {

@@ -50,7 +50,7 @@ export interface Report {
   namedTiers: Record<string, string[]>;
 }
 
-export const withDisplayName = (known: Known): Known => ({ ...known, limiter: displayName(known.name) });
+const withDisplayName = (known: Known): Known => ({ ...known, limiter: displayName(known.name) });
 
 function withDates(detail: Detail): Detail {
   const dated = <Item extends Seen>(item: Item): Item => ({

@@ -44,10 +44,7 @@ export class RuleKeeper {
   #last: Promise<unknown> = Promise.resolve();
   #waiting = 0;
 
-  constructor(
-    private readonly actions: Actions,
-    private readonly flushActivity: () => Promise<unknown>,
-  ) {}
+  constructor(private readonly actions: Actions) {}
 
   async add(given: unknown): Promise<Added> {
     const draft = readRule(given);
@@ -99,7 +96,6 @@ export class RuleKeeper {
 
   async #doubtAbout(rule: NewRule): Promise<string | undefined> {
     if (rule.limiter === undefined) return undefined;
-    await this.flushActivity();
     const doubt = await this.actions.perform<Doubt | null>({ action: "reviewRule", rule });
     return doubt ? describeDoubt(doubt, rule) : undefined;
   }
