@@ -7,6 +7,7 @@ import { memoryStore } from "cooper-rate-limit";
 import {
   admitted,
   capOn,
+  foundSingle,
   gate,
   LONG,
   limiterOn,
@@ -184,8 +185,10 @@ test("a waiter sleeps a round trip less than its wait, so that a full bucket doe
 
 test("waiters who time out one after another behind a hold add no calls to the polls", async (t) => {
   const slow = await startProxy(redis.port, { reply: () => 10 });
-  const limiter = capOn(storeFor(t, slow.url));
+  const store = storeFor(t, slow.url);
+  const limiter = capOn(store);
   t.after(slow.stop);
+  await foundSingle(store);
   const [held, before, start] = [await limiter.consume("k"), await calls(), performance.now()];
   await together(150, (n) => limiter.wait("k", { timeout: `${50 + 2 * n}ms` }));
   const made = (await calls()) - before;
