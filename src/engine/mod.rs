@@ -310,12 +310,13 @@ impl<A: Answers + 'static> Engine<A> {
         (self.records.ids().count(), self.cx.remembered.len())
     }
 
-    /// Takes in the store's replies before a request with holds. If the store has restarted, the holds that stand are then
-    /// written again before a new one is taken.
+    /// Takes in the store's news before a request that would act on old news. If the store has restarted, the holds that stand
+    /// are then written again before a new one is taken. If it has gone down, no estimate is made.
     #[inline]
     fn begin(&mut self, request: &Request, now: Now) {
         self.cx.now = now;
-        if !request.limiter.scope.is_bare && self.store.has_news() && request.policy().has_holds() {
+        let Limiter { scope, overshoot, .. } = &*request.limiter;
+        if (*overshoot > 0 || !scope.is_bare && scope.policy.has_holds()) && self.store.has_news() {
             self.exchange(now);
         }
     }
