@@ -49,7 +49,24 @@ test("activity names who is refused and by what, with labels as text", async (t)
   assert.equal(JSON.parse(added).warnings.length, 1);
 });
 
-test("a rule that may meet nobody says so", async (t) => {
+test("show and reset name a client's rules, with or without counters", async () => {
+  const [key, address] = [await json("ban", "abc", "--limiter", "api"), await json("ban", "203.0.113.7")];
+  for (const [args, ...rules] of [
+    [["show", "abc"], key],
+    [["reset", ABC], key],
+    [["show", "abc", "--limiter", "login"]],
+    [["reset", "::ffff:203.0.113.7", "--limiter", "login"], address],
+  ]) {
+    const named = (await run(...args)).stdout.match(/(?<=^Rule )\w+(?= is in force\. A ban of)/gm) ?? [];
+    assert.deepEqual(
+      named,
+      rules.map(({ rule }) => rule.id),
+      String(args),
+    );
+  }
+});
+
+test("a rule that may match nobody says so", async (t) => {
   assert.match((await run("ban", "abc")).stdout, /No app has written activity under this prefix/);
   const store = storeFor(t, redis.url);
   const limit = rateLimit({

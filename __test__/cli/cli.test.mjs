@@ -122,6 +122,10 @@ test("exit codes tell a wrong command line from a Redis that cannot be used", as
     [["--version"], 0, /^\d+\.\d+\.\d+/],
     [[], 2, /No command/],
     [["tpo"], 2, /"tpo" is not a command/],
+    [["unban", "a"], 2, /find its id with rules/],
+    [["ban", "a", "1h"], 2, /--for 1h/],
+    // The bad prefix is read next, so nothing connects even if the port is accepted.
+    [["top", "--url", "6379", "--prefix", "{"], 2, /a port with no host/],
     [["show"], 2, /needs an address or a key/],
     [["top", "--frob"], 2, /--frob/],
     [["reset", "a", "--read-only", "--url", redis.url], 2, /reset does not take --read-only.*dashboard/],

@@ -10,10 +10,12 @@ import {
   type Usage,
   weightOf,
 } from "../admin/counters.js";
+import { native } from "../binary/native.js";
 import { type CommandResult, Exit, span, table } from "../common/command.js";
 import { shown } from "../common/errors.js";
 import type { RedisStoreOptions } from "../types.js";
 import { findKeys } from "./counters.js";
+import { rulesNaming } from "./rules.js";
 import { backendAt } from "./target.js";
 
 const needsHeading = ({ tiers }: Pick<Usage, "tiers">): boolean =>
@@ -101,23 +103,28 @@ export async function top(options: RedisStoreOptions, filter: Filter, count: num
   };
 }
 
-/** Reads or resets all of a client's counters. It gives those that were in use. */
+/** Reads or resets all of a client's counters. It gives those that were in use, and a line for each of its rules. */
 async function onClient(
   act: typeof readCounters,
   options: RedisStoreOptions,
   filter: Filter,
   client: string,
-): Promise<Findings> {
+): Promise<Findings & { rules: string[] }> {
   const keys = [...findKeys(options, { ...filter, client })].flat();
-  const findings = await act(backendAt(options).actions, { keys }, filter);
-  return { ...findings, entries: findings.entries.filter(isLive).sort(byLimiterThenWeight) };
+  const backend = backendAt(options);
+  const findings = await act(backend.actions, { keys }, filter);
+  const typed = native.readClient("word", client.trim());
+  const ids = [...("id" in typed ? [typed.id] : []), ...findings.entries.map((entry) => entry.client)];
+  // The reset has been made by now, so a failure here must not hide its result.
+  const rules = await rulesNaming(backend, ids, filter.limiter).catch(() => ["The rules could not be read."]);
+  return { ...findings, rules, entries: findings.entries.filter(isLive).sort(byLimiterThenWeight) };
 }
 
 const NO_COUNTERS = "That client has no counters. If the app sets a prefix, pass it as --prefix.";
 
-function found(entries: Entry[], heading: string[]): CommandResult {
-  if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS] };
-  return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries)] };
+function found(entries: Entry[], heading: string[], rules: string[]): CommandResult {
+  if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS, ...rules] };
+  return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries), ...rules] };
 }
 
 export async function show(
@@ -125,7 +132,8 @@ export async function show(
   filter: Filter,
   client: string,
 ): Promise<CommandResult> {
-  return found((await onClient(readCounters, options, filter, client)).entries, []);
+  const { entries, rules } = await onClient(readCounters, options, filter, client);
+  return found(entries, [], rules);
 }
 
 export async function reset(
@@ -133,7 +141,7 @@ export async function reset(
   filter: Filter,
   client: string,
 ): Promise<CommandResult> {
-  const { entries, periodsLeft } = await onClient(resetCounters, options, filter, client);
+  const { entries, periodsLeft, rules } = await onClient(resetCounters, options, filter, client);
   const left = periodsLeft.map(shown);
   const notes =
     left.length > 0
@@ -143,6 +151,6 @@ export async function reset(
   if (entries.some(({ tiers }) => tiers.some((tier) => tier.algorithm === "concurrent" && tier.used > 0)))
     heading.push("Holds were left as they are. Each ends when it is released, or by its ttl.");
   if (entries.length === 0 && left.length > 0)
-    return { exit: Exit.done, json: asJson([]), lines: ["There was nothing to reset.", ...notes] };
-  return found(entries, heading);
+    return { exit: Exit.done, json: asJson([]), lines: ["There was nothing to reset.", ...notes, ...rules] };
+  return found(entries, heading, rules);
 }

@@ -26,7 +26,10 @@ async function run(args: string[]): Promise<CommandResult> {
   if (values.help || word === "help")
     return { exit: Exit.done, json: { help: HELP }, lines: HELP.split("\n") };
   const command = readCommand(word, values);
-  if (extra.length > 0) throw new UsageError("There are too many arguments. Quote a key that has spaces.");
+  if (extra.length > 0)
+    throw new UsageError(
+      "There are too many arguments. Name one client, and quote a key that has spaces. Other values need a flag, as in --for 1h.",
+    );
   if (command === "doctor") return doctor(operand ?? ".", values);
   if (command === "front") {
     if (operand !== undefined) throw new UsageError("front takes no argument. Give Cooper's port as --to.");

@@ -14,6 +14,8 @@ const quoted = (word: string): string =>
   /^[\w@%+:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
 
 const clientOf = ({ client }: Rule): string | undefined => client && ("ip" in client ? client.ip : client.id);
+const isUnder = (rule: Rule, limiter: string | undefined): boolean =>
+  !limiter || (rule.limiter ?? limiter.trim()) === limiter.trim();
 const timeLeft = ({ endsAt }: Rule): string | undefined =>
   endsAt && span(Math.max(Number(endsAt) - Date.now(), 1));
 
@@ -54,7 +56,14 @@ function describe(rule: Rule): string {
 const undoLine = (undo: string, { url }: Flags): string =>
   `To undo${url ? ", with the same flags for Redis" : ""}: ${undo}`;
 
-/** Why a rule may meet nobody. */
+/** The rules that name one of these clients. Counters alone do not explain why a banned client is refused. */
+export async function rulesNaming(backend: Backend, clients: string[], limiter?: string): Promise<string[]> {
+  return (await backend.rules.list())
+    .filter((rule) => clients.some((client) => client === clientOf(rule)) && isUnder(rule, limiter))
+    .map((rule) => `Rule ${rule.id} is in force. ${describe(rule)}`);
+}
+
+/** Why a rule may match nobody. */
 async function hintsOn(backend: Backend, rule: Rule, typed: unknown): Promise<string[]> {
   const { known, limiters } = await backend.activity({ since: "1h", limiter: rule.limiter });
   if (known.length === 0)
@@ -65,7 +74,7 @@ async function hintsOn(backend: Backend, rule: Rule, typed: unknown): Promise<st
   );
   const [labelled] = typeof typed === "string" ? others : [];
   return labelled
-    ? [`That is the label of ${labelled.id}, and not its key. To meet that client, give its id, in quotes.`]
+    ? [`That is the label of ${labelled.id}, and not its key. To match that client, give its id, in quotes.`]
     : [];
 }
 
@@ -119,9 +128,7 @@ export async function lift(backend: Backend, id: string | undefined, flags: Flag
 }
 
 export async function listRules(backend: Backend, { limiter }: RuleFlags): Promise<CommandResult> {
-  const rules = (await backend.rules.list()).filter(
-    (rule) => !limiter || (rule.limiter ?? limiter.trim()) === limiter.trim(),
-  );
+  const rules = (await backend.rules.list()).filter((rule) => isUnder(rule, limiter));
   const rows = rules.map((rule) =>
     [
       rule.id,

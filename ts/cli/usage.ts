@@ -58,6 +58,7 @@ const takers = (flag: Flag): string =>
 /** A flag of another command is refused: `ban --timeout 1h` would otherwise ban for ever. */
 export function readCommand(word: string | undefined, flags: Partial<Record<Flag, unknown>>): Command {
   if (word === undefined) throw new UsageError("No command was given.");
+  if (word === "unban") throw new UsageError("To end a ban, find its id with rules, and give that to lift.");
   if (!Object.hasOwn(COMMANDS, word)) throw new UsageError(`${shown(word)} is not a command.`);
   if (word === "run") throw new UsageError("Put run before its flags.");
   if (word === "dashboard" && flags.host !== undefined)
@@ -71,7 +72,7 @@ export const HELP = `Usage: cooper-rate-limit <command> [options]
 
 Commands:
   run [-- <command>]
-                  In place of cooper run: start Cooper with this limiter, behind the front
+                  In place of cooper run: start Cooper with this limiter, behind a proxy, the front
   activity        Who is being refused, by what, and since when
   dashboard       The same in a browser, with buttons for the commands below
   ban <client>    Refuse a key, an address or a range
@@ -79,12 +80,12 @@ Commands:
                   Give a client, or everyone, another max
   exempt [client] Let a client, or everyone under one --limiter, through
   rules           The bans, overrides and exemptions in force
-  lift <id>       End a rule
+  lift <id>       End a ban, override or exemption. rules lists the ids
   top             The heaviest clients of each limiter
-  show <key>      One client's counters, and when they end
-  reset <key>     Make a client's budgets whole, and lift its lockouts. It leaves periods
+  show <key>      One client's counters and rules, and when they end
+  reset <key>     Clear a client's counters and lockouts. Its quotas and rules stay
   doctor [dir]    Check a store, and find what silently turns limiting off in a Cooper app
-  front           A proxy before Cooper that adds the client's address and Retry-After
+  front           Only the proxy of run, which adds the client's address and Retry-After
 
 A <key> is an address, the text that a key function returns, or a client as top prints it.
 A <client> may also be a range. Quote an id that starts with #, and put = before a key that looks like an address.
@@ -105,7 +106,7 @@ Options that say where Redis is, for every command but run and front:
 Other options. A command refuses those that are not its own:
   --limiter <name>    ${takers("limiter")}:
                       only this limiter, as top prints it
-  --tier <name>       ${takers("tier")}: only this tier. reset clears a period only if it is named here
+  --tier <name>       ${takers("tier")}: only this tier. reset clears a quota only if it is named here
   --max <n>           ${takers("max")}: the max to give
   --for <time>        ${takers("for")}: how long the rule lasts, such as 1h. Default: until it is lifted
   --note <text>       ${takers("note")}: why the rule is there

@@ -23,6 +23,8 @@ export function urlFromEnvironment(): Given | undefined {
 
 function readUrl(given: Given): string {
   const url = given.value instanceof URL ? given.value.href : text(given, URL_FORM).trim();
+  // The system's resolver would read "6379" as the address 0.0.24.235.
+  if (/^\d+$/.test(url)) given.refuse("it is a port with no host", `Write ${URL_FORM}`);
   given.parsed(() => native.checkUrl(url), `Write ${URL_FORM}`);
   return url;
 }

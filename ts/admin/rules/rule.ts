@@ -73,7 +73,10 @@ export function readRuleId(value: unknown): string {
   const id = text(given, "the id of a rule").trim().toLowerCase();
   return /^[\da-f]{12}$/.test(id)
     ? id
-    : given.refuse("it is not a rule's id", "Give one from the list of rules");
+    : given.refuse(
+        "it is not a rule's id",
+        'Give one from the list of rules, such as "3f9a1c07b2e4", and not a client',
+      );
 }
 
 function termsIn(json: string): Record<string, unknown> {
