@@ -48,7 +48,8 @@ test("a command below the app's folder uses its Redis and prefix, unless a flag 
   assert.deepEqual(await bansIn(redis, "mine"), ["b"]);
   assert.deepEqual((await bansIn(other)).sort(), ["c", "d"]);
   const { underRun, findings, roundTripMs } = await doctor(cwd);
-  assert.deepEqual([underRun, findings, roundTripMs > 0], [true, [], true]);
+  const checks = findings.map(({ check }) => check);
+  assert.deepEqual([underRun, checks, roundTripMs > 0], [true, ["rules-not-saved"], true]);
 });
 
 test("of several stores a command guesses none, --prefix chooses one, and doctor checks all", async () => {
