@@ -1,6 +1,6 @@
 //! Who waits for one key, and in which queue. steps/waiting.rs moves them on.
 
-use super::queue::{Queue, WHOLE, queue_of, queues_of};
+use super::queue::{Queue, WHOLE, could_pass, queue_of, queues_of};
 use super::turns;
 use crate::clock::Micros;
 use crate::command::{Command, OnRefusal, Request, Sender};
@@ -185,12 +185,7 @@ impl Line {
     fn could_pass_last_try(&self, request: &Request) -> bool {
         let last =
             self.tries.back().filter(|last| !last.is_peek).and_then(|last| self.waiters.get(&last.number));
-        last.is_some_and(|Waiter { request: last, .. }| {
-            let claims = request.command.claims().iter().zip(last.command.claims()).enumerate();
-            claims
-                .filter(|(tier, _)| request.part(*tier) == last.part(*tier))
-                .any(|(_, (own, earlier))| own.cost < earlier.cost || own.max > earlier.max)
-        })
+        last.is_some_and(|last| could_pass(request, &last.request))
     }
 
     /// Makes the waiter's next check: an acquire, or a peek that only gets its figures.

@@ -21,6 +21,9 @@ const SHORTEST_SLEEP: Micros = Micros(1000);
 /// for half of this.
 const QUICKEST_POLL: Micros = Micros(4000);
 
+/// Room is plenty if it would hold a batch this many times over.
+const PLENTY: usize = 8;
+
 pub const WHOLE: QueueId = None;
 
 pub fn queue_of(request: &Request, tier: usize) -> QueueId {
@@ -153,11 +156,26 @@ impl Queue {
         (last.received + pause, last.received.saturating_add(certain))
     }
 
-    /// The first waiter, and with it those for whom the last reading shows room.
+    /// The first waiter, and with it those for whom the last reading shows room. Other processes may have taken that room,
+    /// so a waiter who could then pass an earlier one goes along only while there is plenty.
     pub fn batch<'a>(&self, id: QueueId, request_of: impl Fn(u64) -> &'a Request) -> Vec<u64> {
-        let mut reading = self.last.as_ref().map(|last| last.reading.clone());
-        let mut fits = |number: &u64| {
-            let (request, Some(reading)) = (request_of(*number), &mut reading) else { return false };
+        let requests = || self.waiters.iter().map(|number| request_of(*number));
+        let (fitting, safe) =
+            (self.count_fitting(id, requests(), 1), self.count_fitting(id, requests(), PLENTY));
+        let pairs = requests().zip(requests().skip(1)).take(fitting);
+        let in_order = 1 + pairs.take_while(|(earlier, request)| !could_pass(request, earlier)).count();
+        self.waiters.iter().take(fitting.min(in_order.max(safe)).max(1)).copied().collect()
+    }
+
+    /// For how many of the requests the last reading shows room, if each is charged that many `times`.
+    fn count_fitting<'a>(
+        &self,
+        id: QueueId,
+        requests: impl Iterator<Item = &'a Request>,
+        times: usize,
+    ) -> usize {
+        let Some(mut reading) = self.last.as_ref().map(|last| last.reading.clone()) else { return 0 };
+        let mut fits = |request: &Request| {
             let has_room = |tier: usize| {
                 reading.usage[tier].fits(request.terms(tier), reading.at) && !reading.place(tier).is_kept
             };
@@ -166,7 +184,14 @@ impl Queue {
                 .for_each(|tier| reading.usage[tier].charge(request.terms(tier), reading.at));
             fits
         };
-        let count = self.waiters.iter().take_while(|number| fits(number)).count();
-        self.waiters.iter().take(count.max(1)).copied().collect()
+        requests.take_while(|request| (0..times).all(|_| fits(request))).count()
     }
+}
+
+/// Whether the request could fit where an earlier one does not.
+pub fn could_pass(request: &Request, earlier: &Request) -> bool {
+    let claims = request.command.claims().iter().zip(earlier.command.claims()).enumerate();
+    claims
+        .filter(|(tier, _)| request.part(*tier) == earlier.part(*tier))
+        .any(|(_, (own, other))| own.cost < other.cost || own.max > other.max)
 }
