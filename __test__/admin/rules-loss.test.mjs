@@ -219,6 +219,18 @@ test("on a full Redis a ban can be lifted, also one that format 3 wrote", async 
   assert.deepEqual([await operator.rules.remove(second), await ids(processOn(t))], [true, []]);
 });
 
+test("a process that a full Redis has put into an outage still changes and follows the rules", async (t) => {
+  const [app, operator] = [processOn(t), processOn(t)];
+  stderrOf(t);
+  const id = await ban(app, "first");
+  t.after(() => redis.admin.config("SET", "maxmemory", 0));
+  await redis.admin.config("SET", "maxmemory", 1);
+  assert.equal((await limiterOn(app).consume("other")).source, "outage");
+  assert.deepEqual([await app.rules.remove(id), await isBanned(app, "first")], [true, false]);
+  await ban(operator, "second");
+  await until(() => isBanned(app, "second"), "the ban");
+});
+
 test("what format 3 lifts stays lifted, the last rule too, and is no loss", async (t) => {
   const [app, stale, stderr] = [processOn(t), processOn(t), stderrOf(t)];
   const theirs = await old.ban("theirs", 3_600_000);

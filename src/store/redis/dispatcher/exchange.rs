@@ -153,11 +153,18 @@ impl Dispatcher {
 
     fn fail_node(&mut self, index: usize, state: fn(Outage) -> Breaker, fault: Fault) {
         let node = &mut self.nodes[index];
+        node.takes_admin_calls = fault.cause.passes_a_probe();
         let event = node.breaker.fail(state, fault, self.now);
         let mut lost: Vec<_> =
             std::iter::from_fn(|| node.take_flight()).flat_map(|flight| flight.jobs).collect();
         if node.breaker.is_open() {
-            lost.extend(std::iter::from_fn(|| node.queue.pop()));
+            let queued: Vec<_> = std::iter::from_fn(|| node.queue.pop()).collect();
+            for id in queued {
+                match self.jobs.pending.get_mut(id).filter(|job| node.takes(job)) {
+                    Some(job) => node.push(id, job, self.settings.timing),
+                    None => lost.push(id),
+                }
+            }
         }
         self.fail(lost);
         self.report(event);

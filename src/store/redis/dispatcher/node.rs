@@ -64,6 +64,8 @@ pub struct Node {
     pub retired: bool,
     pub link: LinkState,
     pub breaker: Breaker,
+    /// Its last fault was a refusal, as from a full server. That still lets the rules be read and changed.
+    pub takes_admin_calls: bool,
     pub load: Load,
     pub queue: FairQueue<JobId>,
     pub flights: VecDeque<Flight>,
@@ -81,6 +83,7 @@ impl Node {
             retired: true,
             link: LinkState::Paused { until: now },
             breaker: Breaker::Closed,
+            takes_admin_calls: false,
             load: Load::default(),
             queue: FairQueue::new(),
             flights: VecDeque::new(),
@@ -107,6 +110,11 @@ impl Node {
         self.gathered = (client, self.gathered.1 + usize::from(client != self.gathered.0));
     }
 
+    #[inline]
+    pub fn takes(&self, job: &Job) -> bool {
+        !self.breaker.is_open() || self.takes_admin_calls && job.script().is_some()
+    }
+
     pub fn is_proven(&self) -> bool {
         matches!(self.link, LinkState::Open { proven: true, .. })
     }
@@ -114,6 +122,7 @@ impl Node {
     pub fn opens_at(&self, now: Micros) -> Option<Micros> {
         match self.link {
             LinkState::Idle => (!self.queue.is_empty()).then_some(now),
+            LinkState::Paused { .. } if self.breaker.is_open() && !self.queue.is_empty() => Some(now),
             LinkState::Paused { until } => Some(until),
             LinkState::Opening { .. } | LinkState::Open { .. } => None,
         }

@@ -61,7 +61,7 @@ impl Dispatcher {
     #[inline]
     pub(super) fn enqueue(&mut self, id: JobId, index: usize) {
         let (job, node) = (&mut self.jobs.pending[id], &mut self.nodes[index]);
-        if node.breaker.is_open() {
+        if !node.takes(job) {
             return self.jobs.finish(id, Err(Failure::Outage), self.now);
         }
         job.node = Some(index);
