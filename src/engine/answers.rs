@@ -33,6 +33,9 @@ pub trait Answers {
     fn measured(&mut self, _: &Request, _: Option<&Reading>) {}
     /// For any other command: whether it changed anything in the store. A wait that is ended early gets `false`.
     fn changed(&mut self, request: &Request, changed: bool);
+    /// Shows the simulator when a call takes effect, which may be after a wait for the rules.
+    #[cfg(test)]
+    fn started(&mut self, _: &Request) {}
     /// False if the caller has stopped listening.
     fn wants(&self, _: &Request) -> bool {
         true

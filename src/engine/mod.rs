@@ -87,6 +87,8 @@ impl<A: Answers + 'static> Engine<A> {
     /// For a request that the copy of the rules is fresh enough for.
     #[inline(always)]
     fn start(&mut self, request: &mut Request, subject: Subject) {
+        #[cfg(test)]
+        self.cx.answers.started(request);
         if self.cx.rules.book.may_apply(request) && self.apply_rules(request, subject) {
             return self.catch_up();
         }
@@ -139,6 +141,8 @@ impl<A: Answers + 'static> Engine<A> {
     }
 
     fn start_wait(&mut self, request: &mut Request, subject: Subject, number: u64, deadline: Micros) {
+        #[cfg(test)]
+        self.cx.answers.started(request);
         let asked = request.command.clone();
         if self.cx.rules.book.may_apply(request) && self.apply_rules(request, subject) {
             return self.catch_up();
@@ -187,6 +191,8 @@ impl<A: Answers + 'static> Engine<A> {
     }
 
     fn finish_provisional(&mut self, request: &Request) {
+        #[cfg(test)]
+        self.cx.answers.started(request);
         self.visit(RecordId::of(request), Record::confirm);
         self.run();
     }

@@ -1,6 +1,6 @@
 //! What a caller can do, as the JS layer would do it.
 
-use super::oracle::{Kind, TURN};
+use super::oracle::{Manner, TURN};
 use super::process::Answer;
 use super::world::World;
 use crate::algorithm::period::Quota;
@@ -9,9 +9,8 @@ use crate::clock::Micros;
 use crate::command::{
     Charge, Command, Limiter, Locking, OnRefusal, Part, Purpose, Receipt, Request, Settlement,
 };
-use crate::key::Id;
+use crate::key::Subject;
 use crate::policy::{Claim, PerTier, Tier};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -29,11 +28,6 @@ pub struct Caller {
     pub max: PerTier<u64>,
     /// For `consume`, `Never` is only for a limiter that starts no lock.
     pub locking: Locking,
-}
-
-/// The product's ids depend on a secret of the process. These do not, so a seed always gives the same run.
-fn identify(name: impl Hash) -> Id {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(name)
 }
 
 impl Caller {
@@ -58,12 +52,16 @@ impl Caller {
         tiers.map(|(tier, &max)| Claim { cost: if tier.is_concurrent() { 1 } else { cost }, max }).collect()
     }
 
+    pub fn subject(&self) -> Subject<'_> {
+        Subject::Text(self.client.as_bytes())
+    }
+
     pub fn request(&self, command: Command) -> Request {
         let scope = &self.limiter.scope;
-        let id = identify((scope.policy.label(), &self.client));
+        let id = scope.identify(self.subject());
         let part = |(place, tier): (usize, &Tier)| {
             let text = format!("={}", self.user.filter(|_| tier.per.is_some())?).into_bytes();
-            Some(Part { id: identify((id, place, &text)), text: text[..].into() })
+            Some(Part { id: scope.identify_part(id, place, &text), text: text[..].into() })
         };
         let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
         let locking = if let Command::Acquire(..) = command { self.locking } else { Locking::Never };
@@ -72,14 +70,15 @@ impl Caller {
         let quota = |tier: &Tier| Some(Quota { calendar: calendar(tier.period?), overage: OVERAGE });
         let quotas: Vec<_> = scope.policy.tiers.iter().map(quota).collect();
         let quotas = quotas.iter().any(Option::is_some).then(|| Arc::new(quotas));
-        Request { parts, quotas, locking, ..Request::new(0, self.limiter.clone(), id, command) }
+        let client = self.subject().client(false);
+        Request { client, parts, quotas, locking, ..Request::new(0, self.limiter.clone(), id, command) }
     }
 }
 
 /// Each returns its command's ticket.
 impl World {
     pub fn ask(&mut self, caller: &Caller, command: Command) -> usize {
-        self.submit(caller, caller.request(command), Kind::Plain)
+        self.submit(caller, caller.request(command), Manner::Plain)
     }
 
     pub fn consume(&mut self, caller: &Caller, cost: u64) -> usize {
@@ -89,12 +88,12 @@ impl World {
 
     pub fn wait(&mut self, caller: &Caller, cost: u64, timeout: Micros) -> usize {
         let request = caller.request(Command::Acquire(caller.claims(cost), OnRefusal::Nothing));
-        self.submit(caller, request, Kind::Wait(timeout))
+        self.submit(caller, request, Manner::Wait(timeout))
     }
 
     pub fn settle(&mut self, admission: &Answer, cost: u64) -> usize {
         let (caller, check) =
-            (self.callers[admission.ticket].clone(), &self.oracle.records[admission.ticket].request);
+            (self.callers[admission.ticket].clone(), &self.oracle.commands[admission.ticket].request);
         let tiers = check.command.claims().iter().zip(&admission.tiers);
         let charges = tiers.map(|(claim, tier)| Charge { units: claim.cost, ends: tier.ends }).collect();
         let receipt =
@@ -103,7 +102,7 @@ impl World {
         self.submit(
             &caller,
             caller.request(Command::Settle(Box::new(settlement))),
-            Kind::Settles(admission.ticket),
+            Manner::Settles(admission.ticket),
         )
     }
 
@@ -112,40 +111,46 @@ impl World {
         self.submit(
             &caller,
             Request { hold: admission.hold, ..caller.request(Command::Release) },
-            Kind::Plain,
+            Manner::Plain,
         )
+    }
+
+    /// Records a cost with no check. It takes no slot.
+    pub fn charge(&mut self, caller: &Caller, cost: u64) -> usize {
+        let mut claims = caller.claims(cost);
+        let tiers = claims.iter_mut().zip(&caller.limiter.scope.policy.tiers);
+        tiers.filter(|(_, tier)| tier.is_concurrent()).for_each(|(claim, _)| claim.cost = 0);
+        let settlement = Settlement { receipt: Receipt::empty(claims.len()), claims, purpose: Purpose::Correction };
+        self.ask(caller, Command::Settle(Box::new(settlement)))
     }
 
     /// A waiter hangs up.
     pub fn leave(&mut self, ticket: usize) {
         self.oracle.left(ticket);
-        let request = self.oracle.records[ticket].request.clone();
-        self.call(self.callers[ticket].process, |engine, _| engine.leave(&request, ticket as u64));
+        let request = self.oracle.commands[ticket].request.clone();
+        self.call(self.callers[ticket].process, |backend, _| backend.engine.leave(&request, ticket as u64));
     }
 
     /// A provisional charge is final.
     pub fn confirm(&mut self, ticket: usize) {
-        self.oracle.confirmed(ticket);
-        let (caller, mut request) =
-            (self.callers[ticket].clone(), self.oracle.records[ticket].request.clone());
-        let subject = crate::key::Subject::Text(caller.client.as_bytes());
-        self.call(caller.process, |engine, now| engine.confirm(&mut request, subject, now));
+        let (caller, mut request) = (self.callers[ticket].clone(), self.oracle.commands[ticket].request.clone());
+        self.call(caller.process, |backend, now| backend.engine.confirm(&mut request, caller.subject(), now));
     }
 
     /// It panics if there is none yet.
     pub fn answer(&self, ticket: usize) -> Answer {
-        self.oracle.records[ticket].answer.clone().expect("it is answered")
+        self.oracle.commands[ticket].answer.clone().expect("it is answered")
     }
 
     /// What each tier has left in Redis, read behind the processes' backs.
     pub fn stored_remaining(&mut self, caller: &Caller) -> Vec<u64> {
         let peek = caller.request(Command::Peek(caller.claims(1)));
-        let reading = self.servers.scripts.read(&peek, self.now.millis() + self.oracle.skew);
+        let reading = self.servers.data.read(&peek, self.oracle.time());
         let tiers = reading.tiers(peek.policy(), peek.command.claims());
         tiers.map(|(usage, terms)| reading.unlocked_figures(usage, terms, true).remaining).collect()
     }
 
     pub fn took(&self, ticket: usize) -> Micros {
-        self.answer(ticket).given_at - self.oracle.records[ticket].asked_at
+        self.answer(ticket).given_at - self.oracle.commands[ticket].asked_at
     }
 }

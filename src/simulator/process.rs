@@ -1,16 +1,18 @@
-//! One process: the real engine and dispatcher, with a tap on all that passes between them and to the callers.
+//! One process: the real backend and dispatcher, with a tap on all that passes between them and to the callers.
 
+use crate::algorithm::Terms;
+use crate::backend::Backend;
 use crate::clock::{Micros, Millis};
-use crate::command::Request;
+use crate::command::{Command, Limiter, Request};
 use crate::decision::{Cause, Figures, Reading, Source};
 use crate::engine::{Answers, Engine, Verdict, figures};
 use crate::event::Event;
 use crate::key::Subject;
 use crate::policy::PerTier;
 use crate::stats::Traffic;
-use crate::store::call::Call;
+use crate::store::call::{Call, CallError, Operation, Output};
 use crate::store::memory::Memory;
-use crate::store::redis::dispatcher::Dispatcher;
+use crate::store::redis::dispatcher::{Dispatcher, Health};
 use crate::store::redis::job::Work;
 use crate::store::redis::outcomes::Outcomes;
 use crate::store::redis::settings::Settings;
@@ -18,9 +20,10 @@ use crate::store::{Failure, Finished, Store};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use tokio::sync::oneshot;
 
 /// No call to an engine does this many things, unless it is in a loop.
-const MOST_AT_ONCE: usize = 100_000;
+const MOST_AT_ONCE: usize = 500_000;
 
 #[derive(Clone, Debug)]
 pub struct Answer {
@@ -32,6 +35,8 @@ pub struct Answer {
     pub given_at: Micros,
     pub serial: u64,
     pub hold: u64,
+    /// With the `max` that the rules gave.
+    pub terms: PerTier<Terms>,
     pub tiers: PerTier<Figures>,
 }
 
@@ -42,21 +47,11 @@ impl Answer {
 }
 
 pub enum Seen {
-    Submitted(Request),
-    Finished(usize, Result<(), Failure>, Micros),
+    Started(usize),
+    Submitted(usize, Rc<Request>),
+    Finished(usize, Result<(), Failure>),
     Answered(Answer),
-}
-
-impl Seen {
-    fn summary(&self) -> String {
-        match self {
-            Self::Submitted(request) => {
-                format!("{} {} {:?}", request.ticket, request.policy().label(), request.command)
-            }
-            Self::Finished(job, outcome, _) => format!("job {job} is {outcome:?}"),
-            Self::Answered(answer) => format!("{answer:?}"),
-        }
-    }
+    Called(Arc<Operation>),
 }
 
 /// All processes share one. A job travels under its number, so that the oracle can tell any two apart.
@@ -65,25 +60,17 @@ pub struct Tap {
     /// In the order in which it happened.
     pub seen: Vec<Seen>,
     pub now: Micros,
-    /// By job: the ticket that its engine gave it.
-    tickets: Vec<u64>,
+    /// By number, as their engines submitted them.
+    pub jobs: Vec<Rc<Request>>,
 }
 
 impl Tap {
     fn answer(&mut self, request: &Request, yes: bool, verdict: Option<Verdict>, tiers: PerTier<Figures>) {
-        let (source, cause) =
-            (verdict.map(|verdict| verdict.source), verdict.and_then(|verdict| verdict.refusal));
-        let &Request { ticket, serial, hold, .. } = request;
-        self.seen.push(Seen::Answered(Answer {
-            ticket: ticket as usize,
-            yes,
-            source,
-            cause,
-            given_at: self.now,
-            serial,
-            hold,
-            tiers,
-        }));
+        let (source, cause) = (verdict.map(|verdict| verdict.source), verdict.and_then(|verdict| verdict.refusal));
+        let claims = if let Command::Settle(settlement) = &request.command { &settlement.claims } else { request.command.claims() };
+        let (&Request { serial, hold, .. }, terms) = (request, request.policy().terms(claims).collect());
+        let (ticket, given_at) = (request.ticket as usize, self.now);
+        self.seen.push(Seen::Answered(Answer { ticket, yes, source, cause, given_at, serial, hold, terms, tiers }));
     }
 }
 
@@ -93,17 +80,43 @@ impl Answers for Rc<RefCell<Tap>> {
         self.borrow_mut().answer(request, verdict.refusal.is_none(), Some(verdict), tiers.collect());
     }
 
+    fn measured(&mut self, request: &Request, reading: Option<&Reading>) {
+        self.changed(request, reading.is_some());
+    }
+
     fn changed(&mut self, request: &Request, yes: bool) {
         self.borrow_mut().answer(request, yes, None, PerTier::new());
     }
+
+    fn started(&mut self, request: &Request) {
+        self.borrow_mut().seen.push(Seen::Started(request.ticket as usize));
+    }
 }
 
-/// The Redis store, with the world as its driver.
+/// An admin call that the dispatcher has. Its reply passes the tap on its way to the caller.
+pub struct Relay {
+    pub call: Call,
+    pub sent_at: Micros,
+    pub reply: oneshot::Receiver<Result<Output, CallError>>,
+}
+
+/// What the I/O thread has.
+pub struct Io {
+    pub dispatcher: Dispatcher,
+    pub relays: Vec<Relay>,
+    /// When the dispatcher must next be run.
+    pub due: Option<Micros>,
+}
+
+/// The twin of the Redis store, with the world as its driver.
 struct Simulated {
-    dispatcher: Rc<RefCell<Dispatcher>>,
+    io: Rc<RefCell<Io>>,
     tap: Rc<RefCell<Tap>>,
-    /// Charges that wait for `hurry`, or for another request.
-    gathered: Vec<Request>,
+    submitted: Vec<Box<Request>>,
+    calls: Vec<Call>,
+    is_hurried: bool,
+    health: Health,
+    finished: Outcomes,
 }
 
 impl Store for Simulated {
@@ -113,71 +126,82 @@ impl Store for Simulated {
 
     fn submit(&mut self, request: &Request, _: Micros, _: &mut dyn FnMut(Finished)) {
         assert!(!request.client.is_empty(), "a request names no client: {request:?}");
-        let mut tap = self.tap.borrow_mut();
-        assert!(
-            tap.seen.len() < MOST_AT_ONCE,
-            "invariant 5: the engine submits for ever: {:#?}",
-            &tap.seen[MOST_AT_ONCE - 12..].iter().map(Seen::summary).collect::<Vec<_>>()
-        );
-        let job = Request { ticket: tap.tickets.len() as u64, ..request.clone() };
-        tap.tickets.push(request.ticket);
-        tap.seen.push(Seen::Submitted(request.clone()));
-        drop(tap);
-        self.gathered.push(job);
-        if !request.command.is_charge() {
-            self.hurry();
-        }
+        let (mut tap, job) = (self.tap.borrow_mut(), Rc::new(request.clone()));
+        assert!(tap.seen.len() < MOST_AT_ONCE, "invariant 5: the engine submits for ever: {request:?}");
+        let number = tap.jobs.len();
+self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() }));
+        self.is_hurried |= !request.command.is_charge();
+        tap.seen.push(Seen::Submitted(number, job.clone()));
+        tap.jobs.push(job);
     }
 
     fn hurry(&mut self) {
-        self.gathered
-            .drain(..)
-            .for_each(|job| self.dispatcher.borrow_mut().submit(Work::Request(Box::new(job))));
+        self.is_hurried = true;
+    }
+
+    fn call(&mut self, call: Call, _: Micros) {
+        self.tap.borrow_mut().seen.push(Seen::Called(call.operation.clone()));
+        self.calls.push(call);
+        self.is_hurried = true;
     }
 
     fn has_news(&self) -> bool {
-        false
+        self.io.borrow().dispatcher.has_output()
     }
 
-    fn exchange(&mut self, _: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
-        let mut finished = Outcomes::default();
-        let links_changed = self.dispatcher.borrow_mut().take_output(&mut finished, events);
-        while let Some(mut outcome) = finished.pop() {
+    fn exchange(&mut self, now: Micros, events: &mut Vec<Event>, finish: &mut dyn FnMut(Finished)) -> bool {
+        let mut io = self.io.borrow_mut();
+        if std::mem::take(&mut self.is_hurried) {
+            io.due = Some(now);
+            io.dispatcher.advance(now);
+            self.submitted.sort_by_key(|request| request.limiter.scope.name_id);
+            self.submitted.drain(..).for_each(|request| io.dispatcher.submit(Work::Request(request)));
+            for call in self.calls.drain(..) {
+                let (reply, relayed) = oneshot::channel();
+                io.dispatcher.submit(Work::Call(Box::new(Call { operation: call.operation.clone(), reply })));
+                io.relays.push(Relay { call, sent_at: now, reply: relayed });
+            }
+        }
+        let links_changed = io.dispatcher.take_output(&mut self.finished, events);
+        self.health = io.dispatcher.health();
+        drop(io);
+        while let Some(mut outcome) = self.finished.pop() {
             let (job, result) = (outcome.request.ticket as usize, outcome.lend().outcome.map(|_| ()));
-            outcome.request.ticket = self.tap.borrow().tickets[job];
-            self.tap.borrow_mut().seen.push(Seen::Finished(job, result, outcome.at));
+            outcome.request.ticket = self.tap.borrow().jobs[job].ticket;
+            self.tap.borrow_mut().seen.push(Seen::Finished(job, result));
             finish(outcome.lend());
         }
         links_changed
     }
 
-    fn call(&mut self, call: Call, _: Micros) {
-        self.hurry();
-        self.dispatcher.borrow_mut().submit(Work::Call(Box::new(call)));
+    fn clock_offset(&self) -> i64 {
+        self.health.clock_offset
     }
 
     fn is_keeping_up(&self) -> bool {
-        self.dispatcher.borrow().health().is_keeping_up
+        self.health.is_keeping_up
     }
 
-    fn clock_offset(&self) -> i64 {
-        self.dispatcher.borrow().health().clock_offset
+    fn compares_rules(&self) -> bool {
+        self.health.is_single
     }
 
     fn traffic(&self) -> Traffic {
-        self.dispatcher.borrow().traffic()
+        self.io.borrow().dispatcher.traffic()
     }
 }
 
 pub struct Process {
-    pub engine: Engine<Rc<RefCell<Tap>>>,
-    pub dispatcher: Rc<RefCell<Dispatcher>>,
-    pub limiters: Vec<Arc<crate::command::Limiter>>,
-    pub timer: Option<Micros>,
+    pub backend: Backend<Rc<RefCell<Tap>>>,
+    pub io: Rc<RefCell<Io>>,
+    /// Those that it has used.
+    pub limiters: Vec<Arc<Limiter>>,
+    /// When its event loop next makes an exchange.
+    pub wakes_at: Option<Micros>,
     pub stalled_until: Micros,
     /// In all. A process that is stalled learns of a fault that much later.
     pub stalled_for: Micros,
-    /// How often it has been told that checks run out of time.
+    /// How often it has been warned that checks run out of time.
     pub late_reports: usize,
     /// Taken by whoever makes the traffic.
     pub answers: Vec<Answer>,
@@ -185,22 +209,35 @@ pub struct Process {
 
 impl Process {
     pub fn new(index: usize, settings: &Arc<Settings>, tap: &Rc<RefCell<Tap>>, now: Micros) -> Self {
-        let dispatcher = Rc::new(RefCell::new(Dispatcher::new(settings.clone(), now)));
-        let store = Simulated { dispatcher: dispatcher.clone(), tap: tap.clone(), gathered: Vec::new() };
+        let dispatcher = Dispatcher::new(settings.clone(), now);
+        let io = Rc::new(RefCell::new(Io { dispatcher, relays: Vec::new(), due: Some(now) }));
+        let store = Box::new(Simulated {
+            io: io.clone(),
+            tap: tap.clone(),
+            submitted: Vec::new(),
+            calls: Vec::new(),
+            is_hurried: false,
+            health: Health::default(),
+            finished: Outcomes::default(),
+        });
+        let engine = Engine::new(store, Some(Box::new(Memory::new(100_000))), (index as u64 + 1) << 40, tap.clone());
         Self {
-            engine: Engine::new(
-                Box::new(store),
-                Some(Box::new(Memory::new(100_000))),
-                (index as u64 + 1) << 40,
-                tap.clone(),
-            ),
-            dispatcher,
+            backend: Backend::new(engine),
+            io,
             limiters: Vec::new(),
-            timer: Some(now),
+            wakes_at: None,
             stalled_until: now,
             stalled_for: Micros::ZERO,
             late_reports: 0,
             answers: Vec::new(),
         }
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.stalled_until == Micros::MAX
+    }
+
+    pub fn wake_by(&mut self, time: Micros) {
+        self.wakes_at = Some(self.wakes_at.map_or(time, |at| at.min(time)));
     }
 }

@@ -147,16 +147,13 @@ impl Line {
     /// Who gets the admission of waiter `number`'s try. Room can appear between two tries, so an earlier waiter may have been
     /// refused just before. If that one asks for the same, it is served first, and `number` takes over any try that it has.
     pub fn first_in_turn(&mut self, number: u64, admitted: &Request) -> u64 {
-        let earlier_tries = self.tries.iter().take_while(|each| each.serial < admitted.serial);
-        let queued = queues_of(admitted).filter_map(|id| self.queues.get(&id)?.waiters.first().copied());
-        let first = queued
-            .chain(earlier_tries.filter(|each| !each.is_peek).map(|each| each.number))
-            .filter(|other| {
-                self.waiters.get(other).is_some_and(|waiter| are_alike(&waiter.request, admitted))
-            })
-            .chain(self.waiters.contains_key(&number).then_some(number))
-            .min()
-            .unwrap_or(number);
+        let group = group_of(admitted);
+        // A waiter whose peek is on its way has run out of time.
+        let wants_it = |waiter: &Waiter| {
+            (waiter.queue.is_some() || waiter.has_passed_parts) && are_alike(&waiter.request, admitted)
+        };
+        let mut earlier = self.members.range((group, 0)..(group, number)).map(|&(_, other)| other);
+        let first = earlier.find(|other| wants_it(&self.waiters[other])).unwrap_or(number);
         if first != number
             && let Some(earlier) = self.tries.iter_mut().find(|each| each.number == first)
         {

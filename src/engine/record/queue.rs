@@ -11,6 +11,7 @@ use crate::engine::shared::TRUSTED_FOR;
 use crate::engine::timers::{QueueId, paced};
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// While a hold is in the way. With the round trip, a slot that another process frees is seen within 100 ms.
 pub const POLL_EVERY: Micros = Micros(85_000);
@@ -62,7 +63,8 @@ impl TryResult {
                 .exact_wait(usage, terms)
                 .is_some_and(|wait| wait > Millis::ZERO || usage.fits(terms, reading.at))
         };
-        let is_own = self.request.parts == request.parts
+        // Another limiter of the same policy may have another `onStoreError`.
+let is_own = Arc::ptr_eq(&self.request.limiter, &request.limiter) && self.request.parts == request.parts
             && self.request.quotas == request.quotas
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
         // A remembered refusal was old already when it came.

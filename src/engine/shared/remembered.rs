@@ -58,7 +58,7 @@ struct Known {
     usage: Usage,
     locked_until: Millis,
     has_shares: bool,
-    /// The largest cost that was refused. The note is kept for as long as it refuses that.
+    /// The largest cost that was refused, and the lowest `max`. The note is kept for as long as it refuses that.
     refused: Claim,
     /// The reading's time on the store's clock, and on ours.
     read_at: Millis,
@@ -244,7 +244,7 @@ impl Remembered {
         let mut fresh = self.part_of(request, reading, place, at);
         self.write(request.id_in_tier(place), at.millis(), |note| {
             if let Some(old) = &note.known {
-                fresh.refused.cost = fresh.refused.cost.max(old.refused.cost);
+                fresh.refused = Claim { cost: fresh.refused.cost.max(old.refused.cost), max: fresh.refused.max.min(old.refused.max) };
                 fresh.expires = fresh.expires.max(old.expires);
                 fresh.standing =
                     if reading.is_locked() { fresh.standing.max(old.standing) } else { fresh.standing };

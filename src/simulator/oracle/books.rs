@@ -3,324 +3,290 @@
 //! When a server runs a command's job, the ledger takes in what the *caller* asked for, as the docs describe it. So if
 //! the engine changes, drops or repeats a charge on the way, the servers and the ledger come to differ.
 //!
-//! A fault may lose these, and nothing else:
+//! A fault may lose these, and nothing else. `periods` asks more of a period.
 //!
 //! - A check whose reply was lost stays charged, once. `holds` says what becomes of its slot.
 //! - A settlement, block or reset that met an outage runs once or not at all.
 //! - A share whose reply was lost, or that could not be given back, stays charged. `shares` bounds its size.
 //! - A process that dies loses what it was about to give back.
+//! - A server that restarts, fails over or evicts loses what it had counted.
 
-use super::ledger::{Counter, Ledger};
-use super::{Answer, Job, Kind, Oracle, Run};
-use crate::algorithm::Meter as _;
+use super::ledger::{Correction, CounterId};
+use super::{Answer, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
+use crate::algorithm::{Algorithm, Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking, Reply, Request};
-use crate::decision::{Reading, Source};
-use crate::key::Id;
-use crate::policy::Claim;
-use std::collections::{BTreeMap, HashMap};
+use crate::command::{Command, Locking, Purpose, Reply, Request, Sender};
+use crate::decision::{Cause, Reading, Source};
+use crate::policy::PerTier;
+use hashbrown::{HashMap, HashSet};
 
 #[derive(Default)]
 pub struct Books {
-    pub ledger: Ledger,
-    /// By process: the ticket of its last reset of each counter.
-    resets: HashMap<(usize, Counter), usize>,
-    /// By settlement: the tiers whose charges its process has reset since. Those get nothing back.
-    voided: HashMap<usize, Vec<bool>>,
-    /// By client: when its lock ends.
-    locks: HashMap<Id, Millis>,
-    /// The ticket of a check for each client and part, with which to read its counters at the end.
-    checks: BTreeMap<(Id, Vec<Id>), usize>,
-    /// By process and serial: admissions whose replies have come, and that are neither handed to a caller nor undone.
-    unclaimed: BTreeMap<(usize, u64), usize>,
-    /// By process and client: how many provisional charges are not confirmed, and since when there have been any.
-    provisional: HashMap<(usize, Id), (usize, Micros)>,
-}
-
-impl Books {
-    pub fn wipe(&mut self) {
-        self.ledger.wipe();
-        self.locks.clear();
-    }
+    /// The job of each process's last reset.
+    resets: ByCounter<usize>,
+    /// When the servers last lost anything of a counter.
+    pub lost_at: HashMap<CounterId, Micros>,
+    /// By serial: the jobs of admissions whose replies have come, and that are neither handed to a caller nor undone.
+    unclaimed: HashMap<u64, usize>,
+    /// By key: how many provisional charges are not confirmed, and since when there have been any.
+    provisional: ByCounter<(usize, Micros)>,
 }
 
 impl Oracle {
-    pub(super) fn book_command(&mut self, ticket: usize) {
-        let (record, books) = (&self.records[ticket], &mut self.books);
-        let (process, request) = (record.process, &record.request);
-        match request.command {
-            Command::Acquire(ref claims, _) => {
-                books.ledger.meters(request, claims);
-                books.checks.insert((request.id, request.part_ids().collect()), ticket);
-            }
-            Command::Reset(_) => {
-                books.resets.extend(Counter::cleared_by(request).map(|counter| ((process, counter), ticket)));
-                self.shares.reset_by(process, request.id, self.jobs.len());
-            }
-            _ => {}
+    /// Whether the servers have lost anything of the counter since then.
+    pub(super) fn has_lost(&self, counter: CounterId, since: Micros) -> bool {
+        self.books.lost_at.get(&counter).is_some_and(|at| *at >= since)
+    }
+
+    /// Whether the process has reset the counter, by this job or a later one.
+    pub(super) fn is_reset_since(&self, process: usize, counter: CounterId, job: usize) -> bool {
+        self.books.resets.get(&(process, counter)).is_some_and(|reset| *reset >= job)
+    }
+
+    pub(super) fn was_reset_in_wait(&self, ticket: usize, counter: CounterId) -> bool {
+ let command = &self.commands[ticket];
+ let reset = self.books.resets.get(&(command.process, counter));
+ command.is_waiter() && reset.is_some_and(|&job| self.jobs[job].finished_at >= command.asked_at)
+}
+
+/// Whether a reset has wiped a charge that was asked for before this job. It never touches the period before.
+    fn is_wiped(&self, process: usize, counter: CounterId, job: usize, ends: Millis) -> bool {
+        let is_period = self.ledger.get(counter).algorithm == Algorithm::Period;
+        self.is_reset_since(process, counter, job)
+            && !(is_period && ends <= self.jobs[self.books.resets[&(process, counter)]].submitted_at.millis())
+    }
+
+    /// A reset acts on its own process at once, even if it never reaches Redis.
+    pub(super) fn reset_submitted(&mut self, number: usize) {
+        let Trip { process, request, reached, .. } = &self.jobs[number];
+        for counter in reached.cleared_by(request) {
+            self.books.resets.insert((*process, counter), number);
+            self.knowledge.lift(*process, counter);
+            self.shares.reset_by(*process, counter);
+            self.periods.reset_by(*process, counter, self.now.millis());
         }
-        if let Kind::Settles(admission) = record.kind {
-            let voided =
-                Counter::all(request).map(|counter| self.is_reset_since(admission, counter)).collect();
-            self.books.voided.insert(ticket, voided);
+    }
+
+    /// A job asks for the costs that its caller gave, and for the `max` that the rules give.
+    pub(super) fn judge_job(&mut self, ticket: usize, number: usize) {
+        let (Asked { request: asked, reached, .. }, job) = (&self.commands[ticket], &self.jobs[number]);
+        let costs = |request: &Request| terms_of(request).iter().map(|terms| terms.cost).collect::<PerTier<_>>();
+        let is_same = job.request.sender == Sender::Exemption || costs(asked) == costs(&job.request);
+        require!(12, is_same && reached.tiers == job.reached.tiers, "job {number} is not what {ticket} asked");
+        self.judge_ruled_job(ticket, number);
+    }
+
+    pub(super) fn admission_received(&mut self, number: usize) {
+        let request = &self.jobs[number].request;
+        if !request.command.is_charge() {
+            self.books.unclaimed.insert(request.serial, number);
         }
     }
 
-    pub(super) fn is_reset_since(&self, admission: usize, counter: Counter) -> bool {
-        let record = &self.records[admission];
-        self.books.resets.get(&(record.process, counter)).is_some_and(|reset| *reset >= record.precedes)
-    }
-
-    pub(super) fn charge_confirmed(&mut self, number: usize) {
-        self.books.unclaimed.insert((self.jobs[number].process, self.jobs[number].request.serial), number);
-    }
-
-    /// A settlement of the engine's own undoes an admission that nobody wants, or else returns units of a share.
-    pub(super) fn return_submitted(&mut self, number: usize) {
-        let job = &self.jobs[number];
-        let Command::Settle(settlement) = &job.request.command else { unreachable!("it is a settlement") };
-        let Some(admission) = self.books.unclaimed.remove(&(job.process, settlement.receipt.serial)) else {
+    /// A settlement of the engine's own is a late charge, returns units of a share, or else undoes an admission. That is only for
+    /// a waiter who has gone, and for a hold that a Redis which has lost data gave past the cap.
+    pub(super) fn own_settlement_submitted(&mut self, number: usize) {
+        let Command::Settle(settlement) = &self.jobs[number].request.command else { unreachable!() };
+        if settlement.purpose == Purpose::Late {
+            return self.late_charge_submitted(number);
+        }
+        let Some(admission) = self.books.unclaimed.remove(&settlement.receipt.serial) else {
             return self.share_sent_back(number);
         };
-        let Job { request, run, .. } = &self.jobs[admission];
-        let (run, claims) = (run.as_ref().expect("it was admitted"), request.command.claims());
-        for (counter, meter) in Counter::all(request)
-            .zip(&run.meters)
-            .filter(|(of, meter)| !meter.is_cap() && claims[of.place].cost > 0)
-        {
-            let (surplus, cost) = (settlement.surplus(counter.place), claims[counter.place].cost);
-            let is_whole = surplus.units == cost && surplus.ends == meter.end_of_charge(run.at);
-            let is_void = surplus.units == 0 && self.books.resets.contains_key(&(job.process, counter));
-            require!(12, is_whole || is_void, "job {number} undoes {surplus:?} of job {admission}");
-        }
+        let job = &self.jobs[admission];
+        let answer = job.command.and_then(|ticket| self.commands[ticket].answer.as_ref());
+        let has_gone = answer.is_some_and(|answer| answer.source.is_none() || answer.cause == Some(Cause::LineFull));
+        let is_over_cap = self.has_filled_a_cap(job.process, &job.reached, &terms_of(&job.request));
+        require!(17, has_gone || is_over_cap, "job {number} undoes job {admission}");
+        let given: Vec<_> = self.corrections_by(number).iter().map(|each| (each.units, each.ends)).collect();
+        let due: Vec<_> = self.refunds_of(admission).collect();
+        require!(12, given == due, "job {number} gives back {given:?} of job {admission}, and not {due:?}");
+    }
+
+    /// For each tier: what undoes an admission, and the end of its charge.
+    fn refunds_of(&self, admission: usize) -> impl Iterator<Item = (i64, Option<Millis>)> {
+        let job = &self.jobs[admission];
+        let ran = job.ran.as_ref().expect("it was admitted");
+        job.reached.tiers.iter().zip(&ran.after).zip(terms_of(&job.request)).map(move |((&counter, gauge), terms)| {
+            let ends = gauge.end_of_charge(ran.at);
+            let is_void = terms.cost == 0 || gauge.is_cap() || self.is_wiped(job.process, counter, admission, ends);
+            if is_void { (0, None) } else { (-(terms.cost as i64), Some(ends)) }
+        })
     }
 
     pub(super) fn book_admission(&mut self, answer: &Answer) {
-        let record = &self.records[answer.ticket];
+        let (ticket, job) = (answer.ticket, self.commands[answer.ticket].job);
+        let mut ends = answer.tiers.iter().map(|tier| tier.ends).collect();
         if answer.source == Some(Source::Store) {
-            let is_charged = self.books.unclaimed.remove(&(record.process, answer.serial)).is_some();
-            require!(3, is_charged, "{} is admitted on no charge of its own", self.describe(answer.ticket));
+            let is_charged = job.is_some() && self.books.unclaimed.remove(&answer.serial) == job;
+            require!(3, is_charged, "{} is admitted on no charge of its own", self.describe(ticket));
+            let ran = self.job_of(ticket).and_then(|job| job.ran.as_ref()).expect("it is charged");
+            ends = ran.after.iter().take(answer.tiers.len()).map(|gauge| gauge.end_of_charge(ran.at)).collect();
         }
-        if record.request.locking == Locking::Provisional {
-            let (count, since) =
-                self.books.provisional.entry((record.process, record.request.id)).or_default();
+        let precedes = job.filter(|&job| self.jobs[job].request.serial == answer.serial).unwrap_or(self.jobs.len());
+        let command = &mut self.commands[ticket];
+        (command.precedes, command.ends) = (precedes, ends);
+        if command.request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
+            let (count, since) = self.books.provisional.entry((command.process, command.reached.key)).or_default();
             (*since, *count) = (if *count == 0 { self.now } else { *since }, *count + 1);
         }
     }
 
-    /// A provisional charge is final. Returns its key.
-    pub fn confirmed(&mut self, ticket: usize) -> Id {
-        let record = &self.records[ticket];
-        self.books
-            .provisional
-            .entry((record.process, record.request.id))
-            .and_modify(|(count, _)| *count -= 1);
-        record.request.id
+    /// A provisional charge is final.
+    pub(super) fn confirmed(&mut self, ticket: usize) {
+        let Asked { process, reached, .. } = &self.commands[ticket];
+ self.books.provisional.entry((*process, reached.key)).and_modify(|(count, _)| *count -= 1);
     }
 
     /// For a job whose refusal would start a lock.
     pub(super) fn require_leave_to_lock(&self, number: usize) {
-        let Job { process, request, .. } = &self.jobs[number];
-        let may_be_refunded = self
-            .books
-            .provisional
-            .get(&(*process, request.id))
-            .is_some_and(|(count, since)| *count > 0 && *since < self.now);
-        let is_asked_to = self.records[request.ticket as usize].request.locking != Locking::Never;
+        let Trip { process, request, reached, .. } = &self.jobs[number];
+        let provisional = self.books.provisional.get(&(*process, reached.key));
+        let may_be_refunded = provisional.is_some_and(|(count, since)| *count > 0 && *since < self.now);
+        let is_asked_to = self.commands[request.ticket as usize].request.locking != Locking::Never;
         require!(10, is_asked_to && !may_be_refunded, "job {number} would start a lock, though it may not");
     }
 
-    /// For each tier of a settlement: what it should return, when that charge ends, and its debt with the tier's `max`.
-    pub(super) fn corrections(&self, ticket: usize) -> Vec<(u64, Millis, Claim)> {
-        let record = &self.records[ticket];
-        let (Command::Settle(settlement), Kind::Settles(admission)) = (&record.request.command, record.kind)
-        else {
-            unreachable!("it is a settlement")
-        };
-        let admission = &self.records[admission];
-        let tiers = admission.request.command.claims().iter().zip(&settlement.claims).enumerate();
-        let correction = |(place, (charged, kept)): (usize, (&Claim, &Claim))| {
-            let surplus =
-                if self.books.voided[&ticket][place] { 0 } else { charged.cost.saturating_sub(kept.cost) };
-            let ends = admission.ends.get(place).copied().unwrap_or_default();
-            (surplus, ends, Claim { cost: kept.cost.saturating_sub(charged.cost), ..*kept })
-        };
-        tiers.map(correction).collect()
-    }
-
-    pub(super) fn book_run(&mut self, job: usize, reply: &Reply) -> Run {
-        let (at, Job { command, request, .. }) = (self.time(), &self.jobs[job]);
-        let (command, mut request) = (*command, request.clone());
-        let mut run = Run {
-            at,
-            yes: true,
-            meters: vec![],
-            locked_until: Millis::ZERO,
-            is_due_to_shares: false,
-            is_kept: false,
-            units: 0,
-        };
-        if let (Some(ticket), Command::Acquire(claims, _)) = (command, &mut request.command) {
-            *claims = self.records[ticket].request.command.claims().into();
-        }
-        match (&request.command, reply) {
-            (Command::Acquire(claims, _), &Reply::Acquire { admitted: true, .. }) => {
-                self.require_room(job, &request, claims);
-                let ends = self.books.ledger.charge(&request, claims, at);
-                // A job may run after its process has given up on it, and has counted the check by itself.
-                if let Some(ticket) = command.filter(|_| self.jobs[job].outcome.is_none()) {
-                    self.records[ticket].ends = ends;
-                }
-            }
-            (Command::Share { claims, .. }, &Reply::Share { units, .. }) => {
-                let claims: Vec<_> = claims.iter().map(|claim| Claim { cost: units, ..*claim }).collect();
-                self.books.ledger.meters(&request, &claims);
-                self.share_taken(job, units);
-                self.books.ledger.charge(&request, &claims, at);
-                run.units = units;
-            }
-            (Command::Place(_), _) => {}
-            (_, Reply::Acquire { admitted: yes, .. } | Reply::Peek { fits: yes, .. }) => run.yes = *yes,
-            (Command::Settle(settlement), &Reply::Settle { returned, .. }) => {
-                run.yes = returned;
-                let corrections = match command {
-                    Some(ticket) => self.corrections(ticket),
-                    None => {
-                        self.share_returned(job);
-                        let tiers = settlement.receipt.charges.iter().zip(&settlement.claims);
-                        tiers
-                            .map(|(charge, claim)| {
-                                (charge.units - claim.cost, charge.ends, Claim { cost: 0, ..*claim })
-                            })
-                            .collect()
-                    }
-                };
-                settle(&mut self.books.ledger, &request, &corrections, at);
-            }
-            (Command::Reset(_), _) => {
-                self.books.ledger.reset(&request);
-                if request.parts.is_none() {
-                    self.books.locks.remove(&request.id);
-                    self.shares.reset(request.id);
-                }
-            }
-            (Command::Block { span, .. }, _) => self.shares.block(request.id, self.now, *span),
-            (Command::Renew, _) => {
-                self.books.ledger.edit_caps(&request, |cap| cap.keep(request.hold, cap.end_of_charge(at)))
-            }
-            (Command::Release, _) => self.books.ledger.edit_caps(&request, |cap| cap.release(request.hold)),
-            _ => unreachable!("{reply:?} answers {:?}", request.command),
-        }
-        if let Reply::Acquire { reading, .. }
-        | Reply::Peek { reading, .. }
-        | Reply::Block { reading }
-        | Reply::Share { reading, .. } = reply
-        {
-            self.compare(&request, reading);
-            run.meters = self.books.ledger.meters(&request, request.command.claims());
-            run.locked_until = reading.locked_until;
-            let has_room = run
-                .meters
-                .iter()
-                .zip(request.command.claims())
-                .all(|(meter, claim)| meter.fits(claim.cost, at));
-            run.is_kept = !run.yes && has_room && reading.locked_until <= at;
-            require!(
-                10,
-                !run.is_kept || request.command.turn().is_some(),
-                "job {job} is refused with room for it"
-            );
-            run.is_due_to_shares =
-                !run.yes && request.limiter.leases && self.shares.explain(&request, &run, self.now);
-            let earlier = self.books.locks.insert(request.id, reading.locked_until).unwrap_or_default();
-            if reading.locked_until > earlier.max(at) && matches!(reply, Reply::Acquire { .. }) {
-                let may_be_spent = self.kept_back(self.jobs[job].process, request.id, 0) > 0;
-                let is_deserved = !run.is_due_to_shares || may_be_spent;
-                require!(10, is_deserved, "job {job} is locked out by units that shares hold");
-                require!(10, request.lockout().is_some(), "job {job} starts a lock, though it may not");
-            }
-        }
-        run
-    }
-
-    fn require_room(&mut self, job: usize, check: &Request, claims: &[Claim]) {
-        let at = self.time();
-        for (meter, claim) in self.books.ledger.meters(check, claims).iter().zip(claims) {
-            require!(3, meter.fits(claim.cost, at), "job {job} is admitted past max: {meter:?}");
-        }
-    }
-
-    fn compare(&self, check: &Request, reading: &Reading) {
-        for (counter, usage) in Counter::all(check).zip(&reading.usage) {
-            let counted = usage.used(check.policy().tiers[counter.place].window, reading.at);
-            let kept = self.books.ledger.get(counter).map_or(0, |meter| meter.used(reading.at));
-            let label = || check.policy().label();
-            require!(
-                12,
-                counted == kept,
-                "Redis counts {counted} for {kept} kept: {counter:x?} of {}",
-                label()
-            );
-        }
-    }
-
-    /// Whether the key was reset while the settled check waited. Its admission may have been kept back, and so wiped.
-    fn was_reset_in_its_wait(&self, ticket: usize) -> bool {
-        let Kind::Settles(admission) = self.records[ticket].kind else { return false };
-        let record = &self.records[admission];
-        let reset = self.books.resets.get(&(record.process, Counter::of(&record.request, 0)));
-        reset.is_some_and(|reset| (admission..record.precedes).contains(reset))
-    }
-
-    /// A change is never dropped, unless it has nothing to do.
-    pub(super) fn book_change(&mut self, &Answer { ticket, .. }: &Answer) {
-        let is_void = match &self.records[ticket].request.command {
-            Command::Settle(settlement) => {
-                settlement.receipt.source.is_outage()
-                    || settlement.receipt.source == Source::Lease && self.was_reset_in_its_wait(ticket)
-                    || self.corrections(ticket).iter().all(|(surplus, _, debt)| surplus + debt.cost == 0)
-            }
-            _ => false,
-        };
-        let is_tried = self.job_of(ticket).is_some_and(|job| job.outcome.is_some());
-        require!(12, is_void || is_tried, "{} is dropped", self.describe(ticket));
-    }
-
-    /// When all is quiet: every counter is the sum of what was kept, no share is held, and no slot is taken.
-    pub fn balance(&mut self, mut read: impl FnMut(&Request) -> Reading) {
-        for check in self.books.checks.values().map(|ticket| &self.records[*ticket].request) {
-            self.compare(check, &read(check));
-        }
-        for job in self.books.unclaimed.values().map(|&number| &self.jobs[number]) {
-            let is_void = |counter: Counter| {
-                job.request.policy().tiers[counter.place].is_concurrent()
-                    || job.request.command.claims()[counter.place].cost == 0
-                    || self
-                        .books
-                        .resets
-                        .get(&(job.process, counter))
-                        .is_some_and(|reset| *reset >= job.precedes)
+    /// What a caller's settlement or `charge` should do. A tier that its process has reset since gets nothing back, and an
+    /// exempt check has charged only its periods.
+    pub(super) fn corrections_of(&self, ticket: usize) -> Vec<Correction> {
+        let command = &self.commands[ticket];
+        let Command::Settle(settlement) = &command.request.command else { unreachable!() };
+        let correction = |(place, &counter): (usize, &CounterId)| {
+            let (kept, source) = (settlement.claims[place].cost as i64, settlement.receipt.source);
+            let Manner::Settles(admission) = command.manner else {
+                return Correction { units: kept, ..Correction::default() };
             };
-            let is_lost = self.processes[job.process].is_dead || Counter::all(&job.request).all(is_void);
-            require!(
-                12,
-                is_lost,
-                "{} is charged, and not admitted",
-                self.describe(job.request.ticket as usize)
-            );
+            let Asked { request, precedes, ends, .. } = &self.commands[admission];
+            let units = kept - request.terms(place).cost as i64;
+            let is_void = source == Source::Rule && request.quota(place).is_none()
+                || units < 0 && self.is_wiped(command.process, counter, *precedes, ends[place]);
+            let (ends, is_of_estimate) = ((units < 0).then_some(ends[place]), source == Source::Estimate);
+            Correction { units: if is_void { 0 } else { units }, ends, max: 0, is_of_estimate }
+        };
+        command.reached.tiers.iter().enumerate().map(correction).collect()
+    }
+
+    /// What a job that settles does to each tier. For a command that is what the caller asked for, whatever the job says.
+    pub(super) fn corrections_by(&self, number: usize) -> PerTier<Correction> {
+        let Trip { request, command, .. } = &self.jobs[number];
+        let Command::Settle(settlement) = &request.command else { unreachable!() };
+        let correction = |place: usize| {
+            let (charge, claim) = (settlement.receipt.charges[place], settlement.claims[place]);
+            let (units, ends) = match command.map(|ticket| &self.commands[ticket]) {
+                Some(exempt) if exempt.is_acquire() => {
+                    (request.quota(place).map_or(0, |_| exempt.request.terms(place).cost as i64), None)
+                }
+                Some(command) => return Correction { max: claim.max, ..command.corrections[place] },
+                None => {
+                    let units = claim.cost as i64 - charge.units as i64;
+                    (units, (units < 0 || settlement.purpose == Purpose::Late).then_some(charge.ends))
+                }
+            };
+            Correction { units, ends, max: claim.max, is_of_estimate: false }
+        };
+        (0..settlement.claims.len()).map(correction).collect()
+    }
+
+    pub(super) fn book_run(&mut self, job: usize, reply: &Reply) -> Ran {
+        let (at, request, reached) = (self.time(), self.jobs[job].request.clone(), self.jobs[job].reached.clone());
+        let mut ran = Ran { at, yes: true, before: self.ledger.copy(&reached), ..Ran::default() };
+        let terms = terms_of(&request);
+        match (&request.command, reply) {
+            (Command::Acquire(..), Reply::Acquire { admitted: true, .. }) => {
+                let fits = self.ledger.fits(&reached, &terms, at) || request.command.is_charge();
+                require!(3, fits, "job {job} is admitted past max: {:?}", ran.before);
+                self.admission_ran(job, &terms);
+                self.ledger.charge(&reached, &terms, request.hold, at);
+            }
+            (Command::Share { .. }, &Reply::Share { units, .. }) => {
+                self.share_taken(job, units);
+                let terms: PerTier<_> = terms.iter().map(|terms| Terms { cost: units, ..*terms }).collect();
+                self.ledger.charge(&reached, &terms, 0, at);
+                ran.units = units;
+            }
+            (_, Reply::Acquire { admitted: yes, .. } | Reply::Peek { fits: yes, .. }) => ran.yes = *yes,
+            (Command::Settle(_), &Reply::Settle { returned, .. }) => {
+                ran.yes = returned;
+                self.ledger.correct(&reached, &self.corrections_by(job), at);
+            }
+            _ => self.ledger.change(&reached, &request, at),
         }
-        self.balance_quotas(&mut read);
+        self.shares_ran(job);
+        self.estimates.charged_by(&self.jobs[job]);
+        if let Some(reading) = reply.map(|reading| reading).reading_mut() {
+            self.compare(&request, &reached.tiers, reading);
+            ran.marks = self.judge_thresholds(job, reading, ran.yes);
+            if !terms.is_empty() {
+                self.judge_check(job, &terms, reading, &mut ran);
+            }
+        }
+        ran.after = self.ledger.copy(&reached);
+        ran
+    }
+
+    /// A server refuses only for want of room, for a lock, or for another process's turn. It locks only whom it may.
+    fn judge_check(&mut self, number: usize, terms: &[Terms], reading: &Reading, ran: &mut Ran) {
+        let Trip { request, reached, .. } = &self.jobs[number];
+        let (at, locked_until) = (ran.at, reading.locked_until);
+        ran.is_kept = !ran.yes && self.ledger.fits(reached, terms, at) && locked_until <= at;
+        require!(10, !ran.is_kept || request.command.turn().is_some(), "job {number} is refused with room for it");
+        ran.is_due_to_shares = !ran.yes && request.limiter.leases && self.shares_explain(reached, terms);
+        let earlier = self.ledger.get(reached.key).locked_until;
+        if locked_until > earlier.max(at) && !matches!(request.command, Command::Block { .. }) {
+            require!(10, !ran.is_due_to_shares, "job {number} is locked out by units that shares hold");
+            require!(10, request.lockout().is_some(), "job {number} starts a lock, though it may not");
+        }
+        if locked_until != earlier {
+            self.ledger.edit(reached.key).locked_until = locked_until;
+        }
+    }
+
+    fn compare(&self, request: &Request, counters: &[CounterId], reading: &Reading) {
+        for ((&counter, usage), tier) in counters.iter().zip(&reading.usage).zip(&request.policy().tiers) {
+            let gauge = self.ledger.get(counter);
+            let kept = if let Usage::Period(read) = usage { gauge.count_of(read.ends) } else { gauge.used(reading.at) };
+            let counted = usage.used(tier.window, reading.at);
+            require!(12, counted == kept, "Redis counts {counted} for {kept} kept in {}", tier.label());
+        }
+    }
+
+    /// A change is never dropped, unless it has nothing to do or settles what an outage decided.
+    pub(super) fn change_answered(&mut self, answer @ &Answer { ticket, .. }: &Answer) {
+        let command = &self.commands[ticket];
+        if let Command::Settle(settlement) = &command.request.command {
+            if settlement.receipt.source.is_outage() {
+                return self.settle_locally(answer);
+            } else if command.corrections.iter().all(|correction| correction.units == 0) {
+                return;
+            }
+        }
+        let is_tried = self.job_of(ticket).is_some_and(|job| job.outcome.is_some());
+        require!(12, is_tried, "{} is dropped", self.describe(ticket));
+    }
+
+    /// When all is quiet: every counter is the sum of what was kept, no share is held, and no slot is taken. `read` gives what
+    /// the servers have for a `usage`.
+    pub fn balance(&mut self, mut read: impl FnMut(&Request) -> Reading) {
+        let mut seen = HashSet::new();
+        for Trip { request, reached, .. } in self.jobs.iter().filter(|job| job.ran.is_some()) {
+            if reached.tiers.iter().filter(|&&counter| seen.insert(counter)).count() > 0 {
+                self.focus = request.client_id();
+                let claims: PerTier<_> = reached.tiers.iter().map(|_| Default::default()).collect();
+                for at in [None].into_iter().chain(request.quotas.as_ref().map(|_| Some(super::TURN - Millis(1)))) {
+                    let usage = request.follow_up(Command::Usage { claims: claims.clone(), at });
+                    self.compare(request, &reached.tiers, &read(&usage));
+                }
+            }
+        }
+        for &job in self.books.unclaimed.values() {
+            self.focus = self.jobs[job].request.client_id();
+            let is_void = self.refunds_of(job).all(|(units, _)| units == 0);
+            require!(12, is_void || self.processes[self.jobs[job].process].is_dead, "job {job} admits nobody");
+        }
+        self.balance_periods();
+        self.balance_estimates();
         self.require_no_slot_taken();
         self.require_no_share_held();
-    }
-}
-
-pub fn settle(ledger: &mut Ledger, request: &Request, corrections: &[(u64, Millis, Claim)], now: Millis) {
-    for (place, &(surplus, ends, debt)) in corrections.iter().enumerate() {
-        let meter = ledger.edit(request, place, debt.max);
-        if !meter.is_cap() {
-            meter.refund(surplus, ends, now);
-            meter.charge(debt.cost, now);
-        }
     }
 }

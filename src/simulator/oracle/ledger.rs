@@ -1,99 +1,229 @@
 //! Counts as docs/reference/counting.md says, with none of the product's arithmetic.
 
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Algorithm, Terms};
 use crate::clock::Millis;
-use crate::command::Request;
-use crate::key::Id;
-use crate::policy::{Claim, Tier};
-use std::collections::HashMap;
+use crate::command::{Command, Request};
+use crate::key::{Client, Id, secret_hash};
+use crate::policy::{PerTier, Tier};
+use hashbrown::HashMap;
+use smallvec::SmallVec;
 use std::rc::Rc;
 
-/// One tier of one client, or of one of its parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Counter {
-    pub key: Id,
-    pub place: usize,
-    pub part: Option<Id>,
+const DAY: Millis = Millis(86_400_000);
+/// The simulator's periods are days. The first ends a few seconds into the faults.
+pub const TURN: Millis = Millis(1_790_000_005_000);
+/// A log looks for an estimate's entries from this long before the time that its caller was told.
+const CLOCK_ERROR: Millis = Millis(50);
+
+pub fn end_of_period(time: Millis) -> Millis {
+    TURN + DAY * (time + DAY - TURN).bucket(DAY)
 }
 
-impl Counter {
-    pub fn of(request: &Request, place: usize) -> Self {
-        Self { key: request.id, place, part: request.part(place).map(|part| part.id) }
-    }
+/// One tier of one client or of one of its parts, whichever limiter reaches it. It is a place in a [`Ledger`].
+pub type CounterId = usize;
 
-    pub fn all(request: &Request) -> impl Iterator<Item = Self> {
-        (0..request.policy().tiers.len()).map(|place| Self::of(request, place))
-    }
-
-    /// A reset clears the parts that it names, or else the key's own rates. It ends no hold.
-    pub fn cleared_by(reset: &Request) -> impl Iterator<Item = Self> {
-        Self::all(reset).filter(|counter| {
-            let tier = &reset.policy().tiers[counter.place];
-            let is_named = if reset.parts.is_some() { counter.part.is_some() } else { tier.per.is_none() };
-            is_named && !tier.is_concurrent()
-        })
-    }
-}
-
+/// The counters that a request is about.
 #[derive(Clone, Debug)]
-struct Entry {
+pub struct Reached {
+    pub tiers: PerTier<CounterId>,
+    /// Stands for the client under this policy, and has its lock.
+    pub key: CounterId,
+}
+
+impl Reached {
+    pub fn all(&self) -> impl Iterator<Item = CounterId> {
+        self.tiers.iter().copied().chain([self.key])
+    }
+
+    /// The tiers with `concurrent`, each with its place.
+    pub fn caps(&self, request: &Request) -> impl Iterator<Item = (usize, CounterId)> {
+        self.tiers.iter().copied().enumerate().filter(|(place, _)| request.policy().tiers[*place].is_concurrent())
+    }
+
+    /// A reset clears the tier or the parts that it names, or else the key's own windows and its lock. It ends no hold.
+    pub fn cleared_by(&self, reset: &Request) -> impl Iterator<Item = CounterId> {
+        let is_whole = reset.command == Command::Reset(None) && reset.parts.is_none();
+        let is_cleared = move |place: usize, tier: &Tier| match reset.command {
+            _ if tier.is_concurrent() || tier.per.is_some() != reset.part(place).is_some() => false,
+            Command::Reset(Some(named)) => place == named,
+            _ => tier.period.is_none() && tier.per.is_none() == is_whole,
+        };
+        let tiers = reset.policy().tiers.iter().enumerate().filter(move |(place, tier)| is_cleared(*place, tier));
+        tiers.map(|(place, _)| self.tiers[place]).chain(is_whole.then_some(self.key))
+    }
+}
+
+/// Gives each counter its place in the ledgers.
+#[derive(Default)]
+pub struct Directory {
+    /// By client, tier and part.
+    places: HashMap<(Id, u64, Client), CounterId>,
+    blanks: Vec<Rc<Gauge>>,
+}
+
+impl Directory {
+    pub fn reach(&mut self, request: &Request) -> Reached {
+        let (policy, scope) = (request.policy(), request.limiter.scope.id);
+        let mut find = |place: usize, tier: &Tier, name: Option<&String>| {
+            let tier_id = name.map_or(scope ^ place as u64, |name| secret_hash((name, &tier.per)));
+            let part = request.part(place).map(|part| part.text.clone()).unwrap_or_default();
+            *self.places.entry((request.client_id(), tier_id, part)).or_insert_with(|| {
+                self.blanks.push(Rc::new(Gauge::new(tier)));
+                self.blanks.len() - 1
+            })
+        };
+        let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| find(place, tier, tier.name.as_ref()));
+        Reached { tiers: tiers.collect(), key: find(policy.tiers.len(), &policy.tiers[0], None) }
+    }
+
+    pub fn blank(&self, counter: CounterId) -> &Gauge {
+        &self.blanks[counter]
+    }
+}
+
+/// What Redis holds, or what one process counts in an outage. A gauge is shared until it changes, so a copy of it is cheap.
+#[derive(Clone, Default)]
+pub struct Ledger(Vec<Rc<Gauge>>);
+
+impl Ledger {
+    /// Adds the counters that are new.
+    pub fn follow(&mut self, directory: &Directory) {
+        self.0.extend_from_slice(&directory.blanks[self.0.len()..]);
+    }
+
+    pub fn get(&self, counter: CounterId) -> &Rc<Gauge> {
+        &self.0[counter]
+    }
+
+    pub fn edit(&mut self, counter: CounterId) -> &mut Gauge {
+        Rc::make_mut(&mut self.0[counter])
+    }
+
+    /// In the order of [`Reached::all`].
+    pub fn copy(&self, reached: &Reached) -> Gauges {
+        reached.all().map(|counter| self.0[counter].clone()).collect()
+    }
+
+    pub fn put_back(&mut self, reached: &Reached, gauges: &Gauges) {
+        reached.all().zip(gauges).for_each(|(counter, gauge)| self.0[counter] = gauge.clone());
+    }
+
+    pub fn fits(&self, reached: &Reached, terms: &[Terms], now: Millis) -> bool {
+        reached.tiers.iter().zip(terms).all(|(&counter, &terms)| self.0[counter].fits(terms, now))
+    }
+
+    /// Charges every tier. Returns when each charge leaves by itself.
+    pub fn charge(&mut self, reached: &Reached, terms: &[Terms], hold: u64, now: Millis) -> PerTier<Millis> {
+        let charge = |(&counter, terms): (&CounterId, &Terms)| {
+            match self.0[counter].is_cap() {
+                true => self.edit(counter).keep(hold, now),
+                false if terms.cost > 0 => self.edit(counter).charge(terms.cost, terms.max, now),
+                false => {}
+            }
+            self.0[counter].end_of_charge(now)
+        };
+        reached.tiers.iter().zip(terms).map(charge).collect()
+    }
+
+    pub fn correct(&mut self, reached: &Reached, corrections: &[Correction], now: Millis) {
+        for (&counter, correction) in reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0) {
+            self.edit(counter).correct(correction, now);
+        }
+    }
+
+    /// For a reset, a renewal or a release.
+    pub fn change(&mut self, reached: &Reached, request: &Request, now: Millis) {
+        match request.command {
+            Command::Reset(_) => reached.cleared_by(request).for_each(|counter| self.edit(counter).clear(now)),
+            Command::Renew => reached.caps(request).for_each(|(_, cap)| self.edit(cap).keep(request.hold, now)),
+            Command::Release => reached.caps(request).for_each(|(_, cap)| self.edit(cap).release(request.hold)),
+            _ => {}
+        }
+    }
+}
+
+pub type Gauges = SmallVec<[Rc<Gauge>; 3]>;
+
+/// What a settlement does to one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Correction {
+    /// A debt, or below 0 a refund.
+    pub units: i64,
+    /// The end of the charge that is refunded, or of the period of a late charge. Any other debt is charged now.
+    pub ends: Option<Millis>,
+    pub max: u64,
+    pub is_of_estimate: bool,
+}
+
+/// What leaves a counter at one time.
+#[derive(Clone, Copy, Debug)]
+struct Lot {
     ends: Millis,
     units: u64,
     /// Zero in a rate.
     hold: u64,
 }
 
-/// What one counter holds. In the simulator a counter's `max` never changes.
+/// What one counter holds.
 #[derive(Clone, Debug)]
-pub struct Meter {
-    algorithm: Algorithm,
+pub struct Gauge {
+    pub algorithm: Algorithm,
+    pub is_part: bool,
     window: Millis,
-    max: u64,
-    pub capacity: u64,
-    entries: Vec<Entry>,
-    /// When a token bucket is whole again, in milliseconds times `max`.
-    whole_at: u128,
+    /// Oldest first.
+    lots: SmallVec<[Lot; 2]>,
+    /// A bucket lacked this many tokens, times its window, at `spent_at`. It gains `rate` of those each millisecond.
+    spent: u64,
+    spent_at: Millis,
+    rate: u64,
+    /// The thresholds that were reported: each period's end, the threshold, and the `max` that it was reported for.
+    pub marks: Vec<(Millis, u64, u64)>,
+    /// Only a key's gauge has a lock, and it has nothing else.
+    pub locked_until: Millis,
 }
 
-impl Meter {
-    fn new(tier: &Tier, max: u64) -> Self {
-        let (algorithm, window, capacity) = (tier.algorithm, tier.window, tier.burst.unwrap_or(max));
-        Self { algorithm, window, max, capacity, entries: Vec::new(), whole_at: 0 }
+impl Gauge {
+    fn new(tier @ &Tier { algorithm, window, .. }: &Tier) -> Self {
+        let (is_part, lots, marks, never) = (tier.per.is_some(), SmallVec::new(), Vec::new(), Millis::ZERO);
+        Self { algorithm, is_part, window, lots, spent: 0, spent_at: never, rate: 1, marks, locked_until: never }
     }
 
     pub fn is_cap(&self) -> bool {
         self.algorithm == Algorithm::Concurrent
     }
 
-    fn scaled(&self, time: Millis) -> u128 {
-        u128::from(time.0) * u128::from(self.max)
+    fn spent(&self, now: Millis) -> u64 {
+        self.spent.saturating_sub(now.saturating_sub(self.spent_at).0.saturating_mul(self.rate))
     }
 
     pub fn used(&self, now: Millis) -> u64 {
-        let live = self.entries.iter().filter(|entry| entry.ends > now);
+        let live = self.lots.iter().filter(|lot| lot.ends > now);
         match self.algorithm {
-            Algorithm::TokenBucket => {
-                self.whole_at.saturating_sub(self.scaled(now)).div_ceil(self.window.0.into()) as u64
-            }
+            Algorithm::TokenBucket => self.spent(now).div_ceil(self.window.0),
             Algorithm::SlidingWindow => {
-                let weighed = live.map(|entry| entry.units * (entry.ends - now).min(self.window).0);
-                weighed.sum::<u64>().div_ceil(self.window.0)
+                live.map(|lot| lot.units * (lot.ends - now).min(self.window).0).sum::<u64>().div_ceil(self.window.0)
             }
-            _ => live.map(|entry| entry.units).sum(),
+            Algorithm::Period => self.count_of(end_of_period(now)),
+            _ => live.map(|lot| lot.units).sum(),
         }
     }
 
-    pub fn remaining(&self, now: Millis) -> u64 {
-        self.capacity.saturating_sub(self.used(now))
+    /// Of the period that has this end.
+    pub fn count_of(&self, ends: Millis) -> u64 {
+        self.lots.iter().find(|lot| lot.ends == ends).map_or(0, |lot| lot.units)
+    }
+
+    pub fn remaining(&self, terms: Terms, now: Millis) -> u64 {
+        terms.capacity.saturating_sub(self.used(now))
     }
 
     /// How many units must leave before the cost fits.
-    pub fn excess(&self, cost: u64, now: Millis) -> u64 {
-        (self.used(now) + cost).saturating_sub(self.capacity)
+    pub fn excess(&self, terms: Terms, now: Millis) -> u64 {
+        (self.used(now) + terms.cost).saturating_sub(terms.capacity)
     }
 
-    pub fn fits(&self, cost: u64, now: Millis) -> bool {
-        self.excess(cost, now) == 0
+    pub fn fits(&self, terms: Terms, now: Millis) -> bool {
+        self.excess(terms, now) == 0
     }
 
     /// When a charge that was just made leaves by itself.
@@ -102,102 +232,65 @@ impl Meter {
             Algorithm::FixedWindow => self.window * (now.bucket(self.window) + 1),
             Algorithm::SlidingWindow => self.window * (now.bucket(self.window) + 2),
             Algorithm::SlidingLog | Algorithm::Concurrent => now + self.window,
-            Algorithm::Period => unreachable!("quotas.rs keeps those"),
-            Algorithm::TokenBucket => Millis(self.whole_at.div_ceil(self.max.into()) as u64),
+            Algorithm::Period => end_of_period(now),
+            Algorithm::TokenBucket => now + Millis(self.spent(now).div_ceil(self.rate)),
         }
     }
 
-    pub fn charge(&mut self, units: u64, now: Millis) {
+    pub fn charge(&mut self, units: u64, max: u64, now: Millis) {
         if self.algorithm == Algorithm::TokenBucket {
-            self.whole_at = self.whole_at.max(self.scaled(now)) + u128::from(units * self.window.0);
+            (self.spent, self.spent_at, self.rate) = (self.spent(now) + units * self.window.0, now, max);
             return;
         }
-        let ends = self.end_of_charge(now);
-        self.entries.retain(|entry| entry.ends > now);
-        match self.entries.last_mut().filter(|entry| entry.ends == ends) {
-            Some(entry) => entry.units += units,
-            None => self.entries.push(Entry { ends, units, hold: 0 }),
-        }
+        self.lots.retain(|lot| lot.ends > now || self.algorithm == Algorithm::Period);
+        *self.units_of(self.end_of_charge(now)) += units;
+    }
+
+    /// The units that leave at `ends`.
+    pub fn units_of(&mut self, ends: Millis) -> &mut u64 {
+        let place = self.lots.iter().rposition(|lot| lot.ends == ends).unwrap_or_else(|| {
+            self.lots.push(Lot { ends, units: 0, hold: 0 });
+            self.lots.len() - 1
+        });
+        &mut self.lots[place].units
     }
 
     /// Units go back only to the window that they were taken from, and a bucket returns what time has not.
-    pub fn refund(&mut self, units: u64, ends: Millis, now: Millis) {
-        if self.algorithm == Algorithm::TokenBucket {
-            let due = self.scaled(ends.saturating_sub(now)).min(u128::from(units * self.window.0));
-            self.whole_at = self.whole_at.saturating_sub(due);
-        } else if let Some(entry) = self.entries.iter_mut().find(|entry| entry.ends == ends) {
-            entry.units = entry.units.saturating_sub(units);
+    fn correct(&mut self, correction: &Correction, now: Millis) {
+        let (mut units, ends) = (correction.units.unsigned_abs(), correction.ends.unwrap_or(now));
+        match self.algorithm {
+            Algorithm::Period if correction.ends.is_some() => {
+                let count = self.units_of(ends);
+                *count = count.saturating_add_signed(correction.units);
+            }
+            _ if correction.units > 0 => self.charge(units, correction.max, now),
+            Algorithm::TokenBucket => {
+                let due = (ends.saturating_sub(now).0 * self.rate).min(units * self.window.0);
+                (self.spent, self.spent_at) = (self.spent(now).saturating_sub(due), now);
+            }
+            _ => {
+                let is_near = correction.is_of_estimate && self.algorithm == Algorithm::SlidingLog && ends > now;
+                let is_its = |lot: &&mut Lot| lot.ends == ends || is_near && lot.ends + CLOCK_ERROR >= ends;
+                for lot in self.lots.iter_mut().filter(|lot| lot.ends > now).filter(is_its) {
+                    (lot.units, units) = (lot.units.saturating_sub(units), units.saturating_sub(lot.units));
+                }
+            }
         }
+    }
+
+    /// The period before keeps its count, and no threshold is reported again.
+    fn clear(&mut self, now: Millis) {
+        self.lots.retain(|lot| self.algorithm == Algorithm::Period && lot.ends != end_of_period(now));
+        (self.spent, self.locked_until) = (0, Millis::ZERO);
     }
 
     /// Takes a hold, or renews it.
-    pub fn keep(&mut self, hold: u64, ends: Millis) {
-        self.release(hold);
-        self.entries.push(Entry { ends, units: 1, hold });
+    pub fn keep(&mut self, hold: u64, now: Millis) {
+        self.lots.retain(|lot| lot.hold != hold && lot.ends > now);
+        self.lots.push(Lot { ends: now + self.window, units: 1, hold });
     }
 
-    pub fn release(&mut self, hold: u64) {
-        self.entries.retain(|entry| entry.hold != hold);
-    }
-
-    pub fn holds(&self, now: Millis) -> impl Iterator<Item = u64> {
-        self.entries.iter().filter(move |entry| entry.hold != 0 && entry.ends > now).map(|entry| entry.hold)
-    }
-}
-
-/// A meter is shared until it changes, so that a copy of it at some instant is cheap.
-#[derive(Default)]
-pub struct Ledger(HashMap<Counter, Rc<Meter>>);
-
-impl Ledger {
-    /// One for each tier of a check.
-    pub fn meters(&mut self, check: &Request, claims: &[Claim]) -> Vec<Rc<Meter>> {
-        Counter::all(check)
-            .map(|counter| self.open(check, counter, claims[counter.place].max).clone())
-            .collect()
-    }
-
-    fn open(&mut self, request: &Request, counter: Counter, max: u64) -> &mut Rc<Meter> {
-        self.0
-            .entry(counter)
-            .or_insert_with(|| Meter::new(&request.policy().tiers[counter.place], max).into())
-    }
-
-    pub fn edit(&mut self, request: &Request, place: usize, max: u64) -> &mut Meter {
-        Rc::make_mut(self.open(request, Counter::of(request, place), max))
-    }
-
-    pub fn get(&self, counter: Counter) -> Option<&Meter> {
-        self.0.get(&counter).map(|meter| &**meter)
-    }
-
-    /// Charges every tier. Returns when each charge leaves by itself.
-    pub fn charge(&mut self, check: &Request, claims: &[Claim], now: Millis) -> Vec<Millis> {
-        let charge = |(place, claim): (usize, &Claim)| {
-            let meter = self.edit(check, place, claim.max);
-            match meter.is_cap() {
-                true => meter.keep(check.hold, meter.end_of_charge(now)),
-                false => meter.charge(claim.cost, now),
-            }
-            meter.end_of_charge(now)
-        };
-        claims.iter().enumerate().map(charge).collect()
-    }
-
-    /// Runs `change` on each cap of a request that has been counted in.
-    pub fn edit_caps(&mut self, request: &Request, mut change: impl FnMut(&mut Meter)) {
-        for counter in Counter::all(request) {
-            if let Some(meter) = self.0.get_mut(&counter).filter(|meter| meter.is_cap()) {
-                change(Rc::make_mut(meter));
-            }
-        }
-    }
-
-    pub fn reset(&mut self, reset: &Request) {
-        Counter::cleared_by(reset).for_each(|counter| _ = self.0.remove(&counter));
-    }
-
-    pub fn wipe(&mut self) {
-        self.0.values_mut().map(Rc::make_mut).for_each(|meter| (meter.entries, meter.whole_at) = (vec![], 0));
+    fn release(&mut self, hold: u64) {
+        self.lots.retain(|lot| lot.hold != hold);
     }
 }

@@ -1,16 +1,17 @@
 //! What a process decides without Redis, and whether it had cause to.
 
-use super::books::settle;
-use super::ledger::{Counter, Ledger, Meter};
+use super::ledger::{Correction, CounterId, Gauge, Ledger};
+use super::periods::{Fate, Unconfirmed};
 use super::refusals::ADVICE;
-use super::{Answer, Kind, Oracle, SECOND, SLOP};
+use super::{Answer, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
+use crate::algorithm::{Algorithm, Terms};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking, OnStoreError, Request, Sender};
+use crate::command::{Command, Locking, OnStoreError, Purpose, Sender};
 use crate::decision::NEVER;
+use crate::engine::MAX_PENDING;
 use crate::event::Event;
-use crate::key::Id;
 use crate::store::Failure;
-use std::collections::HashMap;
+use hashbrown::HashMap;
 use std::rc::Rc;
 
 /// Lateness is reported at most this often, so one report covers this long.
@@ -23,78 +24,60 @@ const SLOWNESS_LASTS: Micros = Micros(6_000_000);
 /// One process's.
 #[derive(Default)]
 pub struct Outages {
-    /// How many it has been told of, and not of their end.
+    /// How many it has been warned of, and not of their end.
     open: usize,
-    /// One has ended in the present exchange, whose checks may have failed before that.
+    /// One has ended in the present call, whose checks may have failed before that.
     has_just_ended: bool,
     late_at: Option<Micros>,
     pending: usize,
     backlog_at: Micros,
     /// When a reply last took a third of the timeout or more.
     slow_at: Micros,
-    /// What `"local"` counts, on the process's clock.
-    ledger: Ledger,
-    /// By client: the latest that a lock can end which began here.
-    locks: HashMap<Id, Millis>,
-    /// By client: when a waiter's try last failed.
-    failed_tries: HashMap<Id, Micros>,
-    /// The local count as the last such try left it.
-    seen_by_waiters: HashMap<Counter, Rc<Meter>>,
-    /// By client: when a settlement last changed the local count.
-    settled_at: HashMap<Id, Micros>,
-    /// How many resets the local count has had, and the number of each counter's last.
-    resets: u64,
-    last_resets: HashMap<Counter, u64>,
-    /// By ticket, when a waiter's try last failed: the number of resets, and whether it fitted. Its answer may come later.
-    at_try: HashMap<u64, (u64, bool)>,
+    /// What `"local"` counts, on the process's clock. A key's lock is the latest that one which began here can end.
+    pub ledger: Ledger,
+    /// By key: when a waiter's try last failed.
+    failed_tries: HashMap<CounterId, Micros>,
+    /// By key and counter: the local count as the last such try left it. Waiters who give up get their figures from it.
+    seen_by_waiters: HashMap<(CounterId, CounterId), Rc<Gauge>>,
 }
 
 impl Outages {
-    fn fits(&mut self, check: &Request, now: Millis) -> bool {
-        let claims = check.command.claims();
-        self.ledger.meters(check, claims).iter().zip(claims).all(|(meter, claim)| meter.fits(claim.cost, now))
-    }
-
-    fn reset(&mut self, request: &Request) {
-        self.ledger.reset(request);
-        self.resets += 1;
-        self.last_resets.extend(Counter::cleared_by(request).map(|counter| (counter, self.resets)));
-    }
-
-    fn lock(&mut self, key: Id, until: Millis) {
-        self.locks.entry(key).and_modify(|end| *end = until.max(*end)).or_insert(until);
-    }
-
-    fn show_waiters(&mut self, check: &Request) {
-        let meters = self.ledger.meters(check, check.command.claims());
-        self.seen_by_waiters.extend(Counter::all(check).zip(meters));
-    }
-
-    pub fn note_backlog(&mut self, change: isize, now: Micros) {
-        self.pending = self.pending.checked_add_signed(change).unwrap();
-        if self.pending >= BACKLOG {
-            self.backlog_at = now;
-        }
-    }
-}
-
-impl Oracle {
-    /// The events of one exchange, before its answers.
-    pub fn told(&mut self, process: usize, events: &[Event]) {
-        let outages = &mut self.outages[process];
-        outages.has_just_ended = false;
+    pub fn take_events(&mut self, events: &[Event], now: Micros) {
+        self.has_just_ended = false;
         for event in events {
             match event {
-                Event::Down(_) => outages.open += 1,
-                Event::Up { .. } => (outages.open, outages.has_just_ended) = (outages.open - 1, true),
-                Event::Late { .. } => outages.late_at = Some(self.now),
-                Event::Threshold { .. } => self.quotas.told(process),
-                Event::Lost { charged, refunded } => self.quotas.warned(process, charged + refunded),
+                Event::Down(_) => self.open += 1,
+                Event::Up { .. } => (self.open, self.has_just_ended) = (self.open - 1, true),
+                Event::Late { .. } => self.late_at = Some(now),
                 _ => {}
             }
         }
     }
 
+    /// Whether checks may have been queued, for their number or for a slow server.
+    pub fn had_backlog_since(&self, time: Micros) -> bool {
+        self.backlog_at >= time || time <= self.slow_at + SLOWNESS_LASTS
+    }
+
+    fn add_pending(&mut self, change: isize, now: Micros) {
+        self.pending = self.pending.saturating_add_signed(change);
+        if self.pending >= BACKLOG {
+            self.backlog_at = now;
+        }
+    }
+
+    fn lock(&mut self, key: CounterId, until: Millis) {
+        let lock = self.ledger.edit(key);
+        lock.locked_until = lock.locked_until.max(until);
+    }
+
+    fn show_waiters(&mut self, job: &Trip) {
+        let gauges = job.reached.all().zip(self.ledger.copy(&job.reached));
+        self.seen_by_waiters.extend(gauges.map(|(counter, gauge)| ((job.reached.key, counter), gauge)));
+    }
+}
+
+impl Oracle {
     /// A reply, to a probe too, has reached a process after this long.
     pub fn measured(&mut self, process: usize, round_trip: Micros) {
         if round_trip * 3 >= self.timeout {
@@ -102,122 +85,111 @@ impl Oracle {
         }
     }
 
-    pub(super) fn judge_failure(&mut self, number: usize, failure: Failure) {
-        let (job, now) = (&self.jobs[number], self.now.millis());
-        let (request, outages) = (&job.request, &mut self.outages[job.process]);
-        require!(
-            12,
-            failure == Failure::Outage || job.was_sent || request.command.is_check(),
-            "job {number} is shed: {:?}",
-            request.command
-        );
-        if request.sender == Sender::Line {
-            outages.failed_tries.insert(request.id, self.now);
-            outages.show_waiters(request);
-            let fits = outages.fits(request, now);
-            outages.at_try.insert(request.ticket, (outages.resets, fits));
-        }
-        // If it is refused here, it locks here.
-        if let Some(span) = request.lockout().filter(|_| !outages.fits(request, now)) {
-            outages.lock(request.id, now + span);
-        }
-        let is_slow = self.now <= outages.slow_at + SLOWNESS_LASTS;
-        match failure {
-            Failure::OldRules => {}
-            Failure::Overload => {
-                require!(
-                    10,
-                    is_slow || outages.backlog_at >= job.submitted_at,
-                    "job {number} is shed with no backlog"
-                )
+    /// The local count includes this process's holds and resets, whether or not Redis is down.
+    pub(super) fn local_submitted(&mut self, number: usize) {
+        let Trip { process, request, reached, .. } = &self.jobs[number];
+        self.outages[*process].add_pending(1, self.now);
+        self.outages[*process].ledger.change(reached, request, self.now.millis());
+    }
+
+    pub(super) fn local_finished(&mut self, number: usize, outcome: Result<(), Failure>) {
+        let job = &self.jobs[number];
+        let outages = &mut self.outages[job.process];
+        outages.add_pending(-1, self.now);
+        match outcome {
+            Ok(()) | Err(Failure::OldRules) => return,
+            Err(Failure::Overload) => {
+                require!(12, job.sent > 0 || job.request.command.is_check(), "job {number} is shed, and is no check");
+                require!(10, outages.had_backlog_since(job.submitted_at), "job {number} is shed with no backlog")
             }
             // A report of lateness covers only jobs that ran out of time.
-            Failure::Outage => {
-                let is_late = is_slow || (self.now - job.submitted_at) * 2 >= self.timeout;
-                let is_told = outages.open > 0
+            Err(Failure::Outage) => {
+                let is_late =
+                    self.now <= outages.slow_at + SLOWNESS_LASTS || (self.now - job.submitted_at) * 2 >= self.timeout;
+                let is_reported = outages.open > 0
                     || outages.has_just_ended
                     || is_late && outages.late_at.is_some_and(|at| self.now < at + LATENESS_COVERS);
-                require!(9, is_told, "job {number} fails, and nothing was reported");
+                require!(9, is_reported, "job {number} fails, and nothing was reported");
+            }
+        }
+        self.act_locally(number);
+    }
+
+    /// What did not reach Redis acts on this process alone.
+    fn act_locally(&mut self, number: usize) {
+        let (job @ Trip { process, request, reached, .. }, now) = (&self.jobs[number], self.now.millis());
+        let outages = &mut self.outages[*process];
+        if request.sender == Sender::Line {
+            outages.failed_tries.insert(reached.key, self.now);
+            outages.show_waiters(job);
+        }
+        if let Some(span) = request.lockout().filter(|_| !outages.ledger.fits(reached, &terms_of(request), now)) {
+            outages.lock(reached.key, now + span);
+        }
+        match &request.command {
+            Command::Block { span, .. } => {
+                outages.lock(reached.key, now + *span);
+                self.knowledge.block_here(*process, reached.key, self.now + span.micros());
+            }
+            Command::Reset(_) => {
+                outages.ledger.change(reached, request, now);
+                reached.cleared_by(request).for_each(|counter| self.knowledge.lift(*process, counter));
+            }
+            // A refund is lost, unless a period gets it later.
+            Command::Settle(settlement) if settlement.purpose != Purpose::Late => {
+                let (process, reached, mut corrections) = (*process, reached.clone(), self.corrections_by(number));
+                let is_late = Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
+                for (&counter, correction) in reached.tiers.iter().zip(&mut corrections) {
+                    if is_late && self.ledger.get(counter).algorithm == Algorithm::Period {
+                        self.charge_late(process, counter, correction);
+                        (correction.units < 0).then(|| self.knowledge.forget_refusal(process, counter));
+                    } else {
+                        correction.units = correction.units.max(0);
+                    }
+                }
+                self.outages[process].ledger.correct(&reached, &corrections, now);
+            }
+            _ => {}
+        }
+    }
+
+    /// A decision that an outage made is settled in its process.
+    pub(super) fn settle_locally(&mut self, answer: &Answer) {
+        let Asked { process, request, reached, corrections, .. } = &self.commands[answer.ticket];
+        let Command::Settle(settlement) = &request.command else { unreachable!() };
+        let with_max = |(each, terms): (&Correction, &Terms)| Correction { max: terms.max, ..*each };
+        let corrections: Vec<_> = corrections.iter().zip(&answer.terms).map(with_max).collect();
+        let (process, source, reached) = (*process, settlement.receipt.source, reached.clone());
+        self.outages[process].ledger.correct(&reached, &corrections, self.now.millis());
+        for (&counter, correction) in reached.tiers.iter().zip(&corrections) {
+            if Self::fate_of(Unconfirmed::Settlement { source, is_refund: correction.units < 0 }) == Fate::ChargedLate {
+                self.charge_late(process, counter, correction);
             }
         }
     }
 
     /// Whether a try of any waiter for this command's key has failed within the last second.
     pub(super) fn has_just_failed(&self, ticket: usize) -> bool {
-        let record = &self.records[ticket];
-        self.outages[record.process]
-            .failed_tries
-            .get(&record.request.id)
-            .is_some_and(|at| self.decided_from(ticket) <= *at + SECOND + SLOP)
+        let command = &self.commands[ticket];
+        let failed_at = self.outages[command.process].failed_tries.get(&command.reached.key);
+        command.is_waiter() && failed_at.is_some_and(|at| self.now <= *at + SECOND + SLOP)
     }
 
     fn has_met(&self, ticket: usize, failure: Failure) -> bool {
-        self.failure_of(ticket).map_or(self.is_cut_off(ticket), |own| {
-            own == failure || matches!(self.records[ticket].kind, Kind::Wait(_))
-        })
+        self.failure_of(ticket) == Some(failure) || self.has_just_failed(ticket)
     }
 
     pub(super) fn judge_overload(&self, answer: &Answer) {
         let (ticket, name) = (answer.ticket, || self.describe(answer.ticket));
-        let is_full = self.outages[self.records[ticket].process].pending >= 100_000;
+        let is_full = self.outages[self.commands[ticket].process].pending >= MAX_PENDING;
         require!(10, is_full || self.has_met(ticket, Failure::Overload), "{} met no overload", name());
-        require!(
-            10,
-            !answer.yes && [ADVICE, NEVER].contains(&answer.wait()),
-            "{} is told {answer:?}",
-            name()
-        );
-    }
-
-    /// The local count includes this process's holds and resets, whether or not Redis is down.
-    pub(super) fn mirror(&mut self, process: usize, request: &Request) {
-        let (ledger, now) = (&mut self.outages[process].ledger, self.now.millis());
-        match request.command {
-            Command::Reset(_) => self.outages[process].reset(request),
-            Command::Renew => ledger.edit_caps(request, |cap| cap.keep(request.hold, cap.end_of_charge(now))),
-            Command::Release => ledger.edit_caps(request, |cap| cap.release(request.hold)),
-            _ => {}
-        }
-    }
-
-    pub(super) fn mirror_hold(&mut self, answer: &Answer) {
-        let (record, now) = (&self.records[answer.ticket], self.now.millis());
-        let (request, ledger) = (&record.request, &mut self.outages[record.process].ledger);
-        if answer.hold != 0 {
-            ledger.meters(request, request.command.claims());
-            ledger.edit_caps(request, |cap| cap.keep(answer.hold, cap.end_of_charge(now)));
-        }
-    }
-
-    /// A change that did not reach Redis acts on this process alone.
-    pub(super) fn mirror_change(&mut self, &Answer { ticket, .. }: &Answer) {
-        let (record, now, has_failed) =
-            (&self.records[ticket], self.now.millis(), self.failure_of(ticket).is_some());
-        let (process, request) = (record.process, &record.request);
-        match &request.command {
-            Command::Settle(settlement) if has_failed || settlement.receipt.source.is_outage() => {
-                let mut corrections = self.corrections(ticket);
-                if has_failed {
-                    corrections.iter_mut().for_each(|(surplus, ..)| *surplus = 0);
-                }
-                settle(&mut self.outages[process].ledger, request, &corrections, now);
-                self.outages[process].settled_at.insert(request.id, self.now);
-            }
-            Command::Block { span, .. } if has_failed => {
-                self.knowledge.block_here(process, request.id, self.now + span.micros());
-                self.outages[process].lock(request.id, now + *span);
-            }
-            Command::Reset(_) if has_failed => {
-                self.outages[process].reset(request);
-                self.knowledge.lift(process, request, self.jobs.len());
-            }
-            _ => {}
-        }
+        require!(10, !answer.yes && [ADVICE, NEVER].contains(&answer.wait()), "{} gets {answer:?}", name());
     }
 
     pub(super) fn judge_fallback(&mut self, answer: &Answer) {
-        let (ticket, can_fit) = (answer.ticket, self.can_fit(answer.ticket));
-        let on_store_error = self.records[ticket].request.limiter.on_store_error;
+        let (ticket, can_fit) = (answer.ticket, can_fit(&answer.terms));
+        let on_store_error = self.commands[ticket].request.limiter.on_store_error;
+        self.require_no_known_refusal(answer);
         require!(9, self.has_met(ticket, Failure::Outage), "{} met no outage", self.describe(ticket));
         let is_right = match on_store_error {
             OnStoreError::Allow => answer.yes == can_fit,
@@ -226,60 +198,37 @@ impl Oracle {
             OnStoreError::Local => self.is_refused_locally(answer),
         };
         require!(10, is_right, "{} gets {answer:?} from {on_store_error:?}", self.describe(ticket));
+        if answer.yes && self.commands[ticket].is_acquire() {
+            self.admit_late(answer);
+        }
     }
 
     /// Charges an admission to the local count. True if it had room there.
     fn count_locally(&mut self, answer: &Answer) -> bool {
-        let tried_at = self.fell_back_at(answer.ticket);
-        let (record, now) = (&mut self.records[answer.ticket], self.now.millis());
-        let (mut request, outages) =
-            (Request { hold: answer.hold, ..record.request.clone() }, &mut self.outages[record.process]);
-        let (resets, did_fit) = outages.at_try.remove(&(answer.ticket as u64)).unwrap_or((u64::MAX, false));
-        // While a waiter's admission is held, a reset or a window's end may wipe its charge.
-        let is_wiped = |counter: &Counter| {
-            outages.last_resets.get(counter).is_some_and(|last| *last > resets)
-                || resets != u64::MAX && answer.tiers[counter.place].ends <= now
-        };
-        let wiped: Vec<_> = Counter::all(&request).filter(is_wiped).collect();
-        if let Command::Acquire(claims, _) = &mut request.command {
-            wiped.iter().for_each(|counter| claims[counter.place].cost = 0);
+        let (command, now) = (&mut self.commands[answer.ticket], self.now.millis());
+        let outages = &mut self.outages[command.process];
+        let fits = outages.ledger.fits(&command.reached, &answer.terms, now);
+        if command.is_acquire() {
+            command.ends = outages.ledger.charge(&command.reached, &answer.terms, answer.hold, now);
         }
-        // Other holds may be confirmed meanwhile, and debts charged.
-        let may_have_filled = answer.hold != 0
-            || tried_at < self.now && outages.settled_at.get(&request.id).is_some_and(|at| *at >= tried_at);
-        let fits = outages.fits(&request, now) || did_fit && may_have_filled;
-        if let Command::Acquire(claims, _) = &request.command {
-            record.ends = outages.ledger.charge(&request, claims, now);
-        }
-        if let Kind::Wait(_) = record.kind {
-            outages.show_waiters(&request);
+        if let Some(job) = command.job.filter(|_| command.is_waiter()) {
+            outages.show_waiters(&self.jobs[job]);
         }
         fits
     }
 
-    fn is_refused_locally(&mut self, answer: &Answer) -> bool {
-        let decided_from = self.decided_from(answer.ticket).millis();
-        let (record, now) = (&self.records[answer.ticket], self.now.millis());
-        let kept_back = [0, 1, 2].map(|tier| self.kept_back(record.process, record.request.id, tier));
-        let (request, outages) = (&record.request, &mut self.outages[record.process]);
-        let (claims, mut meters) =
-            (request.command.claims(), outages.ledger.meters(request, request.command.claims()));
-        let may_be_full = meters.iter().zip(claims).zip(kept_back).any(|((meter, claim), kept_back)| {
-            !meter.fits(claim.cost + kept_back, now)
-                && (kept_back > 0 || matches!(record.kind, Kind::Wait(_)))
+    fn is_refused_locally(&self, answer: &Answer) -> bool {
+        let (command, now) = (&self.commands[answer.ticket], self.now.millis());
+        let (request, outages) = (&command.request, &self.outages[command.process]);
+        let (key, tiers) = (command.reached.key, || command.reached.tiers.iter().zip(&answer.terms));
+        let seen = |counter: CounterId| outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
+        let is_locked = seen(key).into_iter().chain([outages.ledger.get(key)]).any(|lock| lock.locked_until > now);
+        let was_full = tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
+        let is_own = tiers().zip(&answer.tiers).all(|((&counter, &terms), figures)| {
+            outages.ledger.get(counter).remaining(terms, now).saturating_sub(terms.capacity - figures.limit)
+                == figures.remaining
         });
-        if let Kind::Wait(_) = record.kind {
-            let seen = Counter::all(request).filter_map(|counter| outages.seen_by_waiters.get(&counter));
-            meters = seen.cloned().collect();
-        }
-        let is_full = meters.iter().zip(claims).any(|(meter, claim)| !meter.fits(claim.cost, decided_from));
-        let is_own = meters.iter().zip(&answer.tiers).all(|(meter, tier)| {
-            (meter.remaining(decided_from)..=meter.remaining(now)).contains(&tier.remaining)
-        });
-        let may_start_lock =
-            request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
-        may_be_full
-            || outages.locks.get(&request.id).is_some_and(|until| *until > decided_from)
-            || is_full && (is_own || may_start_lock || matches!(record.kind, Kind::Wait(_)))
+        let may_start_lock = request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
+        is_locked || was_full || !outages.ledger.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
     }
 }

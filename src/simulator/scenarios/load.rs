@@ -1,30 +1,14 @@
-//! Loads and delays that are set up by hand. The invariants are checked in these too.
+//! Loads and delays that are set up by hand.
 
-use super::callers::Caller;
-use super::servers::Health;
-use super::world::World;
+use super::{joined, limiter_of, ms};
+use crate::simulator::callers::Caller;
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Limiter, OnStoreError};
+use crate::command::{Command, Limiter};
 use crate::decision::Source;
-use crate::policy::Policy;
 use crate::store::redis::settings::Topology;
-use crate::testing::limiter;
 use std::sync::Arc;
-
-pub const fn ms(millis: u64) -> Micros {
-    Millis(millis).micros()
-}
-
-/// One process that has joined its Redis.
-pub fn joined(topology: Topology, distance: Micros, timeout: u64) -> World {
-    let mut world = World::new(0, topology, 1, distance, Millis(timeout));
-    world.run_for(distance * 4);
-    world
-}
-
-pub fn limiter_of(policy: &str) -> Arc<Limiter> {
-    limiter(Policy::from_label(policy).unwrap(), OnStoreError::Local)
-}
 
 fn check(world: &mut World, limiter: &Arc<Limiter>, client: impl ToString, cost: u64) -> usize {
     world.consume(&Caller::new(limiter, client, &[10_000]), cost)
@@ -37,19 +21,10 @@ fn source(world: &World, ticket: usize) -> Source {
 /// How many checks Redis decided, how many were refused as overload, and how many of those were charged.
 fn tally(world: &mut World) -> (usize, usize, usize) {
     world.finish();
-    let of = |wanted| {
-        world
-            .oracle
-            .records
-            .iter()
-            .filter(move |record| record.answer.as_ref().unwrap().source == Some(wanted))
-    };
-    assert_eq!((of(Source::Outage).count(), world.outages), (0, 0));
-    (
-        of(Source::Store).count(),
-        of(Source::Overload).count(),
-        of(Source::Overload).filter(|record| record.admitted.is_some()).count(),
-    )
+    let of = |wanted| (0..world.callers.len()).filter(|&ticket| source(world, ticket) == wanted).collect::<Vec<_>>();
+    assert_eq!((of(Source::Outage).len(), world.outages), (0, 0));
+    let charged_in_vain = of(Source::Overload).into_iter().filter_map(|ticket| world.oracle.was_admitted(ticket));
+    (of(Source::Store).len(), of(Source::Overload).len(), charged_in_vain.count())
 }
 
 #[test]
@@ -232,7 +207,7 @@ fn a_frozen_primary_that_is_replaced_is_one_outage() {
     for failover_after in (300..1200).step_by(50) {
         let (mut world, plain) =
             (joined(Topology::Sentinel("main".into()), Micros(100), 250), limiter_of("1d"));
-        world.servers.each[0].health = Health::BlackHole;
+        world.servers.each[0].condition = Condition::BlackHole;
         check(&mut world, &plain, "a", 1);
         world.run_for(ms(failover_after));
         world.servers.ranges[0].0 = 1;
@@ -247,7 +222,7 @@ fn a_new_primary_is_not_blamed_for_the_time_that_a_check_waited_for_the_old_one(
         let (mut world, plain) = (joined(Topology::Sentinel("main".into()), ms(60), 250), limiter_of("1d"));
         for at in (0..2500).step_by(10) {
             if at == fault_after {
-                (world.servers.each[0].health, world.servers.ranges[0].0) = (Health::BlackHole, 1);
+                (world.servers.each[0].condition, world.servers.ranges[0].0) = (Condition::BlackHole, 1);
                 world.cut(0, false);
             }
             // A pause lets the connection close with nothing in flight.
@@ -292,7 +267,8 @@ fn a_block_a_settlement_and_a_release_reach_redis_behind_a_flood_of_checks() {
     let first = world.consume(&caller, 1);
     world.run_for(ms(1000));
     let admission = world.answer(first);
-    let flood: Vec<_> = (0..8000).map(|_| world.consume(&caller, 1)).collect();
+    let other = Caller { client: "other".into(), ..caller.clone() };
+let flood: Vec<_> = (0..8000).map(|_| world.consume(&other, 1)).collect();
     let block = world.ask(&caller, Command::Block { span: Millis(60_000), claims: caller.claims(1) });
     let changes = [block, world.settle(&admission, 500), world.release(&admission)];
     world.finish();

@@ -1,9 +1,9 @@
-//! What a process decides by itself, set up by hand. The invariants are checked in these too.
+//! What a process decides by itself, set up by hand.
 
-use super::callers::Caller;
-use super::scenarios::{joined, limiter_of, ms};
-use super::servers::Health;
-use super::world::World;
+use crate::simulator::callers::Caller;
+use super::{joined, limiter_of, ms};
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError};
 use crate::decision::Source;
@@ -16,7 +16,7 @@ fn world() -> World {
 }
 
 fn stop_redis(world: &mut World) {
-    world.servers.each[0].health = Health::Stopped;
+    world.servers.each[0].condition = Condition::Stopped;
     world.cut(0, false);
 }
 
@@ -59,7 +59,7 @@ fn a_log_s_refusal_ends_on_time_in_an_outage() {
 
 #[test]
 fn a_part_s_refusal_is_not_carried_into_the_next_window() {
-    let (mut world, plain) = (world(), Caller::new(&limiter_of("1s@user"), "key", &[1]));
+    let (mut world, plain) = (world(), Caller::new(&limiter_of("1s+1s@user"), "key", &[10, 1]));
     assert_eq!([0, 1].map(|user| decide(&mut world, &plain.by(user), 1).0), [true, true]);
     // This reply is slow, so it tells of a time that is long past.
     world.servers.each[0].delay = ms(200);
@@ -74,7 +74,7 @@ fn a_slot_is_free_here_at_once_while_its_release_waits_for_a_renewal() {
     let (mut world, cap) = (world(), Caller::new(&limiter_of("concurrent"), "key", &[1]));
     let first = world.consume(&cap, 1);
     world.run_for(ms(9990));
-    world.servers.each[0].health = Health::BlackHole;
+    world.servers.each[0].condition = Condition::BlackHole;
     // It fails just before the renewal that follows it.
     let second = world.consume(&cap, 1);
     world.run_for(ms(100));
@@ -121,7 +121,7 @@ fn a_check_that_only_starts_a_lock_is_not_counted_here_though_a_reset_follows_it
     let first = world.consume(&counting, 2);
     world.run_for(ms(100));
     assert!(!decide(&mut world, &counting, 1).0);
-    world.servers.each[0].health = Health::BlackHole;
+    world.servers.each[0].condition = Condition::BlackHole;
     // This sends the check for the lock that was put off.
     world.confirm(first);
     let next = world.consume(&login, 2);

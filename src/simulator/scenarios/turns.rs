@@ -1,9 +1,9 @@
-//! Several processes that wait for one key. The invariants are checked in these too.
+//! Several processes that wait for one key.
 
-use super::callers::Caller;
-use super::process::Answer;
-use super::scenarios::{limiter_of, ms};
-use super::world::World;
+use crate::simulator::callers::Caller;
+use crate::simulator::process::Answer;
+use super::{limiter_of, ms};
+use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::OnStoreError;
 use crate::policy::Policy;
@@ -52,7 +52,7 @@ impl Workers {
             }
             while let Some((_, answer)) = self.running.pop_front_if(|(ends, _)| *ends <= world.now) {
                 (answer.hold != 0).then(|| world.release(&answer));
-                let cost = world.oracle.records[answer.ticket].request.command.claims()[0].cost;
+                let cost = world.oracle.commands[answer.ticket].request.command.claims()[0].cost;
                 world.wait(&world.callers[answer.ticket].clone(), cost, Micros::MAX);
             }
         }

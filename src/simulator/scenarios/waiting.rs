@@ -1,9 +1,9 @@
-//! Waiters and holds in one process, set up by hand. The invariants are checked in these too.
+//! Waiters and holds in one process, set up by hand.
 
-use super::callers::Caller;
-use super::scenarios::{joined, limiter_of, ms};
-use super::servers::Health;
-use super::world::World;
+use crate::simulator::callers::Caller;
+use super::{joined, limiter_of, ms};
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::clock::Micros;
 use crate::command::{Command, Locking};
 use crate::decision::Source;
@@ -21,7 +21,7 @@ fn caller(label: &str, max: &[u64]) -> Caller {
 fn admitted(world: &World, tickets: &[usize]) -> usize {
     tickets
         .iter()
-        .filter(|&&ticket| world.oracle.records[ticket].answer.as_ref().is_some_and(|answer| answer.yes))
+        .filter(|&&ticket| world.oracle.commands[ticket].answer.as_ref().is_some_and(|answer| answer.yes))
         .count()
 }
 
@@ -124,10 +124,10 @@ fn holds_are_written_again_before_new_ones_after_an_empty_restart() {
         let (mut world, cap) = (away(ms(1)), caller("concurrent", &[2]));
         let tickets: Vec<_> = (0..5).map(|_| world.wait(&cap, 1, Micros::MAX)).collect();
         world.run_for(ms(100));
-        world.servers.each[0].health = Health::Stopped;
+        world.servers.each[0].condition = Condition::Stopped;
         world.restart(0);
         world.run_for(ms(down_for));
-        world.servers.each[0].health = Health::Well;
+        world.servers.each[0].condition = Condition::Well;
         world.run_for(ms(3000));
         assert_eq!(admitted(&world, &tickets), 2, "down for {down_for} ms");
         assert_eq!(world.stored_remaining(&cap), [0]);
@@ -145,7 +145,7 @@ fn a_slot_that_redis_gave_to_a_check_answered_as_overload_is_released() {
     world.run_for(ms(5000));
     let is_charged_in_vain = |&&ticket: &&usize| {
         world.answer(ticket).source == Some(Source::Overload)
-            && world.oracle.records[ticket].admitted == Some(true)
+            && world.oracle.was_admitted(ticket) == Some(true)
     };
     assert!(tickets.iter().filter(is_charged_in_vain).count() > 0);
     assert_eq!(world.stored_remaining(&cap), [100_000 - admitted(&world, &tickets) as u64]);

@@ -1,7 +1,7 @@
-//! Leases under loads that are set up by hand. The invariants are checked in these too.
+//! Leases under loads that are set up by hand.
 
-use super::callers::Caller;
-use super::world::World;
+use crate::simulator::callers::Caller;
+use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, Locking, OnStoreError};
 use crate::decision::Source;
@@ -181,7 +181,7 @@ fn steady_keys_share_the_calls_that_renew_their_shares() {
             world.consume(&Caller::new(&leased, key, &[1 << 40]), 1);
             world.run_for(Micros(50));
         }
-        world.processes[0].dispatcher.borrow().traffic().batch_size.count
+        world.processes[0].io.borrow().dispatcher.traffic().batch_size.count
     };
     let (before, after) = (calls_after(SECOND), calls_after(SECOND * 2));
     // Each by itself, the 40 keys would make over 300.

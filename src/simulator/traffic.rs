@@ -1,0 +1,264 @@
+//! Traffic of every kind, drawn from a seed, and the tests that run it.
+
+use super::callers::Caller;
+use super::limiters::draw_callers;
+use super::process::Answer;
+use super::world::{World, setting};
+use crate::admin::Action;
+use crate::admin::rules::NewRule;
+use crate::clock::{Micros, Millis};
+use crate::command::{Command, Locking};
+use crate::decision::Source;
+use crate::selector::Selector;
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const FAULTS_FOR: Micros = Micros(8_000_000);
+/// Each process is quiet for this long now and then, after which its copy of the rules is stale.
+const QUIET_FOR: Micros = Micros(1_300_000);
+/// After the traffic has stopped, every waiter must be served within this.
+const SERVED_WITHIN: Micros = Micros(300_000_000);
+/// A process with traffic finds any loss of rules within five seconds. A list that has failed to come is tried again within a minute.
+const PUT_BACK_WITHIN: Micros = Micros(8_000_000);
+/// Rules name the clients below this.
+const RULED_CLIENTS: u64 = 3;
+const USUAL_COMMANDS: u64 = 600_000;
+
+/// What a caller does some time after it has asked, or has been admitted.
+enum Later {
+    Leave(usize),
+    Settle(Answer, u64),
+    Release(Answer),
+    /// With a refund first, or not.
+    Confirm(Answer, bool),
+}
+
+struct Run {
+    world: World,
+    /// One for each limiter.
+    callers: Vec<Caller>,
+    /// For each process, with when it is due.
+    later: Vec<Vec<(Micros, Later)>>,
+}
+
+impl Run {
+    fn draw_caller(&mut self, process: usize, clients: u64) -> Caller {
+        let rng = &mut self.world.rng;
+        let caller = rng.choice(&self.callers).unwrap();
+        let client = match rng.u8(..8) {
+            // No other process meets this one.
+            0 => 10_000 + process as u64,
+            _ if caller.limiter.leases => 0,
+            // The lower its number, the busier a client is.
+            _ => rng.u64(..clients) >> rng.u8(..3),
+        };
+        Caller { process, user: Some(rng.u32(..3)), client: client.to_string().into(), ..caller.clone() }
+    }
+
+    fn draw_command(&mut self, mut caller: Caller, is_flood: bool) {
+        let (now, rng, limiter) = (self.world.now, &mut self.world.rng, caller.limiter.clone());
+        let (policy, cost) = (&limiter.scope.policy, if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
+        caller.locking = rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        match rng.u8(..100) {
+            0 => {
+                let tier = Some(rng.usize(..policy.tiers.len())).filter(|&tier| policy.tiers[tier].name.is_some());
+                caller.user = caller.user.filter(|_| rng.bool());
+                self.world.ask(&caller, Command::Reset(tier.filter(|_| caller.locking == Locking::AtOnce)));
+            }
+            1 if policy.lockout.is_some() && rng.bool() => {
+                let block = Command::Block { span: Millis(rng.u64(100..3000)), claims: caller.claims(1) };
+                self.world.ask(&Caller { user: None, ..caller }, block);
+            }
+            2 => _ = self.world.charge(&caller, cost),
+            3 => _ = self.world.ask(&caller, Command::Usage { claims: caller.claims(0), at: None }),
+            4..9 => _ = self.world.ask(&caller, Command::Peek(caller.claims(cost))),
+            // The odd clients have no waiters, whose tries would keep what is remembered fresh.
+            9..40 if caller.client.ends_with(['0', '2', '4', '6', '8']) => {
+                let may_be_endless = !is_flood && policy.tiers.iter().all(|tier| tier.window <= Millis(5000));
+                let timeout = match rng.u8(..10) {
+                    0 => Micros::ZERO,
+                    1 if may_be_endless => Micros::MAX,
+                    _ => Micros(rng.u64(..4_000_000) >> rng.u8(..6)),
+                };
+                let leaves_at = (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
+                let ticket = self.world.wait(&caller, cost, timeout);
+                self.later[caller.process].extend(leaves_at.map(|at| (at, Later::Leave(ticket))));
+            }
+            _ => _ = self.world.consume(&caller, cost),
+        }
+    }
+
+    /// What an operator does, through any process, and the flush that a timer in JS starts.
+    fn draw_action(&mut self, process: usize) {
+        let rng = &mut self.world.rng;
+        let (client, caller) = (rng.u64(..RULED_CLIENTS), rng.choice(&self.callers).unwrap());
+        let (scope, tier) = (&caller.limiter.scope, rng.usize(..caller.max.len()));
+        let ban = NewRule {
+            kind: "ban".into(),
+            client: Some(Selector::Key(client.to_string().into())),
+            note_json: Some(format!("\"={client}\"")),
+            length_ms: Millis(if rng.u8(..3) == 0 { 0 } else { rng.u64(100..2000) }),
+            ..NewRule::default()
+        };
+        let limiter = Some(scope.name.text.clone());
+        let action = match rng.u8(..12) {
+            0 => Action::AddRule { rule: ban },
+            1 | 2 => Action::AddRule { rule: NewRule { kind: "exempt".into(), limiter, ..ban } },
+            3..6 => {
+                let max = Some(if rng.bool() { caller.max[tier].div_ceil(2) } else { caller.max[tier] * 3 });
+                let tier = &scope.policy.tiers[tier];
+                let tier = tier.name.clone().or_else(|| Some(tier.label()));
+                Action::AddRule { rule: NewRule { kind: "override".into(), limiter, tier, max, ..ban } }
+            }
+            6..10 => {
+                let added = self.world.results.iter().rev().flatten().flatten().filter_map(|added| added["rule"]["id"].as_str());
+                let Some(id) = rng.choice(added.take(4).collect::<Vec<_>>()) else { return };
+                Action::RemoveRule { id: id.into() }
+            }
+            10 => Action::ListRules { about: None },
+            _ => Action::FlushActivity,
+        };
+        self.world.start(process, action);
+    }
+
+    /// Ends each admission's work after a while, and settles some.
+    fn follow_up(&mut self, process: usize) {
+        let (world, later) = (&mut self.world, &mut self.later[process]);
+        for answer in std::mem::take(&mut world.processes[process].answers) {
+            let (request, rng) = (&world.oracle.commands[answer.ticket].request, &mut world.rng);
+            if !answer.yes || !matches!(request.command, Command::Acquire(..)) {
+                continue;
+            }
+            let ends = world.now + Micros(rng.u64(..2_000_000) >> rng.u8(..8));
+            if answer.hold != 0 {
+                later.push((ends, Later::Release(answer.clone())));
+            }
+            if request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
+                later.push((ends, Later::Confirm(answer, rng.bool())));
+            } else if rng.u8(..8) == 0 {
+                later.push((ends, Later::Settle(answer, rng.choice([0, 0, 1, 12]).unwrap())));
+            }
+        }
+        for (_, step) in later.extract_if(.., |(due, _)| *due <= world.now).collect::<Vec<_>>() {
+            match step {
+                Later::Leave(ticket) => world.leave(ticket),
+                Later::Settle(answer, cost) => _ = world.settle(&answer, cost),
+                Later::Release(answer) => _ = world.release(&answer),
+                Later::Confirm(answer, is_refunded) => {
+                    is_refunded.then(|| world.settle(&answer, 0));
+                    world.confirm(answer.ticket);
+                }
+            }
+        }
+    }
+
+    /// Traffic comes as a trickle, in bursts, and now and then not at all.
+    fn run_for(&mut self, span: Micros, with_faults: bool) {
+        let end = self.world.now + span;
+        while self.world.now < end {
+            let (now, rng) = (self.world.now, &mut self.world.rng);
+            let process = rng.usize(..self.later.len());
+            let (count, clients) = match rng.u16(..2000) {
+                _ if (now.0 / QUIET_FOR.0 + process as u64).is_multiple_of(5) => (0, 0),
+                0 if with_faults => (8000, rng.choice([2, 5000]).unwrap()),
+                1..40 => (100, 50),
+                _ => (2, 12),
+            };
+            if now >= self.world.processes[process].stalled_until {
+                for _ in 0..count {
+                    let (caller, repeats) = (self.draw_caller(process, clients), count == 2 && self.world.rng.u8(..8) == 0);
+                    (0..if repeats { 9 } else { 1 }).for_each(|_| self.draw_command(caller.clone(), count > 100));
+                }
+                (self.world.rng.u8(..40) == 0).then(|| self.draw_action(process));
+                self.follow_up(process);
+            }
+            let pause = if with_faults && self.world.rng.u16(..600) == 0 { 1_500_000 } else { 16_000 };
+            let pause = Micros(self.world.rng.u64(..pause) >> (self.world.rng.u8(..4) / 3 * 4));
+            self.world.run_for(pause);
+            if with_faults && self.world.rng.u8(..28) == 0 {
+                self.world.draw_fault();
+            }
+        }
+    }
+
+    fn survivors(&self) -> Vec<usize> {
+        (0..self.later.len()).filter(|&process| !self.world.processes[process].is_dead()).collect()
+    }
+
+    /// Asks for nothing new, until every waiter is served and all work has ended.
+    fn drain(&mut self) {
+        let (end, survivors) = (self.world.now + SERVED_WITHIN, self.survivors());
+        loop {
+            survivors.iter().for_each(|&process| self.follow_up(process));
+            let is_idle = |&process: &usize| self.later[process].is_empty() && self.world.processes[process].answers.is_empty();
+            if survivors.iter().all(is_idle) && self.world.oracle.is_all_answered() {
+                return;
+            }
+            assert!(self.world.now < end, "invariant 11: a waiter is never served");
+            self.world.run_for(Micros(50_000));
+        }
+    }
+
+    /// With a trickle of traffic the processes put back the rules that Redis has lost. Then they write their activity.
+    fn wind_down(&mut self) {
+        let (survivors, caller) = (self.survivors(), &self.callers[0]);
+        let (world, pause) = (&mut self.world, Micros(500_000));
+        for _ in 0..PUT_BACK_WITHIN.0 / pause.0 {
+            survivors.iter().for_each(|&process| _ = world.ask(&caller.on(process).by(0), Command::Peek(caller.claims(1))));
+            world.run_for(pause);
+        }
+        world.oracle.require_rules_put_back();
+        survivors.iter().for_each(|&process| _ = world.start(process, Action::FlushActivity));
+        world.run_for(pause * 8);
+        let report = world.start(0, Action::ReadActivity { since_ms: Millis(3_600_000), limiter: None });
+        world.finish();
+        world.oracle.judge_activity(world.results[report].as_ref().and_then(|result| result.as_ref().ok()).expect("it is read"));
+    }
+}
+
+/// Returns how many commands it has run. One seed in seven has no faults.
+fn simulate(seed: u64) -> u64 {
+    let mut world = World::drawn(seed);
+    
+    let (callers, later) = (draw_callers(&mut world.rng), world.processes.iter().map(|_| Vec::new()).collect());
+    let mut run = Run { world, callers, later };
+    run.run_for(Micros(500_000), false);
+    run.run_for(FAULTS_FOR, !seed.is_multiple_of(7));
+    let recovered = run.world.heal();
+    run.world.oracle.counts_from = Some(recovered);
+    run.run_for(recovered + Micros(500_000) - run.world.now, false);
+    run.drain();
+    run.wind_down();
+    run.world.callers.len() as u64
+}
+
+/// `SIM_SEED` alone runs one seed, and prints all that led to a failure. `SIM_COMMANDS` runs seeds, from that one on, until so
+/// many commands have run. It uses `SIM_THREADS` threads, or else every core.
+#[test]
+fn the_invariants_hold_under_random_faults() {
+    
+    let (first, wanted) = (setting("SIM_SEED"), setting("SIM_COMMANDS"));
+    if let (Some(seed), None) = (first, wanted) {
+        return println!("{} commands", simulate(seed));
+    }
+    let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    let threads = setting("SIM_THREADS").unwrap_or_else(|| if wanted.is_some() { cores() } else { 1 });
+    let (next, commands, failed) = (AtomicU64::new(first.unwrap_or(0)), AtomicU64::new(0), Mutex::new(BTreeSet::new()));
+    let run_seeds = || {
+        while commands.load(Relaxed) < wanted.unwrap_or(USUAL_COMMANDS) {
+            let seed = next.fetch_add(1, Relaxed);
+            // A seed that fails counts as a short one, so that the run ends.
+            let count = catch_unwind(|| simulate(seed)).unwrap_or_else(|_| {
+                println!("SIM_SEED={seed} has failed");
+                failed.lock().unwrap().insert(seed);
+                5000
+            });
+            commands.fetch_add(count, Relaxed);
+        }
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(run_seeds)));
+    println!("{commands:?} commands from seeds {} to {}", first.unwrap_or(0), next.into_inner() - 1);
+    assert_eq!(failed.into_inner().unwrap(), BTreeSet::new(), "these seeds have failed");
+}
