@@ -1,7 +1,7 @@
 //! What a caller can do, as the JS layer would do it.
 
 use super::oracle::{Manner, TURN};
-use super::process::Answer;
+use super::process::Answered;
 use super::world::World;
 use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
@@ -91,7 +91,7 @@ impl World {
         self.submit(caller, request, Manner::Wait(timeout))
     }
 
-    pub fn settle(&mut self, admission: &Answer, cost: u64) -> usize {
+    pub fn settle(&mut self, admission: &Answered, cost: u64) -> usize {
         let (caller, check) =
             (self.callers[admission.ticket].clone(), &self.oracle.commands[admission.ticket].request);
         let tiers = check.command.claims().iter().zip(&admission.tiers);
@@ -106,7 +106,7 @@ impl World {
         )
     }
 
-    pub fn release(&mut self, admission: &Answer) -> usize {
+    pub fn release(&mut self, admission: &Answered) -> usize {
         let caller = self.callers[admission.ticket].clone();
         self.submit(
             &caller,
@@ -120,7 +120,8 @@ impl World {
         let mut claims = caller.claims(cost);
         let tiers = claims.iter_mut().zip(&caller.limiter.scope.policy.tiers);
         tiers.filter(|(_, tier)| tier.is_concurrent()).for_each(|(claim, _)| claim.cost = 0);
-        let settlement = Settlement { receipt: Receipt::empty(claims.len()), claims, purpose: Purpose::Correction };
+        let settlement =
+            Settlement { receipt: Receipt::empty(claims.len()), claims, purpose: Purpose::Correction };
         self.ask(caller, Command::Settle(Box::new(settlement)))
     }
 
@@ -133,12 +134,13 @@ impl World {
 
     /// A provisional charge is final.
     pub fn confirm(&mut self, ticket: usize) {
-        let (caller, mut request) = (self.callers[ticket].clone(), self.oracle.commands[ticket].request.clone());
+        let (caller, mut request) =
+            (self.callers[ticket].clone(), self.oracle.commands[ticket].request.clone());
         self.call(caller.process, |backend, now| backend.engine.confirm(&mut request, caller.subject(), now));
     }
 
     /// It panics if there is none yet.
-    pub fn answer(&self, ticket: usize) -> Answer {
+    pub fn answer(&self, ticket: usize) -> Answered {
         self.oracle.commands[ticket].answer.clone().expect("it is answered")
     }
 

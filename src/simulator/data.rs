@@ -52,7 +52,7 @@ pub enum Evicted {
     ListAndChanges,
 }
 
-pub struct Data {
+pub struct ServerData {
     /// Each with all that has run there. Data is lost by running the rest again.
     ranges: [(Scripts, Vec<Write>); RANGES],
     pub rules: RuleKeys,
@@ -61,7 +61,7 @@ pub struct Data {
     activity: Memory,
 }
 
-impl Data {
+impl ServerData {
     pub fn new() -> Self {
         let ranges = std::array::from_fn(|_| (Scripts::new(), Vec::new()));
         Self { ranges, rules: RuleKeys::default(), earlier_rules: Vec::new(), activity: Memory::new(1) }
@@ -85,7 +85,8 @@ impl Data {
 
     /// Undoes some of a range's writes, and gives the jobs among them that touched counters.
     pub fn lose(&mut self, range: usize, is_lost: impl Fn(&Write) -> bool) -> Vec<usize> {
-        let (lost, kept): (Vec<_>, Vec<_>) = std::mem::take(&mut self.ranges[range].1).into_iter().partition(is_lost);
+        let (lost, kept): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.ranges[range].1).into_iter().partition(is_lost);
         if lost.is_empty() {
             self.ranges[range].1 = kept;
         } else {
@@ -131,8 +132,12 @@ impl Data {
     fn call_rules(&mut self, operation: &RulesOperation, now: Micros) -> Output {
         let lacks_a_key = self.rules.lacks_a_key;
         match operation {
-            RulesOperation::Version { thorough: true } if lacks_a_key => return Output::RulesVersion(b"?"[..].into()),
-            RulesOperation::Edit { .. } if lacks_a_key => return Output::RuleEdited(EditOutcome::NeedsRewrite),
+            RulesOperation::Version { thorough: true } if lacks_a_key => {
+                return Output::RulesVersion(b"?"[..].into());
+            }
+            RulesOperation::Edit { .. } if lacks_a_key => {
+                return Output::RuleEdited(EditOutcome::NeedsRewrite);
+            }
             RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. } => {
                 self.earlier_rules.push((now.millis(), self.rules.clone()))
             }
@@ -141,7 +146,8 @@ impl Data {
         let mut output = self.rules.stored.call(operation, now);
         match &mut output {
             Output::Rules(stored) => {
-                (stored.needs_rewrite, stored.is_emptied) = (lacks_a_key, lacks_a_key && stored.rules.slot_count() == 0)
+                (stored.needs_rewrite, stored.is_emptied) =
+                    (lacks_a_key, lacks_a_key && stored.rules.slot_count() == 0)
             }
             Output::RulesRewritten(Some(_)) => self.rules.lacks_a_key = false,
             _ => {}

@@ -21,16 +21,33 @@ enum Mishap {
     Become(Condition),
     Restart,
     /// The new primary lacks what was written in the last `lag`.
-    FailOver { to: usize, lag: Millis },
+    FailOver {
+        to: usize,
+        lag: Millis,
+    },
     /// Behind a proxy, which keeps its connections.
-    LoseShard { range: usize, lag: Millis },
+    LoseShard {
+        range: usize,
+        lag: Millis,
+    },
     /// The keys of whoever last wrote to the range.
-    Evict { range: usize },
+    Evict {
+        range: usize,
+    },
     EvictRules(Evicted),
-    Move { range: usize, to: usize },
-    HalfMove { range: usize, to: usize },
+    Move {
+        range: usize,
+        to: usize,
+    },
+    HalfMove {
+        range: usize,
+        to: usize,
+    },
     FlushScripts,
-    Stall { process: usize, span: Micros },
+    Stall {
+        process: usize,
+        span: Micros,
+    },
     Die,
 }
 
@@ -38,9 +55,17 @@ impl World {
     /// Its processes follow the rules and record activity, as they do by default.
     pub fn drawn(seed: u64) -> Self {
         let (layout, rest) = (seed as usize % 4, seed as usize / 4);
-        let topologies = [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into()), Topology::Single];
-        let (distance, timeout) = [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][rest % 5];
-        let mut world = World::new(seed, topologies[layout].clone(), SURVIVORS + rest % 2, Micros(distance), Millis(timeout));
+        let topologies =
+            [Topology::Single, Topology::Cluster, Topology::Sentinel("main".into()), Topology::Single];
+        let (distance, timeout) =
+            [(100, 250), (100, 50), (2000, 250), (30_000, 250), (150_000, 1000)][rest % 5];
+        let mut world = World::new(
+            seed,
+            topologies[layout].clone(),
+            SURVIVORS + rest % 2,
+            Micros(distance),
+            Millis(timeout),
+        );
         (world.servers.is_proxy, world.oracle.skew) = (layout == 3, Millis(world.rng.u64(..3000)));
         world.busy_for = Micros(1500);
         for process in &mut world.processes {
@@ -51,8 +76,10 @@ impl World {
     }
 
     pub fn draw_fault(&mut self) {
-        let (timeout, rng, topology) = (self.settings.timing.timeout.0, &mut self.rng, &self.servers.topology);
-        let (range, to, lag) = (rng.usize(..RANGES), rng.usize(..SERVERS), Millis(rng.u64(..3000) >> rng.u8(..8)));
+        let (timeout, rng, topology) =
+            (self.settings.timing.timeout.0, &mut self.rng, &self.servers.topology);
+        let (range, to, lag) =
+            (rng.usize(..RANGES), rng.usize(..SERVERS), Millis(rng.u64(..3000) >> rng.u8(..8)));
         let server = if rng.u8(..4) == 0 { to } else { self.servers.ranges[range].0 };
         let unwell = [Condition::Stopped, Condition::BlackHole, Condition::RefusesWrites, Condition::Full];
         let mishap = match rng.u8(..18) {
@@ -62,7 +89,9 @@ impl World {
             3 => Mishap::Silence,
             4 => Mishap::Become(unwell[rng.usize(..unwell.len())]),
             5 => Mishap::Restart,
-            6 if self.servers.is_proxy => Mishap::LoseShard { range, lag: if rng.bool() { lag } else { Millis::MAX } },
+            6 if self.servers.is_proxy => {
+                Mishap::LoseShard { range, lag: if rng.bool() { lag } else { Millis::MAX } }
+            }
             6 if *topology != Topology::Single => Mishap::FailOver { to, lag },
             7 if *topology == Topology::Cluster => Mishap::Move { range, to },
             8 if *topology == Topology::Cluster => Mishap::HalfMove { range, to },
@@ -73,7 +102,9 @@ impl World {
             },
             11 if self.processes.len() > SURVIVORS && rng.u8(..3) == 0 => Mishap::Die,
             12 => Mishap::Evict { range },
-            13 => Mishap::EvictRules([Evicted::Version, Evicted::List, Evicted::ListAndChanges][rng.usize(..3)]),
+            13 => {
+                Mishap::EvictRules([Evicted::Version, Evicted::List, Evicted::ListAndChanges][rng.usize(..3)])
+            }
             _ => Mishap::Become(Condition::Well),
         };
         self.note(None, format_args!("server {server}: {mishap:?}"));
@@ -127,13 +158,18 @@ impl World {
             Mishap::Restart => self.restart(server),
             Mishap::FailOver { to, lag } => {
                 self.lose_last_writes(|(owner, _)| owner == server && to != server, lag);
-                self.servers.ranges.iter_mut().filter(|range| range.0 == server).for_each(|range| *range = (to, None));
+                self.servers
+                    .ranges
+                    .iter_mut()
+                    .filter(|range| range.0 == server)
+                    .for_each(|range| *range = (to, None));
                 self.servers.stale_sentinel = self.rng.bool().then_some(server);
             }
             Mishap::LoseShard { range, lag } => self.lose_last_writes(|(_, each)| each == range, lag),
             Mishap::Evict { range } => {
                 if let Some(latest) = self.servers.data.latest_write(range) {
-                    self.oracle.lost(&self.servers.data.lose(range, |write| write.request.client == latest.client));
+                    self.oracle
+                        .lost(&self.servers.data.lose(range, |write| write.request.client == latest.client));
                 }
             }
             Mishap::EvictRules(evicted) => {

@@ -61,9 +61,10 @@ fn draw_limiter(rng: &mut Rng, name: &str, text: &str) -> Limiter {
             _ => {}
         }
     }
-    let on_store_error = [OnStoreError::Local, OnStoreError::Local, OnStoreError::Allow, OnStoreError::Deny][rng.usize(..4)];
+    let on_store_error =
+        [OnStoreError::Local, OnStoreError::Local, OnStoreError::Allow, OnStoreError::Deny][rng.usize(..4)];
     Limiter {
-        tells_refills: rng.bool(),
+        reports_refills: rng.bool(),
         leases: option == "lease",
         overshoot: if option == "overshoot" { rng.u16(1..6) } else { 0 },
         ..Limiter::new(Scope::new(&Name { text: name.into(), derived: false }, policy), on_store_error)

@@ -95,7 +95,11 @@ impl World {
         let cut = self.network.wires.iter_mut().filter(|(_, wire)| wire.server == server && !wire.silent);
         for (process, link) in cut.map(|(key, wire)| (wire.silent = true, *key).1).collect::<Vec<_>>() {
             if !silently {
-                self.deliver(self.distance / 2, process, Input::Closed(link, self.fault(FaultKind::Dropped, server)));
+                self.deliver(
+                    self.distance / 2,
+                    process,
+                    Input::Closed(link, self.fault(FaultKind::Dropped, server)),
+                );
             }
         }
     }
@@ -115,20 +119,28 @@ impl World {
             Arrival::Batch(shipment) => self.run(process, shipment),
             Arrival::Lookup(sources) => self.answer_lookup(process, &sources),
             // It keeps its serial, so that what arrives just as the stall ends cannot overtake it.
-            Arrival::Input(..) if self.now < awake_at => _ = self.network.agenda.insert((awake_at, serial), (process, arrival)),
+            Arrival::Input(..) if self.now < awake_at => {
+                _ = self.network.agenda.insert((awake_at, serial), (process, arrival))
+            }
             Arrival::Input(Input::Replied(link, _), ..)
                 if self.network.wires.get(&(process, link)).is_none_or(|wire| wire.silent) => {}
             Arrival::Input(input, jobs, sent_at) => {
                 if let Input::Replied(_, response) = &input {
                     self.oracle.measured(process, self.now - sent_at);
-                    jobs.iter().zip(&response.statuses).for_each(|(job, status)| self.oracle.replied(*job, status));
+                    jobs.iter()
+                        .zip(&response.statuses)
+                        .for_each(|(job, status)| self.oracle.replied(*job, status));
                 }
                 self.drive(process, Some(input));
             }
         }
     }
 
-    fn run(&mut self, process: usize, Shipment { link, server, parcels, packing, has_source, sent_at }: Shipment) {
+    fn run(
+        &mut self,
+        process: usize,
+        Shipment { link, server, parcels, packing, has_source, sent_at }: Shipment,
+    ) {
         let state = &mut self.servers.each[server];
         if matches!(state.condition, Condition::Stopped | Condition::BlackHole) {
             return self.cut(server, true);
@@ -137,22 +149,26 @@ impl World {
         let work = parcels.iter().map(|parcel| parcel.weight).sum::<u64>() + 4;
         state.busy_until = state.busy_until.max(self.now) + Micros(work * self.nanos_per_weight / 1000);
         let (done, time) = (state.busy_until + state.delay, self.now + self.oracle.skew.micros());
-        let mut response = Response { time: state.has_script.then_some(time.millis()), ..Response::default() };
+        let mut response =
+            Response { time: state.has_script.then_some(time.millis()), ..Response::default() };
         for parcel in &parcels {
             let first_slot = if packing == Packing::Together { parcels[0].slot } else { parcel.slot };
             response.statuses.extend(self.servers.run(server, parcel, first_slot, time));
             if let Payload::Admin(operation) = &parcel.payload {
-                let is_get = matches!(**operation, Operation::Rules(RulesOperation::Version { thorough: false }));
+                let is_get =
+                    matches!(**operation, Operation::Rules(RulesOperation::Version { thorough: false }));
                 response.time = (!is_get).then_some(time.millis());
-                if let Operation::Rules(RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. }) = **operation {
+                if let Operation::Rules(RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. }) =
+                    **operation
+                {
                     self.oracle.rules.stored(&self.servers.data.rules.stored.rules, false, self.now);
                 }
             }
         }
         let jobs: Vec<_> = parcels.iter().flat_map(Parcel::jobs).copied().collect();
         for (&job, status) in jobs.iter().zip(&response.statuses) {
-let request = self.tap.borrow().jobs[job].clone();
-self.note(Some(&request), format_args!("server {server} has job {job}: {status:?}"));
+            let request = self.tap.borrow().jobs[job].clone();
+            self.note(Some(&request), format_args!("server {server} has job {job}: {status:?}"));
             match status {
                 Status::Done(reply) => self.oracle.ran(job, reply),
                 Status::Failed | Status::Rejected => {
@@ -175,7 +191,9 @@ self.note(Some(&request), format_args!("server {server} has job {job}: {status:?
             _ => Ok(self.servers.map(source)),
         };
         let answers: Vec<_> = sources.iter().map(|source| answer(number(&source.address))).collect();
-        let has_timeout = answers.iter().any(|answer| answer.as_ref().is_err_and(|fault| fault.cause == FaultKind::Timeout));
+        let has_timeout = answers
+            .iter()
+            .any(|answer| answer.as_ref().is_err_and(|fault| fault.cause == FaultKind::Timeout));
         let wait = match has_timeout {
             true if answers.iter().any(Result::is_ok) => self.settings.timing.stagger,
             true => self.settings.timing.connect,
@@ -186,7 +204,9 @@ self.note(Some(&request), format_args!("server {server} has job {job}: {status:?
 
     pub fn transmit(&mut self, process: usize, transmit: Transmit) {
         match transmit {
-            Transmit::LookUp(sources) => self.network.schedule(self.now + self.distance / 2, process, Arrival::Lookup(sources)),
+            Transmit::LookUp(sources) => {
+                self.network.schedule(self.now + self.distance / 2, process, Arrival::Lookup(sources))
+            }
             Transmit::ProbeShards(link) => {
                 let is_single = self.servers.topology == Topology::Single && !self.servers.is_proxy;
                 let is_shown = is_single && self.servers.each[0].condition == Condition::Well;
@@ -201,7 +221,9 @@ self.note(Some(&request), format_args!("server {server} has job {job}: {status:?
         let condition = self.servers.each[server].condition;
         self.note(None, format_args!("process {process} opens {link:?} to {server}, which is {condition:?}"));
         let silent = matches!(condition, Condition::Stopped | Condition::BlackHole);
-        self.network.wires.insert((process, link), Wire { server, silent, sends_source: true, arrivals: [self.now; 2] });
+        self.network
+            .wires
+            .insert((process, link), Wire { server, silent, sends_source: true, arrivals: [self.now; 2] });
         silent.then(|| self.excuse(server));
         let input = match condition {
             Condition::Stopped => Input::Closed(link, self.fault(FaultKind::Unreachable, server)),
@@ -223,6 +245,10 @@ self.note(Some(&request), format_args!("server {server} has job {job}: {status:?
             || sent.iter().any(|job| job.needs_source);
         let (at, server, packing) = (wire.arrivals[0], wire.server, batch.packing);
         let shipment = Shipment { link, server, parcels, packing, has_source, sent_at: self.now };
-        if wire.silent { self.excuse(server) } else { self.network.schedule(at, process, Arrival::Batch(shipment)) }
+        if wire.silent {
+            self.excuse(server)
+        } else {
+            self.network.schedule(at, process, Arrival::Batch(shipment))
+        }
     }
 }

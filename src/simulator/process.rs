@@ -26,7 +26,7 @@ use tokio::sync::oneshot;
 const MOST_AT_ONCE: usize = 500_000;
 
 #[derive(Clone, Debug)]
-pub struct Answer {
+pub struct Answered {
     pub ticket: usize,
     pub yes: bool,
     /// `None` for a command that is no check, and for a waiter who has left.
@@ -40,17 +40,17 @@ pub struct Answer {
     pub tiers: PerTier<Figures>,
 }
 
-impl Answer {
+impl Answered {
     pub fn wait(&self) -> Millis {
         self.tiers.iter().map(|tier| tier.wait).max().unwrap_or_default()
     }
 }
 
-pub enum Seen {
+pub enum Tapped {
     Started(usize),
     Submitted(usize, Rc<Request>),
     Finished(usize, Result<(), Failure>),
-    Answered(Answer),
+    Answered(Answered),
     Called(Arc<Operation>),
 }
 
@@ -58,7 +58,7 @@ pub enum Seen {
 #[derive(Default)]
 pub struct Tap {
     /// In the order in which it happened.
-    pub seen: Vec<Seen>,
+    pub seen: Vec<Tapped>,
     pub now: Micros,
     /// By number, as their engines submitted them.
     pub jobs: Vec<Rc<Request>>,
@@ -66,11 +66,26 @@ pub struct Tap {
 
 impl Tap {
     fn answer(&mut self, request: &Request, yes: bool, verdict: Option<Verdict>, tiers: PerTier<Figures>) {
-        let (source, cause) = (verdict.map(|verdict| verdict.source), verdict.and_then(|verdict| verdict.refusal));
-        let claims = if let Command::Settle(settlement) = &request.command { &settlement.claims } else { request.command.claims() };
+        let (source, cause) =
+            (verdict.map(|verdict| verdict.source), verdict.and_then(|verdict| verdict.refusal));
+        let claims = if let Command::Settle(settlement) = &request.command {
+            &settlement.claims
+        } else {
+            request.command.claims()
+        };
         let (&Request { serial, hold, .. }, terms) = (request, request.policy().terms(claims).collect());
         let (ticket, given_at) = (request.ticket as usize, self.now);
-        self.seen.push(Seen::Answered(Answer { ticket, yes, source, cause, given_at, serial, hold, terms, tiers }));
+        self.seen.push(Tapped::Answered(Answered {
+            ticket,
+            yes,
+            source,
+            cause,
+            given_at,
+            serial,
+            hold,
+            terms,
+            tiers,
+        }));
     }
 }
 
@@ -89,7 +104,7 @@ impl Answers for Rc<RefCell<Tap>> {
     }
 
     fn started(&mut self, request: &Request) {
-        self.borrow_mut().seen.push(Seen::Started(request.ticket as usize));
+        self.borrow_mut().seen.push(Tapped::Started(request.ticket as usize));
     }
 }
 
@@ -101,7 +116,7 @@ pub struct Relay {
 }
 
 /// What the I/O thread has.
-pub struct Io {
+pub struct IoThread {
     pub dispatcher: Dispatcher,
     pub relays: Vec<Relay>,
     /// When the dispatcher must next be run.
@@ -110,7 +125,7 @@ pub struct Io {
 
 /// The twin of the Redis store, with the world as its driver.
 struct Simulated {
-    io: Rc<RefCell<Io>>,
+    io: Rc<RefCell<IoThread>>,
     tap: Rc<RefCell<Tap>>,
     submitted: Vec<Box<Request>>,
     calls: Vec<Call>,
@@ -129,9 +144,9 @@ impl Store for Simulated {
         let (mut tap, job) = (self.tap.borrow_mut(), Rc::new(request.clone()));
         assert!(tap.seen.len() < MOST_AT_ONCE, "invariant 5: the engine submits for ever: {request:?}");
         let number = tap.jobs.len();
-self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() }));
+        self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() }));
         self.is_hurried |= !request.command.is_charge();
-        tap.seen.push(Seen::Submitted(number, job.clone()));
+        tap.seen.push(Tapped::Submitted(number, job.clone()));
         tap.jobs.push(job);
     }
 
@@ -140,7 +155,7 @@ self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() 
     }
 
     fn call(&mut self, call: Call, _: Micros) {
-        self.tap.borrow_mut().seen.push(Seen::Called(call.operation.clone()));
+        self.tap.borrow_mut().seen.push(Tapped::Called(call.operation.clone()));
         self.calls.push(call);
         self.is_hurried = true;
     }
@@ -168,7 +183,7 @@ self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() 
         while let Some(mut outcome) = self.finished.pop() {
             let (job, result) = (outcome.request.ticket as usize, outcome.lend().outcome.map(|_| ()));
             outcome.request.ticket = self.tap.borrow().jobs[job].ticket;
-            self.tap.borrow_mut().seen.push(Seen::Finished(job, result));
+            self.tap.borrow_mut().seen.push(Tapped::Finished(job, result));
             finish(outcome.lend());
         }
         links_changed
@@ -193,7 +208,7 @@ self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() 
 
 pub struct Process {
     pub backend: Backend<Rc<RefCell<Tap>>>,
-    pub io: Rc<RefCell<Io>>,
+    pub io: Rc<RefCell<IoThread>>,
     /// Those that it has used.
     pub limiters: Vec<Arc<Limiter>>,
     /// When its event loop next makes an exchange.
@@ -204,13 +219,13 @@ pub struct Process {
     /// How often it has been warned that checks run out of time.
     pub late_reports: usize,
     /// Taken by whoever makes the traffic.
-    pub answers: Vec<Answer>,
+    pub answers: Vec<Answered>,
 }
 
 impl Process {
     pub fn new(index: usize, settings: &Arc<Settings>, tap: &Rc<RefCell<Tap>>, now: Micros) -> Self {
         let dispatcher = Dispatcher::new(settings.clone(), now);
-        let io = Rc::new(RefCell::new(Io { dispatcher, relays: Vec::new(), due: Some(now) }));
+        let io = Rc::new(RefCell::new(IoThread { dispatcher, relays: Vec::new(), due: Some(now) }));
         let store = Box::new(Simulated {
             io: io.clone(),
             tap: tap.clone(),
@@ -220,7 +235,8 @@ impl Process {
             health: Health::default(),
             finished: Outcomes::default(),
         });
-        let engine = Engine::new(store, Some(Box::new(Memory::new(100_000))), (index as u64 + 1) << 40, tap.clone());
+        let engine =
+            Engine::new(store, Some(Box::new(Memory::new(100_000))), (index as u64 + 1) << 40, tap.clone());
         Self {
             backend: Backend::new(engine),
             io,

@@ -1,6 +1,6 @@
 //! A model of Redis: one server, a primary with replicas and sentinels, a cluster, or a sharding proxy.
 
-use super::data::{Data, RANGES, Write, range_of, slot_of};
+use super::data::{RANGES, ServerData, Write, range_of, slot_of};
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
@@ -9,7 +9,7 @@ use crate::store::redis::calls;
 use crate::store::redis::discovery::{self, Map, SLOTS};
 use crate::store::redis::fault::Fault;
 use crate::store::redis::job::{Job, Status};
-use crate::store::redis::settings::{ServerAddress, Endpoint, Topology};
+use crate::store::redis::settings::{Endpoint, ServerAddress, Topology};
 use crate::store::rules::RulesOperation;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -61,7 +61,10 @@ impl Parcel {
         let (&Job { bucket_time, asking, .. }, weight) = (jobs[0], jobs.iter().map(|job| job.weight).sum());
         let (slot, payload) = match jobs[0].script() {
             Some(operation) => (slot_of_call(operation), Payload::Admin(operation.clone())),
-            None => (slot_of(&requests[numbers[0]], bucket_time), Payload::Jobs(requests[numbers[0]].clone(), numbers)),
+            None => (
+                slot_of(&requests[numbers[0]], bucket_time),
+                Payload::Jobs(requests[numbers[0]].clone(), numbers),
+            ),
         };
         Self { payload, weight, slot, bucket_time, asking }
     }
@@ -84,7 +87,7 @@ pub struct Servers {
     pub ranges: [(usize, Option<usize>); RANGES],
     /// The primary that the first sentinel goes on naming.
     pub stale_sentinel: Option<usize>,
-    pub data: Data,
+    pub data: ServerData,
 }
 
 pub fn address(server: usize) -> ServerAddress {
@@ -98,8 +101,16 @@ pub fn number(address: &ServerAddress) -> usize {
 
 impl Servers {
     pub fn new(topology: Topology) -> Self {
-        let ranges = std::array::from_fn(|range| (if topology == Topology::Cluster { range % 3 } else { 0 }, None));
-        Self { topology, is_proxy: false, each: Default::default(), ranges, stale_sentinel: None, data: Data::new() }
+        let ranges =
+            std::array::from_fn(|range| (if topology == Topology::Cluster { range % 3 } else { 0 }, None));
+        Self {
+            topology,
+            is_proxy: false,
+            each: Default::default(),
+            ranges,
+            stale_sentinel: None,
+            data: ServerData::new(),
+        }
     }
 
     pub fn map(&self, source: usize) -> Map {
@@ -128,19 +139,26 @@ impl Servers {
         let (request, jobs) = match &parcel.payload {
             Payload::Jobs(request, jobs) => (request, jobs),
             Payload::Admin(operation) => {
-                return vec![self.redirect(server, parcel, 3).unwrap_or_else(|| self.call(server, operation, time))];
+                return vec![
+                    self.redirect(server, parcel, 3).unwrap_or_else(|| self.call(server, operation, time)),
+                ];
             }
         };
         let (named, at) = (parcel.bucket_time, time.millis());
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
         let has_turned = |tier: usize| {
-            request.counter(tier, request.time_in(tier, named)) != request.counter(tier, request.time_in(tier, at))
+            request.counter(tier, request.time_in(tier, named))
+                != request.counter(tier, request.time_in(tier, at))
         };
         let is_stale = !matches!(request.command, Command::Place(_) | Command::Renew | Command::Release)
-            && (fixed.any(|tier| named.bucket(tier.window) != at.bucket(tier.window)) || request.periods().any(has_turned));
-        let adds_nothing =
-            matches!(request.command, Command::Peek(_) | Command::Usage { .. } | Command::Reset(_) | Command::Release);
-        let has_old_rules = request.rules_version.as_ref().is_some_and(|own| *own != self.data.rules.stored.version);
+            && (fixed.any(|tier| named.bucket(tier.window) != at.bucket(tier.window))
+                || request.periods().any(has_turned));
+        let adds_nothing = matches!(
+            request.command,
+            Command::Peek(_) | Command::Usage { .. } | Command::Reset(_) | Command::Release
+        );
+        let has_old_rules =
+            request.rules_version.as_ref().is_some_and(|own| *own != self.data.rules.stored.version);
         let status = match self.redirect(server, parcel, request.key_count()) {
             Some(redirect) => redirect,
             None if !self.each[server].has_script => Status::NoScript,
@@ -160,12 +178,16 @@ impl Servers {
 
     fn call(&mut self, server: usize, operation: &Arc<Operation>, time: Micros) -> Status {
         let refusal = match &**operation {
-            Operation::Rules(RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. }) => self.refusal(server, true),
+            Operation::Rules(RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. }) => {
+                self.refusal(server, true)
+            }
             Operation::AddActivity(_) => self.refusal(server, false),
             _ => None,
         };
         let fault = |text| Fault::of_reply(&Endpoint::parse(&address(server).to_string()).unwrap(), text);
-        Status::Called(Box::new(refusal.map_or_else(|| Ok(self.data.call(operation, time)), |text| Err(fault(text)))))
+        Status::Called(Box::new(
+            refusal.map_or_else(|| Ok(self.data.call(operation, time)), |text| Err(fault(text))),
+        ))
     }
 
     fn redirect(&self, server: usize, &Parcel { slot, asking, .. }: &Parcel, keys: usize) -> Option<Status> {

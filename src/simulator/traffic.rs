@@ -2,7 +2,7 @@
 
 use super::callers::Caller;
 use super::limiters::draw_callers;
-use super::process::Answer;
+use super::process::Answered;
 use super::world::{World, setting};
 use crate::admin::Action;
 use crate::admin::rules::NewRule;
@@ -29,10 +29,10 @@ const USUAL_COMMANDS: u64 = 600_000;
 /// What a caller does some time after it has asked, or has been admitted.
 enum Later {
     Leave(usize),
-    Settle(Answer, u64),
-    Release(Answer),
+    Settle(Answered, u64),
+    Release(Answered),
     /// With a refund first, or not.
-    Confirm(Answer, bool),
+    Confirm(Answered, bool),
 }
 
 struct Run {
@@ -59,11 +59,14 @@ impl Run {
 
     fn draw_command(&mut self, mut caller: Caller, is_flood: bool) {
         let (now, rng, limiter) = (self.world.now, &mut self.world.rng, caller.limiter.clone());
-        let (policy, cost) = (&limiter.scope.policy, if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
-        caller.locking = rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        let (policy, cost) =
+            (&limiter.scope.policy, if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
+        caller.locking =
+            rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
         match rng.u8(..100) {
             0 => {
-                let tier = Some(rng.usize(..policy.tiers.len())).filter(|&tier| policy.tiers[tier].name.is_some());
+                let tier =
+                    Some(rng.usize(..policy.tiers.len())).filter(|&tier| policy.tiers[tier].name.is_some());
                 caller.user = caller.user.filter(|_| rng.bool());
                 self.world.ask(&caller, Command::Reset(tier.filter(|_| caller.locking == Locking::AtOnce)));
             }
@@ -82,7 +85,8 @@ impl Run {
                     1 if may_be_endless => Micros::MAX,
                     _ => Micros(rng.u64(..4_000_000) >> rng.u8(..6)),
                 };
-                let leaves_at = (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
+                let leaves_at =
+                    (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
                 let ticket = self.world.wait(&caller, cost, timeout);
                 self.later[caller.process].extend(leaves_at.map(|at| (at, Later::Leave(ticket))));
             }
@@ -113,7 +117,14 @@ impl Run {
                 Action::AddRule { rule: NewRule { kind: "override".into(), limiter, tier, max, ..ban } }
             }
             6..10 => {
-                let added = self.world.results.iter().rev().flatten().flatten().filter_map(|added| added["rule"]["id"].as_str());
+                let added = self
+                    .world
+                    .results
+                    .iter()
+                    .rev()
+                    .flatten()
+                    .flatten()
+                    .filter_map(|added| added["rule"]["id"].as_str());
                 let Some(id) = rng.choice(added.take(4).collect::<Vec<_>>()) else { return };
                 Action::RemoveRule { id: id.into() }
             }
@@ -168,8 +179,10 @@ impl Run {
             };
             if now >= self.world.processes[process].stalled_until {
                 for _ in 0..count {
-                    let (caller, repeats) = (self.draw_caller(process, clients), count == 2 && self.world.rng.u8(..8) == 0);
-                    (0..if repeats { 9 } else { 1 }).for_each(|_| self.draw_command(caller.clone(), count > 100));
+                    let (caller, repeats) =
+                        (self.draw_caller(process, clients), count == 2 && self.world.rng.u8(..8) == 0);
+                    (0..if repeats { 9 } else { 1 })
+                        .for_each(|_| self.draw_command(caller.clone(), count > 100));
                 }
                 (self.world.rng.u8(..40) == 0).then(|| self.draw_action(process));
                 self.follow_up(process);
@@ -192,7 +205,9 @@ impl Run {
         let (end, survivors) = (self.world.now + SERVED_WITHIN, self.survivors());
         loop {
             survivors.iter().for_each(|&process| self.follow_up(process));
-            let is_idle = |&process: &usize| self.later[process].is_empty() && self.world.processes[process].answers.is_empty();
+            let is_idle = |&process: &usize| {
+                self.later[process].is_empty() && self.world.processes[process].answers.is_empty()
+            };
             if survivors.iter().all(is_idle) && self.world.oracle.is_all_answered() {
                 return;
             }
@@ -206,7 +221,9 @@ impl Run {
         let (survivors, caller) = (self.survivors(), &self.callers[0]);
         let (world, pause) = (&mut self.world, Micros(500_000));
         for _ in 0..PUT_BACK_WITHIN.0 / pause.0 {
-            survivors.iter().for_each(|&process| _ = world.ask(&caller.on(process).by(0), Command::Peek(caller.claims(1))));
+            survivors.iter().for_each(|&process| {
+                _ = world.ask(&caller.on(process).by(0), Command::Peek(caller.claims(1)))
+            });
             world.run_for(pause);
         }
         world.oracle.require_rules_put_back();
@@ -214,15 +231,18 @@ impl Run {
         world.run_for(pause * 8);
         let report = world.start(0, Action::ReadActivity { since_ms: Millis(3_600_000), limiter: None });
         world.finish();
-        world.oracle.judge_activity(world.results[report].as_ref().and_then(|result| result.as_ref().ok()).expect("it is read"));
+        world.oracle.judge_activity(
+            world.results[report].as_ref().and_then(|result| result.as_ref().ok()).expect("it is read"),
+        );
     }
 }
 
 /// Returns how many commands it has run. One seed in seven has no faults.
 fn simulate(seed: u64) -> u64 {
     let mut world = World::drawn(seed);
-    
-    let (callers, later) = (draw_callers(&mut world.rng), world.processes.iter().map(|_| Vec::new()).collect());
+
+    let (callers, later) =
+        (draw_callers(&mut world.rng), world.processes.iter().map(|_| Vec::new()).collect());
     let mut run = Run { world, callers, later };
     run.run_for(Micros(500_000), false);
     run.run_for(FAULTS_FOR, !seed.is_multiple_of(7));
@@ -238,14 +258,14 @@ fn simulate(seed: u64) -> u64 {
 /// many commands have run. It uses `SIM_THREADS` threads, or else every core.
 #[test]
 fn the_invariants_hold_under_random_faults() {
-    
     let (first, wanted) = (setting("SIM_SEED"), setting("SIM_COMMANDS"));
     if let (Some(seed), None) = (first, wanted) {
         return println!("{} commands", simulate(seed));
     }
     let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
     let threads = setting("SIM_THREADS").unwrap_or_else(|| if wanted.is_some() { cores() } else { 1 });
-    let (next, commands, failed) = (AtomicU64::new(first.unwrap_or(0)), AtomicU64::new(0), Mutex::new(BTreeSet::new()));
+    let (next, commands, failed) =
+        (AtomicU64::new(first.unwrap_or(0)), AtomicU64::new(0), Mutex::new(BTreeSet::new()));
     let run_seeds = || {
         while commands.load(Relaxed) < wanted.unwrap_or(USUAL_COMMANDS) {
             let seed = next.fetch_add(1, Relaxed);

@@ -3,7 +3,7 @@
 use super::callers::Caller;
 use super::network::Network;
 use super::oracle::{Manner, Oracle};
-use super::process::{Answer, Process, Relay, Seen, Tap};
+use super::process::{Answered, Process, Relay, Tap, Tapped};
 use super::servers::{FIRST_SENTINEL, SERVERS, Servers, address};
 use crate::admin::Action;
 use crate::backend::Backend;
@@ -50,7 +50,7 @@ pub struct World {
     pub tap: Rc<RefCell<Tap>>,
     pub outages: usize,
     /// Kept only while one seed is run by itself.
-log: Option<Vec<(Option<Id>, String)>>,
+    log: Option<Vec<(Option<Id>, String)>>,
 }
 
 impl World {
@@ -64,7 +64,8 @@ impl World {
         let options = serde_json::json!({ "urls": urls, "topology": "single", "prefix": "rl", "timeout": timeout, "hashKeys": false });
         let mut settings = Settings::new(serde_json::from_value(options).unwrap(), None).unwrap();
         settings.topology = topology.clone();
-        let (settings, tap) = (Arc::new(settings), Rc::new(RefCell::new(Tap { now: START, ..Tap::default() })));
+        let (settings, tap) =
+            (Arc::new(settings), Rc::new(RefCell::new(Tap { now: START, ..Tap::default() })));
         // The product draws from this one.
         fastrand::seed(seed);
         Self {
@@ -87,12 +88,15 @@ impl World {
     }
 
     /// For the log, which a failure prints. It leaves out what is about other clients than the one who was being judged.
-pub fn note(&mut self, about: Option<&Request>, event: std::fmt::Arguments) {
- if let Some(log) = &mut self.log {
-   let label = about.map(|request| request.policy().label()).unwrap_or_default();
-   log.push((about.map(Request::client_id), format!("{:>10} µs  {label} {event}", (self.now - START).0)));
- }
-}
+    pub fn note(&mut self, about: Option<&Request>, event: std::fmt::Arguments) {
+        if let Some(log) = &mut self.log {
+            let label = about.map(|request| request.policy().label()).unwrap_or_default();
+            log.push((
+                about.map(Request::client_id),
+                format!("{:>10} µs  {label} {event}", (self.now - START).0),
+            ));
+        }
+    }
 
     /// It leaves with the next `run_for`. Returns its ticket.
     pub fn submit(&mut self, caller: &Caller, mut request: Request, manner: Manner) -> usize {
@@ -104,12 +108,20 @@ pub fn note(&mut self, about: Option<&Request>, event: std::fmt::Arguments) {
         request.ticket = ticket as u64;
         self.callers.push(caller.clone());
         let (command, user, locking) = (&request.command, caller.user, request.locking);
-self.note(Some(&request), format_args!("process {} asks {ticket}: {command:?} by {user:?}, {manner:?}, {locking:?}", caller.process));
-self.oracle.asked(caller.process, request.clone(), manner);
+        self.note(
+            Some(&request),
+            format_args!(
+                "process {} asks {ticket}: {command:?} by {user:?}, {manner:?}, {locking:?}",
+                caller.process
+            ),
+        );
+        self.oracle.asked(caller.process, request.clone(), manner);
         // The binding leaves it to the engine to name the client.
         request.client.clear();
         self.call(caller.process, |backend, now| match manner {
-            Manner::Wait(timeout) => backend.engine.wait(&mut request, caller.subject(), ticket as u64, timeout, now),
+            Manner::Wait(timeout) => {
+                backend.engine.wait(&mut request, caller.subject(), ticket as u64, timeout, now)
+            }
             Manner::Plain | Manner::Settles(_) => backend.engine.submit(&mut request, caller.subject(), now),
         });
         ticket
@@ -137,20 +149,28 @@ self.oracle.asked(caller.process, request.clone(), manner);
         if cx.has_unsent {
             process.wake_by(self.now);
         } else if let Some(due) = deadline {
-            process.wake_by(if due > self.now { due + Micros(self.rng.u64(..TIMER_SLOP.0)) } else { self.now });
+            process.wake_by(if due > self.now {
+                due + Micros(self.rng.u64(..TIMER_SLOP.0))
+            } else {
+                self.now
+            });
         }
         self.oracle.reported(index, &events);
         events.into_iter().for_each(|event| self.take_event(index, event));
         let mut seen = std::mem::take(&mut self.tap.borrow_mut().seen);
         for seen in seen.drain(..) {
- if self.log.is_some() { self.note_seen(index, &seen); }
+            if self.log.is_some() {
+                self.note_seen(index, &seen);
+            }
             match seen {
-                Seen::Started(ticket) => self.oracle.started(ticket),
-                Seen::Submitted(_, request) => self.oracle.submitted(index, request),
-                Seen::Finished(job, outcome) => self.oracle.finished(job, outcome),
-                Seen::Called(operation) if matches!(*operation, Operation::Rules(_)) => self.oracle.rules.call_sent(index),
-                Seen::Called(_) => {}
-                Seen::Answered(answer) => {
+                Tapped::Started(ticket) => self.oracle.started(ticket),
+                Tapped::Submitted(_, request) => self.oracle.submitted(index, request),
+                Tapped::Finished(job, outcome) => self.oracle.finished(job, outcome),
+                Tapped::Called(operation) if matches!(*operation, Operation::Rules(_)) => {
+                    self.oracle.rules.call_sent(index)
+                }
+                Tapped::Called(_) => {}
+                Tapped::Answered(answer) => {
                     self.oracle.answered(&answer);
                     self.processes[index].answers.push(answer);
                 }
@@ -160,22 +180,38 @@ self.oracle.asked(caller.process, request.clone(), manner);
         self.oracle.rules.caught_up(index);
     }
 
-    fn note_seen(&mut self, index: usize, seen: &Seen) {
- let asked = |ticket: usize| Rc::new(self.oracle.commands[ticket].request.clone());
- let (request, text) = match seen {
-   Seen::Started(ticket) if self.oracle.commands[*ticket].asked_at < self.now => (asked(*ticket), format!("starts or confirms {ticket}")),
-   Seen::Submitted(job, request) => (request.clone(), format!("submits job {job} for {} ({:?}): {:?}", request.ticket, request.sender, request.command)),
-   Seen::Finished(job, outcome) => (self.tap.borrow().jobs[*job].clone(), format!("has {outcome:?} for job {job}")),
-   Seen::Answered(answer @ Answer { ticket, yes, source, cause, .. }) => {
-      let left: Vec<_> = answer.tiers.iter().map(|tier| tier.remaining).collect();
-      (asked(*ticket), format!("answers {ticket}: {yes} {source:?} {cause:?}, {left:?} left, wait {}", answer.wait().0))
-   }
-   _ => return,
- };
- self.note(Some(&request), format_args!("process {index} {text}"));
-}
+    fn note_seen(&mut self, index: usize, seen: &Tapped) {
+        let asked = |ticket: usize| Rc::new(self.oracle.commands[ticket].request.clone());
+        let (request, text) = match seen {
+            Tapped::Started(ticket) if self.oracle.commands[*ticket].asked_at < self.now => {
+                (asked(*ticket), format!("starts or confirms {ticket}"))
+            }
+            Tapped::Submitted(job, request) => (
+                request.clone(),
+                format!(
+                    "submits job {job} for {} ({:?}): {:?}",
+                    request.ticket, request.sender, request.command
+                ),
+            ),
+            Tapped::Finished(job, outcome) => {
+                (self.tap.borrow().jobs[*job].clone(), format!("has {outcome:?} for job {job}"))
+            }
+            Tapped::Answered(answer @ Answered { ticket, yes, source, cause, .. }) => {
+                let left: Vec<_> = answer.tiers.iter().map(|tier| tier.remaining).collect();
+                (
+                    asked(*ticket),
+                    format!(
+                        "answers {ticket}: {yes} {source:?} {cause:?}, {left:?} left, wait {}",
+                        answer.wait().0
+                    ),
+                )
+            }
+            _ => return,
+        };
+        self.note(Some(&request), format_args!("process {index} {text}"));
+    }
 
-fn take_event(&mut self, index: usize, event: Event) {
+    fn take_event(&mut self, index: usize, event: Event) {
         if let Event::Heavy { ticket, heavy } = event {
             let subject = Subject::Text(self.callers[ticket as usize].client.as_bytes());
             return drop(self.processes[index].backend.name_client(heavy, subject));
@@ -201,7 +237,9 @@ fn take_event(&mut self, index: usize, event: Event) {
         loop {
             let timers = self.processes.iter().enumerate().flat_map(|(index, process)| {
                 let turns = [(process.io.borrow().due, false), (process.wakes_at, true)];
-                turns.into_iter().filter_map(move |(due, is_js)| Some((due?.max(process.stalled_until), index, is_js)))
+                turns
+                    .into_iter()
+                    .filter_map(move |(due, is_js)| Some((due?.max(process.stalled_until), index, is_js)))
             });
             match (timers.min(), self.network.next_arrival()) {
                 (timer, Some(at)) if at <= end && timer.is_none_or(|timer| at < timer.0) => {
@@ -241,20 +279,25 @@ fn take_event(&mut self, index: usize, event: Event) {
         io.due = deadline.map(|due| due + Micros(self.rng.u64(..TIMER_SLOP.0)));
         let (queued, nodes, events) = io.dispatcher.sizes();
         let is_bounded = queued <= self.processes[index].backend.engine.context().pending + 10_000;
-        assert!(is_bounded && nodes <= SERVERS && events <= MAX_EVENTS, "invariant 5: {queued} queued for {nodes} nodes");
+        assert!(
+            is_bounded && nodes <= SERVERS && events <= MAX_EVENTS,
+            "invariant 5: {queued} queued for {nodes} nodes"
+        );
         let mut has_news = io.dispatcher.has_output();
-for Relay { call, sent_at, mut reply } in io.relays.extract_if(.., |relay| !relay.reply.is_empty()) {
+        for Relay { call, sent_at, mut reply } in io.relays.extract_if(.., |relay| !relay.reply.is_empty()) {
             let result = reply.try_recv().expect("it has come");
             match (&*call.operation, &result) {
                 (Operation::Rules(operation), _) => {
                     self.note(None, format_args!("process {index}: {operation:?} is {result:?}"));
                     self.oracle.rules.call_ended(index, operation, &result, [sent_at, self.now])
                 }
-                (Operation::AddActivity(_), Err(error)) => self.oracle.may_lack_activity |= error.may_have_run,
+                (Operation::AddActivity(_), Err(error)) => {
+                    self.oracle.may_lack_activity |= error.may_have_run
+                }
                 _ => {}
             }
             call.finish(result);
- has_news = true;
+            has_news = true;
         }
         if has_news {
             self.processes[index].wake_by(self.now + Micros(self.rng.u64(..=self.busy_for.0)));
@@ -271,7 +314,8 @@ for Relay { call, sent_at, mut reply } in io.relays.extract_if(.., |relay| !rela
             let (dispatcher, in_use) = (&process.io.borrow().dispatcher, process.backend.engine.sizes().0);
             assert!(!process.backend.has_awaited_actions(), "invariant 1: an admin action never ends");
             let cx = process.backend.engine.context();
-            let work = (dispatcher.deadline(), cx.deadline(), dispatcher.sizes().0, in_use, cx.pending, cx.waiters);
+            let work =
+                (dispatcher.deadline(), cx.deadline(), dispatcher.sizes().0, in_use, cx.pending, cx.waiters);
             assert_eq!(work, (None, None, 0, 0, 0, 0), "invariant 5: an idle store has work");
         }
     }
@@ -295,11 +339,14 @@ for Relay { call, sent_at, mut reply } in io.relays.extract_if(.., |relay| !rela
 impl Drop for World {
     fn drop(&mut self) {
         if let Some(log) = self.log.as_ref().filter(|_| std::thread::panicking()) {
-            let lines = log.iter().filter(|(client, _)| client.is_none_or(|client| client == self.oracle.focus));
+            let lines =
+                log.iter().filter(|(client, _)| client.is_none_or(|client| client == self.oracle.focus));
             lines.for_each(|(_, line)| eprintln!("{line:.400}"));
             let (at, Servers { topology, is_proxy, .. }) = ((self.now - START).0, &self.servers);
             let (distance, timeout, skew) = (self.distance, self.settings.timing.timeout, self.oracle.skew);
-            eprintln!("It failed at {at} µs: {topology:?}, proxy {is_proxy}, {distance:?} away, {timeout:?}, {skew:?} ahead");
+            eprintln!(
+                "It failed at {at} µs: {topology:?}, proxy {is_proxy}, {distance:?} away, {timeout:?}, {skew:?} ahead"
+            );
         }
     }
 }

@@ -64,7 +64,8 @@ impl TryResult {
                 .is_some_and(|wait| wait > Millis::ZERO || usage.fits(terms, reading.at))
         };
         // Another limiter of the same policy may have another `onStoreError`.
-let is_own = Arc::ptr_eq(&self.request.limiter, &request.limiter) && self.request.parts == request.parts
+        let is_own = Arc::ptr_eq(&self.request.limiter, &request.limiter)
+            && self.request.parts == request.parts
             && self.request.quotas == request.quotas
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
         // A remembered refusal was old already when it came.

@@ -244,7 +244,10 @@ impl Remembered {
         let mut fresh = self.part_of(request, reading, place, at);
         self.write(request.id_in_tier(place), at.millis(), |note| {
             if let Some(old) = &note.known {
-                fresh.refused = Claim { cost: fresh.refused.cost.max(old.refused.cost), max: fresh.refused.max.min(old.refused.max) };
+                fresh.refused = Claim {
+                    cost: fresh.refused.cost.max(old.refused.cost),
+                    max: fresh.refused.max.min(old.refused.max),
+                };
                 fresh.expires = fresh.expires.max(old.expires);
                 fresh.standing =
                     if reading.is_locked() { fresh.standing.max(old.standing) } else { fresh.standing };

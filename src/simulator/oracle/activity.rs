@@ -18,7 +18,8 @@ impl Oracle {
             let mut limiters = report["limiters"].as_array().expect("it is a report").iter();
             let limiter = limiters.find(|limiter| limiter["limiter"] == name).unwrap_or(&Value::Null);
             let stored = ["admitted", "refused"].map(|total| limiter[total].as_u64().unwrap_or(0));
-            let is_right = stored == decided || may_lack && stored[0] <= decided[0] && stored[1] <= decided[1];
+            let is_right =
+                stored == decided || may_lack && stored[0] <= decided[0] && stored[1] <= decided[1];
             require!(19, is_right, "activity has {stored:?} for {name}, which decided {decided:?}");
         }
     }

@@ -12,7 +12,7 @@
 //! - A server that restarts, fails over or evicts loses what it had counted.
 
 use super::ledger::{Correction, CounterId};
-use super::{Answer, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
+use super::{Answered, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
 use crate::algorithm::{Algorithm, Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Purpose, Reply, Request, Sender};
@@ -44,12 +44,12 @@ impl Oracle {
     }
 
     pub(super) fn was_reset_in_wait(&self, ticket: usize, counter: CounterId) -> bool {
- let command = &self.commands[ticket];
- let reset = self.books.resets.get(&(command.process, counter));
- command.is_waiter() && reset.is_some_and(|&job| self.jobs[job].finished_at >= command.asked_at)
-}
+        let command = &self.commands[ticket];
+        let reset = self.books.resets.get(&(command.process, counter));
+        command.is_waiter() && reset.is_some_and(|&job| self.jobs[job].finished_at >= command.asked_at)
+    }
 
-/// Whether a reset has wiped a charge that was asked for before this job. It never touches the period before.
+    /// Whether a reset has wiped a charge that was asked for before this job. It never touches the period before.
     fn is_wiped(&self, process: usize, counter: CounterId, job: usize, ends: Millis) -> bool {
         let is_period = self.ledger.get(counter).algorithm == Algorithm::Period;
         self.is_reset_since(process, counter, job)
@@ -70,9 +70,14 @@ impl Oracle {
     /// A job asks for the costs that its caller gave, and for the `max` that the rules give.
     pub(super) fn judge_job(&mut self, ticket: usize, number: usize) {
         let (Asked { request: asked, reached, .. }, job) = (&self.commands[ticket], &self.jobs[number]);
-        let costs = |request: &Request| terms_of(request).iter().map(|terms| terms.cost).collect::<PerTier<_>>();
+        let costs =
+            |request: &Request| terms_of(request).iter().map(|terms| terms.cost).collect::<PerTier<_>>();
         let is_same = job.request.sender == Sender::Exemption || costs(asked) == costs(&job.request);
-        require!(12, is_same && reached.tiers == job.reached.tiers, "job {number} is not what {ticket} asked");
+        require!(
+            12,
+            is_same && reached.tiers == job.reached.tiers,
+            "job {number} is not what {ticket} asked"
+        );
         self.judge_ruled_job(ticket, number);
     }
 
@@ -95,7 +100,8 @@ impl Oracle {
         };
         let job = &self.jobs[admission];
         let answer = job.command.and_then(|ticket| self.commands[ticket].answer.as_ref());
-        let has_gone = answer.is_some_and(|answer| answer.source.is_none() || answer.cause == Some(Cause::LineFull));
+        let has_gone =
+            answer.is_some_and(|answer| answer.source.is_none() || answer.cause == Some(Cause::LineFull));
         let is_over_cap = self.has_filled_a_cap(job.process, &job.reached, &terms_of(&job.request));
         require!(17, has_gone || is_over_cap, "job {number} undoes job {admission}");
         let given: Vec<_> = self.corrections_by(number).iter().map(|each| (each.units, each.ends)).collect();
@@ -107,27 +113,33 @@ impl Oracle {
     fn refunds_of(&self, admission: usize) -> impl Iterator<Item = (i64, Option<Millis>)> {
         let job = &self.jobs[admission];
         let ran = job.ran.as_ref().expect("it was admitted");
-        job.reached.tiers.iter().zip(&ran.after).zip(terms_of(&job.request)).map(move |((&counter, gauge), terms)| {
-            let ends = gauge.end_of_charge(ran.at);
-            let is_void = terms.cost == 0 || gauge.is_cap() || self.is_wiped(job.process, counter, admission, ends);
-            if is_void { (0, None) } else { (-(terms.cost as i64), Some(ends)) }
-        })
+        job.reached.tiers.iter().zip(&ran.after).zip(terms_of(&job.request)).map(
+            move |((&counter, gauge), terms)| {
+                let ends = gauge.end_of_charge(ran.at);
+                let is_void =
+                    terms.cost == 0 || gauge.is_cap() || self.is_wiped(job.process, counter, admission, ends);
+                if is_void { (0, None) } else { (-(terms.cost as i64), Some(ends)) }
+            },
+        )
     }
 
-    pub(super) fn book_admission(&mut self, answer: &Answer) {
+    pub(super) fn book_admission(&mut self, answer: &Answered) {
         let (ticket, job) = (answer.ticket, self.commands[answer.ticket].job);
         let mut ends = answer.tiers.iter().map(|tier| tier.ends).collect();
         if answer.source == Some(Source::Store) {
             let is_charged = job.is_some() && self.books.unclaimed.remove(&answer.serial) == job;
             require!(3, is_charged, "{} is admitted on no charge of its own", self.describe(ticket));
             let ran = self.job_of(ticket).and_then(|job| job.ran.as_ref()).expect("it is charged");
-            ends = ran.after.iter().take(answer.tiers.len()).map(|gauge| gauge.end_of_charge(ran.at)).collect();
+            ends =
+                ran.after.iter().take(answer.tiers.len()).map(|gauge| gauge.end_of_charge(ran.at)).collect();
         }
-        let precedes = job.filter(|&job| self.jobs[job].request.serial == answer.serial).unwrap_or(self.jobs.len());
+        let precedes =
+            job.filter(|&job| self.jobs[job].request.serial == answer.serial).unwrap_or(self.jobs.len());
         let command = &mut self.commands[ticket];
         (command.precedes, command.ends) = (precedes, ends);
         if command.request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
-            let (count, since) = self.books.provisional.entry((command.process, command.reached.key)).or_default();
+            let (count, since) =
+                self.books.provisional.entry((command.process, command.reached.key)).or_default();
             (*since, *count) = (if *count == 0 { self.now } else { *since }, *count + 1);
         }
     }
@@ -135,7 +147,7 @@ impl Oracle {
     /// A provisional charge is final.
     pub(super) fn confirmed(&mut self, ticket: usize) {
         let Asked { process, reached, .. } = &self.commands[ticket];
- self.books.provisional.entry((*process, reached.key)).and_modify(|(count, _)| *count -= 1);
+        self.books.provisional.entry((*process, reached.key)).and_modify(|(count, _)| *count -= 1);
     }
 
     /// For a job whose refusal would start a lock.
@@ -189,7 +201,8 @@ impl Oracle {
     }
 
     pub(super) fn book_run(&mut self, job: usize, reply: &Reply) -> Ran {
-        let (at, request, reached) = (self.time(), self.jobs[job].request.clone(), self.jobs[job].reached.clone());
+        let (at, request, reached) =
+            (self.time(), self.jobs[job].request.clone(), self.jobs[job].reached.clone());
         let mut ran = Ran { at, yes: true, before: self.ledger.copy(&reached), ..Ran::default() };
         let terms = terms_of(&request);
         match (&request.command, reply) {
@@ -230,7 +243,11 @@ impl Oracle {
         let Trip { request, reached, .. } = &self.jobs[number];
         let (at, locked_until) = (ran.at, reading.locked_until);
         ran.is_kept = !ran.yes && self.ledger.fits(reached, terms, at) && locked_until <= at;
-        require!(10, !ran.is_kept || request.command.turn().is_some(), "job {number} is refused with room for it");
+        require!(
+            10,
+            !ran.is_kept || request.command.turn().is_some(),
+            "job {number} is refused with room for it"
+        );
         ran.is_due_to_shares = !ran.yes && request.limiter.leases && self.shares_explain(reached, terms);
         let earlier = self.ledger.get(reached.key).locked_until;
         if locked_until > earlier.max(at) && !matches!(request.command, Command::Block { .. }) {
@@ -245,14 +262,18 @@ impl Oracle {
     fn compare(&self, request: &Request, counters: &[CounterId], reading: &Reading) {
         for ((&counter, usage), tier) in counters.iter().zip(&reading.usage).zip(&request.policy().tiers) {
             let gauge = self.ledger.get(counter);
-            let kept = if let Usage::Period(read) = usage { gauge.count_of(read.ends) } else { gauge.used(reading.at) };
+            let kept = if let Usage::Period(read) = usage {
+                gauge.count_of(read.ends)
+            } else {
+                gauge.used(reading.at)
+            };
             let counted = usage.used(tier.window, reading.at);
             require!(12, counted == kept, "Redis counts {counted} for {kept} kept in {}", tier.label());
         }
     }
 
     /// A change is never dropped, unless it has nothing to do or settles what an outage decided.
-    pub(super) fn change_answered(&mut self, answer @ &Answer { ticket, .. }: &Answer) {
+    pub(super) fn change_answered(&mut self, answer @ &Answered { ticket, .. }: &Answered) {
         let command = &self.commands[ticket];
         if let Command::Settle(settlement) = &command.request.command {
             if settlement.receipt.source.is_outage() {
@@ -273,7 +294,9 @@ impl Oracle {
             if reached.tiers.iter().filter(|&&counter| seen.insert(counter)).count() > 0 {
                 self.focus = request.client_id();
                 let claims: PerTier<_> = reached.tiers.iter().map(|_| Default::default()).collect();
-                for at in [None].into_iter().chain(request.quotas.as_ref().map(|_| Some(super::TURN - Millis(1)))) {
+                for at in
+                    [None].into_iter().chain(request.quotas.as_ref().map(|_| Some(super::TURN - Millis(1))))
+                {
                     let usage = request.follow_up(Command::Usage { claims: claims.clone(), at });
                     self.compare(request, &reached.tiers, &read(&usage));
                 }
@@ -282,7 +305,11 @@ impl Oracle {
         for &job in self.books.unclaimed.values() {
             self.focus = self.jobs[job].request.client_id();
             let is_void = self.refunds_of(job).all(|(units, _)| units == 0);
-            require!(12, is_void || self.processes[self.jobs[job].process].is_dead, "job {job} admits nobody");
+            require!(
+                12,
+                is_void || self.processes[self.jobs[job].process].is_dead,
+                "job {job} admits nobody"
+            );
         }
         self.balance_periods();
         self.balance_estimates();

@@ -1,6 +1,6 @@
 //! Each command is answered once and in time, nothing that may have run is sent again, and calls keep their order.
 
-use super::{Answer, ByCounter, Manner, Oracle, SLOP, Trip};
+use super::{Answered, ByCounter, Manner, Oracle, SLOP, Trip};
 use crate::clock::Micros;
 use crate::command::{Command, Sender};
 use crate::decision::{Cause, Source};
@@ -98,7 +98,8 @@ impl Oracle {
         let started_at = self.commands[ticket].started_at;
         let is_repeated = job.sent > 1 || started_at.is_some_and(|at| at < job.submitted_at);
         let is_free = is_repeated || job.outcome.is_some() || request.command == Command::Release;
-        let is_queued = request.command.is_check() && self.outages[*process].had_backlog_since(job.submitted_at);
+        let is_queued =
+            request.command.is_check() && self.outages[*process].had_backlog_since(job.submitted_at);
         let is_barrier = matches!(request.command, Command::Reset(_) | Command::Block { .. });
         for counter in job.reached.all() {
             let (any, barrier) = self.delivery.latest.entry((*process, counter)).or_default();
@@ -108,7 +109,7 @@ impl Oracle {
         }
     }
 
-    pub(super) fn judge_delivery(&mut self, answer @ &Answer { ticket, source, .. }: &Answer) {
+    pub(super) fn judge_delivery(&mut self, answer @ &Answered { ticket, source, .. }: &Answered) {
         let earlier = self.commands[ticket].answer.replace(answer.clone());
         let command = &self.commands[ticket];
         require!(1, earlier.is_none(), "{} is answered twice", self.describe(ticket));
@@ -145,7 +146,8 @@ impl Oracle {
     pub fn is_all_answered(&mut self) -> bool {
         self.review_open();
         self.require_lines_to_move();
-        if let Some(&ticket) = self.delivery.open.iter().find(|&&ticket| self.commands[ticket].due < self.now) {
+        if let Some(&ticket) = self.delivery.open.iter().find(|&&ticket| self.commands[ticket].due < self.now)
+        {
             self.command(ticket);
             require!(1, false, "{} has no answer", self.describe(ticket));
         }

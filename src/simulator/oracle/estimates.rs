@@ -3,7 +3,7 @@
 //! A check is too many if its charge does not fit when Redis runs it, or if Redis never gets that charge. So this bounds both.
 
 use super::ledger::CounterId;
-use super::{Answer, Asked, ByCounter, Oracle, Trip};
+use super::{Answered, Asked, ByCounter, Oracle, Trip};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::Command;
@@ -33,7 +33,7 @@ impl Guesses {
 }
 
 impl Oracle {
-    pub(super) fn judge_estimate(&mut self, answer @ &Answer { ticket, .. }: &Answer) {
+    pub(super) fn judge_estimate(&mut self, answer @ &Answered { ticket, .. }: &Answered) {
         let (Asked { process, request, reached, .. }, time) = (&self.commands[ticket], self.time());
         require!(15, answer.yes, "{} is refused by an estimate", self.describe(ticket));
         for (&counter, terms) in reached.tiers.iter().zip(&answer.terms).filter(|(_, terms)| terms.cost > 0) {
@@ -67,12 +67,20 @@ impl Oracle {
             }
             let is_alone = self.estimates.sole.get(&counter) == Some(&Some(job.process));
             let is_in_turn = job.sent == 1 && job.outcome.is_none() && !self.has_lost(counter, Micros::ZERO);
-            require!(15, !(is_alone && is_in_turn), "job {number} goes past max, though its process is alone");
+            require!(
+                15,
+                !(is_alone && is_in_turn),
+                "job {number} goes past max, though its process is alone"
+            );
             let over = self.estimates.over.entry(counter).or_default();
             over.retain(|(_, ends)| *ends > at);
             over.push((job.process, gauge.end_of_charge(at)));
             let own = over.iter().filter(|(process, _)| *process == job.process).count();
-            require!(15, own <= job.request.limiter.overshoot.into(), "job {number} is charge {own} past max");
+            require!(
+                15,
+                own <= job.request.limiter.overshoot.into(),
+                "job {number} is charge {own} past max"
+            );
         }
     }
 

@@ -1,7 +1,7 @@
 //! No slot is given twice, each hold is renewed while its work goes on, and each is released afterwards.
 
 use super::ledger::{CounterId, Reached};
-use super::{Answer, Asked, ByCounter, Oracle, SLOP, Trip};
+use super::{Answered, Asked, ByCounter, Oracle, SLOP, Trip};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
@@ -40,7 +40,11 @@ impl Slots {
 
 impl Oracle {
     fn own_hold(&mut self, of: (usize, CounterId), hold: u64, ttl: Millis) {
-        self.holds.owned.entry(of).or_default().insert(hold, self.now + ttl.micros() / 3 + self.timeout + SLOP);
+        self.holds
+            .owned
+            .entry(of)
+            .or_default()
+            .insert(hold, self.now + ttl.micros() / 3 + self.timeout + SLOP);
     }
 
     /// Whether this process's own holds fill a cap of the whole key. Even a Redis that has lost its data lets none past that.
@@ -52,9 +56,10 @@ impl Oracle {
         reached.tiers.iter().zip(terms).any(is_full)
     }
 
-    pub(super) fn hold_given(&mut self, answer: &Answer) {
+    pub(super) fn hold_given(&mut self, answer: &Answered) {
         let Asked { process, request, reached, .. } = &self.commands[answer.ticket];
-        let is_within = answer.source != Some(Source::Store) || !self.has_filled_a_cap(*process, reached, &answer.terms);
+        let is_within =
+            answer.source != Some(Source::Store) || !self.has_filled_a_cap(*process, reached, &answer.terms);
         require!(7, is_within, "{} passes its own cap", self.describe(answer.ticket));
         for (_, cap) in reached.caps(request) {
             self.outages[*process].ledger.edit(cap).keep(answer.hold, self.now.millis());
@@ -96,7 +101,11 @@ impl Oracle {
                     && !self.holds.releases.contains_key(hold)
                     && !self.has_lost(cap, *submitted_at)
             });
-            require!(7, (promised.len() as u64) < request.terms(place).max, "job {number} takes a slot too many");
+            require!(
+                7,
+                (promised.len() as u64) < request.terms(place).max,
+                "job {number} takes a slot too many"
+            );
             self.holds.promised.insert(cap, promised);
         }
     }
@@ -113,13 +122,18 @@ impl Oracle {
     /// whose reply was lost ran after the release.
     pub(super) fn require_no_slot_taken(&mut self) {
         for (hold, &number) in &self.holds.written {
-            let (job, release) = (&self.jobs[number], self.holds.releases.get(hold).map(|&job| &self.jobs[job]));
+            let (job, release) =
+                (&self.jobs[number], self.holds.releases.get(hold).map(|&job| &self.jobs[job]));
             let is_excused = release.is_some_and(|release| match release.outcome {
                 Some(Ok(())) => job.outcome != Some(Ok(())),
                 _ => release.finished_at >= job.submitted_at + ttl(&job.request).micros(),
             });
             self.focus = job.request.client_id();
-            require!(12, is_excused || self.processes[job.process].is_dead, "job {number}'s slot is never released");
+            require!(
+                12,
+                is_excused || self.processes[job.process].is_dead,
+                "job {number}'s slot is never released"
+            );
         }
     }
 }

@@ -37,7 +37,11 @@ impl Reached {
 
     /// The tiers with `concurrent`, each with its place.
     pub fn caps(&self, request: &Request) -> impl Iterator<Item = (usize, CounterId)> {
-        self.tiers.iter().copied().enumerate().filter(|(place, _)| request.policy().tiers[*place].is_concurrent())
+        self.tiers
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|(place, _)| request.policy().tiers[*place].is_concurrent())
     }
 
     /// A reset clears the tier or the parts that it names, or else the key's own windows and its lock. It ends no hold.
@@ -48,7 +52,8 @@ impl Reached {
             Command::Reset(Some(named)) => place == named,
             _ => tier.period.is_none() && tier.per.is_none() == is_whole,
         };
-        let tiers = reset.policy().tiers.iter().enumerate().filter(move |(place, tier)| is_cleared(*place, tier));
+        let tiers =
+            reset.policy().tiers.iter().enumerate().filter(move |(place, tier)| is_cleared(*place, tier));
         tiers.map(|(place, _)| self.tiers[place]).chain(is_whole.then_some(self.key))
     }
 }
@@ -72,7 +77,8 @@ impl Directory {
                 self.blanks.len() - 1
             })
         };
-        let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| find(place, tier, tier.name.as_ref()));
+        let tiers =
+            policy.tiers.iter().enumerate().map(|(place, tier)| find(place, tier, tier.name.as_ref()));
         Reached { tiers: tiers.collect(), key: find(policy.tiers.len(), &policy.tiers[0], None) }
     }
 
@@ -126,7 +132,9 @@ impl Ledger {
     }
 
     pub fn correct(&mut self, reached: &Reached, corrections: &[Correction], now: Millis) {
-        for (&counter, correction) in reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0) {
+        for (&counter, correction) in
+            reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0)
+        {
             self.edit(counter).correct(correction, now);
         }
     }
@@ -134,9 +142,15 @@ impl Ledger {
     /// For a reset, a renewal or a release.
     pub fn change(&mut self, reached: &Reached, request: &Request, now: Millis) {
         match request.command {
-            Command::Reset(_) => reached.cleared_by(request).for_each(|counter| self.edit(counter).clear(now)),
-            Command::Renew => reached.caps(request).for_each(|(_, cap)| self.edit(cap).keep(request.hold, now)),
-            Command::Release => reached.caps(request).for_each(|(_, cap)| self.edit(cap).release(request.hold)),
+            Command::Reset(_) => {
+                reached.cleared_by(request).for_each(|counter| self.edit(counter).clear(now))
+            }
+            Command::Renew => {
+                reached.caps(request).for_each(|(_, cap)| self.edit(cap).keep(request.hold, now))
+            }
+            Command::Release => {
+                reached.caps(request).for_each(|(_, cap)| self.edit(cap).release(request.hold))
+            }
             _ => {}
         }
     }
@@ -185,7 +199,17 @@ pub struct Gauge {
 impl Gauge {
     fn new(tier @ &Tier { algorithm, window, .. }: &Tier) -> Self {
         let (is_part, lots, marks, never) = (tier.per.is_some(), SmallVec::new(), Vec::new(), Millis::ZERO);
-        Self { algorithm, is_part, window, lots, spent: 0, spent_at: never, rate: 1, marks, locked_until: never }
+        Self {
+            algorithm,
+            is_part,
+            window,
+            lots,
+            spent: 0,
+            spent_at: never,
+            rate: 1,
+            marks,
+            locked_until: never,
+        }
     }
 
     pub fn is_cap(&self) -> bool {
@@ -200,9 +224,10 @@ impl Gauge {
         let live = self.lots.iter().filter(|lot| lot.ends > now);
         match self.algorithm {
             Algorithm::TokenBucket => self.spent(now).div_ceil(self.window.0),
-            Algorithm::SlidingWindow => {
-                live.map(|lot| lot.units * (lot.ends - now).min(self.window).0).sum::<u64>().div_ceil(self.window.0)
-            }
+            Algorithm::SlidingWindow => live
+                .map(|lot| lot.units * (lot.ends - now).min(self.window).0)
+                .sum::<u64>()
+                .div_ceil(self.window.0),
             Algorithm::Period => self.count_of(end_of_period(now)),
             _ => live.map(|lot| lot.units).sum(),
         }
@@ -269,7 +294,8 @@ impl Gauge {
                 (self.spent, self.spent_at) = (self.spent(now).saturating_sub(due), now);
             }
             _ => {
-                let is_near = correction.is_of_estimate && self.algorithm == Algorithm::SlidingLog && ends > now;
+                let is_near =
+                    correction.is_of_estimate && self.algorithm == Algorithm::SlidingLog && ends > now;
                 let is_its = |lot: &&mut Lot| lot.ends == ends || is_near && lot.ends + CLOCK_ERROR >= ends;
                 for lot in self.lots.iter_mut().filter(|lot| lot.ends > now).filter(is_its) {
                     (lot.units, units) = (lot.units.saturating_sub(units), units.saturating_sub(lot.units));

@@ -39,7 +39,7 @@ mod rules;
 mod shares;
 mod waiters;
 
-use super::process::Answer;
+use super::process::Answered;
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnRefusal, Reply, Request, Sender};
@@ -88,7 +88,7 @@ pub struct Asked {
     ends: PerTier<Millis>,
     /// For a settlement: what it should do.
     corrections: Vec<Correction>,
-    pub answer: Option<Answer>,
+    pub answer: Option<Answered>,
 }
 
 impl Asked {
@@ -360,13 +360,15 @@ impl Oracle {
         }
     }
 
-    pub fn answered(&mut self, answer: &Answer) {
+    pub fn answered(&mut self, answer: &Answered) {
         let ticket = answer.ticket;
         let is_waiter = self.command(ticket).is_waiter();
         self.judge_delivery(answer);
         let was_behind = is_waiter && self.judge_wait(answer);
         let Some(source) = answer.source else {
-            return if !is_waiter { self.change_answered(answer) };
+            return if !is_waiter {
+                self.change_answered(answer)
+            };
         };
         self.judge_ruling(answer);
         if answer.yes && self.commands[ticket].is_acquire() {
@@ -405,7 +407,8 @@ impl Oracle {
         for Trip { request, reached, ran, .. } in jobs.iter().rev().map(|&job| &self.jobs[job]) {
             let (ran, window) = (ran.as_ref().expect("it ran"), request.policy().tiers[0].window);
             // Each window of such a policy has a key of its own, perhaps on another server.
-            let is_over = request.policy().is_lone_fixed_window() && ran.at.bucket(window) != now.bucket(window);
+            let is_over =
+                request.policy().is_lone_fixed_window() && ran.at.bucket(window) != now.bucket(window);
             if !is_over {
                 self.ledger.put_back(reached, &ran.before);
                 self.books.lost_at.extend(reached.all().map(|counter| (counter, self.now)));

@@ -3,7 +3,7 @@
 use super::ledger::{Correction, CounterId, Gauge, Ledger};
 use super::periods::{Fate, Unconfirmed};
 use super::refusals::ADVICE;
-use super::{Answer, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
+use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::{Algorithm, Terms};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError, Purpose, Sender};
@@ -99,13 +99,21 @@ impl Oracle {
         match outcome {
             Ok(()) | Err(Failure::OldRules) => return,
             Err(Failure::Overload) => {
-                require!(12, job.sent > 0 || job.request.command.is_check(), "job {number} is shed, and is no check");
-                require!(10, outages.had_backlog_since(job.submitted_at), "job {number} is shed with no backlog")
+                require!(
+                    12,
+                    job.sent > 0 || job.request.command.is_check(),
+                    "job {number} is shed, and is no check"
+                );
+                require!(
+                    10,
+                    outages.had_backlog_since(job.submitted_at),
+                    "job {number} is shed with no backlog"
+                )
             }
             // A report of lateness covers only jobs that ran out of time.
             Err(Failure::Outage) => {
-                let is_late =
-                    self.now <= outages.slow_at + SLOWNESS_LASTS || (self.now - job.submitted_at) * 2 >= self.timeout;
+                let is_late = self.now <= outages.slow_at + SLOWNESS_LASTS
+                    || (self.now - job.submitted_at) * 2 >= self.timeout;
                 let is_reported = outages.open > 0
                     || outages.has_just_ended
                     || is_late && outages.late_at.is_some_and(|at| self.now < at + LATENESS_COVERS);
@@ -123,7 +131,9 @@ impl Oracle {
             outages.failed_tries.insert(reached.key, self.now);
             outages.show_waiters(job);
         }
-        if let Some(span) = request.lockout().filter(|_| !outages.ledger.fits(reached, &terms_of(request), now)) {
+        if let Some(span) =
+            request.lockout().filter(|_| !outages.ledger.fits(reached, &terms_of(request), now))
+        {
             outages.lock(reached.key, now + span);
         }
         match &request.command {
@@ -137,7 +147,8 @@ impl Oracle {
             }
             // A refund is lost, unless a period gets it later.
             Command::Settle(settlement) if settlement.purpose != Purpose::Late => {
-                let (process, reached, mut corrections) = (*process, reached.clone(), self.corrections_by(number));
+                let (process, reached, mut corrections) =
+                    (*process, reached.clone(), self.corrections_by(number));
                 let is_late = Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
                 for (&counter, correction) in reached.tiers.iter().zip(&mut corrections) {
                     if is_late && self.ledger.get(counter).algorithm == Algorithm::Period {
@@ -154,7 +165,7 @@ impl Oracle {
     }
 
     /// A decision that an outage made is settled in its process.
-    pub(super) fn settle_locally(&mut self, answer: &Answer) {
+    pub(super) fn settle_locally(&mut self, answer: &Answered) {
         let Asked { process, request, reached, corrections, .. } = &self.commands[answer.ticket];
         let Command::Settle(settlement) = &request.command else { unreachable!() };
         let with_max = |(each, terms): (&Correction, &Terms)| Correction { max: terms.max, ..*each };
@@ -162,7 +173,9 @@ impl Oracle {
         let (process, source, reached) = (*process, settlement.receipt.source, reached.clone());
         self.outages[process].ledger.correct(&reached, &corrections, self.now.millis());
         for (&counter, correction) in reached.tiers.iter().zip(&corrections) {
-            if Self::fate_of(Unconfirmed::Settlement { source, is_refund: correction.units < 0 }) == Fate::ChargedLate {
+            if Self::fate_of(Unconfirmed::Settlement { source, is_refund: correction.units < 0 })
+                == Fate::ChargedLate
+            {
                 self.charge_late(process, counter, correction);
             }
         }
@@ -179,14 +192,14 @@ impl Oracle {
         self.failure_of(ticket) == Some(failure) || self.has_just_failed(ticket)
     }
 
-    pub(super) fn judge_overload(&self, answer: &Answer) {
+    pub(super) fn judge_overload(&self, answer: &Answered) {
         let (ticket, name) = (answer.ticket, || self.describe(answer.ticket));
         let is_full = self.outages[self.commands[ticket].process].pending >= MAX_PENDING;
         require!(10, is_full || self.has_met(ticket, Failure::Overload), "{} met no overload", name());
         require!(10, !answer.yes && [ADVICE, NEVER].contains(&answer.wait()), "{} gets {answer:?}", name());
     }
 
-    pub(super) fn judge_fallback(&mut self, answer: &Answer) {
+    pub(super) fn judge_fallback(&mut self, answer: &Answered) {
         let (ticket, can_fit) = (answer.ticket, can_fit(&answer.terms));
         let on_store_error = self.commands[ticket].request.limiter.on_store_error;
         self.require_no_known_refusal(answer);
@@ -204,7 +217,7 @@ impl Oracle {
     }
 
     /// Charges an admission to the local count. True if it had room there.
-    fn count_locally(&mut self, answer: &Answer) -> bool {
+    fn count_locally(&mut self, answer: &Answered) -> bool {
         let (command, now) = (&mut self.commands[answer.ticket], self.now.millis());
         let outages = &mut self.outages[command.process];
         let fits = outages.ledger.fits(&command.reached, &answer.terms, now);
@@ -217,18 +230,24 @@ impl Oracle {
         fits
     }
 
-    fn is_refused_locally(&self, answer: &Answer) -> bool {
+    fn is_refused_locally(&self, answer: &Answered) -> bool {
         let (command, now) = (&self.commands[answer.ticket], self.now.millis());
         let (request, outages) = (&command.request, &self.outages[command.process]);
         let (key, tiers) = (command.reached.key, || command.reached.tiers.iter().zip(&answer.terms));
-        let seen = |counter: CounterId| outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
-        let is_locked = seen(key).into_iter().chain([outages.ledger.get(key)]).any(|lock| lock.locked_until > now);
-        let was_full = tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
+        let seen =
+            |counter: CounterId| outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
+        let is_locked =
+            seen(key).into_iter().chain([outages.ledger.get(key)]).any(|lock| lock.locked_until > now);
+        let was_full =
+            tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
         let is_own = tiers().zip(&answer.tiers).all(|((&counter, &terms), figures)| {
             outages.ledger.get(counter).remaining(terms, now).saturating_sub(terms.capacity - figures.limit)
                 == figures.remaining
         });
-        let may_start_lock = request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
-        is_locked || was_full || !outages.ledger.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
+        let may_start_lock =
+            request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
+        is_locked
+            || was_full
+            || !outages.ledger.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
     }
 }

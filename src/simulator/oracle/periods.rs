@@ -4,7 +4,7 @@
 //! the servers themselves lose and what a dead process had not sent.
 
 use super::ledger::{Correction, CounterId, Reached, end_of_period};
-use super::{Answer, Oracle, Trip};
+use super::{Answered, Oracle, Trip};
 use crate::algorithm::{Algorithm, Usage};
 use crate::clock::Millis;
 use crate::command::{Command, OnStoreError, Purpose};
@@ -88,13 +88,23 @@ impl Oracle {
     }
 
     /// `onStoreError` has admitted a check.
-    pub(super) fn admit_late(&mut self, answer: &Answer) {
+    pub(super) fn admit_late(&mut self, answer: &Answered) {
         let (job, ticket) = (self.job_of(answer.ticket).expect("it has failed"), answer.ticket);
-        let is_late = job.request.quotas.is_some() && Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
-        require!(13, is_late == (answer.source == Some(Source::Late)), "{} gets {answer:?}", self.describe(ticket));
+        let is_late =
+            job.request.quotas.is_some() && Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
+        require!(
+            13,
+            is_late == (answer.source == Some(Source::Late)),
+            "{} gets {answer:?}",
+            self.describe(ticket)
+        );
         let (process, Reached { tiers, .. }) = (job.process, job.reached.clone());
         for (counter, terms) in tiers.into_iter().zip(&answer.terms).filter(|_| is_late) {
-            self.charge_late(process, counter, &Correction { units: terms.cost as i64, ..Correction::default() });
+            self.charge_late(
+                process,
+                counter,
+                &Correction { units: terms.cost as i64, ..Correction::default() },
+            );
         }
     }
 
@@ -125,13 +135,22 @@ impl Oracle {
                 }
             }
         }
-        let Some(ran) = job.ran.as_ref().filter(|_| fate.is_none() && request.quotas.is_some()) else { return };
+        let Some(ran) = job.ran.as_ref().filter(|_| fate.is_none() && request.quotas.is_some()) else {
+            return;
+        };
         *self.periods.thresholds.entry(*process).or_default() += i64::from(ran.marks);
         // `"local"` goes on from the last count that the process saw.
         let shows_counts = request.command.is_check() || matches!(request.command, Command::Settle(_));
-        for place in request.periods().filter(|_| shows_counts && request.limiter.on_store_error == OnStoreError::Local) {
+        for place in request
+            .periods()
+            .filter(|_| shows_counts && request.limiter.on_store_error == OnStoreError::Local)
+        {
             let (counter, ends) = (reached.tiers[place], end_of_period(request.time_in(place, ran.at)));
-            let late = self.periods.late.get(&(*process, counter, ends)).map_or(0, |late| late.unsent + late.in_flight);
+            let late = self
+                .periods
+                .late
+                .get(&(*process, counter, ends))
+                .map_or(0, |late| late.unsent + late.in_flight);
             let count = ran.after[place].count_of(ends).saturating_add_signed(late);
             *self.outages[*process].ledger.edit(counter).units_of(ends) = count;
         }
@@ -147,14 +166,23 @@ impl Oracle {
         };
         let mut marks = 0;
         for place in request.periods() {
-            let (Usage::Period(read), counter) = (reading.usage[place], reached.tiers[place]) else { unreachable!() };
+            let (Usage::Period(read), counter) = (reading.usage[place], reached.tiers[place]) else {
+                unreachable!()
+            };
             let max = claims[place].max.saturating_sub(request.quota(place).map_or(0, |quota| quota.overage));
             for (bit, &parts) in request.policy().tiers[place].thresholds.iter().enumerate() {
-                let is_its = |mark: &(Millis, u64, u64)| (mark.0, mark.1) == (read.ends, parts) && mark.2 >= max;
+                let is_its =
+                    |mark: &(Millis, u64, u64)| (mark.0, mark.1) == (read.ends, parts) && mark.2 >= max;
                 let is_reached = read.count * 1_000_000_000 >= parts * max;
-                let is_due =
-                    may_mark && command.is_some() && is_reached && !self.ledger.get(counter).marks.iter().any(is_its);
-                require!(13, is_due == (read.told >> bit & 1 == 1), "job {number} is wrong about threshold {bit}");
+                let is_due = may_mark
+                    && command.is_some()
+                    && is_reached
+                    && !self.ledger.get(counter).marks.iter().any(is_its);
+                require!(
+                    13,
+                    is_due == (read.told >> bit & 1 == 1),
+                    "job {number} is wrong about threshold {bit}"
+                );
                 if is_due {
                     self.ledger.edit(counter).marks.push((read.ends, parts, max));
                     marks += 1;

@@ -1,7 +1,7 @@
 //! Every refusal is deserved and has that client's own figures. One that a process knows of stands through an outage.
 
 use super::ledger::{CounterId, Gauge};
-use super::{Answer, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
+use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::{Algorithm, Terms};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Request};
@@ -76,7 +76,9 @@ impl Oracle {
         let job @ Trip { process, request, reached, .. } = &self.jobs[number];
         let (ran, terms) = (job.ran.as_ref().expect("a job that has a reply has run"), terms_of(request));
         match &request.command {
-            Command::Reset(_) => reached.cleared_by(request).for_each(|counter| self.knowledge.lift(*process, counter)),
+            Command::Reset(_) => {
+                reached.cleared_by(request).for_each(|counter| self.knowledge.lift(*process, counter))
+            }
             // The reply does not say what the count now is.
             Command::Settle(_) if ran.yes => {
                 reached.tiers.iter().for_each(|&counter| self.knowledge.forget_refusal(*process, counter))
@@ -111,23 +113,28 @@ impl Oracle {
     }
 
     /// A refusal that is sure to start a lock tells of it at once. This is that lock's length, if there may be one.
-    fn promised_lock(&self, answer: &Answer) -> Option<Millis> {
+    fn promised_lock(&self, answer: &Answered) -> Option<Millis> {
         let request = &self.commands[answer.ticket].request;
-        let is_over = matches!(answer.cause, Some(Cause::Rate(_) | Cause::Slot(_))) && request.locking != Locking::Never;
-        let is_shown = |span: &Millis| answer.tiers.iter().all(|tier| tier.remaining == 0 && tier.wait >= *span);
+        let is_over = matches!(answer.cause, Some(Cause::Rate(_) | Cause::Slot(_)))
+            && request.locking != Locking::Never;
+        let is_shown =
+            |span: &Millis| answer.tiers.iter().all(|tier| tier.remaining == 0 && tier.wait >= *span);
         request.policy().lockout.filter(|span| is_over && is_shown(span))
     }
 
     /// Redis has lost holds, and this process's own fill a cap.
-    fn is_over_own_cap(&self, answer: &Answer) -> bool {
+    fn is_over_own_cap(&self, answer: &Answered) -> bool {
         let Asked { process, reached, .. } = &self.commands[answer.ticket];
-        matches!(answer.cause, Some(Cause::Slot(_))) && self.has_filled_a_cap(*process, reached, &answer.terms)
+        matches!(answer.cause, Some(Cause::Slot(_)))
+            && self.has_filled_a_cap(*process, reached, &answer.terms)
     }
 
     /// An answer from Redis says what the true count said when the check ran.
-    pub(super) fn judge_reply(&self, answer: &Answer) {
+    pub(super) fn judge_reply(&self, answer: &Answered) {
         let (ticket, name) = (answer.ticket, || self.describe(answer.ticket));
-        let Some(ran) = self.job_of(ticket).and_then(|job| job.ran.as_ref()).filter(|ran| ran.yes == answer.yes) else {
+        let Some(ran) =
+            self.job_of(ticket).and_then(|job| job.ran.as_ref()).filter(|ran| ran.yes == answer.yes)
+        else {
             return require!(3, self.is_over_own_cap(answer), "{} got an answer that no server gave", name());
         };
         let (request, at) = (&self.commands[ticket].request, ran.at);
@@ -141,7 +148,8 @@ impl Oracle {
         let (Some(cause), wait) = (answer.cause, answer.wait()) else { return };
         let is_cause = match cause {
             Cause::Rate(tier) | Cause::Slot(tier) => {
-                !ran.after[tier].fits(answer.terms[tier], at) && ran.after[tier].is_cap() == (cause == Cause::Slot(tier))
+                !ran.after[tier].fits(answer.terms[tier], at)
+                    && ran.after[tier].is_cap() == (cause == Cause::Slot(tier))
             }
             Cause::Lock => lock > Millis::ZERO,
             Cause::Shares => request.limiter.leases,
@@ -167,7 +175,8 @@ impl Oracle {
 
     /// The replies that an answer may rest on, newest first. They are at most a second old, unless Redis has just failed it.
     fn sights(&self, ticket: usize, counter: CounterId) -> impl Iterator<Item = &Sight> {
-        let (known, is_cut_off) = (self.knowledge.0.get(&(self.commands[ticket].process, counter)), self.is_cut_off(ticket));
+        let (known, is_cut_off) =
+            (self.knowledge.0.get(&(self.commands[ticket].process, counter)), self.is_cut_off(ticket));
         let sights = known.into_iter().flat_map(|known| known.sights.iter().rev());
         sights.take_while(move |sight| is_cut_off || self.now <= sight.received + SECOND)
     }
@@ -188,28 +197,35 @@ impl Oracle {
             || self.sights(ticket, self.commands[ticket].reached.key).any(is_locked)
     }
 
-    fn is_known_refused(&self, answer @ &Answer { ticket, .. }: &Answer, after: Millis) -> bool {
+    fn is_known_refused(&self, answer @ &Answered { ticket, .. }: &Answered, after: Millis) -> bool {
         let refuses = |(&counter, &terms): (&CounterId, &Terms)| {
             self.sights(ticket, counter).any(|sight| match sight.gauge.is_cap() {
                 true => after < ADVICE && !sight.gauge.fits(terms, sight.at),
                 false => !sight.gauge.fits(terms, sight.time(self.now) + after),
             })
         };
-        self.commands[ticket].reached.tiers.iter().zip(&answer.terms).any(refuses) || self.is_known_locked(ticket, after)
+        self.commands[ticket].reached.tiers.iter().zip(&answer.terms).any(refuses)
+            || self.is_known_locked(ticket, after)
     }
 
     /// A refusal from memory rests on replies about that very client and part.
-    pub(super) fn judge_remembered(&self, answer: &Answer) {
+    pub(super) fn judge_remembered(&self, answer: &Answered) {
         let (ticket, wait, name) = (answer.ticket, answer.wait(), || self.describe(answer.ticket));
         let (promised_lock, can_fit) = (self.promised_lock(answer), can_fit(&answer.terms));
         let is_advice = match answer.cause {
             Some(Cause::Turn(_)) => self.has_met_a_turn(ticket),
             _ => self.is_over_own_cap(answer),
         };
-        let is_deserved = !answer.yes && (is_advice || !can_fit || self.is_known_refused(answer, Millis::ZERO));
+        let is_deserved =
+            !answer.yes && (is_advice || !can_fit || self.is_known_refused(answer, Millis::ZERO));
         require!(10, is_deserved, "{} is refused from memory without cause: {answer:?}", name());
         // Of another cost than the one that was refused, a log's summary knows only the longest wait.
-        let mut logs = self.commands[ticket].request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::SlidingLog);
+        let mut logs = self.commands[ticket]
+            .request
+            .policy()
+            .tiers
+            .iter()
+            .filter(|tier| tier.algorithm == Algorithm::SlidingLog);
         let is_true = match can_fit {
             false => wait == NEVER,
             true if is_advice && wait == ADVICE || promised_lock == Some(wait) => true,
@@ -223,7 +239,7 @@ impl Oracle {
     }
 
     /// It had room, so it stood behind another waiter, or was refused within the last second.
-    pub(super) fn judge_place_in_line(&self, answer @ &Answer { ticket, .. }: &Answer, was_behind: bool) {
+    pub(super) fn judge_place_in_line(&self, answer @ &Answered { ticket, .. }: &Answered, was_behind: bool) {
         let was_refused = |(&counter, &terms): (&CounterId, &Terms)| {
             self.sights(ticket, counter).any(|sight| !sight.gauge.fits(terms, sight.at))
         };
@@ -238,31 +254,43 @@ impl Oracle {
     }
 
     /// No tier shows less left than a reply has shown for that client and part.
-    fn require_own_figures(&self, answer @ &Answer { ticket, .. }: &Answer) {
+    fn require_own_figures(&self, answer @ &Answered { ticket, .. }: &Answered) {
         let Asked { request, reached, .. } = &self.commands[ticket];
         for (place, (&terms, figures)) in answer.terms.iter().zip(&answer.tiers).enumerate() {
             let shows = |sight: &Sight| {
                 shown(request, place, terms, sight.gauge.remaining(terms, sight.at)).1 <= figures.remaining
             };
             // A wait that began before a reset may end with the figures from before it.
-let is_own = figures.remaining == figures.limit || self.was_reset_in_wait(ticket, reached.tiers[place])
+            let is_own = figures.remaining == figures.limit
+                || self.was_reset_in_wait(ticket, reached.tiers[place])
                 || self.sights(ticket, reached.tiers[place]).any(shows)
                 || self.is_known_locked(ticket, Millis::ZERO);
-            require!(10, is_own, "{} gets {figures:?}, which is not its own: {answer:?}", self.describe(ticket));
+            require!(
+                10,
+                is_own,
+                "{} gets {figures:?}, which is not its own: {answer:?}",
+                self.describe(ticket)
+            );
         }
     }
 
-    pub(super) fn require_no_known_refusal(&self, answer: &Answer) {
+    pub(super) fn require_no_known_refusal(&self, answer: &Answered) {
         let (Asked { process, reached, .. }, soon) = (&self.commands[answer.ticket], self.time() + Millis(1));
         for (place, counter) in reached.all().enumerate().filter(|_| answer.yes) {
-            let Some(Learnt { refusal: Some((refused, then)), sights, .. }) = self.knowledge.0.get(&(*process, counter))
+            let Some(Learnt { refusal: Some((refused, then)), sights, .. }) =
+                self.knowledge.0.get(&(*process, counter))
             else {
                 continue;
             };
             let stands = answer.terms.get(place).map_or(then.locked_until > soon, |terms| {
                 terms.cost >= refused.cost
                     && terms.capacity <= refused.capacity
-                    && sights.back().into_iter().map(|last| &last.gauge).chain([then]).all(|gauge| !gauge.fits(*refused, soon))
+                    && sights
+                        .back()
+                        .into_iter()
+                        .map(|last| &last.gauge)
+                        .chain([then])
+                        .all(|gauge| !gauge.fits(*refused, soon))
             });
             require!(4, !stands, "{} lifts a known refusal", self.describe(answer.ticket));
         }

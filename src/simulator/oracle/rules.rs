@@ -2,11 +2,11 @@
 //!
 //! The simulator's rules each name one key, and carry that client in their note.
 
-use super::{Answer, Asked, Oracle, SECOND, SLOP, Trip};
+use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Sender};
 use crate::decision::{Cause, Source};
-use crate::rules::{RuleChange, RuleSet, Terms};
+use crate::rules::{RuleChange, RuleSet, RuleTerms};
 use crate::store::Failure;
 use crate::store::call::{CallError, Output};
 use crate::store::rules::{EditOutcome, RulesOperation};
@@ -16,7 +16,7 @@ struct Succession {
     slot: String,
     /// As it stands in a key.
     client: Vec<u8>,
-    changes: Vec<(RuleChange, Terms)>,
+    changes: Vec<(RuleChange, RuleTerms)>,
     /// Which change the servers have had, and from when.
     stored: Vec<(Micros, usize)>,
     /// By process: the latest change that it has read or made.
@@ -84,16 +84,28 @@ impl RuleHistory {
             if self.successions.iter().all(|each| each.slot != slot) {
                 let client = terms.note.as_ref().expect("it has a note").get().trim_matches('"').into();
                 let (stored, read) = (vec![(Micros::ZERO, 0)], vec![0; self.reads.len()]);
-                self.successions.push(Succession { slot: slot.into(), client, changes: Vec::new(), stored, read });
+                self.successions.push(Succession {
+                    slot: slot.into(),
+                    client,
+                    changes: Vec::new(),
+                    stored,
+                    read,
+                });
             }
-            let succession = self.successions.iter_mut().find(|each| each.slot == slot).expect("it was added");
+            let succession =
+                self.successions.iter_mut().find(|each| each.slot == slot).expect("it was added");
             if succession.place_of(change) == 0 {
                 succession.changes.push(((*change).clone(), terms));
             }
         }
         for succession in &mut self.successions {
             let place = changes.iter().map(|change| succession.place_of(change)).max().unwrap_or(0);
-            require!(18, is_loss || place >= succession.latest_stored(), "{:?} is undone", succession.changes.last());
+            require!(
+                18,
+                is_loss || place >= succession.latest_stored(),
+                "{:?} is undone",
+                succession.changes.last()
+            );
             succession.stored.push((now, place));
         }
     }
@@ -113,7 +125,9 @@ impl RuleHistory {
         let reads = &mut self.reads[process];
         (reads.in_flight, reads.ended_at) = (reads.in_flight - 1, now);
         match (operation, result) {
-            (RulesOperation::Version { .. }, Ok(_)) => reads.versions_sent_at = [reads.versions_sent_at[1], sent_at],
+            (RulesOperation::Version { .. }, Ok(_)) => {
+                reads.versions_sent_at = [reads.versions_sent_at[1], sent_at]
+            }
             (RulesOperation::Version { .. }, Err(_)) => reads.failed_at = now,
             (RulesOperation::Read, Err(_)) => (reads.failed_at, reads.lacks_list) = (now, true),
             (_, Ok(Output::Rules(stored))) => {
@@ -175,7 +189,7 @@ impl Oracle {
     }
 
     /// An answer that a job has just brought stands under the rules that the job left with.
-    pub(super) fn judge_ruling(&self, answer @ &Answer { ticket, .. }: &Answer) {
+    pub(super) fn judge_ruling(&self, answer @ &Answered { ticket, .. }: &Answered) {
         let max: Vec<_> = answer.terms.iter().map(|terms| terms.max).collect();
         let has_job = |job: &Trip| job.finished_at == self.now && job.outcome != Some(Err(Failure::OldRules));
         let treatment = match (answer.source, answer.cause) {
@@ -191,8 +205,13 @@ impl Oracle {
     fn fresh_from(&self, command: &Asked) -> Micros {
         let reads = &self.rules.reads[command.process];
         // A waiter is judged again and again, by a copy that may have taken long to come.
-        let began = if command.is_waiter() && command.started_at < Some(self.now) { self.now } else { command.asked_at };
-        let is_copy_new = command.is_waiter() && self.now <= reads.ended_at + SECOND + self.rules.longest_stall;
+        let began = if command.is_waiter() && command.started_at < Some(self.now) {
+            self.now
+        } else {
+            command.asked_at
+        };
+        let is_copy_new =
+            command.is_waiter() && self.now <= reads.ended_at + SECOND + self.rules.longest_stall;
         match reads.lacks_list || began <= reads.failed_at + SECOND + SLOP + self.rules.longest_stall {
             true => Micros(1),
             false if is_copy_new => (began - SECOND - SLOP).min(reads.versions_sent_at[0]).max(Micros(1)),
@@ -203,17 +222,20 @@ impl Oracle {
     /// The process had judged the check by `judged_at`.
     fn require_rules_followed(&self, ticket: usize, treatment: Treatment, judged_at: Micros) {
         let command @ Asked { request, process, .. } = &self.commands[ticket];
-        let (scope, slack) = (&request.limiter.scope, (self.timeout + self.rules.longest_stall + SLOP).millis());
+        let (scope, slack) =
+            (&request.limiter.scope, (self.timeout + self.rules.longest_stall + SLOP).millis());
         let time = judged_at.millis() + self.skew;
         // The rules of one kind that the check may have met. `None` stands for no rule in force.
         let possible = |kind: &str, tier: Option<usize>| {
-            let is_its = |terms: &Terms| {
+            let is_its = |terms: &RuleTerms| {
                 terms.kind == kind
                     && terms.limiter.as_ref().is_none_or(|name| *name == scope.name.text)
                     && (tier.is_none() || scope.tier_named(terms.tier.as_deref()) == tier)
             };
             let mut successions = self.rules.successions.iter();
-            let Some(its) = successions.find(|each| each.client == *request.client && is_its(&each.changes[0].1)) else {
+            let Some(its) =
+                successions.find(|each| each.client == *request.client && is_its(&each.changes[0].1))
+            else {
                 return vec![None];
             };
             let read = if judged_at == self.now { its.read[*process] } else { 0 };
@@ -221,11 +243,15 @@ impl Oracle {
             let changes = its.changes[oldest.max(1) - 1..].iter();
             let is_over = |change: &RuleChange| change.is_lift || change.line.ends <= self.time() + slack;
             let may_be_none = oldest == 0 || changes.clone().any(|(change, _)| is_over(change));
-            let may_hold = |change: &RuleChange| !change.is_lift && change.line.ends > time.saturating_sub(slack + Millis(1));
-            let rules = changes.filter(|(change, _)| may_hold(change)).map(|(_, terms)| Some(terms.max.unwrap_or(0)));
+            let may_hold = |change: &RuleChange| {
+                !change.is_lift && change.line.ends > time.saturating_sub(slack + Millis(1))
+            };
+            let rules =
+                changes.filter(|(change, _)| may_hold(change)).map(|(_, terms)| Some(terms.max.unwrap_or(0)));
             rules.chain(may_be_none.then_some(None)).collect()
         };
-        let is_own = |max: &[u64]| request.command.claims().iter().map(|claim| claim.max).eq(max.iter().copied());
+        let is_own =
+            |max: &[u64]| request.command.claims().iter().map(|claim| claim.max).eq(max.iter().copied());
         let is_named = self.rules.successions.iter().any(|each| each.client == *request.client);
         let is_right = match treatment {
             Treatment::Counted(max) if !is_named => is_own(max),
@@ -234,8 +260,11 @@ impl Oracle {
             Treatment::Exempt => possible("exempt", None).iter().any(Option::is_some),
             Treatment::Counted(max) => {
                 let is_possible = |(tier, max): (usize, &u64)| {
-                    let (own, overage) = (request.terms(tier).max, request.quota(tier).map_or(0, |quota| quota.overage));
-                    possible("override", Some(tier)).iter().any(|rule| *max == rule.map_or(own, |max| max + overage))
+                    let (own, overage) =
+                        (request.terms(tier).max, request.quota(tier).map_or(0, |quota| quota.overage));
+                    possible("override", Some(tier))
+                        .iter()
+                        .any(|rule| *max == rule.map_or(own, |max| max + overage))
                 };
                 possible("exempt", None).contains(&None) && max.iter().enumerate().all(is_possible)
             }
@@ -248,7 +277,12 @@ impl Oracle {
         for succession in &self.rules.successions {
             let read = succession.read.iter().zip(&self.processes).filter(|(_, process)| !process.is_dead);
             let latest = read.map(|(place, _)| *place).max().unwrap_or(0);
-            require!(18, succession.latest_stored() >= latest, "{:?} is not put back", succession.changes[latest - 1].0);
+            require!(
+                18,
+                succession.latest_stored() >= latest,
+                "{:?} is not put back",
+                succession.changes[latest - 1].0
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Follows each unit of a share, from the server that charged it to the check that used it, or back.
 
 use super::ledger::{CounterId, Reached};
-use super::{Answer, ByCounter, Oracle, SECOND, Trip, terms_of};
+use super::{Answered, ByCounter, Oracle, SECOND, Trip, terms_of};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::Command;
@@ -63,19 +63,29 @@ impl Oracle {
     /// Whether a refused check would fit, but for units of shares that are under a second old.
     pub(super) fn shares_explain(&self, reached: &Reached, terms: &[Terms]) -> bool {
         let is_explained = |(&counter, &terms): (&CounterId, &Terms)| {
-            let (gauge, stakes) = (self.ledger.get(counter), self.shares.stakes.get(&counter).into_iter().flatten());
+            let (gauge, stakes) =
+                (self.ledger.get(counter), self.shares.stakes.get(&counter).into_iter().flatten());
             let is_live = |stake: &&Stake| {
-                stake.ends > self.time() && self.now < stake.asked_at + SECOND && !self.has_lost(counter, stake.since)
+                stake.ends > self.time()
+                    && self.now < stake.asked_at + SECOND
+                    && !self.has_lost(counter, stake.since)
             };
-            gauge.excess(terms, self.time()) <= stakes.filter(is_live).map(|stake| stake.unused.min(stake.held)).sum()
+            gauge.excess(terms, self.time())
+                <= stakes.filter(is_live).map(|stake| stake.unused.min(stake.held)).sum()
         };
         !self.ledger.fits(reached, terms, self.time()) && reached.tiers.iter().zip(terms).all(is_explained)
     }
 
     pub(super) fn require_no_share_held(&self) {
         for (&counter, stakes) in &self.shares.stakes {
-            for stake in stakes.iter().filter(|stake| stake.held > 0 && !self.processes[stake.process].is_dead) {
-                require!(12, stake.is_void || self.has_lost(counter, stake.since), "{stake:?} is never given back");
+            for stake in
+                stakes.iter().filter(|stake| stake.held > 0 && !self.processes[stake.process].is_dead)
+            {
+                require!(
+                    12,
+                    stake.is_void || self.has_lost(counter, stake.since),
+                    "{stake:?} is never given back"
+                );
             }
         }
     }
@@ -84,7 +94,9 @@ impl Oracle {
         let (Trip { process, reached, .. }, corrections) = (&self.jobs[number], self.corrections_by(number));
         self.shares.calls += 1;
         self.shares.returned_at.insert((*process, reached.key), self.now);
-        for (&counter, correction) in reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0) {
+        for (&counter, correction) in
+            reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0)
+        {
             let stake = self.shares.stake(counter, *process, correction.ends.unwrap_or_default());
             let left = stake.held.checked_add_signed(correction.units).filter(|left| *left < stake.held);
             require!(17, left.is_some(), "job {number} gives back {correction:?} of {stake:?}");
@@ -99,7 +111,11 @@ impl Oracle {
         for (&counter, terms) in reached.tiers.iter().zip(terms_of(request)) {
             let gauge = self.ledger.get(counter);
             let left = gauge.remaining(terms, at);
-            require!(8, units <= left.min((left + held) / FRACTION), "job {number} takes {units} of {left} left");
+            require!(
+                8,
+                units <= left.min((left + held) / FRACTION),
+                "job {number} takes {units} of {left} left"
+            );
             self.shares.stake(counter, *process, gauge.end_of_charge(at)).unused += units;
         }
     }
@@ -138,7 +154,8 @@ impl Oracle {
             }
             let stake = self.shares.stake(counter, job.process, gauge.end_of_charge(ran.at));
             stake.held += ran.units;
-            (stake.since, stake.asked_at) = (stake.since.min(job.submitted_at), stake.asked_at.max(job.submitted_at));
+            (stake.since, stake.asked_at) =
+                (stake.since.min(job.submitted_at), stake.asked_at.max(job.submitted_at));
         }
         // A refund from before another process's reset may have taken a count below what is held. The process then takes the key
         // for reset, and gives nothing back.
@@ -151,14 +168,20 @@ impl Oracle {
         }
     }
 
-    pub(super) fn judge_leased(&mut self, answer: &Answer) {
+    pub(super) fn judge_leased(&mut self, answer: &Answered) {
         let (ticket, now, time) = (answer.ticket, self.now, self.time());
         let (command, cost) = (&self.commands[ticket], answer.terms[0].cost);
         let block = self.shares.blocks.get(&command.reached.key);
-        let is_blocked =
-            block.is_some_and(|&(at, ends)| (at + SECOND..ends).contains(&now) && !self.has_lost(command.reached.key, at));
+        let is_blocked = block.is_some_and(|&(at, ends)| {
+            (at + SECOND..ends).contains(&now) && !self.has_lost(command.reached.key, at)
+        });
         require!(8, !is_blocked, "{} is admitted a second after a block", self.describe(ticket));
-        require!(10, answer.yes && command.request.limiter.leases, "{} gets {answer:?}", self.describe(ticket));
+        require!(
+            10,
+            answer.yes && command.request.limiter.leases,
+            "{} gets {answer:?}",
+            self.describe(ticket)
+        );
         for (&counter, tier) in command.reached.tiers.iter().zip(&answer.tiers).filter(|_| cost > 0) {
             let stake = self.shares.stake(counter, command.process, tier.ends);
             let is_covered = cost <= stake.held && time < stake.ends && now <= stake.asked_at + SECOND;

@@ -1,7 +1,7 @@
 //! A wait ends on time, the first to come is served first, and a line never stops asking.
 
 use super::ledger::CounterId;
-use super::{Answer, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, terms_of};
+use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, terms_of};
 use crate::clock::Micros;
 use crate::command::{Command, OnRefusal};
 use crate::decision::{Cause, Source};
@@ -74,12 +74,17 @@ impl Oracle {
 
     pub(super) fn join_line(&mut self, ticket: usize, timeout: Micros) {
         let (command, of) = (&self.commands[ticket], self.line_of(ticket));
-        let line = self.waiters.lines.entry(of).or_insert_with(|| Waiting { active_at: self.now, ..Waiting::default() });
+        let line = self
+            .waiters
+            .lines
+            .entry(of)
+            .or_insert_with(|| Waiting { active_at: self.now, ..Waiting::default() });
         let has_same_part = |other: &usize| self.commands[*other].request.parts == command.request.parts;
         let may_be_passed = command.request.parts.is_some()
             && (self.knowledge.has_full_part(command) || line.waiters.keys().rev().any(has_same_part));
         let deadline = command.asked_at.saturating_add(timeout);
-        line.waiters.insert(ticket, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });
+        line.waiters
+            .insert(ticket, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });
     }
 
     pub(super) fn waiter_tried(&mut self, ticket: usize, goes_again: bool) {
@@ -88,7 +93,12 @@ impl Oracle {
             return require!(11, goes_again, "{} is tried after its end", self.describe(ticket));
         };
         waiter.late_jobs += usize::from(now > waiter.deadline && is_try);
-        require!(11, waiter.late_jobs <= 1, "{} makes a second trip after its timeout", self.describe(ticket));
+        require!(
+            11,
+            waiter.late_jobs <= 1,
+            "{} makes a second trip after its timeout",
+            self.describe(ticket)
+        );
     }
 
     /// A server has run a job that takes turns. If it refused a check that had room, another process must have a place.
@@ -123,9 +133,11 @@ impl Oracle {
     }
 
     /// An admission goes to the earliest waiter that asks for the same. That one and the waiter who was tried then trade jobs.
-    fn trade_jobs(&mut self, answer: &Answer) {
+    fn trade_jobs(&mut self, answer: &Answered) {
         let (ticket, job) = (answer.ticket, self.waiters.tries.remove(&answer.serial));
-        let Some(tried) = job.and_then(|job| self.jobs[job].command).filter(|tried| *tried != ticket) else { return };
+        let Some(tried) = job.and_then(|job| self.jobs[job].command).filter(|tried| *tried != ticket) else {
+            return;
+        };
         let is_fair = are_alike(&self.commands[ticket], &self.commands[tried]);
         require!(11, is_fair, "{} takes the admission of {}", self.describe(ticket), self.describe(tried));
         let own = std::mem::replace(&mut self.commands[ticket].job, job);
@@ -133,7 +145,9 @@ impl Oracle {
         for (job, owner) in [(job, ticket), (own, tried)] {
             job.into_iter().for_each(|job| self.jobs[job].command = Some(owner));
         }
-        self.waiter(tried).into_iter().for_each(|waiter| (waiter.behind_until, waiter.may_be_passed) = (answer.given_at, true));
+        self.waiter(tried)
+            .into_iter()
+            .for_each(|waiter| (waiter.behind_until, waiter.may_be_passed) = (answer.given_at, true));
     }
 
     /// Whether a waiter may be admitted before an earlier one.
@@ -142,17 +156,24 @@ impl Oracle {
         // A waiter who cannot be served in time has a last try, or a peek.
         let is_last = |job: &Trip| !matches!(&job.request.command, Command::Acquire(_, OnRefusal::TakePlace(turn)) if turn.stays);
         let is_leaving = state.deadline <= self.now || self.job_of(earlier).is_some_and(is_last);
-        // Room may come or go between two tries that are on their way together. 
+        // Room may come or go between two tries that are on their way together.
         let sent_at = self.job_of(ticket).map_or(self.now, |job| job.submitted_at);
-let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= sent_at);
-        is_leaving || other.request.parts != own.request.parts && state.may_be_passed || went_together && !are_alike(own, other)
+        let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= sent_at);
+        is_leaving
+            || other.request.parts != own.request.parts && state.may_be_passed
+            || went_together && !are_alike(own, other)
     }
 
     /// Returns whether it has stood behind another waiter within the last second, or since its time was up.
-    pub(super) fn judge_wait(&mut self, answer: &Answer) -> bool {
+    pub(super) fn judge_wait(&mut self, answer: &Answered) -> bool {
         let (ticket, now, of) = (answer.ticket, self.now, self.line_of(answer.ticket));
         let has_left = self.commands[ticket].has_left;
-        require!(11, answer.source.is_some() || has_left, "{} is dropped from its line", self.describe(ticket));
+        require!(
+            11,
+            answer.source.is_some() || has_left,
+            "{} is dropped from its line",
+            self.describe(ticket)
+        );
         if answer.yes {
             self.trade_jobs(answer);
         }
@@ -165,13 +186,19 @@ let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= se
             next.behind_until = now;
         }
         let (line, name) = (&self.waiters.lines[&of], || self.describe(ticket));
-        let was_behind =
-            line.waiters.range(..ticket).next().is_some() || waiter.behind_until + SECOND >= now.min(waiter.deadline);
+        let was_behind = line.waiters.range(..ticket).next().is_some()
+            || waiter.behind_until + SECOND >= now.min(waiter.deadline);
         match answer.cause {
             _ if matches!(answer.source, None | Some(Source::Rule)) => {}
             None => {
                 for (&earlier, other) in line.waiters.range(..ticket) {
-                    require!(11, self.may_pass(ticket, earlier, other), "{} passes {}", name(), self.describe(earlier));
+                    require!(
+                        11,
+                        self.may_pass(ticket, earlier, other),
+                        "{} passes {}",
+                        name(),
+                        self.describe(earlier)
+                    );
                 }
             }
             Some(Cause::LineFull) => {
@@ -179,7 +206,12 @@ let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= se
             }
             Some(_) => {
                 let room_at = now.saturating_add(answer.wait().micros()).saturating_add(SLOP);
-                require!(11, room_at >= waiter.deadline || was_behind, "{} gives up early: {answer:?}", name());
+                require!(
+                    11,
+                    room_at >= waiter.deadline || was_behind,
+                    "{} gives up early: {answer:?}",
+                    name()
+                );
             }
         }
         let process = &self.processes[of.0];
@@ -199,7 +231,12 @@ let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= se
             let first = *line.waiters.keys().next().expect("no line is empty");
             self.focus = self.commands[first].request.client_id();
             let is_moving = self.now <= line.active_at + SECOND + self.timeout + SLOP;
-            require!(11, is_moving || self.is_reading_rules(process), "{} is forgotten", self.describe(first));
+            require!(
+                11,
+                is_moving || self.is_reading_rules(process),
+                "{} is forgotten",
+                self.describe(first)
+            );
         }
     }
 }

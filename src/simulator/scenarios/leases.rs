@@ -1,11 +1,11 @@
 //! Leases under loads that are set up by hand.
 
-use crate::simulator::callers::Caller;
-use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter, Locking, OnStoreError};
 use crate::decision::Source;
 use crate::policy::{Claim, PerTier, Policy};
+use crate::simulator::callers::Caller;
+use crate::simulator::world::World;
 use crate::store::redis::settings::Topology;
 use crate::testing::{leasing, limiter};
 use std::sync::Arc;

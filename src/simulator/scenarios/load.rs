@@ -1,12 +1,12 @@
 //! Loads and delays that are set up by hand.
 
 use super::{joined, limiter_of, ms};
-use crate::simulator::callers::Caller;
-use crate::simulator::servers::Condition;
-use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Limiter};
 use crate::decision::Source;
+use crate::simulator::callers::Caller;
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::store::redis::settings::Topology;
 use std::sync::Arc;
 
@@ -21,9 +21,12 @@ fn source(world: &World, ticket: usize) -> Source {
 /// How many checks Redis decided, how many were refused as overload, and how many of those were charged.
 fn tally(world: &mut World) -> (usize, usize, usize) {
     world.finish();
-    let of = |wanted| (0..world.callers.len()).filter(|&ticket| source(world, ticket) == wanted).collect::<Vec<_>>();
+    let of = |wanted| {
+        (0..world.callers.len()).filter(|&ticket| source(world, ticket) == wanted).collect::<Vec<_>>()
+    };
     assert_eq!((of(Source::Outage).len(), world.outages), (0, 0));
-    let charged_in_vain = of(Source::Overload).into_iter().filter_map(|ticket| world.oracle.was_admitted(ticket));
+    let charged_in_vain =
+        of(Source::Overload).into_iter().filter_map(|ticket| world.oracle.was_admitted(ticket));
     (of(Source::Store).len(), of(Source::Overload).len(), charged_in_vain.count())
 }
 
@@ -268,7 +271,7 @@ fn a_block_a_settlement_and_a_release_reach_redis_behind_a_flood_of_checks() {
     world.run_for(ms(1000));
     let admission = world.answer(first);
     let other = Caller { client: "other".into(), ..caller.clone() };
-let flood: Vec<_> = (0..8000).map(|_| world.consume(&other, 1)).collect();
+    let flood: Vec<_> = (0..8000).map(|_| world.consume(&other, 1)).collect();
     let block = world.ask(&caller, Command::Block { span: Millis(60_000), claims: caller.claims(1) });
     let changes = [block, world.settle(&admission, 500), world.release(&admission)];
     world.finish();

@@ -28,4 +28,3 @@ fn joined(topology: Topology, distance: Micros, timeout: u64) -> World {
 fn limiter_of(policy: &str) -> Arc<Limiter> {
     limiter(Policy::from_label(policy).unwrap(), OnStoreError::Local)
 }
-

@@ -1,13 +1,13 @@
 //! What a process decides by itself, set up by hand.
 
-use crate::simulator::callers::Caller;
 use super::{joined, limiter_of, ms};
-use crate::simulator::servers::Condition;
-use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError};
 use crate::decision::Source;
 use crate::policy::Policy;
+use crate::simulator::callers::Caller;
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::store::redis::settings::Topology;
 use crate::testing::limiter;
 

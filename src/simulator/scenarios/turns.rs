@@ -1,12 +1,12 @@
 //! Several processes that wait for one key.
 
-use crate::simulator::callers::Caller;
-use crate::simulator::process::Answer;
 use super::{limiter_of, ms};
-use crate::simulator::world::World;
 use crate::clock::{Micros, Millis};
 use crate::command::OnStoreError;
 use crate::policy::Policy;
+use crate::simulator::callers::Caller;
+use crate::simulator::process::Answered;
+use crate::simulator::world::World;
 use crate::store::redis::settings::Topology;
 use crate::testing::limiter;
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ struct Workers {
     world: World,
     work: Micros,
     /// With when each ends.
-    running: VecDeque<(Micros, Answer)>,
+    running: VecDeque<(Micros, Answered)>,
     /// For each process.
     admitted: Vec<u64>,
 }

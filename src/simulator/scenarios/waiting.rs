@@ -1,13 +1,13 @@
 //! Waiters and holds in one process, set up by hand.
 
-use crate::simulator::callers::Caller;
 use super::{joined, limiter_of, ms};
-use crate::simulator::servers::Condition;
-use crate::simulator::world::World;
 use crate::clock::Micros;
 use crate::command::{Command, Locking};
 use crate::decision::Source;
 use crate::decision::{Cause, NEVER};
+use crate::simulator::callers::Caller;
+use crate::simulator::servers::Condition;
+use crate::simulator::world::World;
 use crate::store::redis::settings::Topology;
 
 fn away(distance: Micros) -> World {

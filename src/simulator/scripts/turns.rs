@@ -12,7 +12,7 @@ const PATIENCE: Millis = Millis(100);
 
 /// One process's place in one line.
 #[derive(Clone, Default)]
-struct Entry {
+struct Seat {
     process: u64,
     lapses: Millis,
     since: Millis,
@@ -23,23 +23,23 @@ struct Entry {
     is_passed: bool,
 }
 
-struct Line {
+struct TurnLine {
     key: Vec<u8>,
     tiers: Vec<usize>,
-    own: Entry,
-    others: Vec<Entry>,
+    own: Seat,
+    others: Vec<Seat>,
     is_stored: bool,
 }
 
 /// By key. No test has enough processes to fill a line.
 #[derive(Default)]
-pub struct Lines(HashMap<Vec<u8>, Vec<Entry>>);
+pub struct Lines(HashMap<Vec<u8>, Vec<Seat>>);
 
 fn costs(request: &Request) -> Vec<i64> {
     request.command.claims().iter().map(|claim| claim.cost as i64).collect()
 }
 
-impl Line {
+impl TurnLine {
     fn join(&mut self, now: Millis) {
         let most = self.others.iter().map(|other| other.turns).max().unwrap_or(0);
         let least = self.others.iter().filter(|other| other.waiting > 0).map(|other| other.turns).min();
@@ -49,7 +49,7 @@ impl Line {
     /// The tier, if any, that has no room for this process's check number `n` beside what it keeps for others.
     fn keeper(&self, costs: &[i64], rooms: &[i64], n: i64, now: Millis) -> Option<usize> {
         self.tiers.iter().copied().find(|&tier| {
-            let kept_for = |other: &Entry| {
+            let kept_for = |other: &Seat| {
                 let slack = if now < other.since + PATIENCE { SLACK } else { 0 };
                 (self.own.turns + n - 1 - other.turns - slack).clamp(0, other.waiting) * other.costs[tier]
             };
@@ -76,17 +76,17 @@ impl Line {
 }
 
 impl Lines {
-    fn read(&self, request: &Request, tiers: Vec<usize>, named: Millis, now: Millis) -> Line {
+    fn read(&self, request: &Request, tiers: Vec<usize>, named: Millis, now: Millis) -> TurnLine {
         let key = side_key(request, usize::from(request.has_marker()) + tiers[0], named);
         let mut others: Vec<_> =
             self.0.get(&key).into_iter().flatten().filter(|entry| entry.lapses > now).cloned().collect();
         let is_stored = !others.is_empty();
         let own = others.extract_if(.., |entry| entry.process == request.process).next();
-        let own = own.unwrap_or(Entry { process: request.process, since: now, ..Entry::default() });
-        Line { key, tiers, own, others, is_stored }
+        let own = own.unwrap_or(Seat { process: request.process, since: now, ..Seat::default() });
+        TurnLine { key, tiers, own, others, is_stored }
     }
 
-    fn write(&mut self, line: &mut Line, request: &Request, lapses: Millis, waiting: u64) {
+    fn write(&mut self, line: &mut TurnLine, request: &Request, lapses: Millis, waiting: u64) {
         (line.own.lapses, line.own.waiting, line.own.costs) = (lapses, waiting as i64, costs(request));
         if line.others.is_empty() && waiting == 0 {
             self.0.remove(&line.key);
@@ -130,8 +130,8 @@ impl Lines {
             }
         }
 
-        let line_of = |lines: &[Line], tier| lines.iter().position(|line| line.tiers.contains(&tier));
-        let is_full = |line: &Line| {
+        let line_of = |lines: &[TurnLine], tier| lines.iter().position(|line| line.tiers.contains(&tier));
+        let is_full = |line: &TurnLine| {
             granted < asked && line.tiers.iter().any(|&tier| rooms[tier] < (granted + 1) * costs[tier])
         };
         let can_fit = policy.terms(request.command.claims()).all(|terms| terms.can_fit());
