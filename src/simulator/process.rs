@@ -49,7 +49,8 @@ impl Answered {
 pub enum Tapped {
     Started(usize),
     Submitted(usize, Rc<Request>),
-    Finished(usize, Result<(), Failure>),
+    /// With whether the store says that it may have run.
+    Finished(usize, Result<(), Failure>, bool),
     Answered(Answered),
     Called(Arc<Operation>),
 }
@@ -183,7 +184,7 @@ impl Store for Simulated {
         while let Some(mut outcome) = self.finished.pop() {
             let (job, result) = (outcome.request.ticket as usize, outcome.lend().outcome.map(|_| ()));
             outcome.request.ticket = self.tap.borrow().jobs[job].ticket;
-            self.tap.borrow_mut().seen.push(Tapped::Finished(job, result));
+            self.tap.borrow_mut().seen.push(Tapped::Finished(job, result, outcome.may_have_run));
             finish(outcome.lend());
         }
         links_changed

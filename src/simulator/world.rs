@@ -165,7 +165,9 @@ impl World {
             match seen {
                 Tapped::Started(ticket) => self.oracle.started(ticket),
                 Tapped::Submitted(_, request) => self.oracle.submitted(index, request),
-                Tapped::Finished(job, outcome) => self.oracle.finished(job, outcome),
+                Tapped::Finished(job, outcome, may_have_run) => {
+                    self.oracle.finished(job, outcome, may_have_run)
+                }
                 Tapped::Called(operation) if matches!(*operation, Operation::Rules(_)) => {
                     self.oracle.rules.call_sent(index)
                 }
@@ -193,7 +195,7 @@ impl World {
                     request.ticket, request.sender, request.command
                 ),
             ),
-            Tapped::Finished(job, outcome) => {
+            Tapped::Finished(job, outcome, _) => {
                 (self.tap.borrow().jobs[*job].clone(), format!("has {outcome:?} for job {job}"))
             }
             Tapped::Answered(answer @ Answered { ticket, yes, source, cause, .. }) => {

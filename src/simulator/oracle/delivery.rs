@@ -34,8 +34,12 @@ impl Oracle {
         let command = &self.commands[ticket];
         let is_prompt = command.asked_at == self.now || self.has_just_read_rules(command.process);
         require!(1, is_prompt, "{} is held with no read to wait for", self.describe(ticket));
-        let latest = std::mem::replace(&mut self.processes[command.process].started, ticket);
+        let latest = self.processes[command.process].started;
         require!(16, latest <= ticket, "{} starts after {latest}", self.describe(ticket));
+        // Guarded checks of different limiters may come back in any order.
+        if command.job.is_none() {
+            self.processes[command.process].started = ticket;
+        }
         let command = &mut self.commands[ticket];
         command.started_at = Some(self.now);
         // A release waits for its hold's renewal, if that is in flight.

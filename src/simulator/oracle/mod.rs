@@ -327,11 +327,14 @@ impl Oracle {
     }
 
     /// The store has handed the engine a job's outcome.
-    pub fn finished(&mut self, number: usize, outcome: Result<(), Failure>) {
+    pub fn finished(&mut self, number: usize, outcome: Result<(), Failure>, may_have_run: bool) {
         let job = &mut self.jobs[number];
         self.focus = job.request.client_id();
         require!(1, job.outcome.replace(outcome).is_none(), "job {number} finished twice");
         (job.finished_at, self.processes[job.process].finished_at) = (self.now, self.now);
+        // A reply that sends a job back may have come just after the store gave up on it.
+        job.may_have_run |=
+            may_have_run && job.sent > 0 && (self.now - job.submitted_at) * 10 >= self.timeout * 9;
         self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
         let request = job.request.clone();
         if request.rules_version.is_some() {

@@ -132,12 +132,28 @@ impl Oracle {
         kept_at.is_some_and(|at| self.now <= *at + SECOND + self.longest_wait)
     }
 
+    fn is_being_tried(&self, ticket: usize) -> bool {
+        self.job_of(ticket).is_some_and(|job| job.outcome.is_none())
+    }
+
+    /// A try that a share admits has no job. If its admission goes to a waiter who has one, it was a newcomer's, or else a last try.
+    fn tried_on_a_share(&self, ticket: usize) -> Option<usize> {
+        let line = self.waiters.lines.get(&self.line_of(ticket)).filter(|_| self.is_being_tried(ticket))?;
+        let later = line.waiters.range(ticket..).filter(|&(&other, _)| {
+            !self.is_being_tried(other) && are_alike(&self.commands[ticket], &self.commands[other])
+        });
+        let is_new = |other: usize| {
+            other == self.processes[self.commands[other].process].started
+                && self.commands[other].started_at == Some(self.now)
+        };
+        later.min_by_key(|&(&other, waiter)| (!is_new(other), waiter.deadline)).map(|(other, _)| *other)
+    }
+
     /// An admission goes to the earliest waiter that asks for the same. That one and the waiter who was tried then trade jobs.
     fn trade_jobs(&mut self, answer: &Answered) {
         let (ticket, job) = (answer.ticket, self.waiters.tries.remove(&answer.serial));
-        let Some(tried) = job.and_then(|job| self.jobs[job].command).filter(|tried| *tried != ticket) else {
-            return;
-        };
+        let tried = job.map_or_else(|| self.tried_on_a_share(ticket), |job| self.jobs[job].command);
+        let Some(tried) = tried.filter(|tried| *tried != ticket) else { return };
         let is_fair = are_alike(&self.commands[ticket], &self.commands[tried]);
         require!(11, is_fair, "{} takes the admission of {}", self.describe(ticket), self.describe(tried));
         let own = std::mem::replace(&mut self.commands[ticket].job, job);
@@ -174,7 +190,8 @@ impl Oracle {
             "{} is dropped from its line",
             self.describe(ticket)
         );
-        if answer.yes {
+        let was_being_tried = self.is_being_tried(ticket);
+        if answer.yes && answer.source != Some(Source::Rule) {
             self.trade_jobs(answer);
         }
         // It may have left while it waited for the rules.
@@ -217,6 +234,7 @@ impl Oracle {
         let process = &self.processes[of.0];
         let is_prompt = now <= waiter.deadline.max(process.awake_at).saturating_add(SLOP)
             || process.finished_at == now
+            || was_being_tried
             || self.has_just_read_rules(of.0);
         require!(11, is_prompt || has_left, "{} outstays its timeout with no trip to wait for", name());
         if line.waiters.is_empty() {

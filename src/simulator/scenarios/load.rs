@@ -271,7 +271,7 @@ fn a_block_a_settlement_and_a_release_reach_redis_behind_a_flood_of_checks() {
     world.run_for(ms(1000));
     let admission = world.answer(first);
     let other = Caller { client: "other".into(), ..caller.clone() };
-    let flood: Vec<_> = (0..8000).map(|_| world.consume(&other, 1)).collect();
+    let flood: Vec<_> = (0..8000).map(|_| world.consume(&other, 200_000)).collect();
     let block = world.ask(&caller, Command::Block { span: Millis(60_000), claims: caller.claims(1) });
     let changes = [block, world.settle(&admission, 500), world.release(&admission)];
     world.finish();

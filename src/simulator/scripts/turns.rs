@@ -12,7 +12,7 @@ const PATIENCE: Millis = Millis(100);
 
 /// One process's place in one line.
 #[derive(Clone, Default)]
-struct Seat {
+struct TurnEntry {
     process: u64,
     lapses: Millis,
     since: Millis,
@@ -26,14 +26,14 @@ struct Seat {
 struct TurnLine {
     key: Vec<u8>,
     tiers: Vec<usize>,
-    own: Seat,
-    others: Vec<Seat>,
+    own: TurnEntry,
+    others: Vec<TurnEntry>,
     is_stored: bool,
 }
 
 /// By key. No test has enough processes to fill a line.
 #[derive(Default)]
-pub struct Lines(HashMap<Vec<u8>, Vec<Seat>>);
+pub struct Lines(HashMap<Vec<u8>, Vec<TurnEntry>>);
 
 fn costs(request: &Request) -> Vec<i64> {
     request.command.claims().iter().map(|claim| claim.cost as i64).collect()
@@ -49,7 +49,7 @@ impl TurnLine {
     /// The tier, if any, that has no room for this process's check number `n` beside what it keeps for others.
     fn keeper(&self, costs: &[i64], rooms: &[i64], n: i64, now: Millis) -> Option<usize> {
         self.tiers.iter().copied().find(|&tier| {
-            let kept_for = |other: &Seat| {
+            let kept_for = |other: &TurnEntry| {
                 let slack = if now < other.since + PATIENCE { SLACK } else { 0 };
                 (self.own.turns + n - 1 - other.turns - slack).clamp(0, other.waiting) * other.costs[tier]
             };
@@ -82,7 +82,7 @@ impl Lines {
             self.0.get(&key).into_iter().flatten().filter(|entry| entry.lapses > now).cloned().collect();
         let is_stored = !others.is_empty();
         let own = others.extract_if(.., |entry| entry.process == request.process).next();
-        let own = own.unwrap_or(Seat { process: request.process, since: now, ..Seat::default() });
+        let own = own.unwrap_or(TurnEntry { process: request.process, since: now, ..TurnEntry::default() });
         TurnLine { key, tiers, own, others, is_stored }
     }
 
