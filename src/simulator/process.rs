@@ -46,6 +46,7 @@ impl Answered {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each answer an allocation")]
 pub enum Tapped {
     Started(usize),
     Submitted(usize, Rc<Request>),
@@ -128,7 +129,7 @@ pub struct IoThread {
 struct Simulated {
     io: Rc<RefCell<IoThread>>,
     tap: Rc<RefCell<Tap>>,
-    submitted: Vec<Box<Request>>,
+    submitted: Vec<Request>,
     calls: Vec<Call>,
     is_hurried: bool,
     health: Health,
@@ -145,7 +146,7 @@ impl Store for Simulated {
         let (mut tap, job) = (self.tap.borrow_mut(), Rc::new(request.clone()));
         assert!(tap.seen.len() < MOST_AT_ONCE, "invariant 5: the engine submits for ever: {request:?}");
         let number = tap.jobs.len();
-        self.submitted.push(Box::new(Request { ticket: number as u64, ..request.clone() }));
+        self.submitted.push(Request { ticket: number as u64, ..request.clone() });
         self.is_hurried |= !request.command.is_charge();
         tap.seen.push(Tapped::Submitted(number, job.clone()));
         tap.jobs.push(job);
@@ -171,7 +172,9 @@ impl Store for Simulated {
             io.due = Some(now);
             io.dispatcher.advance(now);
             self.submitted.sort_by_key(|request| request.limiter.scope.name_id);
-            self.submitted.drain(..).for_each(|request| io.dispatcher.submit(Work::Request(request)));
+            self.submitted
+                .drain(..)
+                .for_each(|request| io.dispatcher.submit(Work::Request(Box::new(request))));
             for call in self.calls.drain(..) {
                 let (reply, relayed) = oneshot::channel();
                 io.dispatcher.submit(Work::Call(Box::new(Call { operation: call.operation.clone(), reply })));
