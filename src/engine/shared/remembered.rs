@@ -7,7 +7,7 @@
 //! There is a note for each counter: a client's tier, a part's tier, or a client's lock. So limiters that share a counter
 //! share what is remembered of it.
 
-use crate::algorithm::{Algorithm, Meter, Usage};
+use crate::algorithm::{Algorithm, Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request, Sender};
 use crate::decision::Reading;
@@ -58,7 +58,7 @@ struct Known {
     usage: Usage,
     locked_until: Millis,
     has_shares: bool,
-    /// The largest cost that was refused, and the lowest `max`. The note is kept for as long as it refuses that.
+    /// The largest cost that was refused, and the lowest `max` or `burst`. The note is kept for as long as it refuses that.
     refused: Claim,
     /// The reading's time on the store's clock, and on ours.
     read_at: Millis,
@@ -216,7 +216,10 @@ impl Remembered {
         // A smaller cost may fit while a refusal still stands.
         let still_refuses =
             policy.tiers.iter().zip(&reading.usage).zip(counters(request)).any(|((tier, usage), counter)| {
-                self.known(counter).is_some_and(|known| !usage.fits(tier.terms(known.refused), reading.at))
+                self.known(counter).is_some_and(|known| {
+                    !usage
+                        .fits(Terms { capacity: known.refused.max, ..tier.terms(known.refused) }, reading.at)
+                })
             });
         if still_refuses {
             return self.remember(request, reading, at);
@@ -269,7 +272,10 @@ impl Remembered {
             },
             locked_until: reading.locked_until,
             has_shares: reading.has_shares,
-            refused: request.command.claims().get(place).copied().unwrap_or_default(),
+            refused: policy
+                .terms(request.command.claims())
+                .nth(place)
+                .map_or_else(Claim::default, |terms| Claim { cost: terms.cost, max: terms.capacity }),
             read_at: reading.at,
             received,
             renewed_at: received + RENEWED_AFTER,

@@ -195,9 +195,12 @@ impl Record {
 
     /// The request may be of another limiter that shares a counter.
     pub fn wake_own(&mut self, request: &Request, cx: &mut Context) {
-        if let Some(line) = &mut self.line {
-            line.wake(queues_of(request), cx);
+        let Some(line) = &mut self.line else { return };
+        // A part's queue may know of a lock or a full tier that the reset has cleared.
+        if let Command::Reset(_) = request.command {
+            line.wake(line.queues.keys().copied().collect::<Vec<_>>(), cx);
         }
+        line.wake(queues_of(request), cx);
     }
 
     /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can report.

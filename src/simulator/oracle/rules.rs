@@ -24,8 +24,10 @@ struct Succession {
 }
 
 impl Succession {
+    /// A rule that is put back after its lift was lost may be lifted again. Either lift then stands for both.
     fn place_of(&self, change: &RuleChange) -> usize {
-        self.changes.iter().position(|(other, _)| other == change).map_or(0, |place| place + 1)
+        let is_same = |other: &RuleChange| (other.is_lift, &other.line) == (change.is_lift, &change.line);
+        self.changes.iter().rposition(|(other, _)| is_same(other)).map_or(0, |place| place + 1)
     }
 
     fn latest_stored(&self) -> usize {
@@ -94,7 +96,7 @@ impl RuleHistory {
             }
             let succession =
                 self.successions.iter_mut().find(|each| each.slot == slot).expect("it was added");
-            if succession.place_of(change) == 0 {
+            if succession.changes.iter().all(|(other, _)| other != *change) {
                 succession.changes.push(((*change).clone(), terms));
             }
         }
