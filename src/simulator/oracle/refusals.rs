@@ -83,12 +83,14 @@ impl Oracle {
             Command::Settle(_) if ran.yes => {
                 reached.tiers.iter().for_each(|&counter| self.knowledge.forget_refusal(*process, counter))
             }
-            Command::Place(_) | Command::Settle(_) | Command::Renew | Command::Release => {}
+            Command::Usage { .. }
+            | Command::Place(_)
+            | Command::Settle(_)
+            | Command::Renew
+            | Command::Release => {}
             _ => {
                 for (place, (counter, gauge)) in reached.all().zip(&ran.after).enumerate() {
-                    let may_refuse = job.command.is_some()
-                        && !matches!(request.command, Command::Usage { .. })
-                        && !self.is_reset_since(*process, counter, number);
+                    let may_refuse = job.command.is_some() && !self.is_reset_since(*process, counter, number);
                     let known = self.knowledge.0.entry((*process, counter)).or_default();
                     while known.sights.pop_front_if(|old| old.received + SIGHTS_LAST < self.now).is_some() {}
                     known.sights.push_back(Sight { gauge: gauge.clone(), at: ran.at, received: self.now });
