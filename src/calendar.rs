@@ -13,6 +13,8 @@ use strum::{Display, EnumString};
 const DAY: Millis = Millis(86_400_000);
 /// Without an anchor, periods are counted from a Monday that began a year.
 const DEFAULT_ORIGIN: DateTime = date(2001, 1, 1).at(0, 0, 0, 0);
+/// Given bounds that start within this many milliseconds of an account's present period name that period.
+pub const SAME_START_WITHIN: i64 = 3_600_000;
 /// The years 1 and 9000, in epoch milliseconds. Between them no arithmetic on dates can overflow.
 pub const EARLIEST: i64 = -62_135_596_800_000;
 pub const LATEST: i64 = 221_845_392_000_000;
@@ -38,8 +40,7 @@ impl Period {
         }
     }
 
-    /// How long a count outlives its period, which is past the end of the next. It is always the same, so that a key's
-    /// TTL tells the command line when its period ends.
+    /// How long a count outlives its period, which is past the end of the next.
     pub fn kept_for(self) -> Millis {
         self.window() + DAY
     }
@@ -53,6 +54,11 @@ pub enum Anchor {
     Instant(i64),
     /// What the zone's clocks showed, counted as if they were UTC's.
     Local(i64),
+    /// A billing system's own present period, which may span several of ours.
+    Bounds {
+        starts: i64,
+        ends: i64,
+    },
 }
 
 impl Anchor {
@@ -79,7 +85,7 @@ impl Anchor {
     pub fn instant(self, zone: Zone) -> Option<i64> {
         match self {
             Self::None => None,
-            Self::Instant(ms) => Some(ms),
+            Self::Instant(ms) | Self::Bounds { starts: ms, .. } => Some(ms),
             Self::Local(ms) => Some(resolve(&zone.rules(), TimeZone::UTC.to_datetime(timestamp(ms)))),
         }
     }
@@ -144,18 +150,27 @@ fn resolve(zone: &TimeZone, local: DateTime) -> i64 {
     zone.to_timestamp(local).map_or(i64::MAX, Timestamp::as_millisecond)
 }
 
-/// One period.
+/// One period of a calendar, in epoch milliseconds. On a test's clock it may start before 1970.
 #[derive(Clone, Debug, Default)]
 pub struct Span {
-    /// In epoch milliseconds. On a test's clock it may be before 1970.
+    /// The start of the period before it.
+    pub before: i64,
     pub starts: i64,
-    pub ends: Millis,
-    /// When its count is forgotten.
-    pub expires: Millis,
-    /// The local date and time of its start, as it stands in keys.
+    pub ends: i64,
+    /// The end of the period after it.
+    pub after: i64,
+    /// It lies within a billing system's own bounds.
+    pub is_given: bool,
+    /// The local date and time of its start, as it stands in format 3's keys.
     pub label: String,
-    /// The same as a number that no client can choose.
-    pub id: u64,
+}
+
+impl Span {
+    /// Whether it cuts short an account's period that started then, as on an upgrade.
+    #[inline]
+    pub fn begins_after(&self, starts: i64) -> bool {
+        self.is_given && self.starts > starts + SAME_START_WITHIN
+    }
 }
 
 #[derive(Debug)]
@@ -182,26 +197,40 @@ impl Calendar {
 
     /// Reads the period that `time` falls in.
     #[inline]
-    pub fn at<R>(&self, time: Millis, read: impl FnOnce(&Span) -> R) -> R {
+    pub fn at<R>(&self, time: i64, read: impl FnOnce(&Span) -> R) -> R {
         let mut last = self.last.lock();
-        if time >= last.ends || (time.0 as i64) < last.starts {
-            *last = self.find(time);
+        if !(last.starts..last.ends).contains(&time) {
+            *last = self.find(time.min(LATEST));
         }
         read(&last)
     }
 
-    /// Whether `time` is in the present period or the one before, whose counts are kept.
-    pub fn is_kept(&self, time: Millis, now: Millis) -> bool {
-        let (starts, ends) = self.at(time, |span| (span.starts, span.ends));
-        starts <= now.0 as i64 && (ends > now || self.at(ends, |next| next.ends) > now)
+    fn find(&self, time: i64) -> Span {
+        let Anchor::Bounds { starts, ends } = self.anchor else { return self.count_from(self.anchor, time) };
+        if time >= ends {
+            return self.count_from(Anchor::Instant(ends), time);
+        }
+        let mut span = self.count_from(Anchor::Instant(starts), time);
+        if time < starts {
+            return span;
+        }
+        // The bounds are cut into periods from their start. A rest of under half a period joins the one before.
+        let is_short_rest = |from: i64, to: i64| 2 * (ends - from) < to - from;
+        if span.starts > starts && is_short_rest(span.starts, span.ends) {
+            span = self.count_from(Anchor::Instant(starts), span.starts - 1);
+        }
+        if is_short_rest(span.ends, span.after) {
+            (span.ends, span.after) = (ends, self.count_from(Anchor::Instant(ends), ends).ends);
+        }
+        Span { is_given: true, ..span }
     }
 
     /// Each period is counted from the anchor, never from the one before: 31 January gives 28 February, then 31 March.
-    fn find(&self, time: Millis) -> Span {
-        let (zone, time) = (self.zone.rules(), time.0.min(LATEST as u64) as i64);
-        let origin = match self.anchor {
+    fn count_from(&self, anchor: Anchor, time: i64) -> Span {
+        let zone = self.zone.rules();
+        let origin = match anchor {
             Anchor::None => DEFAULT_ORIGIN,
-            Anchor::Instant(ms) => zone.to_datetime(timestamp(ms)),
+            Anchor::Instant(ms) | Anchor::Bounds { starts: ms, .. } => zone.to_datetime(timestamp(ms)),
             Anchor::Local(ms) => TimeZone::UTC.to_datetime(timestamp(ms)),
         };
         let local_start = |number: i64| {
@@ -212,7 +241,7 @@ impl Calendar {
                 Period::Year => number.years(),
             })
         };
-        let start = |number: i64| match self.anchor {
+        let start = |number: i64| match anchor {
             // It may be the second of two times that the clocks show alike.
             Anchor::Instant(ms) if number == 0 => ms,
             _ => resolve(&zone, local_start(number)),
@@ -235,13 +264,7 @@ impl Calendar {
             number += 1;
             (starts, ends) = (ends, start(number + 1));
         }
-        let (ends, label) = (Millis(ends as u64), local_start(number).to_string());
-        Span {
-            starts,
-            ends,
-            expires: ends + self.period.kept_for(),
-            id: crate::id::secret_hash(&label),
-            label,
-        }
+        let (before, after) = (start(number - 1), start(number + 2));
+        Span { before, starts, ends, after, is_given: false, label: local_start(number).to_string() }
     }
 }

@@ -1,9 +1,12 @@
 //! From what a store reports to the figures that a caller sees.
 
+use crate::account::{PRESENT, Snapshot};
 pub use crate::algorithm::ADVISED_WAIT;
+use crate::algorithm::period::Count;
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::Millis;
 use crate::policy::{Claim, PerTier, Policy};
+use smallvec::SmallVec;
 use strum::VariantArray;
 
 /// The wait of a cost that can never fit.
@@ -17,8 +20,6 @@ pub enum Source {
     Outage,
     Overload,
     Lease,
-    /// An outage too, but the check was never sent, so its periods will be charged later.
-    Late,
     /// A ban or an exemption.
     Rule,
     /// With `overshoot`: admitted first, and charged afterwards.
@@ -28,7 +29,7 @@ pub enum Source {
 impl Source {
     #[inline]
     pub fn is_outage(self) -> bool {
-        matches!(self, Self::Outage | Self::Late)
+        self == Self::Outage
     }
 }
 
@@ -78,6 +79,8 @@ pub struct Reading {
     pub has_shares: bool,
     /// One for each tier, in the reply to a check that takes turns. A thin pointer keeps a reply small enough to be moved inline.
     pub places: Option<Box<PerTier<Place>>>,
+    /// The account of each period that the request has reached, with its tier.
+    pub accounts: Option<Box<SmallVec<[(usize, Snapshot); 1]>>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,7 +93,7 @@ pub struct Figures {
     pub wait: Millis,
     /// Until one more unit is left. 0 unless the limiter `reports_refills`.
     pub refill: Millis,
-    /// For the receipt: when a charge that is made now leaves by itself, on the store's clock.
+    /// For the receipt: the `ends` of a charge that is made now.
     pub ends: Millis,
 }
 
@@ -102,7 +105,34 @@ impl Reading {
 
     #[inline]
     pub fn new(at: Millis, usage: PerTier<Usage>) -> Self {
-        Self { at, locked_until: Millis::ZERO, usage, has_shares: false, places: None }
+        Self { at, locked_until: Millis::ZERO, usage, has_shares: false, places: None, accounts: None }
+    }
+
+    #[inline]
+    pub fn account(&self, tier: usize) -> Option<&Snapshot> {
+        self.accounts.as_ref()?.iter().find(|(place, _)| *place == tier).map(|(_, account)| account)
+    }
+
+    pub fn account_mut(&mut self, tier: usize) -> Option<&mut Snapshot> {
+        self.accounts.as_mut()?.iter_mut().find(|(place, _)| *place == tier).map(|(_, account)| account)
+    }
+
+    /// Adds a tier's account, and takes the tier's usage from it.
+    #[inline]
+    pub fn add_account(&mut self, tier: usize, account: Snapshot) {
+        self.accounts.get_or_insert_default().push((tier, account));
+        self.sum_up_account(tier);
+    }
+
+    #[inline]
+    pub fn sum_up_account(&mut self, tier: usize) {
+        if let Some(present) = self.account(tier).map(|account| account.periods[PRESENT]) {
+            self.usage[tier] = Usage::Period(Count {
+                count: present.used(),
+                starts: present.starts,
+                ends: Millis(present.ends as u64),
+            });
+        }
     }
 
     pub fn places(&self) -> &[Place] {

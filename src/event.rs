@@ -36,12 +36,17 @@ pub enum Event {
         threshold: usize,
         used: u64,
         limit: u64,
-        ends: Millis,
+        ends: i64,
     },
-    /// Late charges of this many units never reached the store, or may not have.
+    /// Charges and refunds of this many units will never reach the store, or may not have.
     Lost {
         charged: u64,
         refunded: u64,
+    },
+    /// The store has lost what so many accounts had counted, and this process puts back so many units.
+    CountsLost {
+        accounts: u64,
+        units: u64,
     },
     /// The admin action with this number has ended.
     Admin {

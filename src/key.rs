@@ -21,11 +21,13 @@ const LONGEST_PLAIN_KEY: usize = 64;
 const DIGEST_MARK: u8 = b'#';
 const PLAIN_MARK: u8 = b'=';
 const DERIVED_MARK: &str = "@";
-/// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, and a period's
-/// thresholds that were reported.
+/// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, a period's account,
+/// a job, and the thresholds that format 3 has reported.
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
-pub const TOLD: &str = "told";
+pub const ACCOUNT: &str = "account";
+pub const JOB: &str = "job";
+pub const REPORTED: &str = "told";
 /// `clear()` deletes the keys of activity with the side keys.
 pub const ACTIVITY: &str = "activity";
 
@@ -301,7 +303,7 @@ pub fn mark_side_key(key: &mut Vec<u8>, prefix: &str, kind: &str) {
 }
 
 pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
-    [TURNS, SHARES, TOLD, ACTIVITY]
+    [TURNS, SHARES, JOB, REPORTED, ACTIVITY]
         .iter()
         .any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
 }

@@ -6,6 +6,7 @@
 // Unit tests build without the binding, so that they need no Node.
 #![cfg_attr(test, allow(dead_code))]
 
+mod account;
 mod activity;
 mod address;
 mod admin;

@@ -3,9 +3,7 @@
 use super::meter::{Meter, Terms};
 use crate::calendar::Calendar;
 use crate::clock::Millis;
-use crate::id::Id;
 
-/// Each has a bit in a reply.
 pub const MAX_THRESHOLDS: usize = 8;
 /// A threshold is a whole number of these parts of `max`, since 0.07 × 100 is not 7 in floating point.
 pub const THRESHOLD_PARTS: u64 = 1_000_000_000;
@@ -27,11 +25,8 @@ pub fn level(threshold: u64, max: u64) -> u64 {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
     pub count: u64,
-    /// Names the counter: the client or its part, the tier and the period.
-    pub id: Id,
+    pub starts: i64,
     pub ends: Millis,
-    /// In a reply, a bit for each threshold that this request must report.
-    pub told: u8,
 }
 
 impl Meter for Count {

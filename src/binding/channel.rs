@@ -189,7 +189,7 @@ impl Channel {
 
     #[napi(catch_unwind)]
     pub fn has_late_charges(&self) -> bool {
-        self.with(|state| state.backend.engine.late_charges() > 0)
+        self.with(|state| state.backend.engine.is_behind())
     }
 
     /// For a store in Redis: whether this process follows the rules that are stored there.

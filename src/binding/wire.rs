@@ -1,22 +1,23 @@
 //! Requests and answers as numbers, in arrays that both sides share. The enums here are the whole layout: each field's
 //! value is its offset, and ts/wire/wire.ts reads them from the binding.
 //!
-//! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key, its address and its parts lie end to end in an array of
+//! A request is an [`Ask`], and then an [`AskTier`] for each tier. Its key, its address, its parts and its job lie end to end in an array of
 //! UTF-16 units. The answers' array is a [`Head`], and then answers. Each is an [`Answer`]. A decision goes on with a
 //! [`Row`] of the tightest figures and, where there are several tiers, one for each. The answer to `usage` has a [`Used`]
 //! for each tier.
 
+use crate::account::period_holding;
 use crate::address::{Address, parse_bytes};
 use crate::algorithm::Meter;
 use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::{Micros, Millis};
 use crate::command::{
-    Charge, Command, Limiter, Locking, OnRefusal, Op, Part, Purpose, Receipt, Request, Settlement,
+    Charge, Command, JobDigest, Limiter, Locking, OnRefusal, Op, Part, Purpose, Receipt, Request, Settlement,
 };
 use crate::decision::{Cause, Figures, NEVER, Reading, Source};
 use crate::engine::{Answers, Verdict, figures};
-use crate::key::{Id, Subject, append_wtf8};
+use crate::key::{Id, Subject, append_wtf8, digest_of};
 use crate::policy::{Claim, PerTier};
 use napi_derive::napi;
 use slab::Slab;
@@ -45,11 +46,16 @@ pub enum Ask {
     Span,
     /// From the receipt.
     Source,
+    /// The last two are read only for a limiter with periods. Whether the check reserves, or did for a receipt.
+    Reserves,
+    /// Of the `jobId`, or -1 if there is none.
+    JobLength,
     Length,
 }
 
 #[napi]
 pub enum AskTier {
+    /// -1 in a `charge` that names no cost for this tier.
     Cost,
     Max,
     /// -1 for a tier with no part.
@@ -60,6 +66,8 @@ pub enum AskTier {
     /// For a period. The anchor is NaN if there is none.
     Anchor,
     IsAnchorLocal,
+    /// NaN unless the anchor is the start of given bounds. Both are then instants.
+    AnchorEnds,
     Zone,
     Overage,
     Length,
@@ -123,6 +131,7 @@ pub enum Row {
 /// It takes the room of a [`Row`]. Times are on the store's clock.
 #[napi]
 pub enum Used {
+    /// With `at`, that of the period's last check, if it has had one.
     Limit,
     /// -1 for a period that has not begun, or is no longer kept.
     Count,
@@ -130,8 +139,8 @@ pub enum Used {
     Starts,
     Ends,
     Now,
-    /// What is left of the key's lock.
-    Lock,
+    /// The part of the count that is reserved.
+    Reserved,
 }
 
 /// How a key is read.
@@ -180,7 +189,7 @@ fn whole(number: f64) -> u64 {
 
 #[inline]
 fn claim(tier: &TierFields) -> Claim {
-    Claim { cost: whole(tier[AskTier::Cost as usize]), max: whole(tier[AskTier::Max as usize]) }
+    Claim { cost: whole(tier[AskTier::Cost as usize].max(0.0)), max: whole(tier[AskTier::Max as usize]) }
 }
 
 #[inline]
@@ -291,10 +300,11 @@ impl<'a> Reader<'a> {
             Op::Reset => {
                 Command::Reset(limiter.places.iter().position(|&place| place as u64 + 1 == self.number()))
             }
-            Op::Settle | Op::Restore => {
-                let purpose = if op == Op::Restore { Purpose::Restore } else { Purpose::Correction };
-                Command::Settle(Box::new(Settlement { receipt: self.receipt(limiter)?, claims, purpose }))
+            Op::Settle => {
+                let receipt = self.receipt(limiter, request.quotas.is_some())?;
+                Command::Settle(Box::new(Settlement::new(receipt, claims, Purpose::Correction)))
             }
+            Op::Charge | Op::Restore => Command::Settle(Box::new(self.charge(op, limiter, claims)?)),
             Op::Release | Op::Abandon => {
                 request.hold = self.process + self.number();
                 Command::Release
@@ -303,6 +313,10 @@ impl<'a> Reader<'a> {
         };
         request.parts =
             if self.get(Ask::HasParts) == 0 { None } else { Some(self.parts(limiter, request.id)?) };
+        if request.quotas.is_some() {
+            request.reserves = matches!(op, Op::Acquire | Op::Wait) && self.get(Ask::Reserves) > 0;
+            request.job = self.job()?;
+        }
         Some(())
     }
 
@@ -316,8 +330,10 @@ impl<'a> Reader<'a> {
         let quota = |tier: usize| {
             let (period, given) =
                 (limiter.scope.policy.tiers[tier].period?, &self.tiers[limiter.places[tier]]);
+            let ends = given[AskTier::AnchorEnds as usize];
             let anchor = match given[AskTier::Anchor as usize] {
                 none if none.is_nan() => Anchor::None,
+                starts if !ends.is_nan() => Anchor::Bounds { starts: starts as i64, ends: ends as i64 },
                 local if given[AskTier::IsAnchorLocal as usize] > 0.0 => Anchor::Local(local as i64),
                 instant => Anchor::Instant(instant as i64),
             };
@@ -342,7 +358,32 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn receipt(&self, limiter: &Limiter) -> Option<Receipt> {
+    /// A settlement of an admission that took nothing. A `restore` may name its period, as a receipt does.
+    fn charge(&self, op: Op, limiter: &Limiter, mut claims: PerTier<Claim>) -> Option<Settlement> {
+        let mut receipt = Receipt::empty(claims.len());
+        let mut unnamed = 0;
+        for (tier, &place) in limiter.places.iter().enumerate() {
+            receipt.charges[tier].ends = Millis(whole(self.tiers[place][AskTier::Ends as usize]));
+            unnamed |= u8::from(self.tiers[place][AskTier::Cost as usize] < 0.0) << tier;
+            if limiter.scope.policy.tiers[tier].is_concurrent() {
+                claims[tier].cost = 0;
+            }
+        }
+        let purpose = if op == Op::Restore { Purpose::Restore } else { Purpose::Charge };
+        Some(Settlement { unnamed, ..Settlement::new(receipt, claims, purpose) })
+    }
+
+    fn job(&mut self) -> Option<Option<JobDigest>> {
+        let length = self.ask[Ask::JobLength as usize];
+        if length < 0.0 {
+            return Some(None);
+        }
+        let mut text = Vec::new();
+        append_wtf8(&mut text, self.text.split_off(..length as usize)?);
+        Some(Some(digest_of(&text)))
+    }
+
+    fn receipt(&self, limiter: &Limiter, has_periods: bool) -> Option<Receipt> {
         let charge = |tier: &TierFields| Charge {
             units: whole(tier[AskTier::Units as usize]),
             ends: Millis(whole(tier[AskTier::Ends as usize])),
@@ -352,6 +393,7 @@ impl<'a> Reader<'a> {
             charges: self.each_tier(limiter, charge),
             source,
             serial: self.process + self.number(),
+            is_reserved: has_periods && self.get(Ask::Reserves) > 0,
         })
     }
 
@@ -445,21 +487,29 @@ impl Answers for Writer {
             for (tier, (usage, terms)) in
                 reading.tiers(request.policy(), request.command.claims()).enumerate()
             {
-                let time = request.time_in(tier, reading.at);
-                let span = request
-                    .quota(tier)
-                    .map(|quota| quota.calendar.at(time, |span| (span.starts as f64, span.ends)));
-                let (starts, ends) =
-                    span.unwrap_or((f64::NAN, reading.at + usage.reset(terms.window, reading.at)));
                 let row = &mut rows[request.limiter.places[tier]];
-                row[Used::Limit as usize] = number(span.map_or(terms.capacity, |_| request.shown_max(tier)));
-                let is_kept =
-                    request.quota(tier).is_none_or(|quota| quota.calendar.is_kept(time, reading.at));
-                row[Used::Count as usize] =
-                    if is_kept { number(usage.used(terms.window, reading.at)) } else { -1.0 };
-                (row[Used::Starts as usize], row[Used::Ends as usize]) = (starts, number(ends.0));
-                (row[Used::Now as usize], row[Used::Lock as usize]) =
-                    (number(reading.at.0), number(reading.lock().0));
+                row[Used::Now as usize] = number(reading.at.0);
+                let Some(account) = reading.account(tier) else {
+                    let ends = reading.at + usage.reset(terms.window, reading.at);
+                    (row[Used::Limit as usize], row[Used::Count as usize]) =
+                        (number(terms.capacity), number(usage.used(terms.window, reading.at)));
+                    (row[Used::Starts as usize], row[Used::Ends as usize]) = (f64::NAN, number(ends.0));
+                    continue;
+                };
+                let time = request.time_in(tier, reading.at.0 as i64);
+                let period = period_holding(&account.periods, time).map(|place| account.periods[place]);
+                let Some(period) = period.filter(|period| time < period.ends) else {
+                    (row[Used::Count as usize], row[Used::Starts as usize]) = (-1.0, time as f64);
+                    continue;
+                };
+                let is_stored =
+                    period.limit >= 0 && matches!(request.command, Command::Usage { at: Some(_), .. });
+                row[Used::Limit as usize] =
+                    if is_stored { period.limit as f64 } else { number(request.shown_max(tier)) };
+                (row[Used::Count as usize], row[Used::Reserved as usize]) =
+                    (number(period.used()), number(period.reserved()));
+                (row[Used::Starts as usize], row[Used::Ends as usize]) =
+                    (period.starts as f64, period.ends as f64);
             }
         });
     }

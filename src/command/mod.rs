@@ -2,12 +2,13 @@
 
 mod request;
 
+use crate::account::AccountUpdate;
 use crate::algorithm::Algorithm;
 use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::{Reading, Source};
 use crate::policy::{Claim, PerTier, Policy};
-pub use request::{Limiter, Locking, OnStoreError, Part, Request, Sender};
+pub use request::{JobDigest, Limiter, Locking, OnStoreError, Part, PeriodKey, Request, Sender};
 use strum::VariantArray;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +62,7 @@ pub enum Op {
     // No store knows the rest. They are forms of the commands above, or methods of the engine.
     Usage,
     Restore,
+    Charge,
     Wait,
     Leave,
     Confirm,
@@ -110,9 +112,9 @@ pub enum Reply<R = Reading> {
     Block { reading: R },
     Share { units: u64, reading: R },
     Placed,
-    // Its reading has the periods alone.
+    // The readings of these two have the periods alone.
     Settle { returned: bool, charged: bool, reading: R },
-    Reset,
+    Reset { reading: R },
     // To a renewal or a release.
     Held { had_lapsed: bool },
 }
@@ -121,7 +123,8 @@ pub enum Reply<R = Reading> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Charge {
     pub units: u64,
-    /// When the units would leave by themselves, on the store's clock. It tells which window holds them.
+    /// Tells which window holds the units, as a time on the store's clock just after it. For a window that is its end. A
+    /// period's end can move, so there it is the millisecond after the admission.
     pub ends: Millis,
 }
 
@@ -133,6 +136,8 @@ pub struct Receipt {
     pub source: Source,
     /// The serial of its check. A later reset voids it in the tiers that were cleared.
     pub serial: u64,
+    /// Its periods' charges are reservations.
+    pub is_reserved: bool,
 }
 
 /// A receipt with each tier's true cost. A refund settles at 0, and a `charge` settles an empty receipt.
@@ -141,14 +146,22 @@ pub struct Settlement {
     pub receipt: Receipt,
     pub claims: PerTier<Claim>,
     pub purpose: Purpose,
+    /// A bit for each tier that a job's `charge` gives no cost for.
+    pub unnamed: u8,
+    /// What it does to each period's account, with its tier. The engine makes these, and leaves such a tier's claim at 0.
+    pub updates: Vec<(usize, AccountUpdate)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// A surplus goes back to where it was charged, and a debt is charged now.
     Correction,
-    /// What an outage kept from one period. A debt too goes to the period of the receipt.
+    /// Work that was done elsewhere. Its receipt is empty.
+    Charge,
+    /// An estimate's charge that an outage has delayed.
     Late,
+    /// The engine reads an account, or puts it right.
+    Repair,
     /// Each cost is a count that its period is raised to. The receipt may name the period before.
     Restore,
 }
@@ -237,11 +250,21 @@ impl Receipt {
             charges: PerTier::from_elem(Charge::default(), tiers),
             source: Source::Store,
             serial: u64::MAX,
+            is_reserved: false,
         }
     }
 }
 
 impl Settlement {
+    pub fn new(receipt: Receipt, claims: PerTier<Claim>, purpose: Purpose) -> Self {
+        Self { receipt, claims, purpose, unnamed: 0, updates: Vec::new() }
+    }
+
+    /// It changes no tier.
+    pub fn empty(tiers: usize, purpose: Purpose) -> Self {
+        Self::new(Receipt::empty(tiers), PerTier::from_elem(Claim::default(), tiers), purpose)
+    }
+
     /// What goes back to one tier.
     pub fn surplus(&self, place: usize) -> Charge {
         let charge = self.receipt.charges[place];
@@ -283,9 +306,18 @@ impl<R> Reply<R> {
             | Self::Peek { reading, .. }
             | Self::Block { reading }
             | Self::Share { reading, .. }
-            | Self::Settle { reading, .. } => Some(reading),
-            Self::Placed | Self::Reset | Self::Held { .. } => None,
+            | Self::Settle { reading, .. }
+            | Self::Reset { reading } => Some(reading),
+            Self::Placed | Self::Held { .. } => None,
         }
+    }
+
+    #[inline]
+    pub fn reading(mut self) -> Option<R>
+    where
+        R: Copy,
+    {
+        self.reading_mut().copied()
     }
 
     #[inline]
@@ -300,7 +332,7 @@ impl<R> Reply<R> {
             Self::Share { units, ref reading } => Reply::Share { units, reading: change(reading) },
             Self::Placed => Reply::Placed,
             Self::Block { ref reading } => Reply::Block { reading: change(reading) },
-            Self::Reset => Reply::Reset,
+            Self::Reset { ref reading } => Reply::Reset { reading: change(reading) },
         }
     }
 }

@@ -1,11 +1,13 @@
 //! A command with all that it is about: the limiter, the client, and the keys that those make.
 
 use super::{Command, OnRefusal, Purpose};
+use crate::account::{AccountUpdate, Stamp};
 use crate::algorithm::period::{Count, Quota};
 use crate::algorithm::{Terms, Usage};
+use crate::calendar::Span;
 use crate::clock::Millis;
 use crate::decision::Reading;
-use crate::key::{Client, Id, SHARES, Scope, TOLD, TURNS, mark_side_key};
+use crate::key::{ACCOUNT, Client, Id, JOB, REPORTED, SHARES, Scope, TURNS, mark_side_key};
 use crate::policy::{PerTier, Policy};
 use serde::Deserialize;
 use std::net::IpAddr;
@@ -103,10 +105,29 @@ pub struct Request {
     pub parts: Option<Box<[Option<Part>]>>,
     /// One for each tier, if any has a period.
     pub quotas: Option<Arc<Vec<Option<Quota>>>>,
+    /// Its charges to periods are estimates, until they are settled.
+    pub reserves: bool,
+    /// Names the piece of work that it is about, which periods count only once.
+    pub job: Option<JobDigest>,
+    /// One for each tier, once the engine has sent a request with periods.
+    pub stamps: PerTier<Stamp>,
     /// The whole address that it came from, whatever its key is. Rules go by it.
     pub address: Option<IpAddr>,
     /// Set if it was judged by a stale copy of the rules, which has this version. The store runs it only if that is current.
     pub rules_version: Option<Arc<[u8]>>,
+}
+
+/// Stands for a `jobId` in keys.
+pub type JobDigest = crate::key::Digest;
+
+/// The keys that a period has besides its account.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PeriodKey {
+    /// Format 3's count.
+    Legacy,
+    /// Format 3's marks of the thresholds that were reported.
+    LegacyMarks,
+    Job,
 }
 
 /// One part of a client, for a tier with `per`.
@@ -133,6 +154,9 @@ impl Request {
             hold: 0,
             parts: None,
             quotas: None,
+            reserves: false,
+            job: None,
+            stamps: PerTier::new(),
             address: None,
             rules_version: None,
         }
@@ -140,7 +164,15 @@ impl Request {
 
     /// A request of the engine's own, about the same client, parts and hold.
     pub fn follow_up(&self, command: Command) -> Self {
-        Self { command, sender: Sender::Engine, locking: Locking::Never, rules_version: None, ..self.clone() }
+        Self {
+            command,
+            sender: Sender::Engine,
+            locking: Locking::Never,
+            reserves: false,
+            stamps: PerTier::new(),
+            rules_version: None,
+            ..self.clone()
+        }
     }
 
     /// As `clone_from`, which a small vector does one item at a time.
@@ -161,8 +193,10 @@ impl Request {
         }
         self.rules_version.clone_from(&other.rules_version);
         self.address = other.address;
-        if self.quotas != other.quotas {
-            self.quotas = other.quotas.clone();
+        if self.quotas.is_some() || other.quotas.is_some() {
+            self.quotas.clone_from(&other.quotas);
+            (self.reserves, self.job, self.stamps) =
+                (other.reserves, other.job, PerTier::from_slice(&other.stamps));
         }
     }
 
@@ -171,7 +205,9 @@ impl Request {
     pub fn is_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.limiter, &other.limiter)
             && self.command.equals(&other.command)
-            && (self.quotas.is_none() || self.quotas == other.quotas && self.sender == other.sender)
+            && (self.quotas.is_none()
+                || self.quotas == other.quotas
+                    && (self.sender, self.reserves, self.job) == (other.sender, other.reserves, other.job))
     }
 
     /// Stands for the client in every limiter of this name. Those may share counters.
@@ -194,16 +230,14 @@ impl Request {
         self.limiter.leases && (self.command.is_check() || matches!(self.command, Command::Share { .. }))
     }
 
-    /// Its keys are the policy's, then the marker if it has one, each tier's line if it takes turns, and last the marks of
-    /// each period whose thresholds it tells.
+    /// Its keys are the policy's, then the marker if it has one, each tier's line if it takes turns, and last its `period_keys`.
     #[inline]
     pub fn key_count(&self) -> usize {
-        let told = if self.quotas.is_some() { self.telling().count() } else { 0 };
-        self.first_told_key() + told
+        self.first_period_key() + if self.quotas.is_some() { self.period_keys().count() } else { 0 }
     }
 
     #[inline]
-    pub fn first_told_key(&self) -> usize {
+    pub fn first_period_key(&self) -> usize {
         let lines = self.command.turn().map_or(0, |turn| turn.behind.len());
         self.policy().key_count() + usize::from(self.has_marker()) + lines
     }
@@ -215,11 +249,16 @@ impl Request {
             time += scope.policy.tiers[0].window;
         }
         let Some(extra) = place.checked_sub(scope.policy.key_count()) else {
-            return self.write_counter_key(key, prefix, place, time);
+            scope.write_key(key, prefix, &self.client, self.part_text(place), place, time);
+            if self.quota(place).is_some() {
+                mark_side_key(key, prefix, ACCOUNT);
+            }
+            return;
         };
-        if let Some(tier) = place.checked_sub(self.first_told_key()).and_then(|nth| self.telling().nth(nth)) {
-            self.write_counter_key(key, prefix, tier, time);
-            return mark_side_key(key, prefix, TOLD);
+        if let Some((tier, kind)) =
+            place.checked_sub(self.first_period_key()).and_then(|nth| self.period_keys().nth(nth))
+        {
+            return self.write_period_key(key, prefix, tier, kind, time);
         }
         let (kind, tier) =
             extra.checked_sub(self.has_marker().into()).map_or((SHARES, 0), |tier| (TURNS, tier));
@@ -227,11 +266,20 @@ impl Request {
     }
 
     #[inline]
-    fn write_counter_key(&self, key: &mut Vec<u8>, prefix: &str, place: usize, time: Millis) {
-        self.limiter.scope.write_key(key, prefix, &self.client, self.part_text(place), place, time);
-        if let Some(quota) = self.quota(place) {
-            key.push(b':');
-            quota.calendar.at(self.time_in(place, time), |span| key.extend_from_slice(span.label.as_bytes()));
+    fn write_period_key(&self, key: &mut Vec<u8>, prefix: &str, tier: usize, kind: PeriodKey, time: Millis) {
+        self.limiter.scope.write_key(key, prefix, &self.client, self.part_text(tier), tier, time);
+        key.push(b':');
+        match (kind, self.job, self.quota(tier)) {
+            (PeriodKey::Job, Some(job), _) => key.extend_from_slice(const_hex::encode(job).as_bytes()),
+            (.., Some(quota)) => quota
+                .calendar
+                .at(self.time_in(tier, time.0 as i64), |span| key.extend_from_slice(span.label.as_bytes())),
+            _ => {}
+        }
+        match kind {
+            PeriodKey::Legacy => {}
+            PeriodKey::LegacyMarks => mark_side_key(key, prefix, REPORTED),
+            PeriodKey::Job => mark_side_key(key, prefix, JOB),
         }
     }
 
@@ -289,23 +337,61 @@ impl Request {
         (0..self.quotas.as_ref().map_or(0, |quotas| quotas.len())).filter(|&tier| self.quota(tier).is_some())
     }
 
-    /// A time in the period that it is about, if that is not simply the present one.
+    /// Whether it reads or writes the account of this tier.
     #[inline]
-    pub fn pinned_time(&self, tier: usize) -> Option<Millis> {
-        match &self.command {
-            Command::Usage { at, .. } => *at,
-            Command::Settle(settlement) => {
-                let charge = settlement.surplus(tier);
-                let is_pinned = charge.units > 0 || settlement.purpose != Purpose::Correction;
-                charge.ends.0.checked_sub(1).filter(|_| is_pinned).map(Millis)
+    pub fn reaches_account(&self, tier: usize) -> bool {
+        self.quota(tier).is_some()
+            && match self.command {
+                Command::Settle(_) => self.update(tier).is_some(),
+                Command::Reset(_) => self.resets(tier),
+                Command::Share { .. } | Command::Place(_) | Command::Renew | Command::Release => false,
+                _ => true,
             }
-            _ => None,
-        }
+    }
+
+    /// Each with its tier.
+    #[inline]
+    pub fn period_keys(&self) -> impl Iterator<Item = (usize, PeriodKey)> {
+        self.periods().filter(|&tier| self.reaches_account(tier)).flat_map(|tier| {
+            let has_job =
+                self.job.is_some() && matches!(self.command, Command::Acquire(..) | Command::Settle(_));
+            let kinds = [
+                (PeriodKey::Legacy, true),
+                (PeriodKey::LegacyMarks, !self.thresholds(tier).is_empty()),
+                (PeriodKey::Job, has_job),
+            ];
+            kinds.into_iter().filter(|(_, is_needed)| *is_needed).map(move |(kind, _)| (tier, kind))
+        })
     }
 
     #[inline]
-    pub fn time_in(&self, tier: usize, now: Millis) -> Millis {
-        self.pinned_time(tier).unwrap_or(now)
+    pub fn stamp(&self, tier: usize) -> Stamp {
+        self.stamps.get(tier).copied().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn update(&self, tier: usize) -> Option<&AccountUpdate> {
+        let Command::Settle(settlement) = &self.command else { return None };
+        settlement.updates.iter().find(|(place, _)| *place == tier).map(|(_, update)| update)
+    }
+
+    #[inline]
+    pub fn is_repair(&self) -> bool {
+        matches!(&self.command, Command::Settle(settlement) if settlement.purpose == Purpose::Repair)
+    }
+
+    /// The period of a tier's calendar that holds `time`.
+    pub fn span(&self, tier: usize, time: i64) -> Span {
+        self.quota(tier).map(|quota| quota.calendar.at(time, Span::clone)).unwrap_or_default()
+    }
+
+    /// A time in the period that it reads or restores, which is otherwise the present one.
+    #[inline]
+    pub fn time_in(&self, tier: usize, now: i64) -> i64 {
+        match &self.command {
+            Command::Usage { at: Some(at), .. } => at.0 as i64,
+            _ => self.update(tier).and_then(|update| update.restore).map_or(now, |(time, _)| time),
+        }
     }
 
     /// Stands for the client, or its part, in one tier.
@@ -314,34 +400,16 @@ impl Request {
         self.part(tier).map_or_else(|| self.limiter.scope.identify_in_tier(self.id, tier), |part| part.id)
     }
 
-    /// The counter that a period has at `time`, with a count of 0.
-    #[inline]
-    pub fn counter(&self, tier: usize, time: Millis) -> Count {
-        let span = self.quota(tier).map(|quota| quota.calendar.at(time, |span| (span.id, span.ends)));
-        let (span, ends) = span.unwrap_or_default();
-        Count { count: 0, id: self.id_in_tier(tier) ^ span, ends, told: 0 }
-    }
-
-    /// Redis gives a period's count, and this adds which counter that is.
-    pub fn name_counters(&self, reading: &mut Reading) {
-        for tier in self.periods() {
-            if let Usage::Period(read) = &mut reading.usage[tier] {
-                *read = Count {
-                    count: read.count,
-                    told: read.told,
-                    ..self.counter(tier, self.time_in(tier, reading.at))
-                };
-            }
-        }
-    }
-
-    /// Forgets what an earlier reading says of other periods than its own, as after a change of anchor.
+    /// For a reading that is not the store's latest word. A period that has ended, or that given bounds cut short, counts as unused.
     #[inline]
     pub fn align(&self, reading: &mut Reading) {
         for tier in self.periods() {
-            if let Usage::Period(known) = &mut reading.usage[tier] {
-                let own = self.counter(tier, reading.at);
-                *known = Count { count: if known.id == own.id { known.count } else { 0 }, ..own };
+            if let (Usage::Period(known), Some(quota)) = (&mut reading.usage[tier], self.quota(tier)) {
+                quota.calendar.at(reading.at.0 as i64, |span| {
+                    if known.ends <= reading.at || span.begins_after(known.starts) {
+                        *known = Count { count: 0, starts: span.starts, ends: Millis(span.ends as u64) };
+                    }
+                });
             }
         }
     }
@@ -358,19 +426,21 @@ impl Request {
         claims.get(tier).map_or(0, |claim| claim.max.saturating_sub(overage))
     }
 
-    /// Those that it tells if it finds them reached. Nobody would hear a request of the engine's own.
+    /// Those that it reports if it finds them reached. Nobody would hear a request of the engine's own.
     #[inline]
     pub fn thresholds(&self, tier: usize) -> &[u64] {
-        let tells = match &self.command {
-            Command::Settle(settlement) => settlement.purpose == Purpose::Correction,
+        let reports = match &self.command {
+            Command::Settle(settlement) => {
+                matches!(settlement.purpose, Purpose::Correction | Purpose::Charge)
+            }
             command => matches!(command, Command::Acquire(..)),
         };
-        if tells && self.sender != Sender::Engine { &self.policy().tiers[tier].thresholds } else { &[] }
+        if reports && self.sender != Sender::Engine { &self.policy().tiers[tier].thresholds } else { &[] }
     }
 
     /// The tiers that have such thresholds.
     #[inline]
-    pub fn telling(&self) -> impl Iterator<Item = usize> {
+    pub fn reporting(&self) -> impl Iterator<Item = usize> {
         self.periods().filter(|&tier| !self.thresholds(tier).is_empty())
     }
 }

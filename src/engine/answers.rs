@@ -1,5 +1,7 @@
 //! What callers get from the engine.
 
+use crate::algorithm::Usage;
+use crate::clock::Millis;
 use crate::command::Request;
 use crate::decision::{Cause, Figures, Reading, Source};
 
@@ -53,8 +55,11 @@ pub fn figures(request: &Request, reading: &Reading, verdict: Verdict, tier: usi
     if let Some(quota) = request.quota(tier) {
         (figures.limit, figures.max) = (figures.limit - quota.overage, figures.max - quota.overage);
         figures.remaining = figures.remaining.saturating_sub(quota.overage);
-        figures.ends = request.counter(tier, reading.at).ends;
-        figures.refill = figures.ends.saturating_sub(reading.at);
+        let ends = match usage {
+            Usage::Period(period) if period.ends > reading.at => period.ends,
+            _ => Millis(quota.calendar.at(reading.at.0 as i64, |span| span.ends) as u64),
+        };
+        (figures.ends, figures.refill) = (reading.at + Millis(1), ends - reading.at);
     }
     verdict.refusal.map_or(figures, |cause| cause.advise(figures))
 }

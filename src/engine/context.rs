@@ -1,12 +1,12 @@
 //! What all records share: the time, the timers, what is known of counters, the outbox, and the way to the callers.
 
+use super::accounts::{Accounts, Moment};
 use super::answers::{Answers, Verdict};
 use super::shared::{Backlog, Estimates, Remembered, Rulebook, Sightings};
 use super::timers::{Now, RecordId, Timers};
 use crate::activity::Recorder;
-use crate::algorithm::Usage;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnStoreError, Reply, Request, Sender};
+use crate::command::{Command, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
 use crate::event::Event;
 use crate::stats::Counts;
@@ -43,6 +43,7 @@ pub struct Context<A: ?Sized = dyn Answers> {
     pub(super) round_trip: Micros,
     pub(super) sightings: Sightings,
     pub(super) backlog: Backlog,
+    pub(super) accounts: Accounts,
     /// Requests that have made room in a named tier. Other limiters' waiters may be waiting for that.
     pub(super) made_room: Vec<Request>,
     pub(super) timers: Timers,
@@ -77,6 +78,7 @@ impl<A: Answers + ?Sized> Context<A> {
             round_trip: Micros::ZERO,
             sightings: Sightings::default(),
             backlog: Backlog::default(),
+            accounts: Accounts::default(),
             made_room: Vec::new(),
             timers: Timers::default(),
         }
@@ -124,49 +126,20 @@ impl<A: Answers + ?Sized> Context<A> {
     #[inline(always)]
     pub(super) fn answer_plainly(&mut self, &Finished { request, outcome, .. }: &Finished) {
         if let Ok(Reply::Acquire { admitted, reading }) = outcome {
-            if request.quotas.is_some() {
-                self.report_thresholds(request, reading);
-            }
             self.answer(request, reading, Verdict::of(request, admitted, reading, Source::Store));
         }
     }
 
-    /// Has the hook called for the thresholds that the store has just marked as reported. That comes before the answer.
-    pub(super) fn report_thresholds(&mut self, request: &Request, reading: &Reading) {
-        for tier in request.telling().filter(|_| self.answers.wants(request)) {
-            let Usage::Period(counter) = reading.usage[tier] else { continue };
-            let reached = (0..request.thresholds(tier).len()).filter(|bit| counter.told >> bit & 1 == 1);
-            self.events.extend(reached.map(|threshold| Event::Threshold {
-                ticket: request.ticket as u32,
-                tier: request.limiter.places[tier],
-                threshold,
-                used: counter.count,
-                limit: request.shown_max(tier),
-                ends: counter.ends,
-            }));
-        }
+    #[inline]
+    pub(super) fn moment(&self) -> Moment {
+        Moment { now: self.now.store, time: self.store_time().0 as i64 }
     }
 
-    /// Takes in the periods' counts of a reply from the store, so that an outage goes on from them.
+    /// Has the hook called for the thresholds that the store has left for this process. That comes before the answer.
     #[inline]
-    pub(super) fn take_counts(&mut self, request: &Request, reading: &Reading) {
-        if request.quotas.is_none() {
-            return;
-        }
-        // A try's thresholds go to whichever waiter gets its admission.
-        if request.sender != Sender::Line {
-            self.report_thresholds(request, reading);
-        }
-        let Some(local) =
-            self.local.as_mut().filter(|_| request.limiter.on_store_error == OnStoreError::Local)
-        else {
-            return;
-        };
-        for (tier, usage) in reading.usage.iter().enumerate() {
-            if let &Usage::Period(mut counter) = usage {
-                counter.count = counter.count.saturating_add_signed(self.backlog.units_of(counter.id));
-                local.set_count(request, tier, counter, self.now.store.millis());
-            }
+    pub(super) fn report_thresholds(&mut self, request: &Request, reading: &Reading, is_refused: bool) {
+        if reading.accounts.is_some() && self.answers.wants(request) {
+            self.accounts.report_thresholds(request, reading, is_refused, &mut self.events);
         }
     }
 

@@ -3,6 +3,7 @@
 //! From the bottom up: `shared` is what is known of counters and rules, `context` gathers that with the timers and the outbox,
 //! `record` is what is going on for one key, and `steps` moves a record on.
 
+mod accounts;
 mod answers;
 mod context;
 mod overshoot;
@@ -99,7 +100,10 @@ impl<A: Answers + 'static> Engine<A> {
             return self.run();
         }
         self.cx.stamp(request);
-        if !self.cx.is_remote() {
+        if !self.cx.is_remote() && request.quotas.is_some() {
+            self.send(request);
+            self.run();
+        } else if !self.cx.is_remote() {
             self.store.submit(request, self.cx.now.store, &mut |finished| self.cx.answer_plainly(&finished));
         } else if is_blank(&self.records, &self.cx)
             || self.visit(RecordId::of(request), |record, cx| record.check(request, cx))
@@ -178,7 +182,7 @@ impl<A: Answers + 'static> Engine<A> {
     pub fn leave(&mut self, request: &Request, number: u64) {
         match self.cx.rules.leave(number) {
             Some(held) => self.cx.answers.changed(held, false),
-            None => self.visit(RecordId::of(request), |record, cx| record.abort(number, cx)),
+            None => self.visit(RecordId::of(request), |record, cx| record.leave(number, cx)),
         }
     }
 
@@ -215,6 +219,7 @@ impl<A: Answers + 'static> Engine<A> {
             });
             if events.iter().any(|event| matches!(event, Event::Up { .. })) {
                 cx.backlog.try_all();
+                cx.accounts.try_all();
                 cx.rules.recover();
             }
             cx.events.append(&mut events);
@@ -224,6 +229,7 @@ impl<A: Answers + 'static> Engine<A> {
             cx.clock_offset = self.store.clock_offset();
             if may_have_restarted {
                 self.visit_all(|record, cx| record.holds.write_again(cx));
+                self.cx.accounts.doubt_recent(now.store);
             }
             self.judge_waiters();
             self.run();
@@ -267,9 +273,10 @@ impl<A: Answers + 'static> Engine<A> {
     }
 
     /// The last step. Holds are left to their `ttl`, since their work may go on. The next `exchange` gives back all shares,
-    /// and tries the late charges.
+    /// and tries what the store has yet to confirm.
     pub fn close(&mut self, handle: u32) {
         self.cx.backlog.try_all();
+        self.cx.accounts.try_all();
         self.send_charges();
         self.visit_all(|record, cx| {
             record.holds.close(handle, cx);
@@ -282,14 +289,15 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.estimates.has_charges()
     }
 
-    /// How many counters have late charges.
-    pub fn late_charges(&self) -> usize {
-        self.cx.backlog.len()
+    /// Whether the store has yet to get charges that an outage has delayed.
+    pub fn is_behind(&self) -> bool {
+        !self.cx.backlog.is_empty() || self.cx.accounts.is_behind()
     }
 
-    /// For when the process or the store ends. An event gives the total of the late charges that are left.
+    /// For when the process or the store ends. An event gives what periods have yet to be charged.
     pub fn give_up(&mut self) {
-        self.cx.backlog.give_up(&mut self.cx.events);
+        self.cx.accounts.give_up(&mut self.cx.events);
+        self.cx.backlog.forget();
     }
 
     /// Forgets every count that this process knows of. Waiters try again at the next `exchange`.
@@ -299,6 +307,7 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.local.iter_mut().for_each(|local| local.forget());
         self.cx.remembered.forget();
         self.cx.backlog.forget();
+        self.cx.accounts.forget();
         self.cx.estimates.forget();
         self.cx.activity.forget();
         self.visit_all(Record::clear);
@@ -333,11 +342,11 @@ impl<A: Answers + 'static> Engine<A> {
         self.cx.stamp(request);
     }
 
-    /// Sends what records have left in the outbox, runs the timers that are due, and sends late charges.
+    /// Sends what records have left in the outbox, runs the timers that are due, and sends late charges and repairs.
     fn run(&mut self) {
         loop {
-            if let Some(request) = self.cx.outbox.pop_front() {
-                self.send(&request);
+            if let Some(mut request) = self.cx.outbox.pop_front() {
+                self.send(&mut request);
             } else if let Some(request) = self.cx.made_room.pop() {
                 self.visit_others(&request, |record, cx| record.wake_own(&request, cx));
             } else if let Some(timer) = self.cx.timers.take_due(self.cx.now.timers) {
@@ -350,21 +359,30 @@ impl<A: Answers + 'static> Engine<A> {
                     Timer::Hold(id, hold) => self.visit(id, |record, cx| record.holds.send(hold, cx)),
                     Timer::Lease(id) => self.visit(id, Record::review_lease),
                     Timer::LateCharges => self.cx.backlog.try_one(),
+                    Timer::Repairs => self.cx.accounts.try_one(),
+                    Timer::Round => self.cx.accounts.go_on_with_round(self.cx.store_time().0 as i64),
                     Timer::Rules => self.review_rules(),
                     Timer::EstimatedCharges => self.send_charges(),
                 }
-            } else if let Some(charge) = self.cx.backlog.next(self.cx.now.store.millis()) {
+            } else if let Some(charge) =
+                self.cx.backlog.next(self.cx.now.store.millis()).or_else(|| self.cx.accounts.next_repair())
+            {
                 self.visit(RecordId::of(&charge), |record, cx| record.change(charge, cx));
             } else {
                 let cx = &mut self.cx;
-                return cx.backlog.review(cx.now.timers, &mut cx.timers, &mut cx.events);
+                cx.backlog.review(cx.now.timers, &mut cx.timers);
+                return cx.accounts.review(cx.now.timers, &mut cx.timers, &mut cx.events);
             }
         }
     }
 
     #[inline]
-    fn send(&mut self, request: &Request) {
+    fn send(&mut self, request: &mut Request) {
         let (records, cx) = (&mut self.records, &mut self.cx);
+        if request.quotas.is_some() {
+            cx.accounts.stamp(request, cx.moment());
+        }
+        let request = &*request;
         cx.pending += 1;
         if cx.estimates.may_follow(request) && cx.is_remote() {
             cx.estimates.sent(request, cx.now.store.millis());
@@ -424,16 +442,33 @@ fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
         let time = cx.store_time();
         cx.estimates.finished(&finished, now, time);
     }
+    let completed = if request.quotas.is_some() { cx.accounts.finish(&finished, cx.moment()) } else { None };
     if request.rules_version.is_some() && cx.rules.end_guard(&finished) {
         return;
     }
     cx.pending -= 1;
-    if is_blank(records, cx) && is_bare_admission(&finished) {
+    if let Some(reading) = &completed {
+        let outcome = finished.outcome.map(|reply| reply.map(|_| reading));
+        records.visit(RecordId::of(request), |record| record.receive(&Finished { outcome, ..finished }, cx));
+    } else if matches!(finished.outcome, Err(Failure::OldStamp)) {
+        send_again(records, request, cx);
+    } else if is_blank(records, cx) && is_bare_admission(&finished) {
         cx.answer_plainly(&finished);
     } else if !request.command.is_charge() {
         records.visit(RecordId::of(request), |record| record.receive(&finished, cx));
     } else if finished.outcome.is_err() && !finished.may_have_run {
         let time = cx.store_time();
-        cx.backlog.add_estimate(request, now, time);
+        cx.backlog.add(request, now, time);
     }
+}
+
+/// For a check that an account has sent back unwritten. If the account was lost, its count is put back first.
+#[cold]
+fn send_again(records: &mut Records, check: &Request, cx: &mut Context) {
+    for tier in check.periods() {
+        if let Some(repair) = cx.accounts.repair_now(check, tier) {
+            records.visit(RecordId::of(&repair), |record| record.change(repair, cx));
+        }
+    }
+    cx.outbox.push_back(Request { rules_version: None, ..check.clone() });
 }

@@ -88,7 +88,7 @@ impl<A: Answers + 'static> Engine<A> {
             && let Some(version) = self.cx.rules.guard(self.cx.now.store)
         {
             self.prepare(request, subject);
-            self.send(&Request { rules_version: Some(version), ..request.clone() });
+            self.send(&mut Request { rules_version: Some(version), ..request.clone() });
             return true;
         }
         false
@@ -171,10 +171,10 @@ impl<A: Answers + 'static> Engine<A> {
                 ..*claim
             };
             let claims: PerTier<_> = request.command.claims().iter().enumerate().map(claim).collect();
-            let settlement =
-                Settlement { receipt: Receipt::empty(claims.len()), claims, purpose: Purpose::Correction };
+            let settlement = Settlement::new(Receipt::empty(claims.len()), claims, Purpose::Correction);
             let charge = Request {
                 sender: Sender::Exemption,
+                reserves: request.reserves,
                 ..request.follow_up(Command::Settle(Box::new(settlement)))
             };
             self.visit(RecordId::of(request), |record, cx| record.change(charge, cx));

@@ -39,6 +39,9 @@ pub enum Timer {
     Hold(RecordId, u64),
     Lease(RecordId),
     LateCharges,
+    /// The next try of the accounts that are to be put right, and the next step of reading all of them.
+    Repairs,
+    Round,
     Rules,
     EstimatedCharges,
 }

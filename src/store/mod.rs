@@ -7,7 +7,7 @@ pub mod rules;
 #[cfg(test)]
 mod tests;
 
-use crate::algorithm::period::Count;
+use crate::account::StoredPeriod;
 use crate::clock::{Micros, Millis};
 use crate::command::{Reply, Request};
 use crate::decision::Reading;
@@ -64,8 +64,8 @@ pub trait Store {
 pub trait LocalStore: Store {
     fn run(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>));
 
-    /// Replaces the count of one of the request's periods.
-    fn set_count(&mut self, request: &Request, tier: usize, counter: Count, now: Millis);
+    /// Replaces the account of one of the request's tiers by one with this present period.
+    fn set_count(&mut self, request: &Request, tier: usize, period: StoredPeriod, now: Millis);
 
     fn take_events(&mut self, events: &mut Vec<Event>);
 }
@@ -105,4 +105,6 @@ pub enum Failure {
     Overload,
     /// The store has other rules than the request's `rules_version`, or cannot tell. It has written nothing.
     OldRules,
+    /// An account is not the one that the check's stamp names, or has a later epoch. The store has written nothing.
+    OldStamp,
 }

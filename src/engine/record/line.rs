@@ -33,7 +33,7 @@ pub struct Waiter {
     pub deadline: Micros,
     /// `None` while it is being tried.
     pub queue: Option<QueueId>,
-    /// Its store is closing, or its caller has given up, so it leaves if it is refused.
+    /// Its store is closing, so it leaves if it is refused.
     pub is_closing: bool,
     /// The queues of its parts count it as trying.
     has_passed_parts: bool,
@@ -61,6 +61,7 @@ fn are_alike(one: &Request, other: &Request) -> bool {
     Arc::ptr_eq(&one.limiter, &other.limiter)
         && one.command.claims() == other.command.claims()
         && (&one.parts, &one.quotas, one.locking) == (&other.parts, &other.quotas, other.locking)
+        && (one.reserves, one.job) == (other.reserves, other.job)
 }
 
 fn add_to<K: Copy + Hash + Eq>(counts: &mut KeyedPriorityQueue<K, usize>, id: K, step: isize) {

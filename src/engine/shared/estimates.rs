@@ -251,7 +251,7 @@ impl Estimates {
                             false => estimate.set_used(usage.used(tier.window, reading.at), until),
                         }
                     }
-                    Ok(Reply::Reset) if request.resets(place) => estimate.used = 0,
+                    Ok(Reply::Reset { .. }) if request.resets(place) => estimate.used = 0,
                     _ if terms.cost > 0 && (may_have_run || is_charge) => {
                         estimate.add_unread(terms, tier.algorithm, now, time)
                     }

@@ -1,5 +1,6 @@
 //! Settlements, resets and blocks.
 
+use crate::account::AccountUpdate;
 use crate::clock::Millis;
 use crate::command::{Charge, Command, OnRefusal, Purpose, Receipt, Reply, Request, Sender, Settlement};
 use crate::decision::{Reading, Source};
@@ -12,32 +13,19 @@ use crate::store::Finished;
 impl Record {
     pub fn change(&mut self, mut request: Request, cx: &mut Context) {
         cx.stamp(&mut request);
-        let resets: PerTier<_> =
-            (0..request.policy().tiers.len()).map(|tier| cx.remembered.last_reset(&request, tier)).collect();
-        match &mut request.command {
+        match &request.command {
+            Command::Settle(settlement) if matches!(settlement.purpose, Purpose::Late | Purpose::Repair) => {}
             Command::Settle(settlement) => {
-                if settlement.receipt.source == Source::Rule {
-                    // An exemption charged only the periods.
-                    let tiers = settlement
-                        .claims
-                        .iter_mut()
-                        .zip(&settlement.receipt.charges)
-                        .zip(&request.limiter.scope.policy.tiers);
-                    tiers
-                        .filter(|(_, tier)| tier.period.is_none())
-                        .for_each(|((claim, charge), _)| claim.cost = charge.units);
+                let mut settlement = settlement.clone();
+                let (is_sent, purpose) = (!settlement.receipt.source.is_outage(), settlement.purpose);
+                let (changes_periods, changes_others) = book(&request, &mut settlement, is_sent, cx);
+                request.command = Command::Settle(settlement);
+                if !changes_periods && !changes_others {
+                    // A charge of nothing is recorded, and so is a count of 0 that is restored.
+                    return cx.answer_change(&request, purpose != Purpose::Correction);
                 }
-                // A reset has wiped the charge already. To give it back would free someone else's.
-                let Receipt { serial, source, charges } = settlement.receipt.clone();
-                let is_wiped =
-                    |tier: usize| resets[tier].voids(serial, charges[tier].ends) || cx.cleared >= serial;
-                if !settlement.void_surplus(is_wiped) && settlement.purpose != Purpose::Restore {
-                    return cx.answer_change(&request, false);
-                }
-                if source.is_outage() {
-                    let settlement = settlement.clone();
-                    let changed =
-                        cx.mirror(&request) | cx.backlog.settle(&request, &settlement, cx.now.store.millis());
+                if !is_sent {
+                    let changed = cx.mirror(&request) || changes_periods;
                     self.wake(&request, cx);
                     return cx.answer_change(&request, changed);
                 }
@@ -52,14 +40,20 @@ impl Record {
 
     /// Forgets what this process knows of the counters that a reset clears.
     pub fn note_reset(&mut self, reset: &Request, cx: &mut Context) {
-        cx.remembered.note_reset(reset, cx.now.store.millis());
-        cx.backlog.reset(reset, cx.now.store.millis());
+        let time = cx.moment().time;
+        let period_starts = |tier| {
+            cx.accounts
+                .estimate(reset, tier, time)
+                .map_or_else(|| reset.span(tier, time).starts, |period| period.starts)
+        };
+        cx.remembered.note_reset(reset, cx.now.store.millis(), period_starts);
+        cx.backlog.reset(reset);
         self.end_lease(cx);
         cx.mirror(reset);
     }
 
     pub fn changed(&mut self, finished: &Finished, cx: &mut Context) {
-        let Finished { request, outcome, at, may_have_run } = *finished;
+        let Finished { request, outcome, at, .. } = *finished;
         let mut changed = outcome.is_ok_and(|reply| reply.has_changed());
         cx.remembered.end_change(request);
         if let Command::Settle(settlement) = &request.command
@@ -76,23 +70,27 @@ impl Record {
                 cx.mirror(request);
             }
             (Command::Settle(settlement), Ok(Reply::Settle { returned, reading, .. })) => {
-                cx.take_counts(request, reading);
-                cx.remembered.forget_tiers(request, |tier| returned && settlement.surplus(tier).units > 0);
-                changed |= settlement.purpose == Purpose::Restore;
+                cx.report_thresholds(request, reading, false);
+                cx.remembered.forget_tiers(request, |tier| {
+                    returned && settlement.surplus(tier).units > 0 || may_lower(request, tier)
+                });
+                changed |= !settlement.updates.is_empty();
             }
-            // A refund is lost, unless a period gets it later. A debt at least delays the checks that are counted here.
-            (Command::Settle(settlement), Err(_)) if settlement.purpose != Purpose::Late => {
-                changed = settlement.purpose == Purpose::Correction
-                    && !may_have_run
-                    && cx.backlog.settle(request, settlement, cx.now.store.millis());
-                let (mut rest, is_late) =
-                    (settlement.clone(), |tier| changed && request.quota(tier).is_some());
-                cx.remembered
-                    .forget_tiers(request, |tier| is_late(tier) && settlement.surplus(tier).units > 0);
-                if rest.void_surplus(|tier| !is_late(tier)) {
-                    cx.mirror(&request.follow_up(Command::Settle(rest)));
-                    self.wake(request, cx);
+            // The accounts go on trying for the periods. Any other refund is lost, and a debt at least delays the checks that are counted here.
+            (Command::Settle(settlement), Err(_))
+                if !matches!(settlement.purpose, Purpose::Late | Purpose::Repair) =>
+            {
+                changed = settlement.purpose == Purpose::Correction && !settlement.updates.is_empty();
+                cx.remembered.forget_tiers(request, |tier| may_lower(request, tier));
+                let mut debts = Settlement::new(
+                    settlement.receipt.clone(),
+                    settlement.claims.clone(),
+                    settlement.purpose,
+                );
+                if debts.void_surplus(|_| true) {
+                    cx.mirror(&request.follow_up(Command::Settle(Box::new(debts))));
                 }
+                self.wake(request, cx);
             }
             // Again, since the checks before it have only now been answered, or counted here.
             (Command::Reset(_), _) => {
@@ -121,14 +119,47 @@ impl Record {
             charges.push(Charge { units: terms.cost, ends });
             claims.push(Claim { cost: if tier.is_concurrent() { terms.cost } else { 0 }, max: terms.max });
         }
-        let receipt = Receipt { charges: charges.into(), source, serial: request.serial };
-        let settlement = Settlement { receipt, claims: claims.into(), purpose: Purpose::Correction };
+        let receipt = Receipt {
+            charges: charges.into(),
+            source,
+            serial: request.serial,
+            is_reserved: request.reserves,
+        };
+        let settlement = Settlement::new(receipt, claims.into(), Purpose::Correction);
         self.change(Request { hold: 0, ..request.follow_up(Command::Settle(Box::new(settlement))) }, cx);
         if request.hold != 0 {
             self.holds.let_go(request.follow_up(Command::Release), cx);
             self.wake(request, cx);
         }
     }
+}
+
+fn may_lower(request: &Request, tier: usize) -> bool {
+    request.update(tier).is_some_and(AccountUpdate::may_lower_count)
+}
+
+/// Takes out of a caller's settlement what must not be given back, and has the accounts record what it does to periods. It
+/// says whether it changes any period, and whether it changes any other tier.
+fn book(request: &Request, settlement: &mut Settlement, is_sent: bool, cx: &mut Context) -> (bool, bool) {
+    let Receipt { serial, source, charges, .. } = settlement.receipt.clone();
+    // An exemption charged only the periods, and a job's charge touches only those.
+    if source == Source::Rule || request.job.is_some() && settlement.purpose == Purpose::Charge {
+        for tier in (0..charges.len()).filter(|&tier| request.quota(tier).is_none()) {
+            settlement.claims[tier].cost = charges[tier].units;
+        }
+    }
+    // A reset has wiped the charge already. To give it back would free someone else's.
+    let is_wiped = |tier: usize| {
+        cx.cleared >= serial
+            || cx.remembered.last_reset(request, tier).voids(serial, charges[tier].ends)
+            || source == Source::Store
+                && cx.accounts.has_wiped(request, tier, serial, charges[tier].ends.0 as i64 - 1)
+    };
+    let wiped: PerTier<bool> = (0..charges.len()).map(is_wiped).collect();
+    settlement.void_surplus(|tier| wiped[tier]);
+    let time = cx.moment().time;
+    let changes_periods = cx.accounts.settle(request, settlement, is_sent, time);
+    (changes_periods, settlement.void_surplus(|_| false))
 }
 
 /// Admits an exempt check, now that its periods have been charged or could not be.

@@ -6,6 +6,7 @@ use crate::decision::{Cause, Reading, Source};
 use crate::engine::answers::Verdict;
 use crate::engine::context::Context;
 use crate::engine::record::Record;
+use crate::policy::PerTier;
 use crate::store::{Failure, Finished};
 
 impl Record {
@@ -27,7 +28,9 @@ impl Record {
             }
             return false;
         }
-        if let Some(reading) = cx.remembered.recent_refusal(request, cx.now.store) {
+        if let Some(reading) = cx.remembered.recent_refusal(request, cx.now.store)
+            && !(request.quotas.is_some() && cx.accounts.may_be_first_refusal(request, &reading))
+        {
             let verdict = Verdict::of(request, false, &reading, Source::Cache);
             if request.sender != Sender::Caller || request.locking == Locking::Provisional {
                 self.conclude(request, &reading, verdict, cx);
@@ -66,7 +69,10 @@ impl Record {
             }
             outcome => return self.stand_in(finished, outcome.err().unwrap_or(Failure::Outage), cx),
         };
-        cx.take_counts(request, reading);
+        // A try's thresholds go to whichever waiter gets its answer.
+        if request.sender != Sender::Line {
+            cx.report_thresholds(request, reading, !allowed);
+        }
         if cx.is_remote() {
             if self.lease_takes_over(request, allowed, reading, cx) {
                 return;
@@ -103,20 +109,28 @@ impl Record {
             (.., on_store_error) => {
                 let mut allowed = reading.admits(request.policy(), request.command.claims());
                 if let Some(local) = cx.local.as_mut().filter(|_| on_store_error == OnStoreError::Local) {
-                    local.run(request, now, &mut |reply| {
-                        if let Reply::Acquire { admitted: yes, reading: counted }
-                        | Reply::Peek { fits: yes, reading: counted } = reply
-                        {
-                            (allowed, reading) = (yes, counted.clone());
-                        }
-                    });
+                    for tier in request.periods() {
+                        let period = cx.accounts.estimate(request, tier, now.0 as i64);
+                        period.into_iter().for_each(|period| local.set_count(request, tier, period, now));
+                    }
+                    local.run(
+                        &Request { stamps: PerTier::new(), job: None, ..request.clone() },
+                        now,
+                        &mut |reply| {
+                            if let Reply::Acquire { admitted: yes, reading: counted }
+                            | Reply::Peek { fits: yes, reading: counted } = reply
+                            {
+                                (allowed, reading) = (yes, counted.clone());
+                            }
+                        },
+                    );
                 }
-                let is_uncharged =
-                    allowed && !finished.may_have_run && matches!(request.command, Command::Acquire(..));
-                let is_late = is_uncharged && request.quotas.is_some() && cx.backlog.admit(request, now);
-                Verdict::of(request, allowed, &reading, if is_late { Source::Late } else { Source::Outage })
+                Verdict::of(request, allowed, &reading, Source::Outage)
             }
         };
+        if matches!(request.command, Command::Acquire(..)) {
+            cx.accounts.stand_in(finished, verdict.refusal.is_none(), now.0 as i64);
+        }
         // The store may have given it a slot.
         if request.hold != 0 && verdict.refusal.is_some() && finished.may_have_run {
             self.holds.let_go(request.follow_up(Command::Release), cx);

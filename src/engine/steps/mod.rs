@@ -40,7 +40,6 @@ impl Record {
             Command::Usage { .. } => {
                 let reading =
                     if let Ok(Reply::Peek { reading, .. }) = finished.outcome { Some(reading) } else { None };
-                reading.inspect(|reading| cx.take_counts(finished.request, reading));
                 cx.answers.measured(finished.request, reading);
             }
             Command::Renew => {

@@ -144,9 +144,7 @@ impl Record {
             return self.give_back(&charged, reading, verdict.source, cx);
         };
         let served = Request { ticket, ..request.clone() };
-        if verdict.source == Source::Store {
-            cx.report_thresholds(&served, reading);
-        }
+        cx.report_thresholds(&served, reading, false);
         self.answer(&served, reading, *verdict, cx);
         if let Some(id) = its_queue {
             self.wait_again(number, id, Micros::ZERO, result, cx);
@@ -159,6 +157,13 @@ impl Record {
             Cause::Rate(tier) | Cause::Slot(tier) | Cause::Turn(tier) => queue_of(request, tier),
             _ => WHOLE,
         };
+        if let Some(waiter) = line.waiters.get(&number) {
+            cx.report_thresholds(
+                &Request { ticket: waiter.request.ticket, ..request.clone() },
+                &result.reading,
+                true,
+            );
+        }
         let is_woken = line.find_queue(request, |_, queue| queue.woken >= request.serial).is_some();
         // Another queue that sleeps after a refusal keeps its retry time, or a busy part would put it off for ever.
         let sleeps = |queue: &Queue| queue.current().is_some_and(|last| last.verdict.refusal.is_some());
@@ -203,17 +208,7 @@ impl Record {
         line.wake(queues_of(request), cx);
     }
 
-    /// Ends a wait at its caller's wish. A try that is on its way may bring a threshold, which only that caller can report.
-    pub fn abort(&mut self, number: u64, cx: &mut Context) {
-        match self.line.as_mut().and_then(|line| line.waiters.get_mut(&number)) {
-            Some(waiter) if waiter.queue.is_none() && waiter.request.telling().next().is_some() => {
-                waiter.is_closing = true
-            }
-            _ => self.leave(number, cx),
-        }
-    }
-
-    fn leave(&mut self, number: u64, cx: &mut Context) {
+    pub fn leave(&mut self, number: u64, cx: &mut Context) {
         if let Some(request) = self.line.as_mut().and_then(|line| line.remove(number, cx)) {
             cx.answers.changed(&request, false);
         }

@@ -1,14 +1,14 @@
 //! Counts in this process, on the caller's thread.
 
+mod accounts;
 mod activity;
-mod periods;
 mod rules;
 mod state;
 
 use super::call::{Call, CallError, Operation, Output};
-use super::{Finished, LocalStore, Store};
+use super::{Failure, Finished, LocalStore, Store};
+use crate::account::{Account, StoredJob, StoredPeriod};
 use crate::algorithm::fixed_window::Counter;
-use crate::algorithm::period::Count;
 use crate::algorithm::{Meter, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
@@ -18,6 +18,7 @@ use crate::key::Id;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::stats::Traffic;
 use crate::table::{Entry, Priority, Table};
+use accounts::Kept;
 pub use rules::MemoryRules;
 use state::State;
 
@@ -34,6 +35,8 @@ pub struct Memory {
 enum Slot {
     Counter { priority: Priority, expires: [u8; 6], count: u64 },
     State(Box<State>),
+    Account(Box<Kept<Account>>),
+    Job(Box<Kept<StoredJob>>),
 }
 
 const _: () = assert!(size_of::<Slot>() == 16);
@@ -45,6 +48,8 @@ impl Entry for Slot {
                 Millis(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
             }
             Self::State(ref record) => record.expires,
+            Self::Account(ref kept) => kept.expires,
+            Self::Job(ref kept) => kept.expires,
         }
     }
 
@@ -52,6 +57,8 @@ impl Entry for Slot {
         match self {
             Self::Counter { priority, .. } => *priority,
             Self::State(record) => record.priority,
+            Self::Account(kept) => kept.priority,
+            Self::Job(kept) => kept.priority,
         }
     }
 }
@@ -68,6 +75,7 @@ impl Memory {
         }
     }
 
+    /// It gives no reply only to a check whose stamp is old.
     #[inline]
     fn apply(&mut self, request: &Request, now: Millis, mut reply: impl FnMut(Reply<&Reading>)) {
         if request.parts.is_some() || request.limiter.scope.has_names {
@@ -91,24 +99,23 @@ impl Memory {
         let (policy, alone) = (request.policy(), &request.limiter.scope.alone);
         let mut client = self.take(request.id, policy, now);
         let (now, mut lenders) = (client.reading.at, PerTier::new());
+        let reached = request.periods().filter(|&tier| request.reaches_account(tier));
+        let accounts: Vec<_> = reached.map(|tier| self.open_account(request, tier, now)).collect();
+        if accounts.iter().any(|account| account.sends_back(request)) {
+            return self.put(request.id, Slot::State(client), now);
+        }
+        accounts.iter().for_each(|account| client.reading.usage[account.tier] = account.usage(request));
         for (place, tier) in policy.tiers.iter().enumerate() {
-            if tier.period.is_some() {
-                client.reading.usage[place] = Usage::Period(self.read_period(request, place, now));
-            } else if tier.name.is_some() || request.part(place).is_some() {
+            if tier.period.is_none() && (tier.name.is_some() || request.part(place).is_some()) {
                 let mut lender = self.take(request.id_in_tier(place), &alone[place], now);
                 client.swap_tier(place, &mut lender);
                 lenders.push((place, lender));
             }
         }
-        let (before, outcome) = (client.reading.usage.clone(), client.run(request, now).map(|_| ()));
-        let may_tell = matches!(outcome, Reply::Acquire { admitted: true, .. } | Reply::Settle { .. });
-        for (place, usage) in client.reading.usage.iter_mut().enumerate() {
-            let Usage::Period(counter) = usage else { continue };
-            if Usage::Period(*counter) != before[place] {
-                self.write_period(request, place, *counter, now);
-            }
-            counter.told = if may_tell { self.tell(request, place, *counter, now) } else { 0 };
-        }
+        let outcome = client.run(request, now).map(|_| ());
+        accounts
+            .into_iter()
+            .for_each(|account| self.close_account(account, request, outcome, &mut client.reading));
         reply(outcome.map(|()| &client.reading));
         for (place, mut lender) in lenders {
             client.swap_tier(place, &mut lender);
@@ -117,6 +124,7 @@ impl Memory {
             self.put(request.id_in_tier(place), Slot::State(lender), now);
         }
         client.reading.forget_tiers(policy, |place| policy.tiers[place].period.is_some());
+        client.reading.accounts = None;
         client.set_expiry(policy);
         self.put(request.id, Slot::State(client), now);
     }
@@ -140,9 +148,14 @@ impl Memory {
 impl Store for Memory {
     #[inline]
     fn submit(&mut self, request: &Request, now: Micros, finish: &mut dyn FnMut(Finished)) {
+        let mut has_run = false;
         self.apply(request, now.millis(), |reply| {
+            has_run = true;
             finish(Finished { request, outcome: Ok(reply), at: now, may_have_run: true })
         });
+        if !has_run {
+            finish(Finished { request, outcome: Err(Failure::OldStamp), at: now, may_have_run: false });
+        }
     }
 
     fn call(&mut self, call: Call, now: Micros) {
@@ -188,8 +201,9 @@ impl LocalStore for Memory {
         self.apply(request, now, reply);
     }
 
-    fn set_count(&mut self, request: &Request, tier: usize, counter: Count, now: Millis) {
-        self.write_period(request, tier, counter, now);
+    fn set_count(&mut self, request: &Request, tier: usize, period: StoredPeriod, now: Millis) {
+        let periods = [period, StoredPeriod::empty(period.starts, period.starts)];
+        self.store_account(request, tier, Account { periods, ..Account::default() }, now);
     }
 
     fn take_events(&mut self, events: &mut Vec<Event>) {
@@ -229,6 +243,7 @@ impl Slot {
         let live = self.expires() > now;
         match self {
             Self::State(record) => reply(record.run(request, now)),
+            Self::Account(_) | Self::Job(_) => unreachable!("only a request with periods reaches these"),
             // The common case, as plain.lua is in Redis. The general one below gives the same at twice the cost.
             Self::Counter { priority, count, .. } if live && is_plain_admission(request, *count) => {
                 let Claim { cost, max } = request.command.claims()[0];

@@ -5,7 +5,7 @@ use crate::algorithm::lockout::Lock;
 use crate::algorithm::sliding_log::Log;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage, fixed_window};
 use crate::clock::Millis;
-use crate::command::{Charge, Command, Purpose, Reply, Request, Settlement};
+use crate::command::{Charge, Command, Reply, Request, Settlement};
 use crate::decision::{Reading, Source};
 use crate::policy::{Claim, Policy, Tier};
 use crate::table::{Priority, Standing};
@@ -154,7 +154,6 @@ impl State {
             let (Charge { units, ends }, window, usage) =
                 (settlement.surplus(place), terms.window, &mut self.reading.usage[place]);
             let (debt, used) = (settlement.debt(policy, place), usage.used(window, now));
-            let debt = if settlement.purpose == Purpose::Restore { debt.saturating_sub(used) } else { debt };
             let debt = debt.min(DEEPEST_DEBT.saturating_sub(used));
             charged |= debt > 0;
             match (usage, self.lists.get_mut(place)) {
@@ -168,11 +167,7 @@ impl State {
                 (Usage::Fixed(counter), _) => returned |= counter.refund(units, ends, window, now),
                 (Usage::Sliding(counters), _) => returned |= counters.refund(units, ends, window, now),
                 (Usage::Bucket(bucket), _) => returned |= bucket.refund(units, ends, window, now),
-                (Usage::Period(counter), _) => {
-                    returned |= counter.count > 0;
-                    counter.uncharge(units);
-                }
-                (Usage::Log(_) | Usage::Holds(_), _) => {}
+                (Usage::Log(_) | Usage::Holds(_) | Usage::Period(_), _) => {}
             }
         }
         self.sum_up_lists(policy, &[]);
@@ -183,16 +178,13 @@ impl State {
         for (place, tier) in
             request.policy().tiers.iter().enumerate().filter(|(place, _)| request.resets(*place))
         {
-            match &mut self.reading.usage[place] {
-                Usage::Period(counter) => counter.count = 0,
-                usage => *usage = Usage::none(tier.algorithm),
-            }
+            self.reading.usage[place] = Usage::none(tier.algorithm);
             self.lists.get_mut(place).into_iter().for_each(|list| *list = List::of(tier));
         }
         if request.lifts_lock() {
             (self.lock, self.priority) = (Lock::default(), Priority::LOWEST);
         }
-        Reply::Reset
+        Reply::Reset { reading: () }
     }
 
     fn renew_or_release(&mut self, request: &Request, now: Millis) -> Reply<()> {

@@ -1,0 +1,365 @@
+//! What each command does to a stored account. account.lua is its twin in Redis.
+
+use super::data::{
+    AccountUpdate, Amount, DAY, JobChange, MOST_MARKS, MOST_WRITERS, Mark, Offer, PRESENT, PREVIOUS, Posting,
+    Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
+};
+use crate::calendar::{SAME_START_WITHIN, Span};
+
+/// No count goes past this, so that a double holds it exactly.
+const LARGEST_COUNT: i64 = 2_000_000_000_000_000;
+const BIRTH_PART: i64 = 1 << 26;
+
+/// The default is an account that is not stored.
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    pub birth: u64,
+    pub version: u64,
+    pub cleared_at: i64,
+    pub dropped_at: i64,
+    /// Both end at 0 until the account has been given a calendar.
+    pub periods: [StoredPeriod; 2],
+    /// The latest to write comes first.
+    pub writers: Vec<WriterTotals>,
+    pub marks: Vec<Mark>,
+}
+
+/// What one job has taken from one account. It has a key of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StoredJob {
+    /// The serial of the check that took it, or 0 once its cost is final.
+    pub author: u64,
+    pub units: u64,
+    /// The place among the writers that has its open reservation, or 0.
+    pub reserved_by: i64,
+    /// The start of its period, and that period's `reset_at` and the account's birth at the time.
+    pub starts: i64,
+    pub reset_at: i64,
+    pub birth: u64,
+}
+
+impl Account {
+    /// What `clear()` leaves in an account's place, so that no writer puts the count back.
+    pub fn cleared(birth: u64, now: i64) -> Self {
+        Self { birth, cleared_at: now, ..Self::default() }
+    }
+
+    pub fn snapshot(&self, writer: i64) -> Snapshot {
+        let &Self { birth, version, cleared_at, dropped_at, periods, .. } = self;
+        let own = self.writer(writer).copied().unwrap_or_default();
+        Snapshot { birth, version, cleared_at, dropped_at, periods, own, marks: self.marks.clone() }
+    }
+
+    fn writer(&self, writer: i64) -> Option<&WriterTotals> {
+        self.writers.iter().find(|each| each.writer == writer)
+    }
+
+    /// Whether the writer has put its totals right since the request left.
+    pub fn has_outlived(&self, stamp: Stamp) -> bool {
+        self.writer(stamp.writer).is_some_and(|own| own.epoch > stamp.epoch)
+    }
+
+    /// Whether a check must be sent back unwritten.
+    pub fn sends_back(&self, stamp: Stamp) -> bool {
+        stamp.birth != 0 && stamp.birth != self.birth || self.has_outlived(stamp)
+    }
+
+    /// Brings it up to `now`, which is in `span` of the request's calendar. Periods never overlap, so a new calendar takes
+    /// over only where the present period ends. Only a billing system's own bounds can end that early, or later.
+    pub fn advance(&mut self, span: &Span, now: i64) {
+        let present = self.periods[PRESENT];
+        let empty_before = StoredPeriod::empty(span.before, span.starts);
+        if present.ends == 0 {
+            self.periods = [StoredPeriod::empty(span.starts, span.ends), empty_before];
+        } else if span.is_given && (span.starts - present.starts).abs() <= SAME_START_WITHIN {
+            self.periods[PRESENT].ends = present.ends.max(span.ends);
+        } else if span.begins_after(present.starts) {
+            self.begin_period(span.starts, span.ends, (present.ends <= span.before).then_some(empty_before));
+        }
+        let ended = self.periods[PRESENT].ends;
+        if now >= ended {
+            let aim = ended + span.ends - span.starts;
+            let boundaries =
+                [span.before, span.starts, span.ends, span.after].into_iter().filter(|each| *each > ended);
+            match boundaries.min_by_key(|each| (each - aim).abs()).unwrap_or(aim) {
+                ends if ends > now => self.begin_period(ended, ends, None),
+                ends if ends == span.starts => {
+                    self.begin_period(ends, span.ends, Some(StoredPeriod::empty(ended, ends)))
+                }
+                _ => self.begin_period(span.starts, span.ends, Some(empty_before)),
+            }
+        }
+        if self.periods.iter().any(|period| period.count.reserved != 0) {
+            (0..self.writers.len()).for_each(|place| {
+                if self.writers[place].wrote_at + DAY <= now {
+                    self.close_reservations(place);
+                }
+            });
+        }
+    }
+
+    /// The present period becomes the previous one, unless a whole period has been `skipped` since.
+    fn begin_period(&mut self, starts: i64, ends: i64, skipped: Option<StoredPeriod>) {
+        let previous = skipped.unwrap_or(StoredPeriod { ends: starts, ..self.periods[PRESENT] });
+        self.periods = [StoredPeriod::empty(starts, ends), previous];
+        self.marks.clear();
+        for writer in &mut self.writers {
+            let kept = if skipped.is_some() { Amount::default() } else { writer.totals[PRESENT] };
+            writer.totals = [Amount::default(), kept];
+        }
+    }
+
+    /// A writer's open reservations become the cost.
+    fn close_reservations(&mut self, place: usize) {
+        for (period, total) in self.periods.iter_mut().zip(&mut self.writers[place].totals) {
+            period.count.reserved -= std::mem::take(&mut total.reserved);
+        }
+    }
+
+    /// Takes in format 3's count of the period that starts at `starts`, if the account has that very period.
+    pub fn read_legacy(&mut self, starts: i64, count: i64) {
+        self.periods
+            .iter_mut()
+            .filter(|period| period.starts == starts)
+            .for_each(|period| period.legacy = count);
+    }
+
+    /// Must come once before a command's changes, if it makes any. It gives the writer the first place.
+    pub fn start_write(&mut self, stamp: Stamp, now: i64) {
+        if self.birth == 0 {
+            self.birth = (1 + stamp.writer % BIRTH_PART * BIRTH_PART + now % BIRTH_PART) as u64;
+        }
+        self.version += 1;
+        if stamp.writer != 0 {
+            let own = self.bring_forward(stamp.writer, now);
+            (own.epoch, own.wrote_at) = (own.epoch.max(stamp.epoch), now);
+        }
+    }
+
+    fn bring_forward(&mut self, writer: i64, wrote_at: i64) -> &mut WriterTotals {
+        let place = self.writers.iter().position(|each| each.writer == writer).unwrap_or_else(|| {
+            if self.writers.len() == MOST_WRITERS {
+                self.close_reservations(MOST_WRITERS - 1);
+                self.dropped_at = self.dropped_at.max(self.writers.pop().map_or(0, |last| last.wrote_at));
+            }
+            self.writers.push(WriterTotals {
+                writer,
+                joined: self.version,
+                wrote_at,
+                ..WriterTotals::default()
+            });
+            self.writers.len() - 1
+        });
+        self.writers[..=place].rotate_right(1);
+        &mut self.writers[0]
+    }
+
+    /// Adds to a period's count, and to the writer's total if the writer has a place.
+    fn add(&mut self, writer: i64, period: usize, change: Amount) {
+        let count = &mut self.periods[period].count;
+        count.units = (count.units + change.units).min(LARGEST_COUNT);
+        count.reserved += change.reserved;
+        if let Some(own) = self.writers.iter_mut().find(|each| each.writer == writer) {
+            own.totals[period] += change;
+        }
+    }
+
+    /// Clears the present count, and takes the period's end from the request's calendar. What has been reported stays so.
+    pub fn reset(&mut self, span: &Span, now: i64) {
+        let StoredPeriod { starts, limit, reset_at, .. } = self.periods[PRESENT];
+        self.periods[PRESENT] =
+            StoredPeriod { limit, reset_at: now.max(reset_at + 1), ..StoredPeriod::empty(starts, span.ends) };
+        self.writers.iter_mut().for_each(|writer| writer.totals[PRESENT] = Amount::default());
+    }
+
+    /// Charges a check that was admitted. `job` is what its job's key holds, if it has a job.
+    pub fn charge(
+        &mut self,
+        stamp: Stamp,
+        serial: u64,
+        amount: Amount,
+        job: Option<&mut Option<StoredJob>>,
+        now: i64,
+    ) {
+        match job {
+            None => self.add(stamp.writer, PRESENT, amount),
+            Some(Some(_)) => {}
+            Some(job) => {
+                let (units, is_reserved) = (Some(amount.units as u64), amount.reserved > 0);
+                self.change_job(
+                    job,
+                    JobChange { author: Some(serial), units, is_reserved, time: now, birth: 0 },
+                    now,
+                );
+            }
+        }
+    }
+
+    pub fn is_marked(&self, threshold: u64, max: u64) -> bool {
+        self.marks.iter().any(|mark| mark.covers(threshold, max))
+    }
+
+    /// The oldest mark makes room, if limiters with many different thresholds reach the account.
+    pub fn mark(&mut self, mark: Mark) {
+        if !self.is_marked(mark.threshold, mark.max) {
+            self.marks.retain(|other| other.threshold != mark.threshold);
+            self.marks.drain(..self.marks.len().saturating_sub(MOST_MARKS - 1));
+            self.marks.push(mark);
+        }
+    }
+
+    /// The offers that are for an account which has been lost. A `clear()` is no loss.
+    fn offers_of<'a>(&self, update: &'a AccountUpdate) -> impl Iterator<Item = &'a Offer> + use<'a> {
+        let (birth, cleared_at) = (self.birth, self.cleared_at);
+        update.offers.iter().filter(move |offer| offer.birth != birth && offer.seen_at > cleared_at)
+    }
+
+    /// Comes before `advance`. An account that is not stored starts from the bounds that were last seen.
+    pub fn take_offered_bounds(&mut self, update: &AccountUpdate) {
+        if self.periods[PRESENT].ends == 0
+            && let Some(last) = self.offers_of(update).last()
+        {
+            let before = self.offers_of(update).find(|offer| offer.ends == last.starts);
+            let starts = before.map_or(2 * last.starts - last.ends, |before| before.starts);
+            self.periods =
+                [StoredPeriod::empty(last.starts, last.ends), StoredPeriod::empty(starts, last.starts)];
+        }
+    }
+
+    /// False for an update that only reads.
+    pub fn is_changed_by(&self, update: &AccountUpdate) -> bool {
+        update.ends_doubt
+            || !update.postings.is_empty()
+            || update.job.is_some()
+            || update.restore.is_some()
+            || self.offers_of(update).next().is_some()
+    }
+
+    /// `job` is what the job's key holds, if the update is about a job.
+    pub fn update(&mut self, stamp: Stamp, update: &AccountUpdate, job: &mut Option<StoredJob>, now: i64) {
+        let offers: Vec<_> = self.offers_of(update).collect();
+        self.start_write(stamp, now);
+        for offer in offers {
+            if self.take_offer(offer, now) == Some(PRESENT) {
+                update.marks.iter().for_each(|mark| self.mark(Mark { writer: 0, ..*mark }));
+            }
+        }
+        if update.ends_doubt {
+            let was_heard = |own: &Mark| update.marks.iter().any(|mark| mark.covers(own.threshold, own.max));
+            self.marks.retain(|mark| mark.writer != stamp.writer || was_heard(mark));
+        }
+        update.postings.iter().for_each(|posting| self.post(stamp.writer, posting));
+        if let Some(change) = update.job.filter(|change| change.birth == 0 || change.birth == self.birth) {
+            self.change_job(job, change, now);
+        }
+        if let Some((time, count)) = update.restore
+            && let Some(place) = period_holding(&self.periods, time)
+        {
+            let period = &mut self.periods[place];
+            let raise = (count as i64 - period.count.units - period.legacy).max(0);
+            period.count.units += raise;
+            (period.restored, period.restored_at) = (period.restored + raise, now);
+        }
+    }
+
+    /// It gives the period that the offer is for. A repair is a floor, and never a sum: one offer stands for all.
+    fn take_offer(&mut self, offer: &Offer, now: i64) -> Option<usize> {
+        let mut place = period_holding(&self.periods, offer.seen_at.min(offer.ends - 1))?;
+        let period = self.periods[place];
+        if period.reset_at >= offer.seen_at {
+            return None;
+        }
+        // The account was made anew from a calendar that may have changed. The older bounds stand.
+        if place == PRESENT
+            && period.floor_birth == 0
+            && (period.starts, period.ends) != (offer.starts, offer.ends)
+        {
+            if offer.ends > now {
+                (self.periods[PRESENT].starts, self.periods[PRESENT].ends) = (offer.starts, offer.ends);
+            } else {
+                (self.periods[PRESENT].starts, self.periods[PREVIOUS].starts, place) =
+                    (offer.ends, offer.starts, PREVIOUS);
+            }
+            let (ends, previous) = (self.periods[PRESENT].starts, &mut self.periods[PREVIOUS]);
+            (previous.starts, previous.ends) = (previous.starts.min(ends - 1), ends);
+        }
+        let period = &mut self.periods[place];
+        // Of two sights of one account the later is the truer, since a refund may lie between them.
+        let is_better = match period.floor_birth {
+            0 => true,
+            birth if birth == offer.birth => offer.version > period.floor_version,
+            _ => offer.units > period.floor,
+        };
+        if is_better {
+            let raise = offer.units - std::mem::replace(&mut period.floor, offer.units);
+            (period.floor_birth, period.floor_version) = (offer.birth, offer.version);
+            period.limit = if period.limit < 0 { offer.limit } else { period.limit };
+            period.count.units += raise;
+            period.replace_restored(raise);
+        }
+        Some(place)
+    }
+
+    fn post(&mut self, writer: i64, &Posting { time, change, late_since }: &Posting) {
+        let Some(place) = period_holding(&self.periods, time) else { return };
+        self.add(writer, place, change);
+        if late_since.is_some_and(|since| since <= self.periods[place].restored_at) {
+            self.periods[place].replace_restored(change.units);
+        }
+    }
+
+    /// Only the check that took a job can correct it, and nothing changes one that is final. One that is refunded whole is forgotten.
+    fn change_job(&mut self, job: &mut Option<StoredJob>, change: JobChange, now: i64) {
+        if job.is_some_and(|job| job.author == 0 || change.author.is_some_and(|author| author != job.author))
+        {
+            return;
+        }
+        let is_said_again = |job: StoredJob| {
+            change.author.is_some()
+                && (change.units, change.is_reserved) == (Some(job.units), job.reserved_by != 0)
+        };
+        if job.is_some_and(is_said_again) {
+            return;
+        }
+        let Some(place) = period_holding(&self.periods, job.map_or(change.time, |job| job.starts)) else {
+            return;
+        };
+        let StoredPeriod { starts, reset_at, .. } = self.periods[place];
+        // A reset has wiped what it took. A loss has wiped a reservation, which no offer includes.
+        if let Some(old) =
+            job.filter(|old| old.reset_at == reset_at && (old.birth == self.birth || old.reserved_by == 0))
+        {
+            let open = self
+                .writer(old.reserved_by)
+                .map_or(0, |holder| holder.totals[place].reserved.min(old.units as i64));
+            self.add(old.reserved_by, place, Amount { units: -(old.units as i64), reserved: -open });
+        }
+        let units = change.units.or(job.map(|old| old.units)).unwrap_or(0);
+        let mut reserved_by = 0;
+        if change.is_reserved {
+            // The jobs of half a day share a place, which is closed as that of an idle writer is.
+            let half = now.div_euclid(DAY / 2);
+            reserved_by = -1 - half;
+            self.bring_forward(reserved_by, half * (DAY / 2));
+        }
+        self.add(reserved_by, place, Amount::new(units, change.is_reserved));
+        let author = change.author.unwrap_or(0);
+        *job = (units > 0 || author == 0).then_some(StoredJob {
+            author,
+            units,
+            reserved_by,
+            starts,
+            reset_at,
+            birth: self.birth,
+        });
+    }
+}
+
+impl StoredPeriod {
+    /// For units that have just come back. `restore` may have put them back already.
+    fn replace_restored(&mut self, units: i64) {
+        let overlap = units.clamp(0, self.restored);
+        self.restored -= overlap;
+        self.count.units -= overlap;
+    }
+}

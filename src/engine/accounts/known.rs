@@ -1,0 +1,471 @@
+//! What this process knows of one account: what it has charged, and what the store last showed.
+//!
+//! The first is what callers were answered, and is the truth. Whatever the store has of this writer beyond that, or short of it,
+//! is posted as a correction.
+
+use crate::account::{
+    AccountUpdate, Amount, DAY, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod,
+    period_holding,
+};
+use crate::calendar::Span;
+use smallvec::SmallVec;
+
+/// This writer's dealings with one period.
+#[derive(Clone, Default)]
+struct Total {
+    /// The earliest time at which it was used. What was admitted from then until the next total's is its.
+    since: i64,
+    /// The store's, or the calendar's until the store has shown the period.
+    starts: i64,
+    ends: i64,
+    /// What the store should have of this writer, apart from reservations.
+    units: i64,
+    /// The open reservations of each generation, the younger first.
+    reserved: [i64; 2],
+    /// What the store last had of this writer, and what is on its way there.
+    stored: Amount,
+    in_flight: Amount,
+    /// The most that lost replies may have added since: in all, and apart from reservations.
+    unsure_units: i64,
+    unsure_settled: i64,
+    /// The whole period, as it was last shown.
+    count: Amount,
+    legacy: i64,
+    limit: i64,
+    reset_at: i64,
+    /// What jobs have been admitted since, in an outage.
+    unconfirmed_jobs: i64,
+}
+
+impl Total {
+    fn due(&self) -> Amount {
+        Amount { units: self.units, reserved: self.reserved[0] + self.reserved[1] }
+    }
+
+    /// What the store has yet to be sent.
+    fn correction(&self) -> Amount {
+        self.due() - self.stored - self.in_flight
+    }
+
+    /// The store no longer has this writer's total. The new one is what certainly never reached it. In doubt, that bills less.
+    fn start_again(&mut self, why: Restart) {
+        let unsent = self.units - self.stored.units;
+        self.units = match why {
+            // No offer includes a reservation, so those are put back here.
+            Restart::Lost => unsent + self.stored.reserved - self.unsure_settled,
+            Restart::Dropped => unsent - self.unsure_units,
+            Restart::Wiped => (unsent - self.unsure_units).max(0),
+            Restart::OwnReset => self.in_flight.units,
+        };
+        if matches!(why, Restart::Wiped | Restart::OwnReset) {
+            self.reserved = [0; 2];
+        }
+        (self.stored, self.unsure_units, self.unsure_settled) = (Amount::default(), 0, 0);
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.since = self.since.min(other.since);
+        self.units += other.units;
+        self.reserved = [0, 1].map(|age| self.reserved[age] + other.reserved[age]);
+        self.in_flight += other.in_flight;
+        self.unsure_units += other.unsure_units;
+        self.unsure_settled += other.unsure_settled;
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Restart {
+    Lost,
+    /// The account had no room for this writer, and has kept what it had charged.
+    Dropped,
+    /// By another process's reset, or by `clear()`.
+    Wiped,
+    OwnReset,
+}
+
+/// When something was admitted, and by whom.
+#[derive(Clone, Copy)]
+pub enum When {
+    /// The store admitted it at this time of its own. A later change of bounds does not move it.
+    InStore(i64),
+    /// It belongs to whichever period holds this time.
+    At(i64),
+}
+
+/// What a reply has shown to be gone.
+#[derive(Default)]
+pub struct Losses {
+    /// The store has lost the account or its last writes. This writer puts back so many units.
+    pub put_back: Option<i64>,
+    /// Units that were for a period which is no longer kept.
+    pub expired: i64,
+}
+
+#[derive(Default)]
+pub struct KnownAccount {
+    writer: i64,
+    epoch: u64,
+    /// The latest epoch that the store is known to have. While it is behind, stored totals may change unseen.
+    confirmed_epoch: u64,
+    /// As last shown. The birth is 0 until then.
+    birth: u64,
+    version: u64,
+    seen_at: i64,
+    joined: u64,
+    wrote_at: i64,
+    /// Oldest first.
+    totals: SmallVec<[Total; 1]>,
+    /// The thresholds of the present period that are known to have been reported.
+    marks: Vec<Mark>,
+    /// The offers for the last loss. They are kept, since a failover may lose them too.
+    offers: Vec<Offer>,
+    /// A check has come back unwritten, or a reply has shown a loss. Either way the store must get the offers.
+    suspects_loss: bool,
+    /// The store is being asked to free the marks that nobody has heard of, so none is reported meanwhile.
+    is_freeing_marks: bool,
+    /// The time of the earliest admission that the store may lack.
+    late_since: Option<i64>,
+    /// The first serial of each generation of reservations, and when the younger one began.
+    generations: [u64; 2],
+    generation_began: i64,
+    /// A reset has wiped what was admitted before this serial, and from this time on.
+    wiped_before: u64,
+    wiped_from: i64,
+    /// A check has just come back unwritten, so the offers must go ahead of it.
+    must_offer_now: bool,
+    pub resets_in_flight: u32,
+}
+
+impl KnownAccount {
+    pub fn new(writer: i64, now: i64) -> Self {
+        Self { writer, generation_began: now, ..Self::default() }
+    }
+
+    /// A check `is_guarded` against a lost account. Nothing else needs that, since its reply puts the totals right.
+    #[inline]
+    pub fn stamp(&self, is_guarded: bool) -> Stamp {
+        let birth = if is_guarded && !self.suspects_loss { self.birth } else { 0 };
+        Stamp { writer: self.writer, epoch: self.epoch, birth }
+    }
+
+    #[inline]
+    pub fn writer(&self) -> i64 {
+        self.writer
+    }
+
+    /// Whether a reset has wiped what the store admitted at `time`, with this serial. It never touches the period before.
+    pub fn has_wiped(&self, serial: u64, time: i64) -> bool {
+        serial < self.wiped_before && time >= self.wiped_from
+    }
+
+    pub fn birth(&self) -> u64 {
+        self.birth
+    }
+
+    /// The end of its latest period.
+    pub fn ends(&self) -> i64 {
+        self.totals.last().map_or(0, |total| total.ends)
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.confirmed_epoch < self.epoch
+    }
+
+    /// Whether the store must be sent something.
+    #[inline]
+    pub fn needs_update(&self) -> bool {
+        self.is_in_doubt()
+            || self.suspects_loss
+            || self.totals.iter().any(|total| total.correction() != Amount::default())
+    }
+
+    /// The units that the store has not confirmed: charges, and refunds.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = i64> {
+        self.totals.iter().map(|total| total.units - total.stored.units)
+    }
+
+    /// `span` gives the period of the request's calendar that holds a time.
+    fn total(&mut self, when: When, span: impl FnOnce(i64) -> Span) -> &mut Total {
+        let (When::InStore(time) | When::At(time)) = when;
+        let after = self.totals.partition_point(|total| total.since <= time);
+        if matches!(when, When::InStore(_)) && after > 0 {
+            return &mut self.totals[after - 1];
+        }
+        let span = span(time);
+        let holds =
+            |total: &Total| (total.starts..total.ends).contains(&time) && !span.begins_after(total.starts);
+        let place = self.totals.iter().rposition(holds).unwrap_or_else(|| {
+            self.totals.insert(
+                after,
+                Total { since: time, starts: span.starts, ends: span.ends, ..Total::default() },
+            );
+            after
+        });
+        &mut self.totals[place]
+    }
+
+    /// Reservations are kept in two generations of half a day, so that one which is never settled becomes the cost within a day.
+    fn generation(&self, serial: u64, (When::InStore(time) | When::At(time)): When) -> Option<usize> {
+        self.generations.iter().position(|first| serial >= *first).filter(|_| !self.has_wiped(serial, time))
+    }
+
+    #[inline]
+    pub fn age_reservations(&mut self, serial: u64, now: i64) {
+        for _ in 0..((now - self.generation_began) / (DAY / 2)).min(2) {
+            (self.generations, self.generation_began) = ([serial, self.generations[0]], now);
+            self.totals.iter_mut().for_each(|total| total.reserved = [0, total.reserved[0]]);
+        }
+    }
+
+    /// Records what a caller was answered, for the admission with this serial. It gives the posting that would tell the store.
+    pub fn book(
+        &mut self,
+        when: When,
+        span: impl FnOnce(i64) -> Span,
+        serial: u64,
+        mut change: Amount,
+    ) -> Posting {
+        let generation = self.generation(serial, when);
+        let total = self.total(when, span);
+        // A reservation that has become the cost is no longer open.
+        change.reserved = generation.map_or(0, |age| change.reserved.max(-total.reserved[age]));
+        total.reserved[generation.unwrap_or(0)] += change.reserved;
+        total.units += change.units;
+        Posting { time: total.since.clamp(total.starts, total.ends - 1), change, late_since: None }
+    }
+
+    /// A job is in no total, but an outage must count it.
+    pub fn book_job(&mut self, time: i64, span: impl FnOnce(i64) -> Span, units: i64) {
+        self.total(When::At(time), span).unconfirmed_jobs += units;
+    }
+
+    /// Something that was booked at `time` has not reached the store.
+    pub fn fall_behind(&mut self, time: i64) {
+        self.late_since.get_or_insert(time);
+    }
+
+    fn total_posted_to(&mut self, posting: &Posting) -> Option<&mut Total> {
+        self.totals.iter_mut().rev().find(|total| total.starts <= posting.time)
+    }
+
+    pub fn start_posting(&mut self, posting: &Posting) {
+        self.total_posted_to(posting).into_iter().for_each(|total| total.in_flight += posting.change);
+    }
+
+    pub fn end_posting(&mut self, posting: &Posting) {
+        self.total_posted_to(posting).into_iter().for_each(|total| total.in_flight -= posting.change);
+    }
+
+    /// A request that may have added `change` at `time` has got no reply.
+    pub fn doubt(&mut self, time: i64, span: impl FnOnce(i64) -> Span, change: Amount) {
+        self.epoch += 1;
+        let total = self.total(When::At(time), span);
+        total.unsure_units += change.units.max(0);
+        total.unsure_settled += change.settled().max(0);
+    }
+
+    /// For a doubt that concerns no total.
+    pub fn raise_epoch(&mut self) {
+        self.epoch += 1;
+    }
+
+    /// A check with this stamp has come back unwritten.
+    pub fn suspect_loss(&mut self, stamp: Stamp) {
+        if stamp.birth != 0 && stamp.birth == self.birth && !self.suspects_loss {
+            (self.suspects_loss, self.must_offer_now) = (true, true);
+        }
+    }
+
+    pub fn take_must_offer_now(&mut self) -> bool {
+        std::mem::take(&mut self.must_offer_now)
+    }
+
+    fn present_offers(&self) -> impl Iterator<Item = Offer> {
+        let &Self { birth, version, seen_at, .. } = self;
+        self.totals.iter().filter(move |total| birth != 0 && total.since <= seen_at).map(move |total| {
+            let &Total { starts, ends, limit, count, .. } = total;
+            Offer { birth, version, seen_at, starts, ends, limit, units: count.settled().max(0) }
+        })
+    }
+
+    /// All that the store should be told now. While a reply is in doubt, the totals are read before they are corrected.
+    pub fn next_update(&mut self) -> AccountUpdate {
+        let mut update = AccountUpdate {
+            offers: self
+                .offers
+                .iter()
+                .filter(|_| self.suspects_loss)
+                .copied()
+                .chain(self.present_offers())
+                .collect(),
+            marks: self.marks.clone(),
+            ends_doubt: self.is_in_doubt(),
+            ..AccountUpdate::default()
+        };
+        update.offers.sort_by_key(|offer| offer.starts);
+        self.is_freeing_marks |= update.ends_doubt;
+        if !update.ends_doubt && self.resets_in_flight == 0 {
+            let corrections = self.totals.iter().filter(|total| total.correction() != Amount::default());
+            update.postings.extend(corrections.map(|total| Posting {
+                time: total.since.clamp(total.starts, total.ends - 1),
+                change: total.correction(),
+                late_since: Some(self.late_since.unwrap_or(total.since)),
+            }));
+        }
+        update
+    }
+
+    /// The store has run an update from `next_update`, which had this stamp.
+    pub fn end_update(&mut self, update: &AccountUpdate, stamp: Stamp) {
+        if update.ends_doubt {
+            self.confirmed_epoch = self.confirmed_epoch.max(stamp.epoch);
+            self.is_freeing_marks = false;
+        }
+        self.suspects_loss &= self.offers.iter().any(|offer| !update.offers.contains(offer));
+        if !self.is_in_doubt() {
+            self.totals.iter_mut().for_each(|total| (total.unsure_units, total.unsure_settled) = (0, 0));
+        }
+        if !self.needs_update() {
+            self.late_since = None;
+        }
+    }
+
+    /// Takes in a reply to the request with this serial, before what that request admitted is booked.
+    #[inline]
+    pub fn take(&mut self, shown: &Snapshot, serial: u64, is_own_reset: bool, now: i64) -> Losses {
+        let mut losses = Losses::default();
+        let is_usual = (shown.birth, shown.own.joined) == (self.birth, self.joined)
+            && !is_own_reset
+            && matches!(self.totals.last(), Some(last) if (last.starts, last.reset_at) == (shown.periods[PRESENT].starts, shown.periods[PRESENT].reset_at));
+        if !is_usual {
+            losses = self.take_changes(shown, serial, is_own_reset, now);
+        }
+        // As after a failover to a replica that was behind.
+        if shown.birth == self.birth && shown.version < self.version {
+            let stored = self.totals.last().map_or(0, |total| total.stored.units);
+            self.suspects_loss |= !self.offers.is_empty();
+            losses.put_back = Some((stored - shown.own.totals[PRESENT].units).max(0));
+        }
+        for (total, place) in self.totals.iter_mut().rev().zip([PRESENT, PREVIOUS]) {
+            let StoredPeriod { starts, ends, count, legacy, limit, reset_at, .. } = shown.periods[place];
+            let stored = shown.own.totals[place];
+            *total =
+                Total { starts, ends, count, legacy, limit, reset_at, stored, unconfirmed_jobs: 0, ..*total };
+        }
+        (self.birth, self.version, self.seen_at) = (shown.birth, shown.version, now);
+        (self.joined, self.wrote_at) = (shown.own.joined, shown.own.wrote_at);
+        for mark in shown.marks.iter().filter(|mark| mark.writer != self.writer) {
+            Self::add_mark(&mut self.marks, mark.threshold, mark.max);
+        }
+        losses
+    }
+
+    /// Leaves a total for the present period, and one for the previous if there is anything to know of it.
+    #[cold]
+    fn take_changes(&mut self, shown: &Snapshot, serial: u64, is_own_reset: bool, now: i64) -> Losses {
+        let mut losses = Losses::default();
+        let is_another = self.birth != 0 && shown.birth != self.birth;
+        let mut restart = None;
+        if is_another && shown.cleared_at >= self.seen_at {
+            (restart, self.wiped_before, self.wiped_from) = (Some(Restart::Wiped), serial, i64::MIN);
+            (self.offers, self.marks) = Default::default();
+        } else if is_another {
+            let offers: Vec<_> =
+                self.present_offers().filter(|offer| offer.ends > shown.periods[PREVIOUS].starts).collect();
+            losses.put_back = Some(offers.iter().map(|offer| offer.units).sum());
+            // If the account is lost twice in a row, the earlier offers may be the higher ones.
+            self.offers.retain(|old| {
+                offers.iter().any(|new| new.starts == old.starts && new.units < old.units)
+                    && self.suspects_loss
+            });
+            self.offers.extend(offers);
+            (restart, self.suspects_loss) = (Some(Restart::Lost), true);
+        } else if self.joined != 0 && shown.own.joined != self.joined && shown.dropped_at >= self.wrote_at {
+            restart = Some(Restart::Dropped);
+        }
+        let (old_present, was_seen) = (self.totals.last().map(|total| total.starts), self.birth != 0);
+        let mut kept: [Option<Total>; 2] = Default::default();
+        for mut total in std::mem::take(&mut self.totals) {
+            restart.inspect(|why| total.start_again(*why));
+            let is_same = |period: &StoredPeriod| period.starts == total.starts;
+            let place =
+                shown.periods.iter().position(is_same).or(period_holding(&shown.periods, total.since));
+            let Some(place) = place else {
+                losses.expired += total.correction().units;
+                continue;
+            };
+            let reset_at = shown.periods[place].reset_at;
+            let is_own_reset = is_own_reset && place == PRESENT;
+            if is_own_reset
+                || was_seen
+                    && reset_at > total.reset_at
+                    && reset_at >= self.seen_at
+                    && total.since <= self.seen_at
+            {
+                total.start_again(if is_own_reset { Restart::OwnReset } else { Restart::Wiped });
+                (self.wiped_before, self.wiped_from) = (serial, total.since);
+                self.offers.retain(|offer| offer.starts != total.starts);
+            }
+            match &mut kept[place] {
+                Some(first) => first.absorb(total),
+                None => kept[place] = Some(total),
+            }
+        }
+        let [present, previous] = kept;
+        if present.as_ref().is_none_or(|total| total.since > self.seen_at) && old_present.is_some() {
+            self.marks.clear();
+        }
+        let has_past =
+            shown.periods[PREVIOUS].count.units != 0 || shown.own.totals[PREVIOUS] != Amount::default();
+        let since = |since| Total { since, ..Total::default() };
+        self.totals.extend(previous.or(has_past.then(|| since(shown.periods[PREVIOUS].starts))));
+        self.totals.push(present.unwrap_or_else(|| since(now)));
+        losses
+    }
+
+    /// Adds what only this writer knows yet, so that a caller sees the true count.
+    #[inline]
+    pub fn complete(&self, shown: &mut Snapshot) {
+        for (total, period) in self.totals.iter().rev().zip(&mut shown.periods) {
+            period.count += total.correction();
+            let pending = self
+                .offers
+                .iter()
+                .filter(|_| self.suspects_loss && period.floor_birth == 0 && period.reset_at == 0);
+            period.count.units += pending
+                .filter(|offer| offer.starts == period.starts)
+                .map(|offer| offer.units)
+                .max()
+                .unwrap_or(0);
+        }
+    }
+
+    /// The bounds and the count that an outage goes on from.
+    pub fn estimate(&mut self, time: i64, span: impl FnOnce(i64) -> Span) -> StoredPeriod {
+        let total = self.total(When::At(time), span);
+        let mut count = total.count + total.due() - total.stored;
+        count.units += total.legacy + total.unconfirmed_jobs;
+        StoredPeriod { count, ..StoredPeriod::empty(total.starts, total.ends) }
+    }
+
+    pub fn knows_mark(&self, threshold: u64, max: u64) -> bool {
+        self.marks.iter().any(|mark| mark.covers(threshold, max))
+    }
+
+    /// The marks that the store has left for this writer to report.
+    pub fn unreported<'a>(&'a self, shown: &'a Snapshot) -> impl Iterator<Item = &'a Mark> {
+        let is_news = |mark: &&Mark| mark.writer == self.writer && !self.knows_mark(mark.threshold, mark.max);
+        shown.marks.iter().filter(is_news).filter(|_| !self.is_freeing_marks)
+    }
+
+    pub fn note_reported(&mut self, mark: Mark) {
+        Self::add_mark(&mut self.marks, mark.threshold, mark.max);
+    }
+
+    fn add_mark(marks: &mut Vec<Mark>, threshold: u64, max: u64) {
+        if !marks.iter().any(|mark| mark.covers(threshold, max)) {
+            marks.retain(|mark| mark.threshold != threshold);
+            marks.push(Mark { threshold, max, writer: 0 });
+        }
+    }
+}
