@@ -186,15 +186,6 @@ impl Policy {
         self.is_lone_fixed_window() && self.tiers[0].per.is_none()
     }
 
-    /// One key with one integer in it, and no threshold to report.
-    pub fn is_one_counter(&self) -> bool {
-        let Tier { algorithm, per, thresholds, .. } = &self.tiers[0];
-        self.key_count() == 1
-            && matches!(algorithm, Algorithm::FixedWindow | Algorithm::Period)
-            && per.is_none()
-            && thresholds.is_empty()
-    }
-
     /// Its only key is named by the window, so each window may be counted on another server.
     pub fn is_lone_fixed_window(&self) -> bool {
         self.key_count() == 1 && self.tiers[0].algorithm == Algorithm::FixedWindow

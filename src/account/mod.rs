@@ -3,9 +3,10 @@
 //! A writer is one process's dealings with one account. Every reply gives the writer its stored totals, so it can see what a
 //! lost reply or a failover has done to them, and post the difference. It never sends a change again unseen.
 //!
-//! data.rs has the types. stored.rs changes it, as account.lua does in Redis, and engine/accounts/ is the writer's side.
+//! data.rs has the types. stored.rs changes it, as stored.lua does in Redis, and engine/accounts/ is the writer's side.
 //! Times are epoch milliseconds on the store's clock. They are signed, since a period on a test's clock may start before 1970.
 
+mod bytes;
 mod data;
 mod stored;
 

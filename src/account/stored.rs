@@ -1,4 +1,4 @@
-//! What each command does to a stored account. account.lua is its twin in Redis.
+//! What each command does to a stored account. stored.lua is its twin in Redis.
 
 use super::data::{
     AccountUpdate, Amount, DAY, JobChange, MOST_MARKS, MOST_WRITERS, Mark, Offer, PRESENT, PREVIOUS, Posting,
@@ -114,14 +114,6 @@ impl Account {
         for (period, total) in self.periods.iter_mut().zip(&mut self.writers[place].totals) {
             period.count.reserved -= std::mem::take(&mut total.reserved);
         }
-    }
-
-    /// Takes in format 3's count of the period that starts at `starts`, if the account has that very period.
-    pub fn read_legacy(&mut self, starts: i64, count: i64) {
-        self.periods
-            .iter_mut()
-            .filter(|period| period.starts == starts)
-            .for_each(|period| period.legacy = count);
     }
 
     /// Must come once before a command's changes, if it makes any. It gives the writer the first place.

@@ -1,9 +1,8 @@
 -- The four steps of store/redis/plain.lua, in two halves, so that other tiers have their say in between.
 local call, format = redis.call, string.format
 
--- A period gives `left`, which is how long its key lives.
-return function(now, window, _, _, _, left)
-  left = left or window - now % window
+return function(now, window)
+  local left = window - now % window
   local ttl, count, taken
 
   local function open(key, units)
@@ -38,5 +37,5 @@ return function(now, window, _, _, _, left)
     return true
   end
 
-  return open, close, refund, nil, function() return count end
+  return open, close, refund
 end

@@ -1,4 +1,4 @@
-//! A quota: one counter for each period of a calendar, and the thresholds that are reported as it fills.
+//! A quota: what a check is judged by in one period of a calendar. account/ has what is stored.
 
 use super::meter::{Meter, Terms};
 use crate::calendar::Calendar;

@@ -38,8 +38,10 @@ fn time_left(owner: &Owner, ttl: Option<Millis>, now: Millis) -> Option<Millis> 
     let left = match ttl {
         Some(ttl) => ttl.saturating_sub(period.kept_for()),
         None => {
-            let time = Millis(start.instant(Zone::default())?.max(0) as u64);
-            Calendar::new(period, start, Zone::default()).at(time, |span| span.ends).saturating_sub(now)
+            let time = start.instant(Zone::default())?;
+            Calendar::new(period, start, Zone::default())
+                .at(time, |span| Millis(span.ends as u64))
+                .saturating_sub(now)
         }
     };
     (left > Millis::ZERO).then_some(left)

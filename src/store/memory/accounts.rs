@@ -1,4 +1,4 @@
-//! Runs a command on the accounts of its periods. period.lua is its twin in Redis.
+//! Runs a command on the accounts of its periods. store/redis/accounts.lua is its twin in Redis.
 
 use super::{Memory, Slot};
 use crate::account::{Account, Amount, DAY, Mark, PRESENT, REFUSED, StoredJob, StoredPeriod};

@@ -7,34 +7,35 @@
 -- script.rs puts the commands' numbers before this: ACQUIRE, PEEK and so on.
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
-local FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT, PERIOD = 1, 2, 3, 4, 5, 6
-local STALE, FAILED, REFUSED = -1, -2, -3
+local UNTOUCHED, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT, PERIOD = 0, 1, 2, 3, 4, 5, 6
+local STALE, FAILED, REFUSED, OLD_STAMP = -1, -2, -3, -4
 
 -- Time is Redis's, read once, so processes with wrong clocks agree.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local named, first_key, process, position = decode('<ddd', plan)
-local out, written, faults = { now }, 1, nil
-local entry = 0
+local out, written, texts, texts_kept = { now }, 1, { '' }, 1
+local entry, new_period = 0, nil
 
 while position <= #plan do
   local command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold
   command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold, position =
     decode('<dddddddddd', plan, position)
   local charges = command == ACQUIRE or command == SHARE
-  local last_entry = entry + entries
-  local tiers, stale, opened, periods, tells = {}, false, 0, nil, false
+  local first_entry, last_entry = entry, entry + entries
+  local tiers, stale, opened, periods = {}, false, 0, nil
   for t = 1, tier_count do
     local kind, window, cost, max, capacity, can_lock, surplus, ends
     kind, window, cost, max, capacity, can_lock, surplus, ends, position = decode('<dddddddd', plan, position)
     local open, close, give_back, renew
     if kind == PERIOD then
       local period
-      open, close, give_back, period, position = require('period')(now, t, plan, position)
-      periods, stale, tells = periods or {}, stale or period.is_stale, tells or period.tells
+      new_period = new_period or require('accounts')
+      open, close, period, position = new_period(now, command, t, cost, capacity > 0 and capacity or -1, entries, plan, position)
+      periods, stale = periods or {}, stale or period.is_stale
       periods[#periods + 1] = period
-    else
+    elseif kind ~= UNTOUCHED then
       local algorithm = kind == FIXED_WINDOW and require('fixed_window')
         or kind == SLIDING_WINDOW and require('sliding_window')
         or kind == SLIDING_LOG and require('sliding_log')
@@ -55,16 +56,16 @@ while position <= #plan do
   end
   stale = stale and command ~= PLACE and command ~= RENEW and command ~= RELEASE
 
-  local share, held, clears_lock, line_tier, turns_had, is_restore, was_estimate
+  local share, held, clears_lock, line_tier, turns_had, was_estimate
   if command == SHARE then share, held, position = decode('<dd', plan, position) end
   if command == PLACE then line_tier, turns_had, position = decode('<dd', plan, position) end
-  if command == SETTLE then is_restore, was_estimate, position = decode('<dd', plan, position) end
+  if command == SETTLE then was_estimate, position = decode('<d', plan, position) end
   if command == RESET then
     clears_lock, position = decode('<d', plan, position)
     for _, tier in ipairs(tiers) do tier.is_cleared, position = decode('<d', plan, position) end
   end
 
-  -- After its tiers' keys an entry has its lock, its marker, its lines and its thresholds' marks, as far as it has any.
+  -- After its tiers' keys an entry has its lock, its marker, its lines and its periods' other keys, as far as it has any.
   local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
   local read_lock, lock_after_checks, block
   if has_lock > 0 then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
@@ -72,10 +73,28 @@ while position <= #plan do
   if has_lines > 0 then turns, position = require('turns')(now, process, tiers, plan, position) end
   local rooms = (share or turns) and {}
 
+  local function finish_entry(status)
+    out[written + 1], written = status, written + 1
+    entry, first_key = entry + 1, first_key + key_count
+  end
+
+  -- True if the entry must be sent back unwritten.
+  local function load_accounts()
+    for _, period in ipairs(periods) do
+      if period.load(first_key, entry - first_entry + 1) then return true end
+    end
+  end
+
+  local function store_accounts(admitted)
+    for _, period in ipairs(periods) do texts[#texts + 1] = period.store(first_key, admitted) end
+    texts_kept = #texts
+  end
+
   local function check()
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
     local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
     for e = entry + 1, last_entry do
+      if periods and load_accounts() then return finish_entry(OLD_STAMP) end
       local asked = share or repeats and byte(repeats, e) or 1
       local granted, ends, within_rate = asked, nil, asked
       if read_lock then
@@ -117,36 +136,24 @@ while position <= #plan do
       end
       if asks_of_shares then out[n + 1], n = has_shares and 1 or 0, n + 1 end
       if turns then n = turns.report(out, n) end
-      if tells then
-        for _, period in ipairs(periods) do
-          if period.tells then out[n + 1], n = granted > 0 and period.tell(base) or 0, n + 1 end
-        end
-      end
+      if periods then store_accounts(command == ACQUIRE and granted or 0) end
       base = base + key_count
       entry, first_key, written = e, base, n
     end
   end
 
-  local function finish_entry(status)
-    out[written + 1], written = status, written + 1
-    entry, first_key = entry + 1, first_key + key_count
-  end
-
   local function change(name)
     local apply = require('changes')[name]
-    local counted = command == SETTLE and periods or {}
     return function()
-      local base, returned, charged = first_key, false, false
-      for _, period in ipairs(counted) do period.read(base) end
+      local returned, charged = false, false
+      if periods then load_accounts() end
       for t, tier in ipairs(tiers) do
-        local gave, took = apply(tier, keys[first_key + t], is_restore == 1, was_estimate == 1)
+        local gave, took = apply(tier, keys[first_key + t], was_estimate == 1)
         returned, charged = returned or gave, charged or took
       end
       if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end
+      if periods then store_accounts(0) end
       finish_entry((returned and 1 or 0) + (charged and 2 or 0))
-      for _, period in ipairs(counted) do
-        out[written + 1], out[written + 2], written = period.count(), period.tell(base), written + 2
-      end
     end
   end
 
@@ -164,12 +171,14 @@ while position <= #plan do
     local ok, fault = pcall(run)
     if not ok then
       for t = 1, opened do pcall(tiers[t][2], keys[first_key + t], 0) end
-      faults, opened = faults or {}, 0
-      faults[#faults + 1] = type(fault) == 'table' and fault.err or tostring(fault)
+      opened = 0
+      for place = #texts, texts_kept + 1, -1 do texts[place] = nil end
+      texts[#texts + 1] = type(fault) == 'table' and fault.err or tostring(fault)
+      texts_kept = #texts
       finish_entry(FAILED)
     end
   end
 end
 
-local numbers = struct.pack('<' .. string.rep('d', written), unpack(out, 1, written))
-return faults and { numbers, unpack(faults) } or numbers
+texts[1] = struct.pack('<' .. string.rep('d', written), unpack(out, 1, written))
+return #texts > 1 and texts or texts[1]

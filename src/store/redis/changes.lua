@@ -2,13 +2,10 @@
 local DEEPEST_DEBT = 2000000000000000
 
 -- Says whether it returned anything, and whether it charged anything.
-local function settle(tier, key, is_restore, was_estimate)
+local function settle(tier, key, was_estimate)
   local open, close, _, debt = unpack(tier)
   if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends, was_estimate), false end
-  if debt > 0 then
-    local used = open(key, 0)
-    debt = math.min(is_restore and debt - used or debt, DEEPEST_DEBT - used)
-  end
+  if debt > 0 then debt = math.min(debt, DEEPEST_DEBT - open(key, 0)) end
   if debt <= 0 then return false, false end
   open(key, debt)
   close(key, debt)

@@ -6,21 +6,23 @@
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
 //! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
-//! shares, the places in line, and the thresholds to tell, each only if the request has such keys. A settlement gives
-//! what it did, and then each period's count and thresholds. The text of each `FAILED` comes after all the numbers.
+//! shares, and the places in line, each only if the request has such keys. A settlement gives what it did. After all the
+//! numbers come texts, in the order of the entries: each account that was reached, or the error of a `FAILED`.
 
+use super::accounts;
 use super::calls::{self, ScriptCall};
 use super::discovery::{SLOTS, announced};
 use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Job, Jobs, Packing, Response, Status, differ_only_in_client};
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
-use crate::algorithm::period::{Count, level};
+use crate::account::Snapshot;
+use crate::algorithm::period::Count;
 use crate::algorithm::{
     Algorithm, DEEPEST_DEBT, Meter, Usage, fixed_window, holds, sliding_log, sliding_window, token_bucket,
 };
 use crate::clock::Millis;
-use crate::command::{Command, OnRefusal, Purpose, Reply, Request};
+use crate::command::{Command, OnRefusal, Reply, Request};
 use crate::decision::{Place, Reading, Source};
 use crate::policy::{Claim, PerTier};
 use crate::store::call::Operation;
@@ -30,8 +32,11 @@ use std::sync::Arc;
 const STALE: f64 = -1.0;
 const FAILED: f64 = -2.0;
 const REFUSED: f64 = -3.0;
+const OLD_STAMP: f64 = -4.0;
+/// In place of an algorithm, for a period whose account the command does not reach.
+const UNTOUCHED: u64 = 0;
 #[cfg(test)]
-pub const MARKS: [f64; 3] = [STALE, FAILED, REFUSED];
+pub const MARKS: [f64; 4] = [STALE, FAILED, REFUSED, OLD_STAMP];
 
 /// One connection's encoder.
 #[derive(Default)]
@@ -63,7 +68,7 @@ type BatchEntry<'a> = (&'a Request, &'a Job);
 
 fn is_plain((request, _): &BatchEntry) -> bool {
     matches!(&request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
-        && (request.limiter.scope.is_bare || request.policy().is_one_counter())
+        && (request.limiter.scope.is_bare || request.policy().is_plain())
 }
 
 impl Encoder {
@@ -153,15 +158,12 @@ impl Encoder {
         let mut place = first;
         for run in entries.chunk_by(|a, b| differ_only_in_client(a.0, b.0)) {
             let request = run[0].0;
-            if !decoder.runs.last().is_some_and(|(_, last)| last.is_like(request)) {
-                let outline = Request::new(0, request.limiter.clone(), 0, request.command.clone());
-                decoder.runs.push((
-                    place,
-                    Request { sender: request.sender, quotas: request.quotas.clone(), ..outline },
-                ));
+            // Which periods a reset clears depends on its parts.
+            if !decoder.runs.last().is_some_and(|(_, last)| differ_only_in_client(last, request)) {
+                decoder.runs.push((place, request.clone()));
             }
             place += run.len();
-            self.plan_run(request, run.len() as u64, plain, time);
+            self.plan_run(run, plain, time);
             let key_count = request.key_count();
             if request.limiter.scope.is_bare && key_count == 1 {
                 self.write_bare_keys(&mut call, run, prefix, time);
@@ -199,12 +201,15 @@ impl Encoder {
         }
     }
 
-    fn plan_run(&mut self, request: &Request, entries: u64, plain: bool, time: Millis) {
+    fn plan_run(&mut self, run: &[BatchEntry], plain: bool, time: Millis) {
+        let (request, entries) = (run[0].0, run.len() as u64);
         let (policy, claims) = (request.policy(), request.command.claims());
         let room = |capacity| if request.command.is_charge() { DEEPEST_DEBT } else { capacity };
         if plain {
             self.put([entries, claims[0].cost, room(claims[0].max), request.key_count() as u64]);
-            return self.put(bounds(request, 0, time));
+            let window = policy.tiers[0].window;
+            let ends = time + fixed_window::left(window, time);
+            return self.put([(ends - window).0, ends.0]);
         }
         let span = match request.command {
             Command::Block { span, .. } => span,
@@ -229,8 +234,9 @@ impl Encoder {
                 _ => (claims.get(place).copied().unwrap_or_default(), Default::default()),
             };
             let terms = tier.terms(claim);
+            let has_account = request.reaches_account(place);
             self.put([
-                tier.algorithm as u64,
+                if tier.period.is_some() && !has_account { UNTOUCHED } else { tier.algorithm as u64 },
                 tier.window.0,
                 terms.cost,
                 terms.max,
@@ -239,28 +245,19 @@ impl Encoder {
                 surplus.units,
                 surplus.ends.0,
             ]);
-            if tier.period.is_some() {
-                let (max, thresholds) = (request.shown_max(place), request.thresholds(place));
-                let told_key = request
-                    .telling()
-                    .position(|tier| tier == place)
-                    .map(|nth| request.first_told_key() + nth + 1);
-                self.put(bounds(request, place, time));
-                self.put([max, told_key.unwrap_or(0) as u64, thresholds.len() as u64]);
-                thresholds.iter().for_each(|&threshold| self.put([threshold, level(threshold, max)]));
+            if has_account {
+                accounts::plan(&mut self.plan, request, run.iter().map(|(request, _)| *request), place, time);
             }
         }
         match &request.command {
             &Command::Share { units, held, .. } => self.put([units, held]),
             Command::Reset(_) => {
                 self.put([request.lifts_lock().into()]);
-                (0..policy.tiers.len()).for_each(|place| self.put([request.resets(place).into()]));
+                let is_deleted = |place| request.resets(place) && request.quota(place).is_none();
+                (0..policy.tiers.len()).for_each(|place| self.put([is_deleted(place).into()]));
             }
             Command::Place(placing) => self.put([placing.tier as u64 + 1, placing.turns]),
-            Command::Settle(settlement) => {
-                let is_restore = settlement.purpose == Purpose::Restore;
-                self.put([is_restore, settlement.receipt.source == Source::Estimate].map(u64::from));
-            }
+            Command::Settle(settlement) => self.put([(settlement.receipt.source == Source::Estimate).into()]),
             _ => {}
         }
         if let Some(turn) = request.command.turn() {
@@ -275,19 +272,6 @@ impl Encoder {
 
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
         self.plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
-    }
-}
-
-/// From when until when a counter's key is the right one, as it is named at `time`, and when it expires.
-fn bounds(request: &Request, tier: usize, time: Millis) -> [u64; 3] {
-    let Some(quota) = request.quota(tier) else {
-        let window = request.policy().tiers[tier].window;
-        let ends = time + fixed_window::left(window, time);
-        return [ends - window, ends, ends].map(|time| time.0);
-    };
-    match request.pinned_time(tier) {
-        Some(pinned) => quota.calendar.at(pinned, |span| [0, u64::MAX, span.expires.0]),
-        None => quota.calendar.at(time, |span| [span.starts.max(0) as u64, span.ends.0, span.expires.0]),
     }
 }
 
@@ -368,9 +352,9 @@ impl Decoder {
         response: &mut Response,
     ) -> Option<()> {
         let parts = if let Value::Array(parts) = reply { parts } else { std::slice::from_ref(reply) };
-        let [Value::BulkString(packed), faults @ ..] = parts else { return None };
+        let [Value::BulkString(packed), texts @ ..] = parts else { return None };
         let mut numbers = packed.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes)).peekable();
-        let (now, mut faults) = (Millis(numbers.next()? as u64), faults.iter());
+        let (now, mut texts) = (Millis(numbers.next()? as u64), texts.iter());
         response.time = Some(now);
         for entry in entries {
             let (_, request) = &self.runs[self.runs.partition_point(|run| run.0 <= entry) - 1];
@@ -382,8 +366,12 @@ impl Decoder {
                     response.statuses.extend(std::iter::repeat_n(Status::Stale, jobs));
                     continue;
                 }
+                Some(OLD_STAMP) => {
+                    response.statuses.extend(std::iter::repeat_n(Status::OldStamp, jobs));
+                    continue;
+                }
                 Some(FAILED) => {
-                    let text: String = redis::from_redis_value_ref(faults.next()?).ok()?;
+                    let text: String = redis::from_redis_value_ref(texts.next()?).ok()?;
                     let blamed = if FaultKind::of_reply(&text).is_some() {
                         &mut response.server_fault
                     } else {
@@ -400,6 +388,13 @@ impl Decoder {
             };
             let mut number = || numbers.next().map(|number| number as u64);
             let is_refused = granted.is_some();
+            let mut with_accounts = |mut reading: Reading| {
+                for tier in request.periods().filter(|&tier| request.reaches_account(tier)) {
+                    let Value::BulkString(bytes) = texts.next()? else { return None };
+                    reading.add_account(tier, Snapshot::from_bytes(bytes)?);
+                }
+                Some(reading)
+            };
             let reply = match &request.command {
                 // What `unmerge` gives, in short.
                 Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Charge)
@@ -411,7 +406,7 @@ impl Decoder {
                     continue;
                 }
                 Command::Acquire(..) => {
-                    let after = reading(request, is_refused, now, number)?;
+                    let after = with_accounts(reading(request, is_refused, now, number)?)?;
                     let granted = granted.map_or(jobs, |granted| granted as usize);
                     let each = std::iter::repeat_n(after, jobs).enumerate();
                     response.statuses.extend(
@@ -419,27 +414,29 @@ impl Decoder {
                     );
                     continue;
                 }
-                Command::Peek(_) | Command::Lock(_) | Command::Usage { .. } => {
-                    Reply::Peek { fits: !is_refused, reading: reading(request, is_refused, now, number)? }
+                Command::Peek(_) | Command::Lock(_) | Command::Usage { .. } => Reply::Peek {
+                    fits: !is_refused,
+                    reading: with_accounts(reading(request, is_refused, now, number)?)?,
+                },
+                Command::Block { .. } => {
+                    Reply::Block { reading: with_accounts(reading(request, false, now, number)?)? }
                 }
-                Command::Block { .. } => Reply::Block { reading: reading(request, false, now, number)? },
                 &Command::Share { units, .. } => Reply::Share {
                     units: granted.unwrap_or(units),
                     reading: reading(request, false, now, number)?,
                 },
                 Command::Place(_) => number().map(|_| Reply::Placed)?,
                 Command::Settle(_) => {
-                    let (bits, mut reading) = (number()?, Reading::unused(request.policy(), now));
-                    for tier in request.periods() {
-                        let (count, told) = (number()?, number()? as u8);
-                        reading.usage[tier] = Usage::Period(Count { count, told, ..Count::default() });
-                    }
+                    let (bits, reading) = (number()?, with_accounts(Reading::unused(request.policy(), now))?);
                     Reply::Settle { returned: bits & 1 > 0, charged: bits & 2 > 0, reading }
                 }
                 Command::Renew | Command::Release => {
                     number().map(|bits| Reply::Held { had_lapsed: bits & 1 > 0 })?
                 }
-                Command::Reset(_) => number().map(|_| Reply::Reset)?,
+                Command::Reset(_) => {
+                    number()?;
+                    Reply::Reset { reading: with_accounts(Reading::unused(request.policy(), now))? }
+                }
             };
             response.statuses.push(Status::Done(reply));
         }
@@ -501,11 +498,6 @@ fn reading(
         };
         reading.places = Some(Box::new(claims.iter().map(place).collect::<Option<_>>()?));
     }
-    for tier in request.telling() {
-        if let Usage::Period(counter) = &mut reading.usage[tier] {
-            counter.told = number()? as u8;
-        }
-    }
     Some(reading)
 }
 
@@ -520,18 +512,8 @@ fn unmerge(request: &Request, mut reading: Reading, place: usize, granted: usize
         for (usage, claim) in reading.usage.iter_mut().zip(claims).filter(|_| later > 0) {
             usage.uncharge(later * claim.cost);
         }
-    }
-    // The first that finds a threshold reached tells it.
-    for tier in request.telling() {
-        let Usage::Period(counter) = &mut reading.usage[tier] else { continue };
-        for (bit, &threshold) in request.thresholds(tier).iter().enumerate() {
-            let level = level(threshold, request.shown_max(tier));
-            if !(admitted
-                && counter.count >= level
-                && (place == 0 || counter.count - claims[tier].cost < level))
-            {
-                counter.told &= !(1 << bit);
-            }
+        if later > 0 {
+            accounts::uncharge(request, &mut reading, later);
         }
     }
     Reply::Acquire { admitted, reading }

@@ -63,6 +63,8 @@ pub enum Status {
     Stale,
     /// Redis has other rules than those that it was judged by.
     OldRules,
+    /// An account is not the one that its stamp names.
+    OldStamp,
     NoScript,
     TryAgain,
     CrossSlot,
@@ -112,14 +114,8 @@ impl Jobs {
     }
 
     #[inline]
-    pub fn finish(&mut self, id: JobId, mut result: Result<Reply, Failure>, at: Micros) {
+    pub fn finish(&mut self, id: JobId, result: Result<Reply, Failure>, at: Micros) {
         let Some(job) = self.pending.remove(id) else { return };
-        if let Some(request) = job.request().filter(|request| request.quotas.is_some()) {
-            result
-                .iter_mut()
-                .filter_map(Reply::reading_mut)
-                .for_each(|reading| request.name_counters(reading));
-        }
         self.hand_over(job.work, result, at, job.may_have_run);
     }
 
@@ -173,9 +169,9 @@ fn weight(request: &Request) -> u64 {
     }
     let (policy, claims) = (request.policy(), request.command.claims());
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
-        Algorithm::FixedWindow | Algorithm::Period => 1,
+        Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
-        Algorithm::Concurrent => 5,
+        Algorithm::Concurrent | Algorithm::Period => 5,
         Algorithm::SlidingLog => match &request.command {
             Command::Settle(settlement) => {
                 2 + (settlement.debt(policy, place) + settlement.surplus(place).units) / 4
@@ -245,6 +241,7 @@ impl Job {
             && differ_only_in_client(own, others)
             && own.client == others.client
             && own.parts == others.parts
+            && (own.quotas.is_none() || own.stamps == others.stamps && own.job.is_none())
     }
 }
 

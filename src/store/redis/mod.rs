@@ -4,6 +4,7 @@
 //! thread takes it to hand over a batch, and writes that to the socket itself. One thread for the whole process reads
 //! the replies and watches the deadlines, so a blocked event loop delays neither.
 
+mod accounts;
 mod activity;
 pub mod calls;
 mod clients;

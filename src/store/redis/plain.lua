@@ -1,4 +1,4 @@
--- Runs a batch of checks of one fixed window or period each: the four steps of Cooper's page. batch.lua would give the
+-- Runs a batch of checks of one fixed window each: the four steps of Cooper's page. batch.lua would give the
 -- same results at twice the cost to Redis. codec.rs gives the layout of the arguments and the reply.
 local try, type, format, byte, decode = redis.pcall, type, string.format, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
@@ -12,8 +12,8 @@ local _, first_key, process, position = decode('<ddd', plan)
 local out, written, faults, last, next_key = { now }, 1, nil, 0, first_key + 1
 
 while position <= #plan do
-  local first, entries, cost, max, key_count, starts, ends, expires, ttl = last + 1
-  entries, cost, max, key_count, starts, ends, expires, position = decode('<ddddddd', plan, position)
+  local first, entries, cost, max, key_count, starts, ends, ttl = last + 1
+  entries, cost, max, key_count, starts, ends, position = decode('<dddddd', plan, position)
   last = last + entries
   local stale = now < starts or now >= ends
 
@@ -24,9 +24,9 @@ while position <= #plan do
     local units = asked * cost
     -- Step 2: increment.
     local count = stale or units == 1 and try('INCR', key) or try('INCRBY', key, format('%d', units))
-    -- Step 3: the first increment sets the TTL, so the key ends with its window, or a while after its period.
+    -- Step 3: the first increment sets the TTL, so the key ends with its window.
     if count == units then
-      ttl = ttl or format('%d', expires - now)
+      ttl = ttl or format('%d', ends - now)
       local set = try('PEXPIRE', key, ttl)
       if set ~= 1 then count = set; try('DEL', key) end
     end

@@ -4,14 +4,15 @@ use crate::command::Op;
 use std::sync::LazyLock;
 use strum::VariantArray;
 
-const MODULES: [(&str, &str); 12] = [
+const MODULES: [(&str, &str); 13] = [
     ("changes", include_str!("changes.lua")),
     ("foreign", include_str!("../../algorithm/foreign.lua")),
     ("fixed_window", include_str!("../../algorithm/fixed_window.lua")),
     ("sliding_window", include_str!("../../algorithm/sliding_window.lua")),
     ("sliding_log", include_str!("../../algorithm/sliding_log.lua")),
     ("token_bucket", include_str!("../../algorithm/token_bucket.lua")),
-    ("period", include_str!("../../algorithm/period.lua")),
+    ("account", include_str!("../../account/stored.lua")),
+    ("accounts", include_str!("accounts.lua")),
     ("holds", include_str!("../../algorithm/holds.lua")),
     ("lockout", include_str!("../../algorithm/lockout.lua")),
     ("shares", include_str!("../../algorithm/shares.lua")),

@@ -107,6 +107,7 @@ impl Dispatcher {
             Status::Called(result) => return self.jobs.finish_script(id, *result),
             Status::Rejected => return self.jobs.finish_unrun(id, Failure::Outage, self.now),
             Status::OldRules => return self.jobs.finish_unrun(id, Failure::OldRules, self.now),
+            Status::OldStamp => return self.jobs.finish_unrun(id, Failure::OldStamp, self.now),
             Status::Stale => {}
             Status::NoScript => {
                 self.jobs.pending.get_mut(id).into_iter().for_each(|job| job.needs_source = true)
