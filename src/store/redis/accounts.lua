@@ -1,6 +1,6 @@
 -- Runs a command on the account of one of batch.lua's tiers. store/memory/accounts.rs is its twin, and accounts.rs writes its plan.
 local call, format, encode, decode, max = redis.call, string.format, struct.pack, struct.unpack, math.max
-local Account = require('account')
+local Account, usual = require('account'), require('usual_admission')
 local DAY, REFUSED = 86400000, 0
 
 local function read_list(plan, position, ...)
@@ -111,8 +111,8 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
   function period.store(base, admitted)
     local is_written, old_job = true, job
     if admitted > 0 then
-      account.version = account.version + admitted - 1
       Account.start_write(account, stamp, now)
+      account.version = account.version + admitted - 1
       if job_key > 0 then
         job = Account.take_job(account, job, stamp.serial, cost, reserves > 0, now)
       else
@@ -142,6 +142,14 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
     if job ~= old_job then write_job(KEYS[base + job_key], job) end
     if command == RESET then call('DEL', KEYS[base + legacy_key]) end
     return Account.bytes(account, stamp.writer)
+  end
+
+  if command == ACQUIRE and job_key == 0 and reserves == 0 then
+    local room = capacity
+    for _, each in ipairs(thresholds) do
+      if each.threshold ~= REFUSED then room = math.min(room, each.level - 1) end
+    end
+    period.admit = usual(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
   end
 
   return open, close, period, stamps_at + entries * 32

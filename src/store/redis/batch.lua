@@ -90,10 +90,10 @@ while position <= #plan do
     texts_kept = #texts
   end
 
-  local function check()
+  local function check(up_to)
     -- Locals are quicker than upvalues, and this loop is most of what a batch costs.
     local keys, out, tiers, tier_count, base, n = keys, out, tiers, tier_count, first_key, written
-    for e = entry + 1, last_entry do
+    for e = entry + 1, up_to or last_entry do
       if periods and load_accounts() then return finish_entry(OLD_STAMP) end
       local asked = share or repeats and byte(repeats, e) or 1
       local granted, ends, within_rate = asked, nil, asked
@@ -142,6 +142,19 @@ while position <= #plan do
     end
   end
 
+  local function check_lone_period()
+    local admit = periods[1].admit
+    for e = entry + 1, last_entry do
+      local shown = admit(first_key, e - first_entry, repeats and byte(repeats, e) or 1)
+      if shown then
+        texts[texts_kept + 1], texts_kept = shown, texts_kept + 1
+        finish_entry(0)
+      else
+        check(e)
+      end
+    end
+  end
+
   local function change(name)
     local apply = require('changes')[name]
     return function()
@@ -158,6 +171,7 @@ while position <= #plan do
   end
 
   local run = stale and function() finish_entry(STALE) end
+    or periods and periods[1].admit and marker_key + has_lines == 1 and check_lone_period
     or (charges or command == PEEK or command == LOCK or command == BLOCK) and check
     or command == PLACE and function() turns.place(first_key + marker_key, line_tier, turns_had); finish_entry(0) end
     or command == SETTLE and change('settle')

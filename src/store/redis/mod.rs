@@ -204,9 +204,8 @@ impl Store for Redis {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::command::{Command, OnRefusal, OnStoreError, Purpose, Receipt, Settlement};
-    use crate::decision::Source;
-    use crate::policy::{Claim, PerTier, Policy};
+    use crate::command::{Command, OnRefusal, OnStoreError, Purpose, Settlement};
+    use crate::policy::{Claim, Policy};
     use crate::testing::limiter;
 
     /// Submits the commands to a store whose server never answers, and returns the tickets in the order of finishing.
@@ -253,12 +252,7 @@ mod tests {
     #[test]
     fn each_request_finishes_once_after_a_panic_in_the_dispatcher() {
         // It has no tiers, so weighing it panics.
-        let receipt = Receipt { charges: PerTier::new(), source: Source::Store, serial: 0 };
-        let malformed = Command::Settle(Box::new(Settlement {
-            receipt,
-            claims: PerTier::new(),
-            purpose: Purpose::Correction,
-        }));
+        let malformed = Command::Settle(Box::new(Settlement::empty(0, Purpose::Correction)));
         assert_eq!(finished(vec![check(), malformed, check()], None), [0, 1, 2]);
     }
 }

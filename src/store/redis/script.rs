@@ -4,7 +4,7 @@ use crate::command::Op;
 use std::sync::LazyLock;
 use strum::VariantArray;
 
-const MODULES: [(&str, &str); 13] = [
+const MODULES: [(&str, &str); 14] = [
     ("changes", include_str!("changes.lua")),
     ("foreign", include_str!("../../algorithm/foreign.lua")),
     ("fixed_window", include_str!("../../algorithm/fixed_window.lua")),
@@ -13,6 +13,7 @@ const MODULES: [(&str, &str); 13] = [
     ("token_bucket", include_str!("../../algorithm/token_bucket.lua")),
     ("account", include_str!("../../account/stored.lua")),
     ("accounts", include_str!("accounts.lua")),
+    ("usual_admission", include_str!("usual_admission.lua")),
     ("holds", include_str!("../../algorithm/holds.lua")),
     ("lockout", include_str!("../../algorithm/lockout.lua")),
     ("shares", include_str!("../../algorithm/shares.lua")),

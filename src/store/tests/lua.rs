@@ -63,11 +63,12 @@ impl Lua {
         let response = decoder.decode(vec![reply], &Endpoint::parse("test").unwrap());
         assert!(response.server_fault.is_none() && response.key_fault.is_none(), "{response:?}");
         let done = |verdict| match verdict {
-            Status::Done(reply) => reply,
-            Status::Counted(count, time) => counted(count, time),
+            Status::Done(reply) => Some(reply),
+            Status::Counted(count, time) => Some(counted(count, time)),
+            Status::OldStamp => None,
             other => panic!("{other:?}"),
         };
-        response.statuses.into_iter().map(done).collect()
+        response.statuses.into_iter().filter_map(done).collect()
     }
 
     pub fn call(

@@ -12,11 +12,13 @@ mod timelines;
 use super::memory::Memory;
 use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
+use crate::account::{Snapshot, Stamp};
 use crate::algorithm::period::Quota;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, Usage, sliding_log};
 use crate::clock::Millis;
 use crate::command::{
-    Charge, Command, Limiter, OnRefusal, OnStoreError, Part, Purpose, Receipt, Reply, Request, Settlement,
+    Charge, Command, JobDigest, Limiter, OnRefusal, OnStoreError, Part, Purpose, Receipt, Reply, Request,
+    Settlement,
 };
 use crate::decision::{Figures, Reading, Source};
 use crate::key::Scope;
@@ -79,8 +81,12 @@ struct Pair<'a> {
     /// For each key, the lock's last: the latest time that any reply has needed it until.
     needed_until: Vec<Millis>,
     quotas: Option<Arc<Vec<Option<Quota>>>>,
-    /// How many thresholds have been reported.
-    reported: u32,
+    /// What the next command says to its accounts, and the account that a reply last showed.
+    stamp: Stamp,
+    serial: u64,
+    reserves: bool,
+    job: Option<JobDigest>,
+    account: Snapshot,
 }
 
 impl<'a> Pair<'a> {
@@ -98,7 +104,11 @@ impl<'a> Pair<'a> {
             hold: 0,
             needed_until,
             quotas: None,
-            reported: 0,
+            stamp: Stamp::default(),
+            serial: 0,
+            reserves: false,
+            job: None,
+            account: Snapshot::default(),
         }
     }
 
@@ -108,6 +118,10 @@ impl<'a> Pair<'a> {
             client: b"unknown"[..].into(),
             hold: self.hold,
             quotas: self.quotas.clone(),
+            stamps: PerTier::from_elem(self.stamp, self.max.len()),
+            serial: self.serial,
+            reserves: self.reserves,
+            job: self.job,
             parts: parts_of(&self.limiter.scope, self.user),
             ..Request::new(0, self.limiter.clone(), 1, command)
         };
@@ -116,14 +130,16 @@ impl<'a> Pair<'a> {
             self.memory.run(&request, now, &mut |reply| in_rust.push(reply.map(|&lent| lent.clone())));
         }
         let mut in_lua = self.lua.run(&request, times, now);
-        for (rust, lua) in in_rust.iter_mut().zip(&mut in_lua) {
+        for (place, (rust, lua)) in in_rust.iter_mut().zip(&mut in_lua).enumerate() {
             let Some((rust, lua)) = rust.reading_mut().zip(lua.reading_mut()) else { continue };
-            request.name_counters(lua);
             for tier in request.periods() {
-                assert_eq!(rust.usage[tier], lua.usage[tier], "Rust and Lua differ on {:?}", request.command);
-                if let Usage::Period(counter) = rust.usage[tier] {
-                    self.reported += counter.told.count_ones();
+                let [mut rust, lua] = [&rust, &lua].map(|reading| reading.account(tier).cloned());
+                // Each check of a merged entry is shown the marks of them all.
+                if let Some((rust, lua)) = rust.as_mut().zip(lua.as_ref()).filter(|_| place + 1 < times) {
+                    rust.marks = lua.marks.clone();
                 }
+                assert_eq!(rust, lua, "Rust and Lua differ on {:?} at {now:?}", request.command);
+                self.account = rust.unwrap_or(std::mem::take(&mut self.account));
             }
         }
         let [in_rust, in_lua] = [in_rust, in_lua]
@@ -139,7 +155,7 @@ impl<'a> Pair<'a> {
             }
             Reply::Block { reading } => (false, reading),
             Reply::Settle { returned, charged, .. } => return Err(*returned || *charged),
-            Reply::Reset | Reply::Held { .. } => return Err(true),
+            Reply::Reset { .. } | Reply::Held { .. } => return Err(true),
             Reply::Share { .. } | Reply::Placed => unreachable!("a pair is one process, with no lease"),
         };
         let (policy, claims) = (request.policy(), request.command.claims());
@@ -188,9 +204,10 @@ impl<'a> Pair<'a> {
             charges: seen.tiers.iter().zip(&seen.costs).map(charge).collect(),
             source: Source::Store,
             serial: 0,
+            is_reserved: false,
         };
         let claims = self.claims(costs);
-        self.run(Command::Settle(Box::new(Settlement { receipt, claims, purpose: Purpose::Correction })), 1)
+        self.run(Command::Settle(Box::new(Settlement::new(receipt, claims, Purpose::Correction))), 1)
             .remove(0)
             .unwrap_err()
     }
@@ -226,19 +243,16 @@ impl<'a> Pair<'a> {
 fn the_scripts_have_the_numbers_that_rust_has() {
     let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| algorithm as u8);
     assert!(GENERAL.source.contains(&format!(
-        "PERIOD = {fixed}, {sliding}, {log}, {bucket}, {}, {}\n",
+        "PERIOD = 0, {fixed}, {sliding}, {log}, {bucket}, {}, {}\n",
         Algorithm::Concurrent as u8,
         Algorithm::Period as u8
     )));
     assert!(GENERAL.source.contains(&format!("DEEPEST_DEBT = {DEEPEST_DEBT}\n")));
     assert!(GENERAL.source.contains(&format!("LONGEST_LOG = {}\n", sliding_log::LONGEST_LOG)));
     assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));
-    let marks = super::redis::codec::MARKS.map(|mark| mark.to_string()).join(", ");
-    assert!(
-        [&GENERAL, &PLAIN]
-            .iter()
-            .all(|script| script.source.contains(&format!("STALE, FAILED, REFUSED = {marks}\n")))
-    );
+    let marks = super::redis::codec::MARKS.map(|mark| mark.to_string());
+    assert!(PLAIN.source.contains(&format!("STALE, FAILED, REFUSED = {}\n", marks[..3].join(", "))));
+    assert!(GENERAL.source.contains(&format!("STALE, FAILED, REFUSED, OLD_STAMP = {}\n", marks.join(", "))));
 }
 
 #[test]
