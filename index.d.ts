@@ -73,6 +73,8 @@ export interface TierUsage {
     resetsAt: Date;
     /** Only a period has it. */
     startsAt?: Date;
+    /** Only a period has it: the part of `used` that is reserved, and not yet settled. */
+    reserved?: number;
 }
 export interface UsageOptions extends PeekOptions {
     /** A time in the period before, which is then read in place of the present one. */
@@ -272,9 +274,20 @@ export interface PeekOptions {
     max?: Whole | readonly Whole[] | undefined;
     by?: By | undefined;
 }
-export interface ConsumeOptions extends PeekOptions {
+export interface ChargeOptions extends PeekOptions {
+    /** Default 1. */
+    cost?: Cost;
+    /**
+     * Up to 128 bytes that name one piece of this client's work. The periods are charged for it once, however often it
+     * is repeated within a day. Its first `charge` replaces what `consume` took. Never take it from a client.
+     */
+    jobId?: string;
+}
+export interface ConsumeOptions extends Omit<ChargeOptions, "cost"> {
     /** Default 1. */
     cost?: Cost | undefined;
+    /** The cost is an estimate until it is settled. It counts against a period's limit, but not towards a threshold. */
+    reserve?: boolean | undefined;
 }
 export interface WaitOptions extends ConsumeOptions {
     /** It resolves to a refusal then, or at once if the wait is known to be longer. */
@@ -298,7 +311,7 @@ export interface Limiter {
     /** What is used of each tier. It rejects with `ERR_RATE_LIMIT_UNAVAILABLE` while Redis is down. */
     usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
     /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
-    charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
+    charge(key: Key, options?: ChargeOptions): Promise<boolean>;
     /** Raises the named periods' counts to at least these. False if Redis could not be reached. */
     restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: Pick<UsageOptions, "by" | "at">): Promise<boolean>;
     /** Returns what that decision took, once. True if anything was returned. */
@@ -340,7 +353,7 @@ export interface StoreStats {
     localKeys: number;
 }
 export interface CloseOptions {
-    /** Waits up to this long for this process's holds to be released, and for Redis to take its late charges. */
+    /** Waits up to this long for this process's holds to be released, and for Redis to confirm its charges. */
     drain?: Duration | undefined;
 }
 /** A key, an address or a range, or an id as `activity` and `top` give it. */

@@ -83,6 +83,8 @@ export interface TierUsage {
   resetsAt: Date;
   /** Only a period has it. */
   startsAt?: Date;
+  /** Only a period has it: the part of `used` that is reserved, and not yet settled. */
+  reserved?: number;
 }
 
 export interface UsageOptions extends PeekOptions {
@@ -326,9 +328,21 @@ export interface PeekOptions {
   by?: By | undefined;
 }
 
-export interface ConsumeOptions extends PeekOptions {
+export interface ChargeOptions extends PeekOptions {
+  /** Default 1. */
+  cost?: Cost;
+  /**
+   * Up to 128 bytes that name one piece of this client's work. The periods are charged for it once, however often it
+   * is repeated within a day. Its first `charge` replaces what `consume` took. Never take it from a client.
+   */
+  jobId?: string;
+}
+
+export interface ConsumeOptions extends Omit<ChargeOptions, "cost"> {
   /** Default 1. */
   cost?: Cost | undefined;
+  /** The cost is an estimate until it is settled. It counts against a period's limit, but not towards a threshold. */
+  reserve?: boolean | undefined;
 }
 
 export interface WaitOptions extends ConsumeOptions {
@@ -358,7 +372,7 @@ export interface Limiter {
   /** What is used of each tier. It rejects with `ERR_RATE_LIMIT_UNAVAILABLE` while Redis is down. */
   usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
   /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
-  charge(key: Key, options?: ConsumeOptions): Promise<boolean>;
+  charge(key: Key, options?: ChargeOptions): Promise<boolean>;
   /** Raises the named periods' counts to at least these. False if Redis could not be reached. */
   restore(
     key: Key,
@@ -404,7 +418,7 @@ export interface StoreStats {
 }
 
 export interface CloseOptions {
-  /** Waits up to this long for this process's holds to be released, and for Redis to take its late charges. */
+  /** Waits up to this long for this process's holds to be released, and for Redis to confirm its charges. */
   drain?: Duration | undefined;
 }
 

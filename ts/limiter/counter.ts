@@ -7,7 +7,7 @@ import { displayName, type Name } from "../common/name.js";
 import { onAbort } from "../common/signals.js";
 import { countsRequests, keyText } from "../options/amounts.js";
 import { decisions } from "../queue/diagnostics.js";
-import { type Handle, reportLateChargesAtExit } from "../store/store.js";
+import { type Handle, reportUnconfirmedAtExit } from "../store/store.js";
 import type { Decision, DecisionMessage, TierMarks, TierUsage } from "../types.js";
 import type { TierPolicy } from "../wire/policy.js";
 import { Receipt } from "../wire/receipt.js";
@@ -114,7 +114,7 @@ export class Counter implements Target {
     this.name = displayName(name);
     this.scope = JSON.stringify([name.text, name.derived, limit.label]);
     this.hasHolds = limit.ttls.length > 0;
-    if (limit.quotas) reportLateChargesAtExit();
+    if (limit.quotas) reportUnconfirmedAtExit();
   }
 
   /** For a name that the user gave. */
@@ -185,10 +185,9 @@ export class Counter implements Target {
     return usageOf(this.limit, await this.measure(ask, at && instantOf(at, ask.quota)));
   }
 
-  /** A settlement of an admission that took nothing. */
+  /** Records work that had no check. A tier's cost is `NO_COST` if the caller named none for it. */
   charge(ask: Ask): Maybe<boolean> {
-    const units = this.limit.policy.tiers.map((tier) => (tier.algorithm === "concurrent" ? 1 : 0));
-    return this.#send({ ...this.#request(Op.Settle, ask, Never), units });
+    return this.#send(this.#request(Op.Charge, ask, Never));
   }
 
   /** Each cost is a count that its tier is raised to. With `at`, it rejects unless that period is still kept. */

@@ -5,10 +5,10 @@ import { kindOf, RateLimitError, shown, warnOnce } from "../common/errors.js";
 import { andThen, type Maybe } from "../common/maybe.js";
 import { Sampler } from "../common/sampler.js";
 import { keyText, readCosts, readParts, readPartsOf, takesOneCost, tierNamed } from "../options/amounts.js";
-import { argument, callback, duration, fields, Given, isWhole, whole } from "../options/read.js";
+import { argument, callback, duration, fields, flag, Given, isWhole, whole } from "../options/read.js";
 import type { Decision, Limiter, UsageOptions, WaitOptions } from "../types.js";
 import { Receipt, turnedAway } from "../wire/receipt.js";
-import { Form, type Parts } from "../wire/request.js";
+import { Form, NO_COST, type Parts } from "../wire/request.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./address.js";
 import { type Ask, Counter } from "./counter.js";
 import {
@@ -21,9 +21,10 @@ import {
   readPatience,
   SPANS,
 } from "./options.js";
-import { readAt } from "./quotas.js";
+import { readAt, readJobId } from "./quotas.js";
 
-const CONSUME_OPTIONS = ["cost", "max", "by"];
+const CHARGE_OPTIONS = ["cost", "max", "by", "jobId"];
+const CONSUME_OPTIONS = [...CHARGE_OPTIONS, "reserve"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
 type CallOptions = WaitOptions & UsageOptions & { tier?: unknown };
 const NO_OPTIONS: CallOptions = {};
@@ -126,15 +127,24 @@ export function publicLimiter(value: unknown): Limiter {
   }
 
   /** It waits only if the function of some period does. */
-  function withQuota(key: unknown, ask: Ask): Maybe<Ask> {
+  function withQuota(key: unknown, ask: Ask, options: WaitOptions = NO_OPTIONS): Maybe<Ask> {
+    const reserves = options.reserve !== undefined && flag(argument("reserve", options.reserve));
+    const jobId = "jobId" in options ? readJobId(argument("jobId", options.jobId), quotas) : undefined;
     if (quotas === undefined) return ask;
-    return andThen(quotas.of(key), (quota) => Object.assign(ask, { quota }));
+    return andThen(quotas.of(key), (quota) =>
+      Object.assign(ask, { quota: reserves || jobId ? { ...quota, reserves, jobId } : quota }),
+    );
   }
 
-  function askOf(key: unknown, { cost = 1, max, by }: WaitOptions): Maybe<Ask> {
+  function askOf(key: unknown, options: WaitOptions): Maybe<Ask> {
+    const { cost = 1, max, by } = options;
     const [form, text] = readKey(key);
     const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
-    return withQuota(key, { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota });
+    return withQuota(
+      key,
+      { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota },
+      options,
+    );
   }
 
   /** For a method whose cost is not a caller's. */
@@ -219,9 +229,15 @@ export function publicLimiter(value: unknown): Limiter {
       return andThen(ask, (ask) => counter.usage(ask, moment));
     },
     async charge(key, given) {
-      const { cost = 1, max, by } = callOptions(given, CONSUME_OPTIONS);
-      const costs = readCosts(argument("cost", cost), limit.policy, 0);
-      const ask = about(readExactKey(key), key, { cost: costs, parts: partsOf(by), max: maxOf(max) });
+      const options = callOptions(given, CHARGE_OPTIONS);
+      const { cost = 1, max, by } = options;
+      const costs = readCosts(argument("cost", cost), limit.policy, NO_COST);
+      const [form, text] = readExactKey(key);
+      const ask = withQuota(
+        key,
+        { form, key: text, cost: costs, parts: partsOf(by), max: maxOf(max) },
+        options,
+      );
       return andThen(ask, (ask) => counter.charge(ask));
     },
     async restore(key, given, options) {

@@ -6,10 +6,11 @@ import { guarded } from "../common/hooks.js";
 import { allOf, andThen, type Maybe } from "../common/maybe.js";
 import { amountFor, isDerived } from "../options/amounts.js";
 import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "../options/period.js";
-import { argument } from "../options/read.js";
+import { argument, type Given, text } from "../options/read.js";
 import type { ThresholdEvent, TierUsage } from "../types.js";
 import type { Policy } from "../wire/policy.js";
 import type { Measure, Moment, PeriodTerms, Quota, ReachedThreshold, Request } from "../wire/request.js";
+import { LONGEST_JOB_ID } from "../wire/wire.js";
 
 export type OnThreshold = (subject: unknown, event: ThresholdEvent) => unknown;
 
@@ -63,6 +64,16 @@ export class Quotas {
   }
 }
 
+/** An id that turns out to be missing would bill each repeat of its job, so this refuses `undefined` too. */
+export function readJobId(given: Given, quotas: Quotas | undefined): string {
+  const example = `the id of one piece of work, as a string of 1 to ${LONGEST_JOB_ID} bytes`;
+  const jobId = text(given, example);
+  if (!quotas) given.refuse("only a period remembers a job, and this limiter has none", "Leave it out");
+  if (jobId.trim() === "") given.refuse("it is empty", `Write ${example}`);
+  const bytes = Buffer.byteLength(jobId);
+  return bytes <= LONGEST_JOB_ID ? jobId : given.refuse(`it has ${bytes} bytes of UTF-8`, `Write ${example}`);
+}
+
 export function readAt(at: unknown, quotas: Quotas | undefined): Moment | undefined {
   return argument("at", at).or(undefined, (given) =>
     quotas ? readMoment(given) : given.refuse("only a period has a past", "Leave it out"),
@@ -79,11 +90,11 @@ export function usageOf(
   measures: Measure[] | false,
 ): TierUsage[] {
   if (measures === false) throw unavailable("Usage cannot be read while Redis is down or overloaded.");
-  return measures.map(({ used, limit, starts, ends, now }, place) => {
+  return measures.map(({ used, reserved, limit, starts, ends, now }, place) => {
     const name = policy.tiers[place]?.name ?? String(tierLabels[place]);
     if (used < 0) throw outOfReach(name, starts > now, measures.length > 1);
-    const times = { resetsAt: new Date(ends), ...(!Number.isNaN(starts) && { startsAt: new Date(starts) }) };
-    return { name, used, limit, remaining: Math.max(limit - used, 0), ...times };
+    const ofPeriod = !Number.isNaN(starts) && { startsAt: new Date(starts), reserved };
+    return { name, used, limit, remaining: Math.max(limit - used, 0), resetsAt: new Date(ends), ...ofPeriod };
   });
 }
 

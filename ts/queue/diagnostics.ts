@@ -16,6 +16,7 @@ export type StoreEvent =
   | { type: "full"; maxKeys: number }
   | { type: "lapsed"; limiter: Name }
   | { type: "lost"; charged: number; refunded: number }
+  | { type: "countsLost"; accounts: number; units: number }
   | DataLost
   | RuleEvent;
 
@@ -136,6 +137,15 @@ export function announce(event: StoreEvent): void {
       "WARN_RATE_LIMIT_CHARGES_LOST",
       `Quota charges of ${event.charged} units${refunds} from an outage may never have reached Redis. ` +
         "They will not be sent again. If you have your own records, correct the counts with restore.",
+    );
+    return;
+  }
+  if (event.type === "countsLost") {
+    const quotas = event.accounts === 1 ? "1 quota" : `${event.accounts} quotas`;
+    report(
+      "WARN_RATE_LIMIT_DATA_LOST",
+      `Redis has lost the count of ${quotas}, as after an eviction, a restart or a failover. This process puts back ` +
+        `the ${event.units} units that it remembers. A count that no running process remembers stays lost.`,
     );
     return;
   }

@@ -25,8 +25,8 @@ const atEndOfTurn = realSetImmediate;
 
 /** Held as it is now, since fake timers replace the module's. */
 const sleep = realSleep;
-/** While a store closes, its late charges are tried this often. */
-const LATE_RETRY_MS = 50;
+/** While a store closes, the charges that Redis has not confirmed are sent this often. */
+const RESEND_MS = 50;
 const CHARGES_AWAITED_MS = 500;
 
 /** src/event.rs says what the fields of these are. */
@@ -230,18 +230,18 @@ export class Queue {
     await idle;
   }
 
-  /** After the last handle has closed. It goes on trying the late charges, and reports those that are left. */
-  async sendLateCharges(handle: number, patienceMs: number): Promise<void> {
+  /** After the last handle has closed. It goes on sending the unconfirmed charges, and reports those that are left. */
+  async sendUnconfirmed(handle: number, patienceMs: number): Promise<void> {
     const until = this.timer.now() + patienceMs;
-    for (let slept = 0; slept < patienceMs && this.timer.now() < until; slept += LATE_RETRY_MS) {
+    for (let slept = 0; slept < patienceMs && this.timer.now() < until; slept += RESEND_MS) {
       if (!this.#channel.hasLateCharges()) break;
-      await sleep(LATE_RETRY_MS);
+      await sleep(RESEND_MS);
       await this.closeHandle(handle, true);
     }
     this.giveUp();
   }
 
-  /** Reports the late charges that will never be sent. */
+  /** Reports the unconfirmed charges, which will not be sent again. */
   giveUp(): void {
     this.#channel.giveUp();
     for (const deliver of this.#takeEvents()) deliver();

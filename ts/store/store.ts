@@ -34,8 +34,8 @@ let fallback: Store | undefined;
 
 let watchesExit = false;
 
-/** Late charges keep no process alive, so one that ends with some says what they came to. */
-export function reportLateChargesAtExit(): void {
+/** Charges that Redis has not confirmed keep no process alive, so one that ends with some warns of their total. */
+export function reportUnconfirmedAtExit(): void {
   if (watchesExit) return;
   watchesExit = true;
   process.once("exit", () => {
@@ -63,7 +63,7 @@ function open(backend: Backend, release: () => boolean): Store {
     await queue.settled();
     const isLast = release();
     await Promise.all([queue.closeHandle(handle.id, isLast), backend.flush()]);
-    if (isLast) await queue.sendLateCharges(handle.id, Math.max(drainedAt - queue.timer.now(), RECONNECT_MS));
+    if (isLast) await queue.sendUnconfirmed(handle.id, Math.max(drainedAt - queue.timer.now(), RECONNECT_MS));
     last = { ...queue.stats(), connection: "closed" };
     if (isLast) backend.close();
   }

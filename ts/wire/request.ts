@@ -18,6 +18,7 @@ export const Op = numbered<
   | "Reset"
   | "Release"
   | "Usage"
+  | "Charge"
   | "Restore"
   | "Wait"
   | "Leave"
@@ -59,7 +60,8 @@ export interface Moment {
 
 /** One period's options, as they are for one client. */
 export interface PeriodTerms {
-  readonly anchor: Moment;
+  /** With `ends`, both are instants: the bounds of a billing system's present period. */
+  readonly anchor: Moment & { ends?: number };
   readonly zone: number;
   readonly overage: number;
 }
@@ -70,6 +72,9 @@ export interface Quota {
   readonly periods: readonly (PeriodTerms | undefined)[];
   /** What `onThreshold` gets: the request or the key. */
   readonly subject: unknown;
+  /** The cost is an estimate until it is settled. */
+  readonly reserves?: boolean | undefined;
+  readonly jobId?: string | undefined;
 }
 
 /** A threshold that this request must report. `tier` and `threshold` are places in their lists. */
@@ -82,10 +87,12 @@ export interface ReachedThreshold {
 }
 
 /** One tier in the answer to `usage`. `Used` in src/binding/wire.rs says what each is. */
-export type Measure = Record<"limit" | "used" | "starts" | "ends" | "now" | "lock", number>;
+export type Measure = Record<"limit" | "used" | "starts" | "ends" | "now" | "reserved", number>;
 
 /** One number for all tiers, or one for each. */
 export type PerTier = number | readonly number[];
+/** In a `charge`, for a tier whose unit the cost leaves out. */
+export const NO_COST = -1;
 export const ofTier = (value: PerTier, tier: number): number =>
   typeof value === "number" ? value : (value[tier] as number);
 

@@ -18,7 +18,8 @@ const {
 } = native.Ask;
 const { Locking, Number: AskNumber, Span, Source: AskSource, Length: ASK } = native.Ask;
 const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
-const { Anchor, IsAnchorLocal, Zone, Overage } = native.AskTier;
+const { Reserves, JobLength } = native.Ask;
+const { Anchor, IsAnchorLocal, AnchorEnds, Zone, Overage } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
 const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
 const { Limit, Remaining, Reset, Wait, Refill, Ends, Max: RowMax, Length: ROW } = native.Row;
@@ -26,10 +27,7 @@ const { Unchanged, Changed, Admitted, LineFull, Measured } = native.Kind;
 const { Used } = native;
 const { Acquire, Peek, Exchange } = Op;
 
-/** To a caller, a check that will be charged late is one more in an outage. */
-const SOURCES = native
-  .names()
-  .sources.map((name) => (name === "Late" ? "outage" : name.toLowerCase()) as Decision["source"]);
+const SOURCES = native.names().sources.map((name) => name.toLowerCase() as Decision["source"]);
 /** Takes several full batches of answers with eight tiers each. */
 const ANSWER_NUMBERS = 16_384;
 
@@ -37,6 +35,8 @@ const ANSWER_NUMBERS = 16_384;
 export const LONGEST_KEY = 65_536;
 /** With quotes, brackets, a zone and a port. */
 export const LONGEST_ADDRESS = 128;
+/** In bytes of UTF-8, which are never fewer than its UTF-16 units. */
+export const LONGEST_JOB_ID = 128;
 export const NO_TIME = -1;
 export const NO_MARKS: TierMarks = {};
 
@@ -45,7 +45,7 @@ export type Answer = Decision | Measure[] | boolean;
 /** It holds nothing between two calls, so all the stores of a thread share one. */
 class Wire {
   readonly requests = new Float64Array(ASK + ASK_TIER * native.MAX_TIERS);
-  readonly text = new Uint16Array(LONGEST_KEY + LONGEST_ADDRESS);
+  readonly text = new Uint16Array(LONGEST_KEY + LONGEST_ADDRESS + LONGEST_JOB_ID);
   readonly answers = new Float64Array(ANSWER_NUMBERS);
   /** Where the next answer starts, and where the last ends. */
   #position = 0;
@@ -72,7 +72,7 @@ class Wire {
     if (address !== "") this.#writeText(address, key.length);
     if (request.op !== Acquire) this.#writeRest(request);
     if (parts !== undefined) this.#writeParts(parts, key.length + address.length);
-    if (request.quota !== undefined) this.#writeQuota(request.quota);
+    if (request.quota !== undefined) this.#writeQuota(request.quota, parts, key.length + address.length);
   }
 
   #writeRest({ number, span = NO_TIME, source, units = 0, ends, target }: Request): void {
@@ -92,13 +92,18 @@ class Wire {
     this.#writeText(parts.join(""), firstUnit);
   }
 
-  #writeQuota({ periods }: Quota): void {
+  /** The job's text follows the parts, which start at `firstUnit`. */
+  #writeQuota({ periods, reserves, jobId }: Quota, parts: Parts, firstUnit: number): void {
     const { requests } = this;
+    requests[Reserves] = reserves ? 1 : 0;
+    requests[JobLength] = jobId === undefined ? -1 : jobId.length;
+    if (jobId !== undefined) this.#writeText(jobId, firstUnit + (parts?.join("").length ?? 0));
     for (let tier = 0, at = ASK; tier < periods.length; tier++, at += ASK_TIER) {
       const terms = periods[tier];
       if (terms === undefined) continue;
       requests[at + Anchor] = terms.anchor.time;
       requests[at + IsAnchorLocal] = terms.anchor.isLocal ? 1 : 0;
+      requests[at + AnchorEnds] = terms.anchor.ends ?? Number.NaN;
       requests[at + Zone] = terms.zone;
       requests[at + Overage] = terms.overage;
     }
@@ -199,7 +204,7 @@ class Wire {
     return this.#column(first + Used.Limit).map((limit, place) => {
       const field = (offset: number): number => this.#number(first + place * ROW + offset);
       const times = { starts: field(Used.Starts), ends: field(Used.Ends), now: field(Used.Now) };
-      return { limit, used: field(Used.Count), lock: field(Used.Lock), ...times };
+      return { limit, used: field(Used.Count), reserved: field(Used.Reserved), ...times };
     });
   }
 
