@@ -36,7 +36,7 @@ pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let ops: String =
         ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
     Script::new(&format!(
-        "{GUARD}local function require(name)\n{modules}end\n{ops}{}",
+        "{GUARD}{ops}local function require(name)\n{modules}end\n{}",
         include_str!("batch.lua")
     ))
 });
