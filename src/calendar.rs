@@ -63,21 +63,33 @@ pub enum Anchor {
 
 impl Anchor {
     pub fn parse(text: &str) -> Result<Self, Invalid> {
+        Ok(Self::parse_with_zone(text)?.0)
+    }
+
+    /// It also gives the zone that the text names in brackets, as in `2027-01-31T00:00+09:00[Asia/Tokyo]`.
+    pub fn parse_with_zone(text: &str) -> Result<(Self, Option<String>), Invalid> {
         // Databases write an offset after a space, or "UTC" in its place.
         let text = &text.trim().replace(" UTC", "Z").replace(" +", "+").replace(" -", "-");
         let pieces = Pieces::parse(text).map_err(|_| why_no_date(text))?;
         let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
         let in_offset = |offset: Offset| offset.to_timestamp(local).map(Timestamp::as_millisecond);
-        let anchor = match pieces.to_numeric_offset() {
-            Some(offset) => in_offset(offset).map(Self::Instant),
-            None if pieces.time_zone_annotation().is_none() => in_offset(Offset::UTC).map(Self::Local),
-            None => text.parse().map(|zoned: Zoned| Self::Instant(zoned.timestamp().as_millisecond())),
+        let zone = pieces
+            .to_time_zone()
+            .map_err(|_| Invalid::new("no IANA time zone has the name in its brackets"))?;
+        let anchor = match (&zone, pieces.to_numeric_offset()) {
+            (None, Some(offset)) => in_offset(offset).map(Self::Instant),
+            (None, None) => in_offset(Offset::UTC).map(Self::Local),
+            (Some(_), _) => {
+                let zoned: Zoned =
+                    text.parse().map_err(|_| Invalid::new("its zone has another offset at that time"))?;
+                Ok(Self::Instant(zoned.timestamp().as_millisecond()))
+            }
         };
         match anchor.map_err(|_| why_no_date(text))? {
             Self::Instant(ms) | Self::Local(ms) if !(EARLIEST..LATEST).contains(&ms) => {
                 Err(Invalid::new("it is not in the years 1 to 8999"))
             }
-            anchor => Ok(anchor),
+            anchor => Ok((anchor, zone.and_then(|zone| zone.iana_name().map(String::from)))),
         }
     }
 

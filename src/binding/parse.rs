@@ -42,13 +42,15 @@ pub const LATEST: f64 = calendar::LATEST as f64;
 pub struct Moment {
     pub time: f64,
     pub is_local: bool,
+    /// The name in the text's brackets.
+    pub zone: Option<String>,
 }
 
 #[napi(catch_unwind)]
 pub fn parse_moment(text: String) -> Result<Moment> {
-    let anchor = Anchor::parse(&text)?;
+    let (anchor, zone) = Anchor::parse_with_zone(&text)?;
     let time = anchor.instant(Zone::default()).unwrap_or_default() as f64;
-    Ok(Moment { time, is_local: matches!(anchor, Anchor::Local(_)) })
+    Ok(Moment { time, is_local: matches!(anchor, Anchor::Local(_)), zone })
 }
 
 #[napi(catch_unwind)]

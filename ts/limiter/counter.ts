@@ -220,7 +220,7 @@ export class Counter implements Target {
     return this.#send({ ...this.#request(Op.Reset, ask, Never), number: tier + 1 });
   }
 
-  /** These four go to the counter that admitted the decision, whichever one is asked. */
+  /** These five go to the counter that admitted the decision, whichever one is asked. */
   static refund(decision: Decision): Maybe<boolean> {
     return Counter.settle(decision, (limit) =>
       limit.policy.tiers.map((tier) => (tier.algorithm === "concurrent" ? 1 : 0)),
@@ -235,6 +235,14 @@ export class Counter implements Target {
     const cost = costs(target.limit, receipt.cost);
     if (!Receipt.redeem(decision) || target.store.state === "closed") return false;
     return target.#send({ ...receipt, op: Op.Settle, locking: Never, cost, units: receipt.cost });
+  }
+
+  /** A reservation that has not been settled becomes the cost. The decision can still be settled afterwards. */
+  static closeReservation(decision: Decision): Maybe<boolean> {
+    const receipt = Receipt.closeReservation(decision);
+    const target = receipt?.target as Counter;
+    if (receipt === undefined || target.store.state === "closed") return false;
+    return target.#send({ ...receipt, op: Op.Settle, locking: Never, units: receipt.cost });
   }
 
   static release(decision: Decision): Maybe<boolean> {
@@ -294,13 +302,18 @@ export class Counter implements Target {
   }
 
   #published(decided: Maybe<Decision>, ask: Ask): Maybe<Decision> {
-    const requests = this.limit.policy.tiers.findIndex(countsRequests);
+    const { tiers } = this.limit.policy;
+    const requests = tiers.findIndex(countsRequests);
+    const units = Object.fromEntries(
+      tiers.flatMap(({ unit }, place) => (unit ? [[unit, ofTier(ask.cost, place)]] : [])),
+    );
     const cost = requests < 0 ? 1 : ofTier(ask.cost, requests);
     return andThen(decided, (decision) => {
       decisions.publish({
         limiter: this.name,
         decision,
         cost,
+        ...(tiers.some((tier) => tier.unit) && { units }),
         shadow: this.shadow,
       } satisfies DecisionMessage);
       return decision;

@@ -2,13 +2,25 @@
 
 import { native } from "../binary/native.js";
 import { kindOf, RateLimitError, shown, warnOnce } from "../common/errors.js";
-import { andThen, type Maybe } from "../common/maybe.js";
+import { allOf, andThen, type Maybe } from "../common/maybe.js";
 import { Sampler } from "../common/sampler.js";
-import { keyText, readCosts, readParts, readPartsOf, takesOneCost, tierNamed } from "../options/amounts.js";
+import {
+  amount,
+  amountFor,
+  isDerived,
+  keyText,
+  readCharge,
+  readCosts,
+  readParts,
+  readPartsOf,
+  takesOneCost,
+  tierNamed,
+} from "../options/amounts.js";
 import { argument, callback, duration, fields, flag, Given, isWhole, whole } from "../options/read.js";
 import type { Decision, Limiter, UsageOptions, WaitOptions } from "../types.js";
+import type { TierPolicy } from "../wire/policy.js";
 import { Receipt, turnedAway } from "../wire/receipt.js";
-import { Form, NO_COST, type Parts } from "../wire/request.js";
+import { Form, type Parts, type Quota } from "../wire/request.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./address.js";
 import { type Ask, Counter } from "./counter.js";
 import {
@@ -21,13 +33,16 @@ import {
   readPatience,
   SPANS,
 } from "./options.js";
-import { readAt, readJobId } from "./quotas.js";
+import { readAt, readJobId, withLimits } from "./quotas.js";
 
 const CHARGE_OPTIONS = ["cost", "max", "by", "jobId"];
 const CONSUME_OPTIONS = [...CHARGE_OPTIONS, "reserve"];
 const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
 type CallOptions = WaitOptions & UsageOptions & { tier?: unknown };
 const NO_OPTIONS: CallOptions = {};
+
+/** Stands in a call for a `max` that the limiter's functions have yet to give. */
+const LOOKED_UP: readonly number[] = [];
 
 const addresses = new Sampler();
 
@@ -91,18 +106,23 @@ export function publicLimiter(value: unknown): Limiter {
   const example = '{ name: "login", window: "1m", max: 5 }';
   const options = fields(new Given("", value), { names: LIMIT_OPTIONS, example, hints: LIMIT_HINTS });
   const name = readName(options.name);
-  const { limit, max: ownMax } = readLimit(options, readMax);
+  const { limit, max: ownMax } = readLimit(options, (given, tier) =>
+    amount<unknown>(given, (max) => readMax(max, tier)),
+  );
+  const defaultMax = ownMax.some(isDerived) ? LOOKED_UP : (ownMax as number[]);
   const { tiers, lockout } = limit.policy;
   const counter = Counter.named(limit, name);
   const hasParts = tiers.some((tier) => tier.per);
   const isSimple = takesOneCost(limit.policy) && !hasParts;
   const { quotas } = limit;
   const quota = quotas?.fixed;
+  /** None of its options is a function of the key. */
+  const isFixed = defaultMax !== LOOKED_UP && (quotas === undefined || quota !== undefined);
   /** With a string for a key and no options, there is nothing to read or to look up. */
-  const isDirect = isSimple && (quotas === undefined || quota !== undefined);
+  const isDirect = isSimple && isFixed;
 
   function maxOf(max: unknown): readonly number[] {
-    if (max === undefined) return ownMax;
+    if (max === undefined) return defaultMax;
     const each: unknown[] = Array.isArray(max) ? max : [max];
     if (each.length !== tiers.length) {
       argument("max", max).refuse(`the limiter has ${tiers.length} tiers`, "Give a list with a max for each");
@@ -126,30 +146,51 @@ export function publicLimiter(value: unknown): Limiter {
     return hasParts || by !== undefined ? readParts(argument("by", by), limit.policy, true) : undefined;
   }
 
-  /** It waits only if the function of some period does. */
-  function withQuota(key: unknown, ask: Ask, options: WaitOptions = NO_OPTIONS): Maybe<Ask> {
-    const reserves = options.reserve !== undefined && flag(argument("reserve", options.reserve));
+  /** Adds what the limiter's functions give for this key. It waits only if one of those does. */
+  function completed(key: unknown, ask: Ask, options: WaitOptions): Maybe<Ask> {
+    const reserves = options.reserve !== undefined && argument("reserve", options.reserve).or(false, flag);
     const jobId = "jobId" in options ? readJobId(argument("jobId", options.jobId), quotas) : undefined;
-    if (quotas === undefined) return ask;
-    return andThen(quotas.of(key), (quota) =>
-      Object.assign(ask, { quota: reserves || jobId ? { ...quota, reserves, jobId } : quota }),
+    if (isFixed && !reserves && jobId === undefined) return ask;
+    const lookUpMax = (): Maybe<unknown> => allOf(ownMax, (each) => amountFor(each, key, undefined));
+    const found = allOf([() => quotas?.of(key), () => (ask.max === LOOKED_UP ? lookUpMax() : ask.max)], (lookUp) =>
+      lookUp(),
     );
+    return andThen(found, (each) => {
+      const [quota, max] = each as [Quota | undefined, number[]];
+      ask.max = max;
+      ask.quota = quota && (reserves || jobId) ? { ...quota, reserves, jobId } : quota;
+      return ask;
+    });
   }
 
   function askOf(key: unknown, options: WaitOptions): Maybe<Ask> {
     const { cost = 1, max, by } = options;
     const [form, text] = readKey(key);
     const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
-    return withQuota(
-      key,
-      { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota },
-      options,
-    );
+    const ask = { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota };
+    return completed(key, ask, options);
   }
 
-  /** For a method whose cost is not a caller's. */
-  function about([form, text]: [Form, string], key: unknown, rest: Partial<Ask>): Maybe<Ask> {
-    return withQuota(key, { form, key: text, cost: 1, max: ownMax, ...rest });
+  /** For a method that is not a check. */
+  function about(
+    [form, text]: [Form, string],
+    key: unknown,
+    rest: Partial<Ask>,
+    options = NO_OPTIONS,
+  ): Maybe<Ask> {
+    return completed(key, { form, key: text, cost: 1, max: defaultMax, quota, ...rest }, options);
+  }
+
+  /** A reset that could reach nothing but periods would say true, and change nothing. */
+  function checkResetClears(parts: Parts): void {
+    const clears = ({ period, algorithm, per }: TierPolicy, place: number): boolean =>
+      !period && algorithm !== "concurrent" && (parts ? parts[place] !== undefined : !per);
+    const period = tiers.find((tier) => tier.period);
+    if (!period || tiers.some(clears) || (lockout !== undefined && !parts)) return;
+    argument("tier", undefined).refuse(
+      "a reset leaves periods",
+      `A reset clears a period only if it names it, and has nothing else to clear here. Write { tier: ${shown(period.name)} }`,
+    );
   }
 
   function resetTier(key: unknown, given: Given, by: Given): Maybe<boolean> {
@@ -157,7 +198,7 @@ export function publicLimiter(value: unknown): Limiter {
     if (tiers[place]?.algorithm === "concurrent")
       given.refuse("it is a cap, and a reset ends no hold", "Release each hold, or wait for its ttl");
     const parts = readPartsOf(by, limit.policy, (each) => each === place);
-    return andThen(about(readExactKey(key), key, { parts }), (ask) => counter.reset(ask, place));
+    return andThen(about(readExactKey(key), key, { parts, max: [] }), (ask) => counter.reset(ask, place));
   }
 
   /** For each tier, the count that `restore` raises it to. */
@@ -200,7 +241,7 @@ export function publicLimiter(value: unknown): Limiter {
     consume: (key, given) =>
       typeof key === "string" && given === undefined && isDirect
         ? Promise.resolve(
-            counter.consume({ form: Form.text, key, cost: 1, max: ownMax, parts: undefined, quota }),
+            counter.consume({ form: Form.text, key, cost: 1, max: defaultMax, parts: undefined, quota }),
           )
         : consume(key, given),
     wait,
@@ -214,7 +255,9 @@ export function publicLimiter(value: unknown): Limiter {
       try {
         return await work(decision);
       } finally {
-        await Counter.release(decision);
+        await (quotas
+          ? Promise.all([Counter.closeReservation(decision), Counter.release(decision)])
+          : Counter.release(decision));
       }
     },
     async peek(key, given) {
@@ -226,16 +269,16 @@ export function publicLimiter(value: unknown): Limiter {
       const { max, by, at } = callOptions(given, ["max", "by", "at"]);
       const moment = readAt(at, quotas);
       const ask = about(readKey(key), key, { parts: partsOf(by), max: maxOf(max) });
-      return andThen(ask, (ask) => counter.usage(ask, moment));
+      const usage = await andThen(ask, (ask) => counter.usage(ask, moment));
+      return moment && max !== undefined ? withLimits(usage, maxOf(max)) : usage;
     },
     async charge(key, given) {
       const options = callOptions(given, CHARGE_OPTIONS);
-      const { cost = 1, max, by } = options;
-      const costs = readCosts(argument("cost", cost), limit.policy, NO_COST);
-      const [form, text] = readExactKey(key);
-      const ask = withQuota(
+      const cost = readCharge(argument("cost", "cost" in options ? options.cost : 1), limit.policy);
+      const ask = about(
+        readExactKey(key),
         key,
-        { form, key: text, cost: costs, parts: partsOf(by), max: maxOf(max) },
+        { cost, parts: partsOf(options.by), max: maxOf(options.max) },
         options,
       );
       return andThen(ask, (ask) => counter.charge(ask));
@@ -255,6 +298,7 @@ export function publicLimiter(value: unknown): Limiter {
       // A part that turns out to be undefined must not reset the whole key.
       if (by !== undefined && parts === undefined) readParts(argument("by", by), limit.policy, true);
       const [form, text] = readExactKey(key);
+      checkResetClears(parts);
       return counter.reset({ form, key: text, parts });
     },
     refund: async (decision) => Counter.refund(readDecision("refund", decision)),

@@ -237,7 +237,7 @@ function checkNames(options: LimitFields, tiers: { given: TierFields; policy: Ti
   }
 }
 
-/** `max` reads each tier's `max`, which only a middleware may give as a function. */
+/** `max` reads each tier's `max`. */
 export function readLimit<Max>(
   options: LimitFields,
   max: (given: Given, tier: TierPolicy) => Max,

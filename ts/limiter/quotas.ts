@@ -1,11 +1,19 @@
 // A limiter's periods: where they start for one client, what `usage` gives, and who hears of a threshold.
 
-import { native } from "../binary/native.js";
 import { RateLimitError, shown, unavailable } from "../common/errors.js";
 import { guarded } from "../common/hooks.js";
 import { allOf, andThen, type Maybe } from "../common/maybe.js";
 import { amountFor, isDerived } from "../options/amounts.js";
-import { DEFAULT_PERIOD, type PeriodSettings, readMoment, UTC } from "../options/period.js";
+import {
+  type Anchor,
+  calendarOf,
+  instantIn,
+  type NamedZone,
+  NO_ANCHOR,
+  readMoment,
+  UTC,
+} from "../options/anchor.js";
+import type { PeriodSettings } from "../options/period.js";
 import { argument, type Given, text } from "../options/read.js";
 import type { ThresholdEvent, TierUsage } from "../types.js";
 import type { Policy } from "../wire/policy.js";
@@ -13,6 +21,24 @@ import type { Measure, Moment, PeriodTerms, Quota, ReachedThreshold, Request } f
 import { LONGEST_JOB_ID } from "../wire/wire.js";
 
 export type OnThreshold = (subject: unknown, event: ThresholdEvent) => unknown;
+
+const DEFAULT_TERMS: PeriodTerms = { anchor: NO_ANCHOR, zone: UTC, overage: 0 };
+
+function termsOf(
+  settings: PeriodSettings | undefined,
+  subject?: unknown,
+  ip?: string,
+): Maybe<PeriodTerms | undefined> {
+  if (settings === undefined) return undefined;
+  const values = allOf([settings.anchor, settings.zone, settings.overage], (each) =>
+    amountFor<unknown, unknown>(each, subject, ip),
+  );
+  return andThen(values, (each) => {
+    const [givenAnchor, timeZone, overage] = each as [Anchor | undefined, NamedZone | undefined, number];
+    const { anchor, zone } = calendarOf(givenAnchor, timeZone);
+    return { anchor, zone, overage };
+  });
+}
 
 export class Quotas {
   /** Set when no option is a function, and there is no `onThreshold`. */
@@ -27,23 +53,16 @@ export class Quotas {
     private readonly onThreshold: OnThreshold | undefined,
   ) {
     const varies = periods.some((each) => each && [each.anchor, each.zone, each.overage].some(isDerived));
-    this.#constant = varies ? undefined : (periods as Quota["periods"]);
+    this.#constant = varies ? undefined : (periods.map((each) => termsOf(each)) as Quota["periods"]);
     this.fixed = this.#constant && !onThreshold ? { periods: this.#constant, subject: undefined } : undefined;
-    this.blank = { periods: periods.map((each) => each && DEFAULT_PERIOD), subject: undefined };
+    this.blank = { periods: periods.map((each) => each && DEFAULT_TERMS), subject: undefined };
   }
 
   /** `subject` is the request or the key. It throws or rejects if a function does, or returns a bad value. */
   of(subject: unknown, ip?: string): Maybe<Quota> {
     if (this.#constant) return this.fixed ?? { periods: this.#constant, subject };
-    const terms = (settings: PeriodSettings | undefined): Maybe<PeriodTerms | undefined> =>
-      settings &&
-      andThen(
-        allOf([settings.anchor, settings.zone, settings.overage], (each) =>
-          amountFor<unknown, unknown>(each, subject, ip),
-        ),
-        ([anchor, zone, overage]) => ({ anchor, zone, overage }) as PeriodTerms,
-      );
-    return andThen(allOf(this.periods, terms), (periods) => ({ periods, subject }));
+    const periods = allOf(this.periods, (settings) => termsOf(settings, subject, ip));
+    return andThen(periods, (periods) => ({ periods, subject }));
   }
 
   report(
@@ -54,7 +73,7 @@ export class Quotas {
     const { name, per } = policy.tiers[tier] ?? {};
     const event: ThresholdEvent = {
       tier: String(name),
-      threshold: this.periods[tier]?.thresholds[threshold] as number,
+      threshold: this.periods[tier]?.thresholds[threshold] as ThresholdEvent["threshold"],
       used,
       limit,
       resetsAt: new Date(ends),
@@ -81,8 +100,16 @@ export function readAt(at: unknown, quotas: Quotas | undefined): Moment | undefi
 }
 
 /** In epoch milliseconds. A time with no offset is in the zone of the first period. */
-export function instantOf({ time, isLocal }: Moment, quota: Quota | undefined): number {
-  return Math.max(isLocal ? native.localToInstant(time, quota?.periods.find(Boolean)?.zone ?? UTC) : time, 0);
+export function instantOf(moment: Moment, quota: Quota | undefined): number {
+  return Math.max(instantIn(quota?.periods.find(Boolean)?.zone ?? UTC, moment), 0);
+}
+
+/** A past period shows the limit that it had, unless the call names one. */
+export function withLimits(usage: TierUsage[], max: readonly number[]): TierUsage[] {
+  return usage.map((tier, place) => {
+    const limit = max[place] as number;
+    return tier.startsAt ? { ...tier, limit, remaining: Math.max(limit - tier.used, 0) } : tier;
+  });
 }
 
 export function usageOf(

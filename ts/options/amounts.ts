@@ -3,7 +3,7 @@ import { shown } from "../common/errors.js";
 import { isThenable, type Maybe } from "../common/maybe.js";
 import type { FromRequest } from "../types.js";
 import type { Policy, TierPolicy } from "../wire/policy.js";
-import { ofTier, type Parts, type PerTier } from "../wire/request.js";
+import { NO_COST, ofTier, type Parts, type PerTier } from "../wire/request.js";
 import { Given, whole } from "./read.js";
 
 const REQUESTS = "requests";
@@ -68,6 +68,19 @@ export function readCosts(given: Given, { tiers }: Policy, charged?: PerTier): P
     if (charged !== undefined) return ofTier(charged, place);
     return given.refuse(`it leaves out the unit ${shown(unit)}`, `Write cost: { ${unit}: 100 }`);
   });
+}
+
+/** For `charge`, where a unit may be left out. A cost that turns out to be missing must not be billed as 1, or as 0. */
+export function readCharge(given: Given, policy: Policy): PerTier {
+  const units = policy.tiers.flatMap((tier) =>
+    tier.algorithm === "concurrent" ? [] : (tier.unit ?? REQUESTS),
+  );
+  const example = `Write cost: { ${units[0] ?? REQUESTS}: 100 }`;
+  if (given.absent) given.refuse("it is not a cost", example);
+  const costs = readCosts(given, policy, NO_COST);
+  const isNamed = (tier: TierPolicy, place: number): boolean =>
+    tier.algorithm !== "concurrent" && ofTier(costs, place) !== NO_COST;
+  return units.length === 0 || policy.tiers.some(isNamed) ? costs : given.refuse("it names no unit", example);
 }
 
 /** The fields of `by`, after refusing any that no tier has. With `every`, each tier's must be there. */

@@ -25,6 +25,15 @@ export class Receipt extends Adopt {
     return #charge in decision ? decision.#charge : undefined;
   }
 
+  /** The charge, if it is a reservation that is still open. From now on the receipt is that of a plain charge. */
+  static closeReservation(decision: object): Check | undefined {
+    if (!(#charge in decision) || decision.#isSettled) return undefined;
+    const reserved = decision.#charge;
+    if (!reserved.quota?.reserves) return undefined;
+    reserved.quota = { ...reserved.quota, reserves: false };
+    return { ...reserved, quota: { ...reserved.quota, reserves: true } };
+  }
+
   /** The charge, the first time only. */
   static redeem(decision: object): Check | undefined {
     if (!(#charge in decision) || decision.#isSettled) return undefined;

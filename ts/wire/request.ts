@@ -117,7 +117,7 @@ export interface Request {
   readonly parts: Parts;
   readonly cost: PerTier;
   readonly max: readonly number[];
-  readonly quota: Quota | undefined;
+  quota: Quota | undefined;
   readonly locking: number;
   /** A waiter's place in the order of arrival, the serial in a receipt, or the tier that a reset names, from 1. */
   number: number;
