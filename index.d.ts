@@ -32,19 +32,25 @@ export type Period = "day" | "week" | "month" | "year";
 type OrLookup<Args extends unknown[], Value> = Value | ((...args: Args) => Value | PromiseLike<Value>);
 /** The functions of `createLimiter` get the key as it was passed. */
 type OfKey = [key: any];
+type MaxOfKey = OrLookup<OfKey, Whole>;
 type OfRequest<Req> = [req: Req, ip: string];
+/** A billing system's present period, which ends just before `endsAt`. */
+export interface PeriodBounds {
+    startsAt: Date | string;
+    endsAt: Date | string;
+}
 /** A quota. Its limiter needs a `name`. */
 export interface PeriodOptions<Max = Whole, Args extends unknown[] = OfKey> {
     /** In place of `window`. It follows the calendar, and a week starts on Monday. */
     period: Period | (string & {});
     max: Max;
-    /** When one period began, as a `Date` or ISO text. A date alone is midnight in `timeZone`. */
-    anchor?: OrLookup<Args, Date | string | null> | undefined;
-    /** An IANA name. Default `"UTC"`. */
+    /** When one period began, as a `Date` or ISO text, or the present period's bounds. A date alone is midnight in `timeZone`. */
+    anchor?: OrLookup<Args, Date | string | PeriodBounds | null> | undefined;
+    /** An IANA name. Default: the zone that the anchor's text names, or else `"UTC"`. */
     timeZone?: OrLookup<Args, string | null> | undefined;
     /** Units that are admitted past `max`, or `Infinity`. */
     overage?: OrLookup<Args, Whole | null | undefined>;
-    /** Fractions of `max`, such as `[0.8, 1]`. `onThreshold` is called once in a period for each. */
+    /** Fractions of `max`, such as `[0.8, 1]`, and `"refused"` for the first refusal. `onThreshold` is called once in a period for each. */
     thresholds?: readonly (number | string)[] | number | string | undefined;
     unit?: string | undefined;
     per?: string | undefined;
@@ -56,7 +62,7 @@ export interface PeriodOptions<Max = Whole, Args extends unknown[] = OfKey> {
 export interface ThresholdEvent {
     /** The tier's name. */
     tier: string;
-    threshold: number;
+    threshold: number | "refused";
     used: number;
     limit: number;
     resetsAt: Date;
@@ -77,7 +83,7 @@ export interface TierUsage {
     reserved?: number;
 }
 export interface UsageOptions extends PeekOptions {
-    /** A time in the period before, which is then read in place of the present one. */
+    /** A time in the period before, which is then read in place of the present one. Its `limit` is the one that it had, unless `max` is given. */
     at?: Date | string | undefined;
 }
 /** What every `rateLimit` has beside being a middleware. */
@@ -133,9 +139,9 @@ export type LimiterOptions<Name = Algorithm> = LimitOptions & {
     name: string;
     /** Called when a period reaches one of its `thresholds`. */
     onThreshold?: ((key: OfKey[0], event: ThresholdEvent) => unknown) | undefined;
-} & (((TierOptions<Whole, Name> | ConcurrentOptions | PeriodOptions) & {
+} & (((TierOptions<MaxOfKey, Name> | ConcurrentOptions<MaxOfKey> | PeriodOptions<MaxOfKey>) & {
     limits?: undefined;
-}) | TierList<Whole, Name>);
+}) | TierList<MaxOfKey, Name>);
 /** `ip` is the client's address, or `"unknown"`. */
 export type FromRequest<Req, Result> = (req: Req, ip: string) => Result | PromiseLike<Result>;
 type Label = string | number | null | undefined;
@@ -300,7 +306,7 @@ export interface Limiter {
     consume(key: Key, options?: ConsumeOptions): Promise<Decision>;
     /** Resolves to an admission as soon as there is room, first come first served. Processes take turns. */
     wait(key: Key, options?: WaitOptions): Promise<Decision>;
-    /** Waits, runs `work`, and releases whatever happens. A refusal rejects with `ERR_RATE_LIMIT_REFUSED`. */
+    /** Waits, runs `work`, and releases whatever happens. A reservation that is still open then becomes the cost. A refusal rejects with `ERR_RATE_LIMIT_REFUSED`. */
     run<Result>(key: Key, work: (decision: Decision) => Result | PromiseLike<Result>, options?: WaitOptions): Promise<Result>;
     /** Ends that decision's hold, once. False if it had none, or if the release has not reached Redis yet. */
     release(decision: Decision): Promise<boolean>;
@@ -310,7 +316,7 @@ export interface Limiter {
     peek(key: Key, options?: PeekOptions): Promise<Decision>;
     /** What is used of each tier. It rejects with `ERR_RATE_LIMIT_UNAVAILABLE` while Redis is down. */
     usage(key: Key, options?: UsageOptions): Promise<TierUsage[]>;
-    /** Records a cost with no check, even past `max`. True if it was recorded, or a period's part will be once Redis is back. */
+    /** Records a cost with no check, even past `max`. False if Redis has not confirmed it. This process then goes on trying a period's part, so do not call it again without a `jobId`. */
     charge(key: Key, options?: ChargeOptions): Promise<boolean>;
     /** Raises the named periods' counts to at least these. False if Redis could not be reached. */
     restore(key: Key, counts: Readonly<Record<string, Whole>>, options?: Pick<UsageOptions, "by" | "at">): Promise<boolean>;
@@ -320,7 +326,7 @@ export interface Limiter {
      * Makes the budget whole and lifts any lockout. False if Redis could not be reached.
      * For a middleware's client write `reset({ ip: "203.0.113.7" })`: the same address as a string is another key.
      * With `by` it resets those parts alone, and without it none of them. It ends no hold.
-     * It leaves periods as they are. With `tier` it clears that named tier alone, even a period.
+     * It leaves periods as they are, and rejects if there is nothing else to clear. With `tier` it clears that named tier alone, even a period.
      */
     reset(key: Key, options?: {
         by?: By | undefined;
@@ -501,7 +507,10 @@ export interface MemoryStoreOptions {
 export interface DecisionMessage {
     limiter: string;
     decision: Decision;
+    /** In requests. */
     cost: number;
+    /** If some tier has a `unit`: the cost in each, such as `{ tokens: 900 }`. */
+    units?: Record<string, number>;
     shadow: boolean;
 }
 /** What the diagnostics channel `cooper-rate-limit:outage` publishes. */

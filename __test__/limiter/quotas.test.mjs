@@ -1,4 +1,4 @@
-// Periods and named tiers, in memory and in Redis. calendar.test.mjs has the dates, and quotas-outage.test.mjs the faults.
+// Periods and named tiers, in memory and in Redis. calendar.test.mjs has the dates, and billing.test.mjs reservations and jobs.
 import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
@@ -57,6 +57,7 @@ for (const [where, open] of Object.entries({
         used: 12,
         limit: 10,
         remaining: 0,
+        reserved: 0,
         startsAt: anchor,
         resetsAt: own.resetsAt,
       });
@@ -150,13 +151,13 @@ for (const [where, open] of Object.entries({
       assert.deepEqual(told, ["a quota 0.07 200 200", "a quota 1 200 200"]);
     });
 
-    test("each client has its own anchor, and a change of it begins a new count", async (t) => {
+    test("each client has its own anchor, and a change of it gives no new quota", async (t) => {
       const anchors = { a: anchor, b: new Date(anchor - DAY) };
       const limiter = family(t)([quota({ max: 1, anchor: async (key) => anchors[key] })]);
       assert.equal(admitted(await together(4, (n) => limiter.consume("ab"[n % 2]))), 2);
       assert.deepEqual((await limiter.usage("b"))[0].startsAt, anchors.b);
       anchors.a = anchors.b;
-      assert.equal((await limiter.consume("a")).allowed, true);
+      assert.equal((await limiter.consume("a")).allowed, false);
       await assert.rejects(limiter.consume("c"), {
         code: "ERR_RATE_LIMIT_BAD_RESULT",
         message: /anchor returned undefined.*null/,
@@ -165,7 +166,7 @@ for (const [where, open] of Object.entries({
   });
 }
 
-test("the period before can be read and refunded until this one ends, and a reset leaves it", async () => {
+test("the period before can be read and settled until this one ends, and a reset leaves it", async () => {
   let now = Date.UTC(2027, 1, 27);
   const options = quota({
     anchor: "2027-01-31",
@@ -180,7 +181,7 @@ test("the period before can be read and refunded until this one ends, and a rese
   const at = "2027-02-27 23:59";
   assert.deepEqual(
     [await usedOf(limiter, "a", { at }), await usedOf(limiter, "a", { at: "2027-02-28" })],
-    [[6], [2]],
+    [[8], [0]],
   );
   await assert.rejects(limiter.usage("a", { at: "2027-03-31" }), { option: "at", message: /has not begun/ });
   now = Date.UTC(2027, 2, 31);
