@@ -196,7 +196,10 @@ for (const [where, open] of Object.entries({
 
     test("max and concurrent may be functions of the key, which a call's max replaces", async (t) => {
       const keys = [];
-      const max = async (key) => (keys.push(key), key === 7 ? "3" : 1);
+      async function max(key) {
+        keys.push(key);
+        return key === 7 ? "3" : 1;
+      }
       const { limiter } = plan(t, [burst({ max }), { concurrent: (key) => (key === 7 ? 2 : 9) }], {
         lockout: "manual",
       });

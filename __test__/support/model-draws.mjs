@@ -110,8 +110,15 @@ function steps(policy, hasRules, { locks, timeouts, moves, leases }) {
     leases && policy.lease ? none : rarely(policy.limits ? fc.tuple(...tiers.map(maxOf)) : maxOf(policy));
 
   const key = fc.oneof({ weight: 7, arbitrary: fc.constant("a") }, fc.constant("b"));
-  const options = record({ cost, by, max });
-  const waiting = { key, options, timeout: maybe(oneOf(...timeouts)), signal: fc.boolean() };
+  const hasPeriod = tiers.some((tier) => tier.period);
+  const [reserve, jobId] = hasPeriod ? [maybe(fc.constant(true)), maybe(oneOf("x", "y"))] : [none, none];
+  const options = record({ cost, by, max, reserve, jobId });
+  const waiting = {
+    key,
+    options: record({ cost, by, max, reserve }),
+    timeout: maybe(oneOf(...timeouts)),
+    signal: fc.boolean(),
+  };
   /** Which of the earlier decisions, waiters or jobs, counted back from the latest. */
   const back = fc.nat(5);
   const step = (weight, name, fields) => ({
@@ -150,7 +157,7 @@ function steps(policy, hasRules, { locks, timeouts, moves, leases }) {
     step(hasRules ? 3 : 0, "removeRule", { back: fc.nat(2) }),
     ...ofNamed,
     step(2, "usage", { key, options: record({ by, max }) }),
-    step(units.length > 0 ? 1 : 0, "charge", { key, options }),
+    step(units.length > 0 ? 1 : 0, "charge", { key, options: record({ cost, by, max, jobId }) }),
     step(8, "consume", { key, options }),
     step(policy.lease ? 8 : 1, "consumeMany", { key, options, count: between(2, policy.lease ? 40 : 6) }),
     step(2, "peek", { key, options: record({ by, max }) }),

@@ -24,7 +24,7 @@ export async function trial(world, { policy, steps }) {
       if (run.wouldChangeRate(step)) continue;
       await run[step.do](step);
       await run.reviewWaiters();
-      assert.deepEqual(run.told.toSorted(), run.model.told.toSorted());
+      assert.deepEqual(run.reports.toSorted(), run.model.reports.toSorted());
     } catch (error) {
       throw new Error(`Step ${place}, ${JSON.stringify(step)}: ${error.message}`, { cause: error });
     }
@@ -37,15 +37,15 @@ class Trial {
   decisions = [];
   /** The waiters of `run` whose work has begun and not ended. */
   jobs = [];
-  told = [];
+  reports = [];
   ruleIds = [];
 
   constructor(world, policy) {
     this.world = world;
     this.policy = policy;
-    const tell = (key, { tier, threshold, used, limit }) =>
-      this.told.push([key, tier, threshold, used, limit].join(" "));
-    const onThreshold = policy.limits?.some((tier) => tier.thresholds) ? tell : undefined;
+    const report = (key, { tier, threshold, used, limit }) =>
+      this.reports.push([key, tier, threshold, used, limit].join(" "));
+    const onThreshold = policy.limits?.some((tier) => tier.thresholds) ? report : undefined;
     this.limiter = createLimiter({ name: "model", store: world.store, onThreshold, ...policy });
     this.model = new Model(policy, world.now);
     this.line = new Line(this.model);
@@ -60,7 +60,7 @@ class Trial {
   }
 
   async consume({ key, options }) {
-    this.#keep(await this.limiter.consume(key, options), this.model.consume(key, options), options);
+    await this.consumeMany({ key, options, count: 1 });
   }
 
   async consumeMany({ key, options, count }) {
@@ -68,6 +68,7 @@ class Trial {
       Array.from({ length: count }, () => this.limiter.consume(key, options)),
     );
     for (const real of decisions) this.#keep(real, this.model.consume(key, options), options);
+    this.#takeReports(key, options);
   }
 
   async peek({ key, options }) {
@@ -105,7 +106,7 @@ class Trial {
     const outcome = new Error("the work's own outcome");
     (fails ? job.reject : job.resolve)(outcome);
     assert.deepEqual(await job.ended, fails ? { error: outcome } : { result: outcome });
-    this.model.release(job.expected);
+    this.model.finish(job.expected);
   }
 
   async abort({ back }) {
@@ -133,12 +134,17 @@ class Trial {
   }
 
   async reset({ key, options }) {
-    assert.equal(await this.limiter.reset(key, options), this.model.reset(key, options));
+    const real = await this.limiter.reset(key, options).catch((error) => `rejected for ${error.option}`);
+    assert.equal(real, this.model.reset(key, options));
   }
 
   async usage({ key, options }) {
     if (this.#isLeased()) return;
-    const real = (await this.limiter.usage(key, options)).map(({ used, limit }) => ({ used, limit }));
+    const real = (await this.limiter.usage(key, options)).map(({ used, reserved, limit }) => ({
+      used,
+      reserved,
+      limit,
+    }));
     assert.deepEqual(real, this.model.usage(key, options));
   }
 
@@ -156,20 +162,11 @@ class Trial {
     const { id } = await this.world.store.rules.add({ ...rule, limiter: "model" });
     this.model.addRule({ ...rule, id });
     this.ruleIds.push(id);
-    await this.#readRules();
   }
 
   async removeRule({ back }) {
     const id = fromLatest(this.ruleIds, back);
     if (id) assert.equal(await this.world.store.rules.remove(id), this.model.removeRule(id));
-    await this.#readRules();
-  }
-
-  /** A check that leaves with a stale copy tells a threshold by the `max` that it left with. */
-  async #readRules() {
-    const by = Object.fromEntries(this.model.tiers.flatMap(({ per }) => (per ? [[per, "anyone"]] : [])));
-    if (this.model.tiers.some((tier) => tier.thresholds))
-      await this.limiter.peek("anyone", { by: Object.keys(by).length > 0 ? by : undefined });
   }
 
   async block({ key, duration }) {
@@ -235,6 +232,7 @@ class Trial {
     const look = () => {
       for (const waiter of line.waiters) {
         const now = model.preview(waiter.key, waiter.options);
+        if (!waiter.decision?.allowed) this.#takeReports(waiter.key, waiter.options);
         // A waiter whose `max` a rule has changed starts again.
         const hasSameLimits = ({ tiers }) =>
           tiers.every(({ limit }, place) => limit === now.tiers[place].limit);
@@ -292,6 +290,13 @@ class Trial {
   #keep(real, expected, options) {
     this.#compare(real, expected);
     this.decisions = [...this.decisions.filter((each) => each.real.allowed), { real, expected, options }];
+  }
+
+  /** For a check that may have been refused. */
+  #takeReports(key, options) {
+    const timesIn = (reports, report) => reports.filter((each) => each === report).length;
+    const isMade = (report) => timesIn(this.reports, report) > timesIn(this.model.reports, report);
+    this.model.mayReport(key, options, isMade);
   }
 
   #isLeased() {

@@ -83,10 +83,8 @@ class Period extends Ledger {
     return now < this.ends ? sum(this.charges) : 0;
   }
 
-  /** It goes back even after the period has ended. */
-  giveBack(charge, units) {
-    charge.units -= units;
-    return true;
+  reserved() {
+    return sum(this.charges.filter((charge) => charge.isReserved));
   }
 }
 
@@ -166,9 +164,11 @@ export class Model {
   #counters = new Map();
   #locks = new Map();
   #receipts = new Map();
-  /** By period and threshold: the highest `max` that it was told for. */
+  /** By period and threshold: the highest `max` that it was reported for. */
   #marks = new Map();
-  told = [];
+  /** By client, period and `jobId`: the claim that took the job, or that it is final. */
+  #jobs = new Map();
+  reports = [];
   /** Each is `{ type, client, tier, max, until }`. A client is a key, or nobody for everyone. */
   rules = [];
 
@@ -190,10 +190,12 @@ export class Model {
     const decision = this.preview(key, options);
     if (!decision.allowed) return decision;
     const claims = this.claims(key, options).filter(({ tier }) => tier.period || !decision.isRuled);
-    for (const claim of claims.filter(({ cost }) => cost > 0))
-      claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
+    for (const claim of claims) {
+      if (claim.tier.period) this.#chargePeriod(claim);
+      else if (claim.cost > 0) claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
+    }
     if (!decision.isRuled) this.#locks.delete(key);
-    if (!decision.isRuled || claims.some(({ cost }) => cost > 0)) this.#tell(key, claims);
+    if (!decision.isRuled || claims.some(({ cost }) => cost > 0)) this.#report(key, claims);
     const admission = decision.isRuled ? decision : this.#decision(key, claims, true);
     this.#receipts.set(admission, { key, claims, settled: false });
     return admission;
@@ -204,6 +206,11 @@ export class Model {
     const [claims, rule] = [this.claims(key, options), this.ruleOn(key)];
     if (rule) return this.#ruled(claims, rule);
     return this.#decision(key, claims, this.lockLeft(key) === 0 && claims.every((claim) => this.fits(claim)));
+  }
+
+  /** A refusal reports what is due, unless it is answered from memory. So this takes those that `isMade` says were. */
+  mayReport(key, options, isMade) {
+    if (!this.ruleOn(key)) this.#report(key, this.claims(key, options), isMade);
   }
 
   addRule(rule) {
@@ -233,33 +240,35 @@ export class Model {
     const receipt = this.#receipts.get(decision);
     if (!receipt || receipt.settled) return false;
     receipt.settled = true;
-    const rates = receipt.claims
-      .filter(({ tier }) => !isCap(tier))
-      .map((claim) => ({ ...claim, max: this.#overrideOf(claim.key, claim.tier) ?? claim.ownMax }));
-    const trueCost = (claim) =>
-      Math.min(costIn(claim.tier, cost) ?? claim.cost, refills(claim) ? 1e9 : claim.cost);
-    const isSent = rates.some(
-      (claim) => trueCost(claim) > claim.cost || (trueCost(claim) < claim.cost && this.#stands(claim)),
-    );
-    // Each tier is read in the period that the settlement is about.
-    const about = rates.map((claim) =>
-      trueCost(claim) < claim.cost && this.#stands(claim) ? claim : this.#renewed(claim),
-    );
-    const changed = rates.map((claim) => this.#correct(claim, trueCost(claim))).includes(true);
-    if (isSent) this.#tell(receipt.key, about);
-    return changed;
+    return this.#correctAll(receipt, cost);
+  }
+
+  /** What `run` does when its work has ended. */
+  finish(decision) {
+    this.#correctAll(this.#receipts.get(decision), {});
+    this.release(decision);
   }
 
   usage(key, options) {
-    return this.claims(key, options).map(({ counter, limit }) => ({ used: counter.used(this.now), limit }));
+    return this.claims(key, options).map(({ tier, counter, limit }) => ({
+      used: counter.used(this.now),
+      reserved: tier.period && counter.reserved(),
+      limit,
+    }));
   }
 
-  charge(key, { cost = 1, ...options }) {
-    const claims = this.claims(key, options).filter(({ tier }) => !isCap(tier));
-    const charged = claims.filter((claim) => costIn(claim.tier, cost) > 0 && refills(claim));
-    for (const { counter, tier, max } of charged) counter.charge(costIn(tier, cost), this.now, max);
-    if (charged.length > 0) this.#tell(key, claims);
-    return charged.length > 0;
+  /** It gives false only if all that it had to charge was a bucket that never refills. */
+  charge(key, { cost = 1, jobId, ...options }) {
+    const claims = this.claims(key, { ...options, jobId }).filter(({ tier }) => !isCap(tier));
+    const periods = claims.filter(({ tier }) => tier.period);
+    const due = jobId ? periods : claims.filter((claim) => costIn(claim.tier, cost) > 0);
+    for (const claim of due.filter(refills)) {
+      const units = costIn(claim.tier, cost);
+      if (jobId) this.#endJob(claim, units);
+      else claim.counter.charge(units, this.now, claim.max);
+    }
+    if (due.length > 0) this.#report(key, claims);
+    return due.length === 0 || due.some(refills);
   }
 
   restore(key, counts, options) {
@@ -280,8 +289,10 @@ export class Model {
   reset(key, { by, tier: name }) {
     const isCleared = (tier) =>
       name ? tier.name === name : !tier.period && (by ? tier.per in by : !tier.per);
-    for (const tier of this.tiers.filter((tier) => !isCap(tier) && isCleared(tier)))
-      this.#counters.delete(this.#idOf(key, tier, by));
+    const cleared = this.tiers.filter((tier) => !isCap(tier) && isCleared(tier));
+    if (cleared.length === 0 && !(this.lockout && !by) && this.tiers.some((tier) => tier.period))
+      return "rejected for tier";
+    for (const tier of cleared) this.#counters.delete(this.#idOf(key, tier, by));
     if (!by && !name) this.#locks.delete(key);
     return true;
   }
@@ -295,6 +306,7 @@ export class Model {
     this.#counters.clear();
     this.#locks.clear();
     this.#marks.clear();
+    this.#jobs.clear();
   }
 
   hasHolds() {
@@ -302,7 +314,7 @@ export class Model {
   }
 
   /** What one check asks of each tier. */
-  claims(key, { cost, by, max: maxes } = {}) {
+  claims(key, { cost, by, max: maxes, reserve, jobId } = {}) {
     return this.tiers.map((tier, place) => {
       const id = this.#idOf(key, tier, by);
       const ownMax = [maxes].flat()[place] ?? tier.concurrent ?? tier.max;
@@ -321,12 +333,14 @@ export class Model {
         limit,
         capacity,
         cost: units,
+        reserves: tier.period && reserve,
+        job: tier.period && jobId && [key, place, by?.[tier.per], jobId].join(" "),
       };
     });
   }
 
-  fits({ counter, cost, capacity }, time = this.now) {
-    return capacity > 0 && counter.used(time) + cost <= capacity;
+  fits({ counter, cost, capacity, job }, time = this.now) {
+    return capacity > 0 && (this.#jobs.has(job) ? 0 : counter.used(time)) + cost <= capacity;
   }
 
   lockLeft(key) {
@@ -358,10 +372,10 @@ export class Model {
     );
   }
 
-  #counter(id, tier) {
+  #counter(id, tier, ends) {
     if (!this.#counters.has(id)) {
       const Algorithm = ALGORITHMS[tier.algorithm ?? "fixed-window"];
-      if (tier.period) this.#counters.set(id, new Period(endOfPeriod(tier, this.now)));
+      if (tier.period) this.#counters.set(id, new Period(ends ?? endOfPeriod(tier, this.now)));
       else this.#counters.set(id, isCap(tier) ? new Slots() : new Algorithm(millis(tier.window)));
     }
     return this.#counters.get(id);
@@ -378,6 +392,30 @@ export class Model {
     return { ...claim, id, counter: this.#counter(id, claim.tier) };
   }
 
+  #correctAll(receipt, cost) {
+    const rates = receipt.claims
+      .filter(({ tier }) => !isCap(tier))
+      .map((claim) => ({ ...claim, max: this.#overrideOf(claim.key, claim.tier) ?? claim.ownMax }));
+    const trueCost = (claim) => costIn(claim.tier, cost) ?? claim.cost;
+    const isSent = rates.some(
+      (claim) =>
+        trueCost(claim) > claim.cost ||
+        ((trueCost(claim) < claim.cost || (claim.reserves && claim.cost > 0)) && this.#stands(claim)),
+    );
+    const correct = (claim) =>
+      claim.tier.period
+        ? this.#correctPeriod(claim, trueCost(claim))
+        : this.#correct(claim, refills(claim) ? trueCost(claim) : Math.min(trueCost(claim), claim.cost));
+    const changed = rates.map(correct).includes(true);
+    for (const claim of receipt.claims) claim.reserves = false;
+    if (isSent)
+      this.#report(
+        receipt.key,
+        rates.map((claim) => this.#renewed(claim)),
+      );
+    return changed;
+  }
+
   #correct(claim, trueCost) {
     const { counter, charge, cost, max } = claim;
     if (trueCost > cost) this.#renewed(claim).counter.charge(trueCost - cost, this.now, max);
@@ -385,14 +423,52 @@ export class Model {
     return this.#stands(claim) && counter.giveBack(charge, cost - trueCost, this.now);
   }
 
-  #tell(key, claims) {
-    for (const { tier, id, counter, max } of claims) {
-      for (const threshold of tier.thresholds ?? []) {
+  /** Up or down, it goes to the admission's own period. After a reset, only a debt is left to charge. */
+  #correctPeriod(claim, trueCost) {
+    const { id, tier, charge, cost, reserves, job } = claim;
+    const isChange = trueCost > cost || (this.#stands(claim) && (trueCost < cost || (reserves && cost > 0)));
+    const isAnothers = job && this.#jobs.has(job) && this.#jobs.get(job).charge !== charge;
+    if (!isChange || isAnothers || this.#jobs.get(job)?.isFinal) return isChange;
+    if (this.#stands(claim)) Object.assign(charge, { units: trueCost, isReserved: false });
+    else this.#counter(id, tier, claim.counter.ends).charge(trueCost - cost, this.now);
+    if (trueCost === 0) this.#jobs.delete(job);
+    return true;
+  }
+
+  /** A repeat of a job takes nothing, and can correct nothing. */
+  #chargePeriod(claim) {
+    if (this.#jobs.has(claim.job)) return;
+    claim.charge = Object.assign(claim.counter.charge(claim.cost, this.now), { isReserved: claim.reserves });
+    if (claim.job && claim.cost > 0) this.#jobs.set(claim.job, { ...claim });
+  }
+
+  #endJob(claim, units) {
+    const first = this.#jobs.get(claim.job) ?? claim;
+    if (first.isFinal) return;
+    this.#counter(first.id, first.tier, first.counter.ends).charge(
+      units ?? first.charge?.units ?? 0,
+      this.now,
+    );
+    if (first.charge) first.charge.units = 0;
+    this.#jobs.set(claim.job, { isFinal: true });
+  }
+
+  /** The thresholds that are reached and not yet reported, each as `[report, mark, max]`. */
+  #due(key, claims) {
+    return claims.flatMap(({ tier, id, counter, max }) =>
+      (tier.thresholds ?? []).flatMap((threshold) => {
         const [used, mark] = [sum(counter.charges), `${id} ${threshold}`];
-        if (used === 0 || used < threshold * max || this.#marks.get(mark) >= max) continue;
-        this.#marks.set(mark, max);
-        this.told.push([key, tier.name, threshold, used, max].join(" "));
-      }
+        const spent = used - counter.reserved();
+        if (spent === 0 || spent < threshold * max || this.#marks.get(mark) >= max) return [];
+        return [[[key, tier.name, threshold, used, max].join(" "), mark, max]];
+      }),
+    );
+  }
+
+  #report(key, claims, isMade = () => true) {
+    for (const [report, mark, max] of this.#due(key, claims).filter(([report]) => isMade(report))) {
+      this.#marks.set(mark, max);
+      this.reports.push(report);
     }
   }
 
