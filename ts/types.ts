@@ -173,6 +173,7 @@ type Label = string | number | null | undefined;
 export type HeaderStyle = "draft-10" | "legacy";
 
 export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOptions {
+  limiter?: undefined;
   /**
    * Whose budget a request spends. Default, and for `undefined`, `null` or `""`: the client's address.
    * An IPv6 `ip` is here the first address of the client's network, so it can be part of a key.
@@ -244,6 +245,20 @@ export interface QuotaOptions<Req, Outcome, Handler = never>
   limits?: undefined;
 }
 
+/** The options that a `limiter` decides. */
+type OfLimiter = keyof (LimitOptions & TierOptions) | keyof PeriodOptions | "ttl" | "limits" | "onThreshold";
+
+/** A middleware's options with `limiter`. */
+export interface SharedOptions<Req, Outcome, Handler = never>
+  extends Omit<RequestOptions<Req, Outcome, Handler>, OfLimiter | "limiter">,
+    Partial<Record<OfLimiter, undefined>> {
+  /**
+   * Counts by this limiter's policy, name and store. Its functions and its `onThreshold` get the key.
+   * A `key` that gives nothing then fails the request.
+   */
+  limiter: Limiter;
+}
+
 /**
  * No value has this type. When `window` comes from a spread, TypeScript takes the object for a cap, and so gives no
  * type to its `algorithm` or to a function for `max`. A member of the union that lacks `window` stops that guess.
@@ -262,6 +277,7 @@ export type GivenMiddlewareOptions<Req, Outcome, Handler, Text> =
   | TieredOptions<Req, Outcome, Handler, GivenAlgorithm<Text>>
   | CappedOptions<Req, Outcome, Handler>
   | QuotaOptions<Req, Outcome, Handler>
+  | SharedOptions<Req, Outcome, Handler>
   | Undecided<Text>;
 
 export interface CooperRequest {

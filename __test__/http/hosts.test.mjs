@@ -128,17 +128,20 @@ for (const runtime of RUNTIMES) {
       const look = (step = "") =>
         fetch(`http://127.0.0.1:${ports.control}${path}?${step}`).then((reply) => reply.json());
       const client = send(host, ports[host], path, KINDS[kind]);
-      await until(async () => (await look()).hasBegun, "the handler");
+      const { reserved } = await until(() => look().then((cell) => cell.hasBegun && cell), "the handler");
+      assert.equal(reserved, mode === "bare" ? 0 : 1);
       const isFree = async () => (await look()).isFree;
       // The `ttl` is an hour, so a slot that comes back within this test did so in time.
       const frees = () => until(isFree, "the slot", 10_000);
       async function outcome() {
         await look("end");
-        const { counted, settled } = await until(
+        const { counted, settled, used, reserved } = await until(
           () => look().then((cell) => cell.settled.length > 0 && cell),
           "settle",
           10_000,
         );
+        // `settle` gives nothing here, so the reservation becomes the cost.
+        assert.deepEqual({ used, reserved }, { used: 1, reserved: 0 });
         return { counted, settled };
       }
       return { ...client, look, isFree, frees, outcome };

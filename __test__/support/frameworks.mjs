@@ -105,7 +105,8 @@ export const frameworks = {
     },
   },
   fetch: {
-    rateLimit: (options) => forFetch({ name: `default-${freshName().slice(1)}`, ...options }),
+    rateLimit: (options) =>
+      forFetch(options.limiter ? options : { name: `default-${freshName().slice(1)}`, ...options }),
     header: (request, name) => request.headers.get(name) ?? undefined,
     handler: (text) => (_, decision) => new Response(text(decision), { status: 429 }),
     serve(limiters, handle) {
@@ -125,7 +126,8 @@ export const frameworks = {
  */
 export async function startSite(t, { rateLimit, serve }, store, list, trusting) {
   const [handled, decisions, streams, held] = [[], [], [], gate()];
-  const defaults = (options) => (options.limits || options.concurrent ? {} : { window: LONG, max: 2 });
+  const defaults = ({ limiter, limits, concurrent }) =>
+    limiter || limits || concurrent ? {} : { window: LONG, max: 2 };
   const limiters = [list].flat().map((options) => rateLimit({ store, ...defaults(options), ...options }));
   async function handle(path, decision) {
     const [, status, delay = 0] = path.split("/");

@@ -113,6 +113,20 @@ export const algorithmOf = (tier: TierOptions | RateLimitConfig): Algorithm | un
 export const asOptions = (options: Parameters<typeof createLimiter>[0]): LimiterOptions => options;
 export const windowOf = (options: Parameters<typeof rateLimit>[0]): string | undefined => options.window;
 
+const limiter = createLimiter({ name: "plan", period: "month", max: 5 });
+list.push(
+  rateLimit({ limiter, key: (req) => req.headers.authorization, settle: (_, { result }) => result.cost }),
+);
+express().use(forNode<Request>({ limiter, key: (req) => req.ips[0], count: "successes" }));
+forFastify({ limiter, key: (request) => request.url });
+forHono({ limiter, key: (c) => c.req.path });
+forKoa({ limiter, key: (ctx) => ctx.path });
+forFetch({ limiter, key: (request) => request.url });
+
+// @ts-expect-error The limiter decides the policy.
+rateLimit({ limiter, window: "1m", max: 5 });
+// @ts-expect-error The limiter decides the store.
+forNode({ limiter, store });
 // @ts-expect-error No algorithm has this name.
 createLimiter({ ...basic, name: "a", algorithm: "sliding_log" });
 // @ts-expect-error A cap has no max.

@@ -2,7 +2,14 @@ import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { hasHungUp, isResponse, onHangUp, peerOf, type ServerInfo } from "../http/web.js";
 import { watch } from "../http/web-ending.js";
 import { Given } from "../options/read.js";
-import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
+import type {
+  Decision,
+  GivenMiddlewareOptions,
+  HttpOutcome,
+  Limiter,
+  Metered,
+  RateLimitOptions,
+} from "../types.js";
 
 export { type ClientIpOptions, clientIp } from "../http/client-ip.js";
 
@@ -48,10 +55,11 @@ const web: Framework<Request, Response> = {
  * Bun takes no response for a request that has become a WebSocket.
  */
 export function rateLimit<Req extends Request = Request, const Text = string>(
-  config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, FetchHandler<Req>, Text> & { name: string },
+  config: GivenMiddlewareOptions<Req, HttpOutcome<Response>, FetchHandler<Req>, Text> &
+    ({ name: string } | { limiter: Limiter }),
 ): Wrapper<Req> & Metered<Req> {
   const mount = new Mount<Request, Response>(config, web);
-  const name = new Given("name", config.name ?? undefined);
+  const name = new Given("name", mount.name);
   if (name.absent) name.refuse("", 'Routes load in any order here, so write one, such as name: "login"');
 
   /** On a copy, since a response's headers may be immutable, or shared between requests. */

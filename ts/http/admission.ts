@@ -1,4 +1,4 @@
-// What follows an admitted request: a refund, a correction, and the release of its hold. Each happens once.
+// What follows an admitted request: a refund, a correction or the end of its reservation, and the release of its hold. Each happens once.
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { native } from "../binary/native.js";
 import { guarded } from "../common/hooks.js";
@@ -38,7 +38,8 @@ export class Admission<Req, Outcome> {
     if (this.#hasEnded) return;
     this.#hasEnded = true;
     clearTimeout(this.#timer);
-    if (this.#answer && this.options.settle) this.#correct(this.#answer.outcome, this.#answer.reachedClient);
+    if (this.#answer === undefined) void Counter.closeReservation(this.decision);
+    else if (this.options.settle) this.#correct(this.#answer.outcome, this.#answer.reachedClient);
     this.freeSlot();
   }
 
@@ -55,8 +56,8 @@ export class Admission<Req, Outcome> {
 
   /** The work may go on, so this frees nothing. A handler that never ends is given up after `ttl`. */
   clientLeft(): void {
-    if (this.outlivesResponse && !this.#hasEnded)
-      this.#timer ??= setTimeout(() => this.handlerEnded(), this.#ttl).unref();
+    if (!this.outlivesResponse) this.handlerEnded();
+    else if (!this.#hasEnded) this.#timer ??= setTimeout(() => this.handlerEnded(), this.#ttl).unref();
   }
 
   #correct(outcome: Outcome, reachedClient: boolean): void {
@@ -73,6 +74,9 @@ export class Admission<Req, Outcome> {
       after(!reachedClient || counts === undefined || counts(this.view(), outcome), (kept) =>
         kept ? keep() : Counter.refund(decision),
       );
-    void guarded("count", undefined, counted).then(() => Counter.confirm(decision));
+    void guarded("count", undefined, counted).then(() => {
+      void Counter.closeReservation(decision);
+      Counter.confirm(decision);
+    });
   }
 }

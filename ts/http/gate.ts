@@ -1,9 +1,9 @@
 // From a request to a decision and back to its end, for every framework. Adapters only translate.
 
 import { native } from "../binary/native.js";
-import { kindOf, RateLimitError, warnOnce } from "../common/errors.js";
+import { kindOf, RateLimitError, shown, warnOnce } from "../common/errors.js";
 import { guarded } from "../common/hooks.js";
-import { isThenable, type Maybe } from "../common/maybe.js";
+import { andThen, isThenable, type Maybe } from "../common/maybe.js";
 import { Sampler } from "../common/sampler.js";
 import { exactAddress, NO_ADDRESS } from "../limiter/address.js";
 import { type Ask, Counter } from "../limiter/counter.js";
@@ -11,7 +11,7 @@ import { readAt } from "../limiter/quotas.js";
 import { amountFor, isDerived, keyText } from "../options/amounts.js";
 import { argument, fields } from "../options/read.js";
 import type { Decision, TierUsage } from "../types.js";
-import { Form, type From, Locking, type PerTier } from "../wire/request.js";
+import { Form, type From, Locking, type PerTier, type Quota } from "../wire/request.js";
 import { LONGEST_ADDRESS } from "../wire/wire.js";
 import { type AddressRules, clientAddress, type Origin } from "./address.js";
 import { Admission } from "./admission.js";
@@ -35,13 +35,17 @@ export interface Host<Req> extends Origin<Req> {
   view?(req: Req, ip: string): Req;
 }
 
-type Amounts = Omit<Ask, "form" | "key" | "from">;
+/** What a client's plan allows. */
+type Terms = Pick<Ask, "max" | "quota">;
+/** `terms` is missing if it depends on a key that is not known yet. */
+type Amounts = Pick<Ask, "cost" | "parts"> & { terms: Terms | undefined };
 
 const askOf = (
   form: Form,
   key: string,
   from: From | undefined,
-  { cost, max, parts, quota }: Amounts,
+  { cost, parts }: Amounts,
+  { max, quota }: Terms,
 ): Ask => ({
   form,
   key,
@@ -62,6 +66,9 @@ const NO_ADDRESS_REMEDY =
 export const ASK_BY_KEY = "Ask a limiter by key: createLimiter({ name, limits }).usage(key).";
 const NOT_A_REQUEST = `usage takes the request that the middleware would get, and this is not a request. ${ASK_BY_KEY}`;
 
+const badKey = (result: string | number, remedy: string): RateLimitError =>
+  new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `key returned ${result}: it is not a key. ${remedy}`);
+
 export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly options: RequestSettings<Req, Outcome>;
   readonly #host: Host<Req>;
@@ -69,6 +76,8 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   readonly #followsUp: boolean;
   readonly #audits = new Sampler();
   readonly #locking: number;
+  /** The cost is an estimate until the request has ended. */
+  readonly #reserves: boolean;
   /** Set when no function has a say in the amounts. */
   readonly #fixed: Amounts | undefined;
 
@@ -78,10 +87,11 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit, by, settle } = this.options;
     this.#rules = { trust, ipHeader };
     const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
-    this.#followsUp = Boolean(counts ?? settle) || limit.ttls.length > 0;
-    const quota = limit.quotas?.fixed;
+    this.#reserves = Boolean(counts ?? settle);
+    this.#followsUp = this.#reserves || limit.ttls.length > 0;
+    const quota = this.#reserving(limit.quotas?.fixed);
     const isFixed = constant && skip === undefined && (quota !== undefined || limit.quotas === undefined);
-    this.#fixed = isFixed ? { cost, max, parts: undefined, quota } : undefined;
+    this.#fixed = isFixed ? { cost, parts: undefined, terms: { max, quota } } : undefined;
     this.#locking = counts && limit.policy.lockout ? Locking.Provisional : Locking.AtOnce;
   }
 
@@ -172,25 +182,34 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   }
 
   async #amounts(view: Req, ip: string, cost: PerTier): Promise<Amounts> {
-    const { max, by, limit } = this.options;
-    const amounts = {
-      cost,
-      max: [] as number[],
-      parts: by && ([] as (string | undefined)[]),
-      quota: undefined as Ask["quota"],
-    };
-    for (const amount of max) amounts.max.push(await amountFor(amount, view, ip));
-    for (const part of by ?? []) amounts.parts?.push(await amountFor(part, view, ip));
-    if (limit.quotas) amounts.quota = await limit.quotas.of(view, ip);
-    return amounts;
+    const { by, hasLimiter } = this.options;
+    const terms = hasLimiter ? undefined : await this.#terms(view, ip);
+    const parts = by && ([] as (string | undefined)[]);
+    for (const part of by ?? []) parts?.push(await amountFor(part, view, ip));
+    return { cost, parts, terms };
+  }
+
+  /** `subject` is the request, or with a `limiter` the key. */
+  async #terms(subject: unknown, ip?: string): Promise<Terms> {
+    const max: number[] = [];
+    for (const amount of this.options.max) max.push(await amountFor(amount, subject as Req, ip));
+    const { quotas } = this.options.limit;
+    return { max, quota: quotas && this.#reserving(await quotas.of(subject, ip)) };
+  }
+
+  #reserving(quota: Quota | undefined): Quota | undefined {
+    return quota && this.#reserves ? { ...quota, reserves: true } : quota;
   }
 
   #keyed(req: Req, address: string, amounts: Amounts): Ask | Promise<Ask> {
-    const { key, limit } = this.options;
+    const { key, limit, hasLimiter } = this.options;
     if (key === undefined) return this.#byAddress(req, address, amounts);
     const ip = native.countedAddress(address, limit.ipv6Subnet) ?? NO_ADDRESS;
-    const finish = (result: unknown): Ask => {
+    const finish = (result: unknown): Maybe<Ask> => {
       if (result === undefined || result === null || result === "") {
+        // A plan would be looked up for an address, and its customer would not be billed.
+        if (hasLimiter)
+          throw badKey(shown(result), "With limiter, turn such a request away first, or skip it.");
         warnOnce(
           "WARN_RATE_LIMIT_EMPTY_KEY",
           "A key function returned nothing, so the client's address is the key.",
@@ -204,14 +223,14 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       // A key that is built from the address is only as good as that.
       if (text?.includes(ip)) this.#audit(req, address);
       if (text !== undefined)
-        return askOf(
+        return this.#ask(
           Form.text,
           text,
           this.#from(req, address.length <= LONGEST_ADDRESS ? address : ""),
           amounts,
+          result,
         );
-      const message = `key returned ${typeof result === "number" ? result : kindOf(result)}: it is not a key.`;
-      throw new RateLimitError("ERR_RATE_LIMIT_BAD_RESULT", `${message} Return a string or a number.`);
+      throw badKey(typeof result === "number" ? result : kindOf(result), "Return a string or a number.");
     };
     const result = key(this.#host.view?.(req, ip) ?? req, ip);
     return isThenable(result) ? Promise.resolve(result).then(finish) : finish(result);
@@ -222,9 +241,17 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
       audit(this.#host, req, address, this.#rules, this.#host.noAddress ?? NO_ADDRESS_REMEDY);
   }
 
-  #byAddress(req: Req, address: string, amounts: Amounts): Ask {
+  #byAddress(req: Req, address: string, amounts: Amounts): Maybe<Ask> {
     this.#audit(req, address);
-    return askOf(Form.address, address, this.options.label && this.#from(req, ""), amounts);
+    return this.#ask(Form.address, address, this.options.label && this.#from(req, ""), amounts);
+  }
+
+  /** A limiter's functions get the key as its own methods take it: what `key` returned, or `{ ip }`. */
+  #ask(form: Form, key: string, from: From | undefined, amounts: Amounts, returned?: unknown): Maybe<Ask> {
+    if (amounts.terms) return askOf(form, key, from, amounts, amounts.terms);
+    return andThen(this.#terms(returned ?? { ip: exactAddress(key) }), (terms) =>
+      askOf(form, key, from, amounts, terms),
+    );
   }
 
   #from(req: Req, address: string): From {

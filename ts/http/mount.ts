@@ -63,6 +63,8 @@ function refuseOrFail(error: unknown): Verdict {
 
 /** One `rateLimit()` call, which is one budget wherever it is mounted. */
 export class Mount<Req, Res, Response = Res> {
+  /** The user's, or that of the user's `limiter`. */
+  readonly name: string | undefined;
   readonly #gate: Gate<Req, HttpOutcome<Response>>;
   readonly #counter: Counter;
   readonly #headers: RateLimitHeaders;
@@ -73,6 +75,7 @@ export class Mount<Req, Res, Response = Res> {
     this.#gate = new Gate(options, framework);
     this.#framework = framework;
     const { limit, name, headers, shadow } = this.#gate.options;
+    this.name = name;
     this.#unnamed = name === undefined ? new Unnamed(limit.label) : undefined;
     this.#counter = this.#gate.counter(() => String(this.#unnamed?.name));
     // A shadow limiter sends none, or clients that heed them would be limited after all.

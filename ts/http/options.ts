@@ -1,5 +1,6 @@
 // The options that every middleware has, checked once.
 import { native, type Ranges } from "../binary/native.js";
+import { type Definition, definitions } from "../limiter/definition.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -24,6 +25,7 @@ import type { Policy } from "../wire/policy.js";
 import type { PerTier } from "../wire/request.js";
 
 const REQUEST_OPTIONS = [
+  "limiter",
   "key",
   "trustProxy",
   "cost",
@@ -71,7 +73,9 @@ type Message<Req> = string | object | ((req: Req, decision: Decision) => unknown
 export interface RequestSettings<Req, Outcome> {
   limit: Limit;
   name: string | undefined;
-  max: Amount<Req>[];
+  /** It was given a `limiter`, so the functions of `max` and `limit` get the key in place of the request. */
+  hasLimiter: boolean;
+  max: readonly Amount<Req>[];
   cost: Amount<Req, PerTier>;
   /** For each tier with `per`. */
   by: (Amount<Req, string> | undefined)[] | undefined;
@@ -176,6 +180,19 @@ function readHeaders(given: Given): HeaderStyle[] {
   return list(given, '"draft-10", "legacy" or false').map(style);
 }
 
+function readLimiter(options: Record<"limiter" | (typeof LIMIT_OPTIONS)[number], Given>): Definition {
+  const { limiter } = options;
+  const definition =
+    definitions.get(limiter.value as object) ??
+    limiter.refuse("it is not a limiter of this package", "Give what createLimiter returned");
+  for (const name of LIMIT_OPTIONS) {
+    if (!options[name].absent)
+      options[name].refuse("limiter is set too, and decides that", "Move it into createLimiter");
+  }
+  // A copy, since `reportsRefills` depends on this middleware's headers.
+  return { ...definition, limit: { ...definition.limit } };
+}
+
 export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   value: unknown,
 ): RequestSettings<Req, Outcome> {
@@ -188,8 +205,12 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   const hook = <F>(given: Given, example: string): F | undefined =>
     given.or(undefined, () => callback<F>(given, `${given.name}: ${example}`));
   const skipsByFunction = typeof options.skip.value === "function";
+  // A limiter that an import left undefined is reported as that, and not as a missing window.
+  const hasLimiter =
+    !options.limiter.absent ||
+    ("limiter" in (value as object) && LIMIT_OPTIONS.every((name) => options[name].absent));
   const read = {
-    name: options.name.or(undefined, readName),
+    hasLimiter,
     wait: options.wait.or(undefined, readPatience),
     settle: hook<(req: Req, outcome: Outcome) => unknown>(options.settle, "(req, outcome) => ({ tokens })"),
     key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
@@ -207,7 +228,12 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
       "(req, decision) => log(decision)",
     ),
     headers: options.headers.or(["draft-10" as const], readHeaders),
-    ...readLimit(options, (given, tier) => amount<Req>(given, (max) => readMax(max, tier))),
+    ...(hasLimiter
+      ? readLimiter(options)
+      : {
+          name: options.name.or(undefined, readName),
+          ...readLimit(options, (given, tier) => amount<Req>(given, (max) => readMax(max, tier))),
+        }),
   };
   const { policy } = read.limit;
   const cost = readCost<Req>(options.cost, policy);

@@ -23,6 +23,7 @@ import { Receipt, turnedAway } from "../wire/receipt.js";
 import { Form, type Parts, type Quota } from "../wire/request.js";
 import { NO_ADDRESS, warnIfNoAddress } from "./address.js";
 import { type Ask, Counter } from "./counter.js";
+import { definitions } from "./definition.js";
 import {
   LIMIT_HINTS,
   LIMIT_OPTIONS,
@@ -237,7 +238,7 @@ export function publicLimiter(value: unknown): Limiter {
     }
   }
 
-  return {
+  const limiter: Limiter = {
     consume: (key, given) =>
       typeof key === "string" && given === undefined && isDirect
         ? Promise.resolve(
@@ -317,4 +318,6 @@ export function publicLimiter(value: unknown): Limiter {
       return andThen(about(whom, key, {}), (ask) => counter.block(ask, length));
     },
   };
+  definitions.set(limiter, { name, limit, max: ownMax });
+  return limiter;
 }

@@ -1,6 +1,6 @@
 // Serves every kind of response on the hosts that it is given, with a limiter and without. It runs under any runtime.
 //
-// A request's path is /<limited or bare>/<kind>/<id>. Each id has a cap of one, and a cell that says what happened.
+// A request's path is /<limited or bare>/<kind>/<id>. Each id has a cap of one, a quota, and a cell that says what happened.
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
@@ -24,9 +24,13 @@ function cellAt(path) {
   return cells.get(id);
 }
 
-const cap = { name: "cap", concurrent: 1, ttl: "1h", store: memoryStore() };
+const limits = [
+  { concurrent: 1, ttl: "1h" },
+  { period: "year", max: 9 },
+];
+const limiter = createLimiter({ name: "plan", limits, store: memoryStore() });
 const optionsWith = (pathOf) => ({
-  ...cap,
+  limiter,
   key: (req) => cellAt(pathOf(req)).id,
   skip: (req) => cellAt(pathOf(req)).mode === "bare",
   count: (req, { status }) => cellAt(pathOf(req)).counted.push(status),
@@ -49,12 +53,12 @@ async function listen(server) {
   return server.address().port;
 }
 
-const twin = createLimiter(cap);
 // The same path here gives the cell. With ?head, ?rest or ?end, its handler first takes that step.
 const control = createServer(async (req, res) => {
   const cell = cellAt(req.url);
   cell[req.url.split("?")[1]]?.take();
-  res.end(JSON.stringify({ ...cell, isFree: (await twin.peek(cell.id)).allowed }));
+  const [, { used, reserved }] = await limiter.usage(cell.id);
+  res.end(JSON.stringify({ ...cell, used, reserved, isFree: (await limiter.peek(cell.id)).allowed }));
 });
 
 const ports = { control: await listen(control) };
