@@ -1,16 +1,13 @@
-// Quotas in each middleware, and the example of docs/guides/quotas.md as it is printed.
+// Quotas in each middleware that has a period of its own.
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
 import { IncomingMessage } from "node:http";
 import { Socket } from "node:net";
-import { join } from "node:path";
 import { after, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
 import { rateLimit as forNest } from "cooper-rate-limit/nest";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
 import { frameworks, startSite } from "../support/frameworks.mjs";
 import { inTurn, stderrOf } from "../support/kit.mjs";
-import { root, script } from "../support/programs.mjs";
 import { startRedis } from "../support/servers.mjs";
 import { app, startWorker } from "../support/worker.mjs";
 
@@ -140,67 +137,4 @@ test("under Cooper a body is never taken for a request, and a hook's view is one
       assert.match(error.message, /middleware has seen.*Ask a limiter by key/);
     }
   assert.match((await call("api.called", { input: { a: 1 } })).error.message, /the route's list/);
-});
-
-test("the example: an upgrade halfway, the mails, a usage page, the invoice, and getting the counts back", async () => {
-  const [, page] = readFileSync(join(root, "docs/guides/quotas.md"), "utf8").split(
-    "## Plans with a burst and a month",
-  );
-  const example = [...page.matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code).join("\n");
-  // The example's limiters count in memory here, on a clock that the test moves.
-  const source = `
-    import express from "express";
-    import { createRequire } from "node:module";
-    let now = Date.UTC(2027, 1, 1);
-    const [store, mails] = [memoryStore({ clock: () => now }), []];
-    createRequire(import.meta.url)("${join(root, "dist/store/store.js")}").defaultStore = () => createRequire(import.meta.url)("${join(root, "dist/store/store.js")}").handleOf(store);
-    const tenant = { id: "acme", plan: "free", billedFrom: "2027-01-31" };
-    globalThis.app = express().use((req, _, next) => ((req.tenant = tenant), next()));
-    Object.assign(globalThis, { mail: (_, event) => mails.push(Object.values(event).join(" ")), findTenant: async () => tenant });
-    const { lastMonthsOverage, chargeExport, recover, moveOver, usageOf } = await import("./example.mjs");
-    const server = app.get("/v1", (_, res) => res.end()).listen(0, "127.0.0.1");
-    await new Promise((resolve) => server.on("listening", resolve));
-    const get = (path) => ((now += 1000), fetch("http://127.0.0.1:" + server.address().port + path));
-    const call = async (done) => (await chargeExport(tenant, done), (await get("/v1")).status);
-    const used = async () => (await (await get("/usage")).json())[1].used;
-
-    const statuses = [await call(799), await call(199), await call(0)];
-    tenant.plan = "pro";
-    statuses.push(await call(0), await call(6998), await call(2249));
-    const page = (await (await get("/usage")).json())[1];
-    const byKey = await usageOf("acme");
-    now = Date.UTC(2027, 1, 28, 1);
-    const overage = await lastMonthsOverage(tenant);
-    await call(41);
-    await store.clear();
-    const recovered = [await used(), await recover(tenant, { used: 42, startsAt: new Date(now) }), await recover(tenant, page), await used(), await lastMonthsOverage(tenant)];
-    await createLimiter({ name: "legacy", window: "30d", max: 100, store }).consume("acme", { cost: 60 });
-    console.log(JSON.stringify({ statuses, mails, page, byKey, overage, recovered, moved: [await moveOver(tenant), await used()] }));
-    process.exit();`;
-  const { result, stderr } = await script(source, {
-    files: { "example.mjs": example },
-    packages: ["express"],
-  });
-  assert.deepEqual(
-    [result, stderr],
-    [
-      {
-        statuses: [200, 200, 429, 200, 200, 200],
-        mails: ["0.8 800 1000", "1 1000 1000", "0.8 8000 10000", "1 10250 10000"],
-        page: {
-          name: "quota",
-          used: 10_250,
-          limit: 10_000,
-          remaining: 0,
-          startsAt: "2027-01-31T00:00:00.000Z",
-          resetsAt: "2027-02-28T00:00:00.000Z",
-        },
-        byKey: [result.page],
-        overage: 250,
-        recovered: [0, true, true, 42, 250],
-        moved: [true, 60],
-      },
-      "",
-    ],
-  );
 });

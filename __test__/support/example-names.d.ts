@@ -7,9 +7,6 @@ declare const redisStore: Ours["redisStore"];
 declare const rateLimit: typeof import("cooper-rate-limit/node").rateLimit;
 declare const store: import("cooper-rate-limit").Store;
 declare const limiter: import("cooper-rate-limit").Limiter;
-declare const ledger: import("cooper-rate-limit").Limiter;
-declare const plan: ReturnType<typeof rateLimit<import("express").Request>>;
-declare const PLANS: Record<Tenant["plan"], { quota: number }>;
 declare const limits: import("cooper-rate-limit").TierList["limits"];
 
 // A block's `app` and `login` are those of the entry that it imports, and otherwise Express's.
@@ -26,7 +23,18 @@ interface Tenant {
   id: string;
   name: string;
   plan: "free" | "pro";
-  billedFrom: Date;
+  period: import("cooper-rate-limit").PeriodBounds | null;
+}
+
+interface Job {
+  id: string;
+  tenantId: string;
+  tokens: number;
+}
+
+/** Stripe's, as far as the docs use it. */
+interface Subscription {
+  items: { data: { current_period_start: number; current_period_end: number }[] };
 }
 
 /** What the reader's own middleware sets. */
@@ -49,7 +57,10 @@ declare function doNextJob(): Promise<void>;
 declare function estimate(body: unknown): number;
 declare function fetchContacts(): Promise<string[]>;
 declare function findTenant(id: unknown): Promise<Tenant>;
-declare function mail(tenant: Tenant, facts: object): Promise<void>;
+declare function saveTenant(id: string, changes: Partial<Tenant>): Promise<void>;
+declare function tenantIdOf(credential: string | undefined): Promise<string | undefined>;
+declare function mail(tenantId: string, facts: object): Promise<void>;
+declare function answer(input: unknown): Promise<{ tokens: number }>;
 declare function work(): Promise<void>;
 
 declare module "@/lib/session" {
@@ -76,8 +87,8 @@ declare module "cooper-stack/api" {
   type Untyped = any;
   type Middleware = (req: Untyped, next: (req: Untyped) => Promise<Untyped>) => Promise<Untyped>;
   export function api(
-    route: { method: string; path: string; middleware?: Middleware[] },
-    handler: (input: Untyped) => Promise<unknown>,
+    route: { method: string; path: string; auth?: boolean; middleware?: Middleware[] },
+    handler: (input: Untyped, principal: Untyped) => Promise<unknown>,
   ): unknown;
 }
 

@@ -6,6 +6,8 @@ export { registry };
 
 export const cooper = { use: (...list) => registry.globalMiddleware.push(...list) };
 
+export const authHandler = (handler) => Object.assign(registry, { authHandler: handler });
+
 export function api(options, handler) {
   const route = { method: "GET", middleware: [], ...options, handler };
   registry.routes.set(`${route.method}:${route.path}`, route);
