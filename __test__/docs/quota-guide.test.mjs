@@ -14,7 +14,9 @@ import { cooperApp, serve } from "../support/run.mjs";
 import { startRedis, until } from "../support/servers.mjs";
 
 const guide = readFileSync(join(root, "docs/guides/quotas.md"), "utf8");
-const files = Object.fromEntries([...guide.matchAll(/```js\n\/\/ (\S+)\n(.*?)```/gs)].map(([, ...file]) => file));
+const files = Object.fromEntries(
+  [...guide.matchAll(/```js\n\/\/ (\S+)\n(.*?)```/gs)].map(([, ...file]) => file),
+);
 
 /** A new copy of the guide's app. It counts in memory, on a clock that the test moves, and has one customer. */
 async function startApp(t, day) {
@@ -43,7 +45,11 @@ async function startApp(t, day) {
     // A second later, so that the burst has room.
     clock.now += 1000;
     const body = JSON.stringify({ estimate, tokens });
-    const reply = await fetch(`${url}/v1`, { method: "POST", headers: { "content-type": "application/json" }, body });
+    const reply = await fetch(`${url}/v1`, {
+      method: "POST",
+      headers: { "content-type": "application/json" },
+      body,
+    });
     await reply.text();
     return reply.status;
   }
@@ -59,7 +65,10 @@ async function startApp(t, day) {
 test("requests are billed as they are settled, with one mail at 80% and one at the cut-off, until an upgrade", async (t) => {
   const { post, page, mails, tenant } = await startApp(t, "2027-02-10");
   assert.deepEqual([await post(9000, 100), mails], [200, []]);
-  assert.deepEqual([await post(100, 7900), await post(1500), await post(600), await post(600)], [200, 200, 429, 429]);
+  assert.deepEqual(
+    [await post(100, 7900), await post(1500), await post(600), await post(600)],
+    [200, 200, 429, 429],
+  );
   assert.deepEqual(mails, ["acme 0.8 8000 10000", "acme refused 9500 10000"]);
   tenant.plan = "pro";
   assert.equal(await post(600), 200);
@@ -88,7 +97,8 @@ test("a job is billed once, at its first charge, however often it is repeated", 
 
 test("a late webhook gives no second quota, a new cycle begins a period, and a year is cut into months", async (t) => {
   const { subscribe, goTo, post, page } = await startApp(t, "2027-02-10");
-  const period = () => page().then(({ used, startsAt, resetsAt }) => [used, startsAt.slice(5, 10), resetsAt.slice(5, 10)]);
+  const period = () =>
+    page().then(({ used, startsAt, resetsAt }) => [used, startsAt.slice(5, 10), resetsAt.slice(5, 10)]);
   await subscribe("2027-01-31", "2027-02-28");
   await post(4000);
   assert.deepEqual(await period(), [4000, "01-31", "02-28"]);
@@ -108,7 +118,13 @@ test("the invoice waits for the period's jobs, and reads its limit as it was, an
   await app.subscribe("2027-01-31", "2027-02-28");
   app.tenant.plan = "pro";
   assert.equal(await app.lastPeriodsOverage("acme"), 0);
-  const rule = await app.store.rules.add({ type: "override", client: "acme", limiter: "api", tier: "quota", max: 1_200_000 });
+  const rule = await app.store.rules.add({
+    type: "override",
+    client: "acme",
+    limiter: "api",
+    tier: "quota",
+    max: 1_200_000,
+  });
   await app.post(100, 1_200_200);
   await app.acceptJob(job);
   app.goTo("2027-02-28T01:00Z");
@@ -122,7 +138,10 @@ test("the invoice waits for the period's jobs, and reads its limit as it was, an
 });
 
 test("a saved count is put back once, into its own period, and a fresh start clears the present one", async (t) => {
-  const { recover, startAfresh, post, page, goTo, store, lastPeriodsOverage } = await startApp(t, "2027-02-10");
+  const { recover, startAfresh, post, page, goTo, store, lastPeriodsOverage } = await startApp(
+    t,
+    "2027-02-10",
+  );
   await post(1, 10_250);
   const saved = await page();
   goTo("2027-03-02");
@@ -163,7 +182,9 @@ test("after SIGTERM in an outage, the process stays until Redis has its charges"
   const { code, stderr } = await app.ended;
   assert.deepEqual([code, codesIn(stderr).includes("CHARGES_LOST")], [0, false]);
   const limits = [{ name: "quota", period: "month", unit: "tokens", max: 0 }];
-  const [{ used }] = await createLimiter({ name: "api", limits, store: storeFor(t, redis.url) }).usage("acme");
+  const [{ used }] = await createLimiter({ name: "api", limits, store: storeFor(t, redis.url) }).usage(
+    "acme",
+  );
   assert.equal(used, 812);
 });
 
@@ -176,7 +197,10 @@ test("under `run`, a route is billed to its credential's customer, whose handler
   const plan = files["plan.js"].replace("redisStore()", 'redisStore({ timeout: "10s" })');
   const folder = cooperApp({ ...files, "plan.js": plan, "services/auth.js": auth });
   const run = await serve(t, folder, { env: { STAND_IN_VALKEY_URL: redis.url } });
-  const as = (token, body) => ({ headers: { authorization: `Bearer ${token}` }, body: body && JSON.stringify(body) });
+  const as = (token, body) => ({
+    headers: { authorization: `Bearer ${token}` },
+    body: body && JSON.stringify(body),
+  });
   const chat = async (token, body) => (await run.call("POST /v1/chat", as(token, body))).status;
   const used = (token) =>
     until(async () => {

@@ -153,8 +153,9 @@ export function publicLimiter(value: unknown): Limiter {
     const jobId = "jobId" in options ? readJobId(argument("jobId", options.jobId), quotas) : undefined;
     if (isFixed && !reserves && jobId === undefined) return ask;
     const lookUpMax = (): Maybe<unknown> => allOf(ownMax, (each) => amountFor(each, key, undefined));
-    const found = allOf([() => quotas?.of(key), () => (ask.max === LOOKED_UP ? lookUpMax() : ask.max)], (lookUp) =>
-      lookUp(),
+    const found = allOf(
+      [() => quotas?.of(key), () => (ask.max === LOOKED_UP ? lookUpMax() : ask.max)],
+      (lookUp) => lookUp(),
     );
     return andThen(found, (each) => {
       const [quota, max] = each as [Quota | undefined, number[]];

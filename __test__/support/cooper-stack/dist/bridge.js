@@ -23,9 +23,12 @@ async function preload() {
 
 async function call({ source, export: name, input, headers = {} }) {
   const { method, path, auth, middleware, handler } = (await load(source))[name];
-  const principal = auth ? await registry.authHandler(headers.authorization?.replace("Bearer ", "")) : undefined;
+  const principal = auth
+    ? await registry.authHandler(headers.authorization?.replace("Bearer ", ""))
+    : undefined;
   const chain = [...registry.globalMiddleware, ...middleware];
-  const next = async (req) => (chain.length > 0 ? chain.shift()(req, next) : handler(input, principal ?? req));
+  const next = async (req) =>
+    chain.length > 0 ? chain.shift()(req, next) : handler(input, principal ?? req);
   return next({ ...input, headers, ip: headers["x-forwarded-for"] ?? "127.0.0.1", method, path });
 }
 
