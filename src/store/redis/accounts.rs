@@ -81,7 +81,9 @@ pub fn uncharge(request: &Request, reading: &mut Reading, later: u64) {
         if let Some(account) = reading.account_mut(tier) {
             account.version -= later;
             account.periods[PRESENT].count -= amount;
-            account.own.totals[PRESENT] -= amount;
+            if account.own.writer != 0 {
+                account.own.totals[PRESENT] -= amount;
+            }
         }
         reading.sum_up_account(tier);
     }

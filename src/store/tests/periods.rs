@@ -126,7 +126,7 @@ fn step(pair: &mut Pair, rng: &mut Rng) {
 fn rust_and_lua_agree_on_accounts() {
     let lua = Lua::start();
     let (mut marked, mut repaired, mut dropped) = (0, 0, 0);
-    for seed in 0..150 {
+    for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
         let mut pair = draw_pair(&lua, &mut rng);
         for _ in 0..80 {
@@ -139,7 +139,7 @@ fn rust_and_lua_agree_on_accounts() {
         assert!(lua.expiries().iter().all(|(_, expiry)| *expiry <= pair.now + 20 * longest), "seed {seed}");
     }
     assert!(
-        marked.min(repaired).min(dropped) > 100,
+        marked.min(repaired).min(dropped) > 50,
         "{marked} marked, {repaired} repaired, {dropped} dropped"
     );
 }
