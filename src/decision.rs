@@ -131,6 +131,7 @@ impl Reading {
                 count: present.used(),
                 starts: present.starts,
                 ends: Millis(present.ends as u64),
+                is_repeat: matches!(self.usage[tier], Usage::Period(count) if count.is_repeat),
             });
         }
     }

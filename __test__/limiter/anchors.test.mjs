@@ -42,7 +42,10 @@ for (const [where, open] of Object.entries({
       const limiter = monthly(open(t), { anchor: async () => bounds });
       async function after(startsAt, endsAt) {
         bounds = { startsAt, endsAt };
-        return [await spend(limiter), ...(await boundsOf(limiter))];
+        const count = await spend(limiter);
+        // A refusal may be answered from memory. This check is admitted, and so stores the bounds.
+        await limiter.consume("a", { cost: 0 });
+        return [count, ...(await boundsOf(limiter))];
       }
       assert.equal(await spend(limiter), 10);
       assert.deepEqual(await after(new Date(+at(-10) + HOUR / 2), at(23)), [0, at(-10), at(23)]);

@@ -89,9 +89,9 @@ for (const [where, open] of Object.entries({
       const { limiter } = plan(t, [quota()]);
       const decision = await limiter.consume("a", { cost: 300, reserve: true });
       await limiter.reset("a", { tier: "quota" });
-      await limiter.consume("a", { cost: 7 });
+      await limiter.consume("a", { cost: 7, reserve: true });
       await limiter.refund(decision);
-      assert.deepEqual(await countOf(limiter, "a"), [7, 0]);
+      assert.deepEqual(await countOf(limiter, "a"), [7, 7]);
     });
 
     test("a job is charged to the periods once, and its first charge replaces its estimate", async (t) => {
@@ -147,7 +147,18 @@ for (const [where, open] of Object.entries({
       assert.deepEqual([await usedOf(limiter, "a"), await usedOf(limiter, "b")], [[10], [10]]);
     });
 
+    test("a job's repeat waits only for the other tiers, and starts no lock for the quota", async (t) => {
+      const { limiter } = plan(t, [quota({ max: 1 }), { concurrent: 1 }], { lockout: "1h" });
+      const first = await limiter.consume("a", { jobId: "job" });
+      const { tiers } = await limiter.consume("a", { jobId: "job" });
+      assert.deepEqual([tiers[0].remaining, tiers[0].retryAfterMs, tiers[1].retryAfterMs], [0, 0, 1000]);
+      const running = limiter.run("a", () => "ran", { jobId: "job", timeout: "1m" });
+      await limiter.release(first);
+      assert.deepEqual([await running, await usedOf(limiter, "a")], ["ran", [1, 0]]);
+    });
+
     test("an exempt client's reservations and jobs are billed as any other's", async (t) => {
+      stderrOf(t);
       const { limiter, store, name } = plan(t, [quota({ max: 1 })]);
       await store.rules.add({ type: "exempt", client: "a", limiter: name });
       await limiter.peek("a");
@@ -176,6 +187,7 @@ for (const [where, open] of Object.entries({
     });
 
     test("an override replaces a looked-up max, in thresholds and in the period's stored limit", async (t) => {
+      stderrOf(t);
       const { limiter, store, name, reports } = plan(t, [quota({ max: async () => 10, thresholds: 0.8 })]);
       await store.rules.add({ type: "override", client: "a", limiter: name, max: 100 });
       await limiter.consume("a", { cost: 9 });
@@ -303,6 +315,7 @@ for (const [where, open] of Object.entries({
 }
 
 test("another process repeats and ends a job, and its first check reports thresholds by an override", async (t) => {
+  stderrOf(t);
   const [prefix, options] = [freshName(), { name: "jobs", period: "month", anchor, max: 100 }];
   const store = storeFor(t, { url: redis.url, prefix });
   const limiter = createLimiter({ ...options, store });

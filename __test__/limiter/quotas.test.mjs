@@ -227,7 +227,7 @@ test("four processes that race report each threshold of each client once", async
   assert.deepEqual([told.length, new Set(told).size], [60, 60]);
 });
 
-test("a waiter who gives up while its check is in flight still reports its threshold", async (t) => {
+test("a waiter who gives up while its check is in flight leaves its threshold to the next check", async (t) => {
   const told = [];
   const limiter = createLimiter({
     ...quota({ thresholds: 0.1 }),
@@ -235,14 +235,13 @@ test("a waiter who gives up while its check is in flight still reports its thres
     store: storeFor(t, redis.url),
     onThreshold: (_, event) => told.push(event.threshold),
   });
-  // A wait that finds the rules unread has sent no check, so it has no threshold to report.
-  await until(async () => {
-    const controller = new AbortController();
-    const waiting = limiter.wait("a", { signal: controller.signal });
-    controller.abort();
-    await assert.rejects(waiting, { name: "AbortError" });
-    return (await usedOf(limiter, "a"))[0] === 0 && told.length > 0;
-  });
+  await limiter.peek("a");
+  const controller = new AbortController();
+  const waiting = limiter.wait("a", { signal: controller.signal });
+  controller.abort();
+  await assert.rejects(waiting, { name: "AbortError" });
+  await until(async () => (await usedOf(limiter, "a"))[0] === 0);
+  await inTurn(2, () => limiter.consume("a"));
   assert.deepEqual(told, [0.1]);
 });
 

@@ -95,7 +95,10 @@ impl Usage {
 
     /// How many units must leave before the cost fits.
     pub fn excess(&self, terms: Terms, now: Millis) -> u64 {
-        self.used(terms.window, now).saturating_add(terms.cost).saturating_sub(terms.capacity)
+        match self {
+            Self::Period(period) if period.is_repeat => 0,
+            _ => self.used(terms.window, now).saturating_add(terms.cost).saturating_sub(terms.capacity),
+        }
     }
 
     pub fn fits(&self, terms: Terms, now: Millis) -> bool {

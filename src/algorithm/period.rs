@@ -27,6 +27,8 @@ pub struct Count {
     pub count: u64,
     pub starts: i64,
     pub ends: Millis,
+    /// It was read by a check whose job has been charged already, and so needs no more room.
+    pub is_repeat: bool,
 }
 
 impl Meter for Count {

@@ -407,7 +407,8 @@ impl Request {
             if let (Usage::Period(known), Some(quota)) = (&mut reading.usage[tier], self.quota(tier)) {
                 quota.calendar.at(reading.at.0 as i64, |span| {
                     if known.ends <= reading.at || span.begins_after(known.starts) {
-                        *known = Count { count: 0, starts: span.starts, ends: Millis(span.ends as u64) };
+                        *known =
+                            Count { starts: span.starts, ends: Millis(span.ends as u64), ..Count::default() };
                     }
                 });
             }

@@ -7,6 +7,7 @@
 //! There is a note for each counter: a client's tier, a part's tier, or a client's lock. So limiters that share a counter
 //! share what is remembered of it.
 
+use crate::algorithm::period::Count;
 use crate::algorithm::{Algorithm, Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request, Sender};
@@ -267,7 +268,10 @@ impl Remembered {
         let is_changing = self.changes.contains_key(&request.id_in_tier(place));
         Known {
             usage: match policy.tiers.get(place) {
-                Some(tier) if !tier.is_concurrent() => reading.usage[place],
+                Some(tier) if !tier.is_concurrent() => match reading.usage[place] {
+                    Usage::Period(count) => Usage::Period(Count { is_repeat: false, ..count }),
+                    usage => usage,
+                },
                 // A slot may free at any moment.
                 _ => Usage::none(Algorithm::Concurrent),
             },

@@ -28,7 +28,9 @@ impl Record {
             }
             return false;
         }
+        // Only the store knows whether a job has been charged, and so needs no room.
         if let Some(reading) = cx.remembered.recent_refusal(request, cx.now.store)
+            && request.job.is_none()
             && !(request.quotas.is_some() && cx.accounts.may_be_first_refusal(request, &reading))
         {
             let verdict = Verdict::of(request, false, &reading, Source::Cache);

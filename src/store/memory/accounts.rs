@@ -38,11 +38,11 @@ impl OpenedAccount {
     /// What a check is judged by. A job that has been charged needs no more room.
     pub fn usage(&self, request: &Request) -> Usage {
         let present = self.account.periods[PRESENT];
-        let is_repeat = self.job.is_some() && matches!(request.command, Command::Acquire(..));
         Usage::Period(Count {
-            count: if is_repeat { 0 } else { present.used() },
+            count: present.used(),
             starts: present.starts,
             ends: Millis(present.ends as u64),
+            is_repeat: self.job.is_some() && matches!(request.command, Command::Acquire(..)),
         })
     }
 

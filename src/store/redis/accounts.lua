@@ -87,9 +87,10 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
     return job and command == ACQUIRE and 0 or Account.used(account.periods[1])
   end
 
+  -- The reply has the account itself, so this gives only whether the check repeats a job.
   local function close(_, units, refused_cost)
     is_full = command == ACQUIRE and refused_cost and open() + units + refused_cost > capacity
-    return 0
+    return job and command == ACQUIRE and 1 or 0
   end
 
   -- Gives the thresholds that are newly reached, each with the writer who is to report it.

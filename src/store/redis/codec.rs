@@ -464,7 +464,7 @@ fn reading(
                 Usage::Bucket(token_bucket::Bucket { spent: number()?, credit: number()?, rate: number()? })
             }
             Algorithm::Concurrent => Usage::Holds(holds::Held { count: number()? }),
-            Algorithm::Period => Usage::Period(Count { count: number()?, ..Count::default() }),
+            Algorithm::Period => Usage::Period(Count { is_repeat: number()? > 0, ..Count::default() }),
             Algorithm::SlidingLog => {
                 let (count, oldest, newest, blocker) =
                     (number()?, Millis(number()?), Millis(number()?), Millis(number()?));
