@@ -207,6 +207,11 @@ impl Calendar {
         Self { period, anchor, zone, last: Mutex::default() }
     }
 
+    /// For an operator, who knows an account's present period but not its anchor. Later periods are counted from its end.
+    pub fn starting_with(period: Period, span: Span) -> Self {
+        Self { period, anchor: Anchor::Instant(span.ends), zone: Zone::default(), last: Mutex::new(span) }
+    }
+
     /// Reads the period that `time` falls in.
     #[inline]
     pub fn at<R>(&self, time: i64, read: impl FnOnce(&Span) -> R) -> R {

@@ -2,6 +2,7 @@
 
 use crate::address::Address;
 use crate::algorithm::Algorithm;
+use crate::calendar::Period;
 use crate::clock::Millis;
 pub use crate::id::{Id, secret_hash};
 use crate::policy::{Policy, Tier};
@@ -21,11 +22,12 @@ const LONGEST_PLAIN_KEY: usize = 64;
 const DIGEST_MARK: u8 = b'#';
 const PLAIN_MARK: u8 = b'=';
 const DERIVED_MARK: &str = "@";
-/// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, a period's account,
-/// a job, and the thresholds that format 3 has reported.
+/// A quota's account. Its key is marked as a side key is, but it is a counter, and has an owner.
+pub const ACCOUNT: &str = "account";
+/// The kinds of side key: a line of processes that take turns, the marker that says who holds shares, a job, and the
+/// thresholds that format 3 has reported.
 pub const TURNS: &str = "turns";
 pub const SHARES: &str = "shares";
-pub const ACCOUNT: &str = "account";
 pub const JOB: &str = "job";
 pub const REPORTED: &str = "told";
 /// `clear()` deletes the keys of activity with the side keys.
@@ -302,10 +304,12 @@ pub fn mark_side_key(key: &mut Vec<u8>, prefix: &str, kind: &str) {
     key.splice(prefix.len()..prefix.len(), [":", kind].concat().bytes());
 }
 
+pub fn is_marked(key: &[u8], prefix: &str, kind: &str) -> bool {
+    key.starts_with(format!("{prefix}:{kind}:{{").as_bytes())
+}
+
 pub fn is_side_key(key: &[u8], prefix: &str) -> bool {
-    [TURNS, SHARES, JOB, REPORTED, ACTIVITY]
-        .iter()
-        .any(|kind| key.starts_with(format!("{prefix}:{kind}:{{").as_bytes()))
+    [TURNS, SHARES, JOB, REPORTED, ACTIVITY].iter().any(|kind| is_marked(key, prefix, kind))
 }
 
 /// Whose counter a key is.
@@ -316,22 +320,27 @@ pub struct Owner {
     pub policy: Policy,
     /// For a tier with `per`: its place, and the part as it stands in the key.
     pub part: Option<(usize, String)>,
-    /// For a period: the local date and time of its start.
-    pub start: Option<String>,
+    /// For format 3's count of a period: the local date and time of its start.
+    pub legacy_label: Option<String>,
 }
 
 impl Owner {
     /// `None` for every key that this format would not write under `prefix`, another app's among them.
     pub fn of_key(key: &[u8], prefix: &str) -> Option<Self> {
-        let (head, tail) =
-            str::from_utf8(key).ok()?.strip_prefix(prefix)?.strip_prefix(':')?.split_once('~')?;
+        let rest = str::from_utf8(key).ok()?.strip_prefix(prefix)?.strip_prefix(':')?;
+        let of_account = rest.strip_prefix(ACCOUNT).and_then(|rest| rest.strip_prefix(':'));
+        let (head, tail) = of_account.unwrap_or(rest).split_once('~')?;
         let (client, name) = head.rsplit_once(':')?;
         let client = client.trim_matches(['{', '}']);
         let (tail, bucket) = tail.split_once(':').unwrap_or((tail, "0"));
         let policy = Policy::from_label(tail.split('~').next()?)?;
         let is_period = policy.key_count() == 1 && policy.tiers[0].period.is_some();
-        let start = bucket.parse::<DateTime>().ok().filter(|_| is_period).map(|start| start.to_string());
-        let bucket: u64 = if is_period { start.as_ref().map(|_| 0)? } else { bucket.parse().ok()? };
+        let (legacy_label, bucket) = match (is_period, of_account) {
+            (true, Some(_)) => (None, 0),
+            (true, None) => (Some(bucket.parse::<DateTime>().ok()?.to_string()), 0),
+            (false, Some(_)) => return None,
+            (false, None) => (None, bucket.parse::<u64>().ok()?),
+        };
         let name = Name {
             text: percent_decode_str(name.trim_start_matches(DERIVED_MARK)).decode_utf8().ok()?.into_owned(),
             derived: name.starts_with(DERIVED_MARK),
@@ -342,20 +351,33 @@ impl Owner {
         let place = scope.tails.iter().enumerate().position(|(place, tail)| {
             let time = Millis(bucket.saturating_mul(tail.window.unwrap_or_default().0));
             scope.write_key(&mut written, prefix, client.as_bytes(), part.as_bytes(), place, time);
-            written.extend(start.iter().flat_map(|start| b":".iter().chain(start.as_bytes())));
+            written.extend(legacy_label.iter().flat_map(|label| b":".iter().chain(label.as_bytes())));
+            if of_account.is_some() {
+                mark_side_key(&mut written, prefix, ACCOUNT);
+            }
             written == key
         })?;
         let part = scope.tails[place].has_part.then(|| (place, part.to_owned()));
         let is_ours = is_client(client) && part.as_ref().is_none_or(|(_, part)| is_client(part));
-        is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part, start })
+        is_ours.then(|| Self { client: client.to_owned(), name, policy: scope.policy, part, legacy_label })
     }
 
-    /// The key of an owner that has a `start`, without the prefix.
-    pub fn period_key(&self) -> String {
+    /// Set if it is a quota: an account, or a count of format 3.
+    pub fn period(&self) -> Option<Period> {
+        self.policy.tiers[0].period.filter(|_| self.policy.key_count() == 1)
+    }
+
+    /// Set if its key is an account's.
+    pub fn account_period(&self) -> Option<Period> {
+        self.period().filter(|_| self.legacy_label.is_none())
+    }
+
+    /// The key of format 3's count of one of its periods, without the prefix.
+    pub fn legacy_key(&self, label: &str) -> String {
         let (mut key, part) = (Vec::new(), self.part.as_ref().map_or("", |(_, part)| part));
         let scope = Scope::new(&self.name, self.policy.clone());
         scope.write_key(&mut key, "", self.client.as_bytes(), part.as_bytes(), 0, Millis::ZERO);
-        format!("{}:{}", String::from_utf8_lossy(&key), self.start.as_deref().unwrap_or_default())
+        format!("{}:{label}", String::from_utf8_lossy(&key))
     }
 
     /// Set if its key is that of a named tier, which is reached with no other.
@@ -458,9 +480,26 @@ mod tests {
             "cooper:rl:=a:=b:login~1m:29876543",
             "cooper:rl:203.0.113.7:login~60s:29876543",
             "cooper:rl:203.0.113.7:login~1m",
+            "cooper:rl:{=a}:api~month",
+            "cooper:rl:account:{=a}:api~month:2027-01-31T00:00:00",
+            "cooper:rl:account:{=a}:api~burst=1s.tb",
+            "cooper:rl:account:=a:api~month",
+            "cooper:rl:job:{=a}:api~month:ba7816bf8f01cfea414140de5dae2223",
             "cooper:rl:=\x1b[2J:login~1m:29876543",
         ] {
             assert_eq!(Owner::of_key(key.as_bytes(), "cooper:rl"), None, "{key}");
+        }
+    }
+
+    #[test]
+    fn an_account_and_its_count_of_format_3_have_one_owner() {
+        let label = "2027-01-31T00:00:00";
+        for rest in ["{=a}:api~quota=month", "{2001:db8::/56}:api~week/tokens@user~=ann"] {
+            let account = Owner::of_key(format!("rl:account:{rest}").as_bytes(), "rl").unwrap();
+            assert_eq!(account.legacy_key(label), format!(":{rest}:{label}"));
+            let legacy = Owner::of_key(account.legacy_key(label).as_bytes(), "").unwrap();
+            assert_eq!((account.account_period(), legacy.account_period()), (legacy.period(), None));
+            assert_eq!(legacy, Owner { legacy_label: Some(label.into()), ..account });
         }
     }
 

@@ -15,6 +15,7 @@ const BIRTH_PART: i64 = 1 << 26;
 pub struct Account {
     pub birth: u64,
     pub version: u64,
+    /// When `clear()` left it in another's place, so that no writer puts that count back. store/redis/clear.lua does that.
     pub cleared_at: i64,
     pub dropped_at: i64,
     /// Both end at 0 until the account has been given a calendar.
@@ -39,11 +40,6 @@ pub struct StoredJob {
 }
 
 impl Account {
-    /// What `clear()` leaves in an account's place, so that no writer puts the count back.
-    pub fn cleared(birth: u64, now: i64) -> Self {
-        Self { birth, cleared_at: now, ..Self::default() }
-    }
-
     pub fn snapshot(&self, writer: i64) -> Snapshot {
         let &Self { birth, version, cleared_at, dropped_at, periods, .. } = self;
         let own = self.writer(writer).copied().unwrap_or_default();

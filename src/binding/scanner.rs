@@ -50,7 +50,7 @@ impl Task for Clearing {
     type JsValue = ();
 
     fn compute(&mut self) -> Result<()> {
-        let clear = |settings| search::Scanner::connect(settings)?.delete_all();
+        let clear = |settings| search::Scanner::connect(settings)?.clear();
         let outcome = catch_unwind(AssertUnwindSafe(|| self.0.take().map_or(Ok(()), clear)));
         outcome.map_err(|_| Error::from_reason("an internal error"))?.map_err(thrown)
     }

@@ -32,10 +32,10 @@ pub enum Operation {
         cursor: u64,
     },
     /// Here and in a `KeyPage`, a key has no prefix.
-    ReadPeriod {
+    ReadLegacyCount {
         key: String,
     },
-    DeletePeriod {
+    DeleteLegacyCount {
         key: String,
     },
     Rules(RulesOperation),
@@ -49,7 +49,7 @@ pub enum Output {
     Activity(StoredBuckets),
     Counter(Reply),
     Keys(KeyPage),
-    Period(StoredPeriod),
+    LegacyCount(LegacyCount),
     RulesVersion(Version),
     Rules(StoredRules),
     RuleEdited(EditOutcome),
@@ -79,8 +79,9 @@ pub struct KeyPage {
     pub keys: Vec<String>,
 }
 
+/// Format 3's count of a period.
 #[derive(Clone, Debug)]
-pub struct StoredPeriod {
+pub struct LegacyCount {
     pub count: Option<u64>,
     /// `None` too if the Redis user may not read TTLs.
     pub ttl: Option<Millis>,

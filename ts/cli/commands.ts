@@ -83,7 +83,7 @@ export async function top(options: RedisStoreOptions, filter: Filter, count: num
     for (const usage of (await readCounters(actions, { keys })).entries.filter(isLive)) {
       const scope = JSON.stringify([usage.limiter, usage.policy]);
       const clients = leaders.get(scope) ?? new Map<string, Entry>();
-      // A client whose anchor was changed has two counts for a while.
+      // A quota's account and its count of format 3 may be on different pages. Only the count's entry has both.
       const other = clients.get(usage.client);
       leaders.set(
         scope,

@@ -1,27 +1,31 @@
 //! Reads and resets one counter as an app does, given only what its key says.
 
-use super::period;
+use super::period::{self, PresentPeriod, StoredIn};
 use crate::address::Address;
 use crate::admin::tasks::{Link, Message};
 use crate::algorithm::{Algorithm, Meter};
-use crate::calendar::Period;
+use crate::calendar::{Period, Span};
 use crate::clock::Millis;
 use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request};
+use crate::decision::Reading;
 use crate::key::{Client, Owner, Scope, Subject};
 use crate::policy::{Claim, Tier};
 use crate::selector::Selector;
-use crate::store::call::{CallError, Operation};
+use crate::store::call::{CallError, LegacyCount, Operation};
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-/// The largest `max` that JS takes. A store does not hold `max`, so a read asks with this.
+/// The largest `max` that JS takes. An operator does not know a limiter's, so a read asks with this.
 const LARGEST_MAX: u64 = 999_999_999_999_999;
 
-/// One client of one limiter, or one of its parts, named tiers or periods.
+/// One client of one limiter, or one of its parts, named tiers or quotas.
 pub struct ClientCounter {
     pub owner: Owner,
     /// The text behind the owner's digest, where that is known.
-    pub text: Option<Vec<u8>>,
+    text: Option<Vec<u8>>,
+    /// For a quota: the labels of the counts of format 3 that were found.
+    pub legacy_labels: BTreeSet<String>,
 }
 
 /// A counter as `top --json` prints it, and what the tables need besides.
@@ -60,40 +64,62 @@ pub struct Unread {
 }
 
 impl ClientCounter {
-    /// The key has no prefix, and starts with its colon.
-    pub fn of_key(key: &str) -> Option<Self> {
-        Some(Self { owner: Owner::of_key(key.as_bytes(), "")?, text: None })
+    pub fn new(mut owner: Owner, text: Option<Vec<u8>>) -> Self {
+        Self { legacy_labels: owner.legacy_label.take().into_iter().collect(), owner, text }
     }
 
-    /// `None` for a period that has ended, or has no count.
+    /// The key has no prefix, and starts with its colon.
+    pub fn of_key(key: &str) -> Option<Self> {
+        Some(Self::new(Owner::of_key(key.as_bytes(), "")?, None))
+    }
+
+    /// `None` for a quota whose present period has no count.
     pub async fn read(&self, link: &Link) -> Result<Option<CounterReport>, CallError> {
-        let tiers = &self.owner.policy.tiers;
-        if self.owner.start.is_some() {
-            return Ok(period::read(link, &self.owner)
-                .await?
-                .map(|count| self.entry(Millis::ZERO, |_| count)));
+        if self.owner.period().is_some() {
+            let present = self.present_period(link).await?;
+            return Ok(present.map(|present| self.entry(Millis::ZERO, |_| (present.used, present.left))));
         }
-        let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
-        let request = self.request(Command::Usage { claims: tiers.iter().map(claim).collect(), at: None });
-        let mut reply: Reply = link.call(Operation::Counter(request)).await?;
-        Ok(reply.reading_mut().map(|reading| {
+        Ok(self.reading(link).await?.map(|reading| {
             self.entry(reading.lock(), |place| {
-                let (usage, window) = (&reading.usage[place], tiers[place].window);
+                let (usage, window) = (&reading.usage[place], self.owner.policy.tiers[place].window);
                 (usage.used(window, reading.at), usage.reset(window, reading.at))
             })
         }))
     }
 
     pub async fn reset(&self, link: &Link) -> Result<(), CallError> {
-        let is_period = self.owner.start.is_some();
-        let request = self.request(Command::Reset(is_period.then_some(0)));
-        if is_period {
-            period::delete(link, &self.owner).await?;
-        } else {
-            link.call::<Reply>(Operation::Counter(request.clone())).await?;
-        }
+        let request = match self.owner.period() {
+            None => self.request(Command::Reset(None), None),
+            Some(_) => match self.present_period(link).await?.map(|present| present.stored_in) {
+                None => return Ok(()),
+                Some(StoredIn::Account(span)) => self.request(Command::Reset(Some(0)), Some(&span)),
+                Some(StoredIn::LegacyKeys(keys)) => return self.delete_legacy_counts(link, keys).await,
+            },
+        };
+        link.call::<Reply>(Operation::Counter(request.clone())).await?;
         link.send(Message::Reset(request));
         Ok(())
+    }
+
+    /// For a quota with no account in use. A reset command would make one, and its bounds would be a guess.
+    async fn delete_legacy_counts(&self, link: &Link, keys: Vec<String>) -> Result<(), CallError> {
+        for key in keys {
+            link.call::<LegacyCount>(Operation::DeleteLegacyCount { key }).await?;
+        }
+        link.send(Message::Reset(self.request(Command::Reset(Some(0)), None)));
+        Ok(())
+    }
+
+    async fn reading(&self, link: &Link) -> Result<Option<Reading>, CallError> {
+        let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
+        let usage = Command::Usage { claims: self.owner.policy.tiers.iter().map(claim).collect(), at: None };
+        let mut reply: Reply = link.call(Operation::Counter(self.request(usage, None))).await?;
+        Ok(reply.reading_mut().cloned())
+    }
+
+    async fn present_period(&self, link: &Link) -> Result<Option<PresentPeriod>, CallError> {
+        let Some(reading) = self.reading(link).await? else { return Ok(None) };
+        PresentPeriod::read(link, &self.owner, &reading, &self.legacy_labels).await
     }
 
     /// `count` gives what a tier has used, and how long it takes to be whole again.
@@ -121,7 +147,7 @@ impl ClientCounter {
     }
 
     /// It has the id that the app's own requests have, unless only a digest of the key is known.
-    fn request(&self, command: Command) -> Box<Request> {
+    fn request(&self, command: Command, span: Option<&Span>) -> Box<Request> {
         let Owner { client, name, policy, part, .. } = &self.owner;
         let scope = Scope::new(name, policy.clone());
         let id = match (&self.text, Selector::from_id(client)) {
@@ -140,7 +166,7 @@ impl ClientCounter {
         Box::new(Request {
             client: Client::from_slice(client.as_bytes()),
             parts,
-            quotas: period::quotas(&self.owner),
+            quotas: period::quotas(policy, span),
             ..Request::new(0, limiter, id, command)
         })
     }

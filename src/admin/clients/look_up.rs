@@ -37,10 +37,13 @@ impl Clients<'_> {
                 name: name.clone(),
                 policy,
                 part: None,
-                start: None,
+                legacy_label: None,
             };
-            let (hidden, direct): (Vec<&Tier>, Vec<&Tier>) =
-                policy.tiers.iter().partition(|tier| tier.period.is_some() || tier.per.is_some());
+            // In Redis, a period may have a count of format 3 beside its account.
+            let (hidden, direct): (Vec<&Tier>, Vec<&Tier>) = policy
+                .tiers
+                .iter()
+                .partition(|tier| tier.period.is_some() && self.link.is_remote || tier.per.is_some());
             if policy.lockout.is_some() || direct.iter().any(|tier| tier.name.is_none()) {
                 owners.push(owner(policy.clone()));
             }
@@ -59,7 +62,7 @@ impl Clients<'_> {
                 is_period: tier.period.is_some(),
             }));
         }
-        Ok((owners.into_iter().map(|owner| ClientCounter { owner, text: text.clone() }).collect(), unread))
+        Ok((owners.into_iter().map(|owner| ClientCounter::new(owner, text.clone())).collect(), unread))
     }
 
     /// The client's periods and parts. `None` if they cannot be looked for.
@@ -75,11 +78,9 @@ impl Clients<'_> {
                     page => page?,
                 };
             let found = page.keys.iter().filter_map(|key| Owner::of_key(key.as_bytes(), ""));
-            owners.extend(
-                found.filter(|owner| {
-                    owner.client == client && (owner.start.is_some() || owner.part.is_some())
-                }),
-            );
+            owners.extend(found.filter(|owner| {
+                owner.client == client && (owner.period().is_some() || owner.part.is_some())
+            }));
             cursor = page.cursor;
             if cursor == 0 {
                 return Ok(Some(owners));

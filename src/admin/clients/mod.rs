@@ -12,7 +12,7 @@ use crate::store::call::CallError;
 use counter::{ClientCounter, CounterReport, Unread};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 /// Enough calls to hide the round trip, and too few to delay the checks that share the connection.
 const AT_ONCE: usize = 64;
@@ -92,7 +92,7 @@ impl Clients<'_> {
         for (counter, entry) in counters.into_iter().zip(entries) {
             // A period that has ended has no entry. Its count is kept for the invoice.
             let Some(entry) = entry else { continue };
-            if choice.filter.resets(counter.owner.start.is_some()) {
+            if choice.filter.resets(counter.owner.period().is_some()) {
                 findings.entries.push(entry);
                 chosen.push(counter);
             } else {
@@ -107,19 +107,25 @@ impl Clients<'_> {
         &self,
         Choice { among, filter }: &Choice,
     ) -> Result<(Vec<ClientCounter>, Vec<Unread>), CallError> {
-        let (mut counters, unread) = match among {
+        let (found, unread) = match among {
             Among::Keys(keys) => {
                 (keys.iter().filter_map(|key| ClientCounter::of_key(key)).collect(), Vec::new())
             }
             Among::Client(client) => self.look_up(client, filter).await?,
         };
         // One counter may have several keys, and a scan may give a key twice.
-        let mut seen = HashSet::new();
-        counters.retain(|ClientCounter { owner, .. }| {
-            filter.has_limiter(&owner.name.to_string())
-                && filter.has_tier(owner.tier_name())
-                && seen.insert(owner.clone())
-        });
+        let (mut counters, mut places) = (Vec::<ClientCounter>::new(), HashMap::new());
+        for counter in found {
+            let owner = &counter.owner;
+            if filter.has_limiter(&owner.name.to_string()) && filter.has_tier(owner.tier_name()) {
+                match *places.entry(owner.clone()).or_insert(counters.len()) {
+                    place if place < counters.len() => {
+                        counters[place].legacy_labels.extend(counter.legacy_labels)
+                    }
+                    _ => counters.push(counter),
+                }
+            }
+        }
         Ok((counters, unread))
     }
 }

@@ -1,48 +1,143 @@
-//! A period that a scan found. Only the app knows a client's anchor and zone, so its key is read and deleted by name.
+//! The present period of a client's quota, as far as it can be known without the client's anchor and zone.
+//!
+//! An account holds its own bounds. A count of format 3 has only its local start, which is in its key, and its TTL.
 
+use crate::account::{PRESENT, StoredPeriod};
 use crate::admin::tasks::Link;
 use crate::algorithm::period::Quota;
-use crate::calendar::{Anchor, Calendar, Zone};
+use crate::calendar::{Anchor, Calendar, Period, Span, Zone};
 use crate::clock::Millis;
+use crate::decision::Reading;
 use crate::key::Owner;
-use crate::policy::Tier;
-use crate::store::call::{CallError, Operation, StoredPeriod};
+use crate::policy::{Policy, Tier};
+use crate::store::call::{CallError, LegacyCount, Operation};
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-/// Its count, and the time until it ends. `None` if it has ended, or has no count.
-pub async fn read(link: &Link, owner: &Owner) -> Result<Option<(u64, Millis)>, CallError> {
-    let StoredPeriod { count, ttl } = link.call(Operation::ReadPeriod { key: owner.period_key() }).await?;
-    Ok(count.zip(time_left(owner, ttl, link.store_time())))
+const HOUR: i64 = 3_600_000;
+/// How far the clocks of any zone are ahead of UTC.
+const ZONE_OFFSETS: RangeInclusive<i64> = -12 * HOUR..=14 * HOUR;
+
+pub struct PresentPeriod {
+    pub used: u64,
+    /// The time until it ends.
+    pub left: Millis,
+    pub stored_in: StoredIn,
 }
 
-pub async fn delete(link: &Link, owner: &Owner) -> Result<(), CallError> {
-    link.call::<StoredPeriod>(Operation::DeletePeriod { key: owner.period_key() }).await.map(drop)
+pub enum StoredIn {
+    /// The span has the stored bounds, and the label of format 3's count if the period has one.
+    Account(Span),
+    /// The keys of format 3's counts. There are several if the client's anchor was changed.
+    LegacyKeys(Vec<String>),
 }
 
-/// What a request about this owner says of each period in its policy.
-pub fn quotas(owner: &Owner) -> Option<Arc<Vec<Option<Quota>>>> {
-    let quota = |tier: &Tier| {
-        Some(Quota { calendar: Calendar::new(tier.period?, anchor(owner), Zone::default()), overage: 0 })
-    };
-    let quotas: Vec<_> = owner.policy.tiers.iter().map(quota).collect();
-    quotas.iter().any(Option::is_some).then(|| Arc::new(quotas))
+/// A count of format 3.
+struct Legacy {
+    key: String,
+    label: String,
+    /// Its start, as if its zone were UTC.
+    local_start: i64,
+    count: u64,
+    /// The time until its period ends. `None` if the Redis user may not read TTLs.
+    left: Option<Millis>,
 }
 
-fn anchor(owner: &Owner) -> Anchor {
-    owner.start.as_ref().and_then(|start| Anchor::parse(start).ok()).unwrap_or(Anchor::None)
+impl Legacy {
+    /// `None` if it has no count, or its TTL shows that its period has ended.
+    async fn read(
+        link: &Link,
+        owner: &Owner,
+        period: Period,
+        label: &str,
+    ) -> Result<Option<Self>, CallError> {
+        let key = owner.legacy_key(label);
+        let LegacyCount { count, ttl } = link.call(Operation::ReadLegacyCount { key: key.clone() }).await?;
+        let left = ttl.map(|ttl| ttl.saturating_sub(period.kept_for()));
+        let local_start = Anchor::parse(label).ok().and_then(|start| start.instant(Zone::default()));
+        let found = count.zip(local_start).filter(|_| left != Some(Millis::ZERO));
+        Ok(found.map(|(count, local_start)| Self { key, label: label.into(), local_start, count, left }))
+    }
+
+    /// Without a TTL, it is the time as if the period were in UTC.
+    fn time_left(&self, period: Period, now: Millis) -> Millis {
+        self.left.unwrap_or_else(|| {
+            Calendar::new(period, Anchor::Local(self.local_start), Zone::default())
+                .at(self.local_start, |span| Millis(span.ends as u64).saturating_sub(now))
+        })
+    }
 }
 
-/// The time comes from the key's TTL. A Redis user who may not read TTLs gets the time as if the period were in UTC.
-fn time_left(owner: &Owner, ttl: Option<Millis>, now: Millis) -> Option<Millis> {
-    let (period, start) = (owner.policy.tiers[0].period?, anchor(owner));
-    let left = match ttl {
-        Some(ttl) => ttl.saturating_sub(period.kept_for()),
-        None => {
-            let time = start.instant(Zone::default())?;
-            Calendar::new(period, start, Zone::default())
-                .at(time, |span| Millis(span.ends as u64))
-                .saturating_sub(now)
+impl PresentPeriod {
+    /// `reading` shows the owner's account, and `labels` name the counts of format 3 that a scan found. `None` if nothing is used.
+    pub async fn read(
+        link: &Link,
+        owner: &Owner,
+        reading: &Reading,
+        labels: &BTreeSet<String>,
+    ) -> Result<Option<Self>, CallError> {
+        let Some(period) = owner.period() else { return Ok(None) };
+        let mut legacy = Vec::new();
+        for label in labels {
+            legacy.extend(Legacy::read(link, owner, period, label).await?);
         }
+        // The account's own `legacy` may be out of date, so it is never used. Where the account is missing or cleared, or its
+        // period has ended, the store shows an empty period with bounds from the request, and those are only a guess.
+        let stored = reading
+            .account(0)
+            .map(|account| StoredPeriod { legacy: 0, ..account.periods[PRESENT] })
+            .filter(|present| *present != StoredPeriod::empty(present.starts, present.ends));
+        let present = match stored {
+            Some(stored) => Some(Self::of_account(stored, legacy, reading.at)),
+            None => Self::of_legacy(legacy, period, reading.at),
+        };
+        Ok(present.filter(|present| present.used > 0))
+    }
+
+    fn of_account(stored: StoredPeriod, legacy: Vec<Legacy>, now: Millis) -> Self {
+        let StoredPeriod { starts, ends, .. } = stored;
+        let same_start =
+            legacy.into_iter().filter(|each| ZONE_OFFSETS.contains(&(each.local_start - starts)));
+        let (count, label) = same_start
+            .max_by_key(|each| each.local_start)
+            .map(|each| (each.count, each.label))
+            .unwrap_or_default();
+        let span = Span {
+            before: 2 * starts - ends,
+            starts,
+            ends,
+            after: 2 * ends - starts,
+            is_given: false,
+            label,
+        };
+        Self {
+            used: StoredPeriod { legacy: count as i64, ..stored }.used(),
+            left: Millis(ends as u64).saturating_sub(now),
+            stored_in: StoredIn::Account(span),
+        }
+    }
+
+    fn of_legacy(mut legacy: Vec<Legacy>, period: Period, now: Millis) -> Option<Self> {
+        legacy.retain(|each| each.time_left(period, now) > Millis::ZERO);
+        let highest = legacy.iter().max_by_key(|each| each.count)?;
+        Some(Self {
+            used: highest.count,
+            left: highest.time_left(period, now),
+            stored_in: StoredIn::LegacyKeys(legacy.into_iter().map(|each| each.key).collect()),
+        })
+    }
+}
+
+/// What a request says of each period in the policy. With no `span` it has the default calendar, which will do for a read.
+pub fn quotas(policy: &Policy, span: Option<&Span>) -> Option<Arc<Vec<Option<Quota>>>> {
+    let quota = |tier: &Tier| {
+        let calendar = match span {
+            Some(span) => Calendar::starting_with(tier.period?, span.clone()),
+            None => Calendar::new(tier.period?, Anchor::None, Zone::default()),
+        };
+        Some(Quota { calendar, overage: 0 })
     };
-    (left > Millis::ZERO).then_some(left)
+    let quotas: Vec<_> = policy.tiers.iter().map(quota).collect();
+    quotas.iter().any(Option::is_some).then(|| Arc::new(quotas))
 }

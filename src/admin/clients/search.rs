@@ -44,7 +44,7 @@ impl Search {
             if self.filter.has_limiter(&limiter) {
                 page.tiers.extend(owner.tier_name().map(str::to_owned));
                 if self.filter.has_tier(owner.tier_name()) && is_meant(&owner) {
-                    page.has_periods |= owner.start.is_some();
+                    page.has_periods |= owner.period().is_some();
                     page.keys.push(key);
                 }
             }

@@ -25,8 +25,8 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
         Operation::ReadActivity { limiter, ids } => activity(limiter, ids, vec!["read".into()]),
         Operation::Counter(_) => unreachable!("it is encoded as a request"),
         Operation::ScanClient { client: tag, cursor } => client(clients::scan(prefix, tag, *cursor)),
-        Operation::ReadPeriod { key } => client((format!("{prefix}{key}"), vec!["read".into()])),
-        Operation::DeletePeriod { key } => client((format!("{prefix}{key}"), vec!["delete".into()])),
+        Operation::ReadLegacyCount { key } => client((format!("{prefix}{key}"), vec!["read".into()])),
+        Operation::DeleteLegacyCount { key } => client((format!("{prefix}{key}"), vec!["delete".into()])),
         Operation::Rules(operation) => rules::encode(operation, prefix),
     }
 }
@@ -40,8 +40,8 @@ pub fn decode(operation: &Operation, reply: Vec<u8>) -> Option<(Output, Option<M
         Operation::ReadActivity { .. } => Some((Output::Activity(activity::buckets(&reply)?), None)),
         Operation::Counter(_) => None,
         Operation::ScanClient { .. } => Some((Output::Keys(clients::key_page(&reply)?), None)),
-        Operation::ReadPeriod { .. } | Operation::DeletePeriod { .. } => {
-            Some((Output::Period(clients::stored_period(&reply)?), None))
+        Operation::ReadLegacyCount { .. } | Operation::DeleteLegacyCount { .. } => {
+            Some((Output::LegacyCount(clients::legacy_count(&reply)?), None))
         }
         Operation::Rules(operation) => rules::decode(operation, &reply),
     }

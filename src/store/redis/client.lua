@@ -1,4 +1,4 @@
--- Finds one client's keys, or reads or deletes a period's. Only the app could name a period's key, or a part's.
+-- Finds one client's keys, or reads or deletes format 3's count of a period. Only the app could name that key, or a part's.
 --
 -- For "scan", KEYS[1] only routes the call. ARGV goes on with a cursor, a pattern, and the length of the prefix. The
 -- reply is the next cursor, and a line for each key, without its prefix.
@@ -9,7 +9,7 @@ if ARGV[1] == 'scan' then
   return table.concat(lines, '\n')
 end
 
--- For "read" and "delete", KEYS[1] is the period's key. The reply is its count and its TTL, a line each, as far as it
+-- For "read" and "delete", KEYS[1] is the count's key. The reply is its count and its TTL, a line each, as far as it
 -- has them afterwards.
 if ARGV[1] == 'delete' then
   redis.call('DEL', KEYS[1])

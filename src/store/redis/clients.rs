@@ -1,7 +1,7 @@
 //! The calls of client.lua, and their replies.
 
 use crate::clock::Millis;
-use crate::store::call::{KeyPage, StoredPeriod};
+use crate::store::call::{KeyPage, LegacyCount};
 
 /// The pattern for every key that has this text and then a colon.
 pub fn starting_with(text: &str) -> String {
@@ -10,9 +10,10 @@ pub fn starting_with(text: &str) -> String {
 
 /// The key that routes the call, and its arguments.
 pub fn scan(prefix: &str, client: &str, cursor: u64) -> (String, Vec<String>) {
-    let start = format!("{prefix}:{{{client}}}");
-    let arguments = vec!["scan".into(), cursor.to_string(), starting_with(&start), prefix.len().to_string()];
-    (start, arguments)
+    let tag = format!("{{{client}}}");
+    // An account has its mark between the two.
+    let pattern = starting_with(prefix) + &starting_with(&tag);
+    (format!("{prefix}:{tag}"), vec!["scan".into(), cursor.to_string(), pattern, prefix.len().to_string()])
 }
 
 pub fn key_page(reply: &[u8]) -> Option<KeyPage> {
@@ -21,7 +22,7 @@ pub fn key_page(reply: &[u8]) -> Option<KeyPage> {
     Some(KeyPage { cursor: lines.next()?.parse().ok()?, keys: lines.map(str::to_owned).collect() })
 }
 
-pub fn stored_period(reply: &[u8]) -> Option<StoredPeriod> {
+pub fn legacy_count(reply: &[u8]) -> Option<LegacyCount> {
     let mut numbers = str::from_utf8(reply).ok()?.lines().map(|line| line.parse().ok());
-    Some(StoredPeriod { count: numbers.next().flatten(), ttl: numbers.next().flatten().map(Millis) })
+    Some(LegacyCount { count: numbers.next().flatten(), ttl: numbers.next().flatten().map(Millis) })
 }

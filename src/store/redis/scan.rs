@@ -6,14 +6,18 @@ use super::connection::Connection;
 use super::discovery::{self, Map};
 use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Jobs};
+use super::script::CLEAR;
 use super::settings::{Endpoint, Settings, Topology};
-use crate::key::{Owner, is_side_key};
+use crate::account::{PRESENT, Snapshot};
+use crate::key::{ACCOUNT, Owner, is_marked, is_side_key};
 use redis::{Cmd, FromRedisValue, Value};
 use std::time::Instant;
 use tokio::runtime::Runtime;
 
 /// Keys that one SCAN looks at. It holds Redis for under a millisecond.
 const PAGE: usize = 1000;
+/// A double holds any of these exactly, and 0 is for an account that is not stored.
+const BIRTHS: std::ops::Range<u64> = 1..1 << 52;
 
 pub struct Scanner {
     settings: Settings,
@@ -62,6 +66,32 @@ fn millis_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1000.0
 }
 
+/// One command for each key that is ours, since a cluster takes no command across slots.
+fn clearing(keys: &[Vec<u8>], prefix: &str) -> Vec<Cmd> {
+    let mut is_loaded = false;
+    let command = |key: &Vec<u8>| {
+        let owner = Owner::of_key(key, prefix);
+        let Some(period) = owner.as_ref().and_then(Owner::account_period) else {
+            return (owner.is_some() || is_side_key(key, prefix)).then(|| redis::cmd("DEL").arg(key).take());
+        };
+        let (name, script) = if std::mem::replace(&mut is_loaded, true) {
+            ("EVALSHA", &CLEAR.digest)
+        } else {
+            ("EVAL", &CLEAR.source)
+        };
+        Some(
+            redis::cmd(name)
+                .arg(script)
+                .arg(1)
+                .arg(key)
+                .arg(fastrand::u64(BIRTHS))
+                .arg(period.kept_for().0)
+                .take(),
+        )
+    };
+    keys.iter().filter_map(command).collect()
+}
+
 impl Scanner {
     pub fn connect(settings: Settings) -> Result<Self, Fault> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -85,27 +115,45 @@ impl Scanner {
     pub fn next_page(&mut self) -> Result<Option<Vec<String>>, Fault> {
         let Some(server) = self.unfinished() else { return Ok(None) };
         let keys = self.scan(server)?;
+        let keys = self.without_cleared_accounts(server, keys)?;
         let rest =
             |key: &Vec<u8>| Some(str::from_utf8(key).ok()?.strip_prefix(&*self.settings.prefix)?.to_owned());
         Ok(Some(keys.iter().filter_map(rest).collect()))
     }
 
-    pub fn delete_all(&mut self) -> Result<(), Fault> {
-        while let Some(server) = self.unfinished() {
-            let (mut keys, prefix) = (self.scan(server)?, &self.settings.prefix);
-            keys.retain(|key| is_side_key(key, prefix) || Owner::of_key(key, prefix).is_some());
-            self.delete(server, &keys)?;
-        }
-        Ok(())
+    fn without_cleared_accounts(&mut self, server: usize, keys: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, Fault> {
+        let (accounts, mut keys): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|key| is_marked(key, &self.settings.prefix, ACCOUNT));
+        let reads = accounts.iter().map(|key| redis::cmd("GET").arg(key).take()).collect();
+        let server = &mut self.servers[server].0;
+        let values = self.runtime.block_on(in_time(
+            &self.settings,
+            &server.endpoint.clone(),
+            server.try_all(reads),
+        ))?;
+        let is_cleared = |value: &Value| {
+            let Value::BulkString(bytes) = value else { return false };
+            Snapshot::from_bytes(bytes).is_some_and(|account| account.periods[PRESENT].ends == 0)
+        };
+        keys.extend(
+            accounts.into_iter().zip(values).filter(|(_, value)| !is_cleared(value)).map(|(key, _)| key),
+        );
+        Ok(keys)
     }
 
-    fn delete(&mut self, server: usize, keys: &[Vec<u8>]) -> Result<(), Fault> {
-        // One command for each key, since a cluster takes no command across slots.
-        let deletes = keys.iter().map(|key| redis::cmd("DEL").arg(key).take()).collect();
-        let server = &mut self.servers[server].0;
-        self.runtime
-            .block_on(in_time(&self.settings, &server.endpoint.clone(), server.query_all(deletes)))
-            .map(drop)
+    /// Deletes every counter and side key. An account is cleared instead, since a missing one would be repaired.
+    pub fn clear(&mut self) -> Result<(), Fault> {
+        while let Some(server) = self.unfinished() {
+            let keys = self.scan(server)?;
+            let commands = clearing(&keys, &self.settings.prefix);
+            let server = &mut self.servers[server].0;
+            self.runtime.block_on(in_time(
+                &self.settings,
+                &server.endpoint.clone(),
+                server.query_all(commands),
+            ))?;
+        }
+        Ok(())
     }
 
     fn unfinished(&self) -> Option<usize> {

@@ -30,15 +30,19 @@ pub static PLAIN: LazyLock<Script> =
     LazyLock::new(|| Script::new(&[GUARD, include_str!("plain.lua")].concat()));
 
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
-pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
+fn require_function() -> String {
     let modules = MODULES.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).concat();
+    format!("local function require(name)\n{modules}end\n")
+}
+
+pub static CLEAR: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&(require_function() + include_str!("clear.lua"))));
+
+pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let ops = Op::VARIANTS[..=Op::Release as usize].iter();
     let ops: String =
         ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
-    Script::new(&format!(
-        "{GUARD}{ops}local function require(name)\n{modules}end\n{}",
-        include_str!("batch.lua")
-    ))
+    Script::new(&format!("{GUARD}{ops}{}{}", require_function(), include_str!("batch.lua")))
 });
 
 /// Admin calls are rare, so each brings its script.
