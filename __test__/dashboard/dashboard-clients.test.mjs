@@ -22,11 +22,15 @@ async function pageOn(t, store) {
   return async (name, input) => (await call(url, name, input)).json;
 }
 
-for (const [where, open, canScan] of [
-  ["in memory", () => memoryStore(), false],
-  ["on one server", inRedis({ url: redis.url }), true],
-  ["on a cluster", inRedis({ cluster: cluster.urls }), true],
-  ["without SCAN", inRedis({ url: redis.url, username: "blind", password: "secret" }), false],
+for (const [where, open, hidden] of [
+  ["in memory", () => memoryStore(), ["300d@user"]],
+  ["on one server", inRedis({ url: redis.url }), []],
+  ["on a cluster", inRedis({ cluster: cluster.urls }), []],
+  [
+    "without SCAN",
+    inRedis({ url: redis.url, username: "blind", password: "secret" }),
+    ["300d@user", "quota"],
+  ],
 ]) {
   test(`${where}, a client is looked up and reset by its id, and what was not reached is named`, async (t) => {
     const store = open(t);
@@ -40,18 +44,18 @@ for (const [where, open, canScan] of [
     const rule = await store.rules.add({ type: "ban", client: "abc" });
     await store.rules.add({ type: "ban", client: "other" });
     const { tiers, unread, rules } = await ask("lookUp", { client: ABC });
-    const hidden = ["300d@user", "quota"];
     assert.deepEqual(
       tiers.map(({ tier, used }) => `${tier} ${used}`).sort(),
-      ["300d", ...(canScan ? hidden : [])].map((tier) => `${tier} 3`),
+      ["300d", "300d@user", "quota"].filter((tier) => !hidden.includes(tier)).map((tier) => `${tier} 3`),
     );
-    assert.deepEqual([names(unread), rules.map(({ id }) => id)], [canScan ? [] : hidden, [rule.id]]);
+    assert.deepEqual([names(unread), rules.map(({ id }) => id)], [hidden, [rule.id]]);
     const reset = async (only) => [
       names((await ask("reset", { client: ABC, ...only })).unread),
       (await limiter.usage("abc", { by: { user: "abc" } })).map((tier) => tier.used),
     ];
-    assert.deepEqual(await reset({}), canScan ? [[], [0, 3, 0]] : [["300d@user"], [0, 3, 3]]);
-    assert.deepEqual(await reset({ tier: "quota" }), canScan ? [[], [0, 0, 0]] : [["quota"], [0, 3, 3]]);
+    const [part, quota] = ["300d@user", "quota"].map((tier) => hidden.filter((each) => each === tier));
+    assert.deepEqual(await reset({}), [part, [0, 3, 3 * part.length]]);
+    assert.deepEqual(await reset({ tier: "quota" }), [quota, [0, 3 * quota.length, 3 * part.length]]);
   });
 
   test(`${where}, a reset ends this process's remembered refusal, and voids an earlier refund`, async (t) => {

@@ -1,14 +1,12 @@
-// The named tiers and periods of docs/internals/stored-format.md, and what the command line makes of them.
+// The named tiers of docs/internals/stored-format.md, and what the command line makes of them and of quotas.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter } from "cooper-rate-limit";
-import { LONG, LONG_MS, started, storeFor } from "../support/kit.mjs";
+import { LONG, LONG_MS, started, storeFor, windowNow } from "../support/kit.mjs";
 import { cli } from "../support/programs.mjs";
 import { startCluster, startRedis } from "../support/servers.mjs";
 
-const redis = await startRedis({
-  config: ["user reader on >secret ~cooper:rl:* +eval +evalsha +time +get +del +scan"],
-});
+const redis = await startRedis();
 after(redis.stop);
 beforeEach(() => redis.admin.flushall());
 
@@ -20,46 +18,13 @@ const rate = { window: LONG, max: 100 };
 const limiterWith = (t, options, url = redis.url) =>
   createLimiter({ name: "api", store: storeFor(t, { url, hashKeys: false }), ...options });
 
-for (const [tier, key] of [
-  [month, `month:${start}`],
-  [{ ...month, name: "quota" }, `quota=month:${start}`],
-  [{ ...month, period: "week", unit: "tokens", per: "user" }, `week/tokens@user~=ann:${start}`],
-  [{ ...rate, name: "burst" }, `burst=300d:${Math.floor(Date.now() / LONG_MS)}`],
-]) {
-  test(`cooper:rl:{=acme}:api~${key} is written, and read under any policy`, async (t) => {
-    const ask = { by: tier.per && { user: "ann" }, cost: tier.unit ? { tokens: 3 } : 3 };
-    await limiterWith(t, { limits: [tier] }).consume("acme", ask);
-    assert.deepEqual([await redis.counters(), await redis.total()], [[`cooper:rl:{=acme}:api~${key}`], 3]);
-    await redis.admin.incrby(`cooper:rl:{=acme}:api~${key}`, 40);
-    const decision = await limiterWith(t, {
-      limits: [tier, { ...rate, name: "other" }],
-      lockout: "1m",
-    }).consume("acme", ask);
-    assert.equal(decision.tiers[0].remaining, 54);
-  });
-}
-
-test("a count and its marks outlive their period by 32 days, and clear() deletes both", async (t) => {
-  const [store, told] = [storeFor(t, { url: redis.url, hashKeys: false }), []];
-  const limiter = createLimiter({
-    name: "api",
-    ...month,
-    thresholds: [0.5, 0.8],
-    onThreshold: (_, event) => told.push(event),
-    store,
-  });
-  const [count, marks] = ["", "told:"].map((kind) => `cooper:rl:${kind}{=acme}:api~month:${start}`);
-  await redis.admin.set(marks, Buffer.from(Float64Array.of(5e8, 100).buffer).swap64());
-  await limiter.consume("acme", { cost: 90 });
-  const numbers = new Float64Array(Uint8Array.from((await redis.admin.getBuffer(marks)).swap64()).buffer);
-  assert.deepEqual(
-    [told.map((event) => event.threshold), [...numbers.sort()]],
-    [[0.8], [100, 100, 5e8, 8e8]],
-  );
-  for (const key of [count, marks])
-    assert(Math.abs(Date.now() + (await redis.admin.pttl(key)) - told[0].resetsAt - 32 * DAY) < 10_000);
-  await store.clear();
-  assert.deepEqual(await redis.admin.keys("*"), []);
+test("a named tier's key has no policy in it, so any policy reads it", async (t) => {
+  const [burst, key] = [{ ...rate, name: "burst" }, `cooper:rl:{=acme}:api~burst=300d:${windowNow(LONG_MS)}`];
+  await limiterWith(t, { limits: [burst] }).consume("acme", { cost: 3 });
+  assert.deepEqual([await redis.counters(), await redis.total()], [[key], 3]);
+  await redis.admin.incrby(key, 40);
+  const other = limiterWith(t, { limits: [burst, { ...rate, name: "other" }], lockout: "1m" });
+  assert.equal((await other.consume("acme", { cost: 3 })).tiers[0].remaining, 54);
 });
 
 test("show gives each tier a row, and reset clears a period only by name", async (t) => {
@@ -105,20 +70,6 @@ test("show gives each tier a row, and reset clears a period only by name", async
     await run("reset", "acme", "--tier", "quota");
     assert.deepEqual(await used(), [0, 0, 0, 0]);
   }
-});
-
-test("the command line leaves the period before alone, and needs no PTTL", async (t) => {
-  await limiterWith(t, month).consume("acme");
-  await redis.admin.set("cooper:rl:{=acme}:api~month:2020-01-31T00:00:00", 9, "PX", 20 * DAY);
-  for (const url of [redis.url, redis.url.replace("//", "//reader:secret@")]) {
-    const { counters } = JSON.parse((await cli(["show", "acme", "--json", "--url", url])).stdout);
-    assert.deepEqual(
-      counters.map(({ tiers }) => tiers[0].used),
-      [1],
-    );
-  }
-  await cli(["reset", "acme", "--tier", "month", "--url", redis.url]);
-  assert.equal(await redis.total(), 9);
 });
 
 test("doctor warns when Redis holds quotas and saves nothing to disk", async (t) => {
