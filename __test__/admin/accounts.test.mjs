@@ -140,7 +140,7 @@ test("a store repairs nothing after its own clear(), in Redis or in memory", asy
     await limiter.charge("acme", { cost: 7, jobId: "a" });
     await store.clear();
     assert.equal(store.stats().localKeys, 0);
-    await limiter.settle(earlier, 80);
+    await limiter.settle(earlier, 20);
     await limiter.charge("acme", { cost: 7, jobId: "a" });
     assert.deepEqual([(await limiter.consume("acme")).remaining, await used(limiter)], [92, 8]);
   }

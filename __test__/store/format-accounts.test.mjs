@@ -114,7 +114,7 @@ test("an account and a job that format 4 stored are read whole", async (t) => {
   const [limiter, reported] = reporting(t, [0.5, 0.6]);
   const [[present], [previous]] = [
     await limiter.usage("acme"),
-    await limiter.usage("acme", { at: starts - DAY }),
+    await limiter.usage("acme", { at: new Date(starts - DAY) }),
   ];
   assert.deepEqual([present.used, present.reserved, previous.used, previous.limit], [65, 5, 31, 80]);
   await limiter.charge("acme", { cost: 12, jobId: "abc" });
@@ -126,7 +126,7 @@ test("what format 3 stored is read whole: the present count, its reported thresh
   await chargeInFormat3(admin, `cooper:rl:{=acme}:api~week:${labelBefore}`, 93, starts);
   await admin.set(`cooper:rl:told:{=acme}:api~week:${label}`, doubles([5e8, 100]).swap64());
   const [limiter, reported] = reporting(t, [0.5, 0.8]);
-  const both = async () => [await used(limiter), await used(limiter, { at: starts - DAY })];
+  const both = async () => [await used(limiter), await used(limiter, { at: new Date(starts - DAY) })];
   assert.deepEqual(await both(), [60, 93]);
   assert.equal((await limiter.consume("acme")).remaining, 39);
   assert.deepEqual(reported, []);
