@@ -423,14 +423,18 @@ export class Model {
     return this.#stands(claim) && counter.giveBack(charge, cost - trueCost, this.now);
   }
 
-  /** Up or down, it goes to the admission's own period. After a reset, only a debt is left to charge. */
+  /** Up or down, it goes to the admission's own period. After a reset, only a debt is charged, or all of a job's higher cost. */
   #correctPeriod(claim, trueCost) {
     const { id, tier, charge, cost, reserves, job } = claim;
     const isChange = trueCost > cost || (this.#stands(claim) && (trueCost < cost || (reserves && cost > 0)));
     const isAnothers = job && this.#jobs.has(job) && this.#jobs.get(job).charge !== charge;
     if (!isChange || isAnothers || this.#jobs.get(job)?.isFinal) return isChange;
-    if (this.#stands(claim)) Object.assign(charge, { units: trueCost, isReserved: false });
-    else this.#counter(id, tier, claim.counter.ends).charge(trueCost - cost, this.now);
+    if (charge && this.#stands(claim)) Object.assign(charge, { units: trueCost, isReserved: false });
+    else {
+      const counter = this.#counter(id, tier, claim.counter.ends);
+      const debt = counter.charge(job ? trueCost : trueCost - cost, this.now);
+      if (job) this.#jobs.set(job, { ...claim, counter, charge: debt });
+    }
     if (trueCost === 0) this.#jobs.delete(job);
     return true;
   }

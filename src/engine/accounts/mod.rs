@@ -319,12 +319,15 @@ impl Accounts {
         &mut self,
         request: &Request,
         settlement: &mut Settlement,
+        wiped: &[bool],
         is_sent: bool,
         time: i64,
     ) -> bool {
         let mut has_changed = false;
         for tier in request.periods() {
-            let Some(update) = self.update_for(request, settlement, tier, time) else { continue };
+            let Some(update) = self.update_for(request, settlement, tier, wiped[tier], time) else {
+                continue;
+            };
             has_changed = true;
             let key = update
                 .job
@@ -353,6 +356,7 @@ impl Accounts {
         request: &Request,
         settlement: &Settlement,
         tier: usize,
+        is_wiped: bool,
         now: i64,
     ) -> Option<AccountUpdate> {
         let Settlement { receipt, claims, purpose, unnamed, .. } = settlement;
@@ -362,7 +366,9 @@ impl Accounts {
             return (cost > 0)
                 .then(|| AccountUpdate { restore: Some((time, cost)), ..AccountUpdate::default() });
         }
-        let change = Amount::new(cost, request.reserves) - Amount::new(charge.units, receipt.is_reserved);
+        // A reservation that a reset has wiped is not open. To close it would close a later one.
+        let taken = Amount::new(charge.units, receipt.is_reserved && !is_wiped);
+        let change = Amount::new(cost, request.reserves) - taken;
         let is_final = *purpose == Purpose::Charge;
         if change == Amount::default() && !(is_final && request.job.is_some()) {
             return None;
