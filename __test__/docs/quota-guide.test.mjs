@@ -8,7 +8,7 @@ import { pathToFileURL } from "node:url";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import express from "express";
 import { codesIn, started, storeFor } from "../support/kit.mjs";
-import { project, root, startScript } from "../support/programs.mjs";
+import { project, root, startScript, writeFiles } from "../support/programs.mjs";
 import { dropLink, startProxy } from "../support/proxy.mjs";
 import { cooperApp, serve } from "../support/run.mjs";
 import { startRedis, until } from "../support/servers.mjs";
@@ -211,4 +211,8 @@ test("under `run`, a route is billed to its credential's customer, whose handler
   assert.deepEqual([await used("k1"), await used("k2")], [[9000], [0]]);
   assert.deepEqual([await chat("k1", { estimate: 2000 }), await chat("k3", { estimate: 1 })], [429, 500]);
   await run.sees(/mail acme 0.8\n[\s\S]*mail acme refused\n/);
+
+  writeFiles(folder, { "services/auth.js": `${auth}\n` });
+  await run.sees(/cooper: reloaded/);
+  assert.deepEqual([await chat("k1", { estimate: 100, tokens: 50 }), await used("k1")], [200, [9050]]);
 });

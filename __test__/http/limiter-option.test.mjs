@@ -6,8 +6,20 @@ import { createLimiter, rateLimit as forCooper, memoryStore } from "cooper-rate-
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forNest } from "cooper-rate-limit/nest";
 import { frameworks, startSite } from "../support/frameworks.mjs";
-import { codesIn, freshName, gate, inTurn, LONG, stderrOf, storeFor } from "../support/kit.mjs";
+import {
+  codesIn,
+  freshName,
+  gate,
+  inTurn,
+  LONG,
+  limiterOn,
+  started,
+  stderrOf,
+  storeFor,
+  together,
+} from "../support/kit.mjs";
 import { nestApp } from "../support/nest.mjs";
+import { dropLink, startProxy } from "../support/proxy.mjs";
 import { startRedis, until } from "../support/servers.mjs";
 import { app, startWorker } from "../support/worker.mjs";
 
@@ -205,9 +217,29 @@ test("with a limiter, cost and by follow its tiers, and the options of a refusal
 });
 
 test("a shadow middleware spends its limiter's budget, and the limiter itself goes on refusing", async () => {
-  const { limiter, count } = planOn(memoryStore());
+  const { limiter, count, mails } = planOn(memoryStore(), { thresholds: ["refused"] });
   assert.deepEqual(await routeWith({ limiter, cost: 6, shadow: true }).statuses(2), [200, 200]);
+  assert.deepEqual(mails, [["a", "refused"]]);
   assert.deepEqual([(await count("a")).used, (await limiter.consume("a", { cost: 6 })).allowed], [6, false]);
+});
+
+test("a middleware follows its limiter's onStoreError, ipv6Subnet, lease and overshoot", async (t) => {
+  stderrOf(t);
+  const down = await started(t, startProxy(redis.port, { request: dropLink }));
+  const store = storeFor(t, redis.url);
+  const sourceOf = (request) => new Response(request.rateLimit.source);
+  const denying = limiterOn(storeFor(t, down.url), { onStoreError: "deny" });
+  assert.deepEqual(await routeWith({ limiter: denying }).statuses(1), [429]);
+
+  const limiter = limiterOn(store, { max: 1, ipv6Subnet: 32 });
+  const { statuses } = routeWith({ limiter, key: undefined, ipHeader: "x-real-ip" });
+  const from = (ip) => statuses(1, { "x-real-ip": ip });
+  assert.deepEqual([await from("2001:db8:1::1"), await from("2001:db8:2::1")], [[200], [429]]);
+
+  for (const [source, options] of Object.entries({ lease: { lease: true }, estimate: { overshoot: 5 } })) {
+    const { call } = routeWith({ limiter: limiterOn(store, { max: 1e9, ...options }) }, sourceOf);
+    await until(async () => (await together(50, async () => (await call()).text())).includes(source), source);
+  }
 });
 
 test("a request waits for a slot that its limiter holds, and reserves when it is admitted", async () => {
