@@ -66,6 +66,23 @@ for (const [who, url] of [
   });
 }
 
+test("without PTTL, format 3's count of yesterday is kept apart from today's on both sides of the date line", async (t) => {
+  const [starts, HOUR] = [Math.floor(Date.now() / 1000) * 1000 - 60_000, 3_600_000];
+  const label = new Date(starts - 10 * HOUR).toISOString().slice(0, 19);
+  for (const [key, timeZone, shown, kept] of [
+    ["west", "Pacific/Honolulu", 45, null],
+    ["east", "Pacific/Kiritimati", 5, "40"],
+  ]) {
+    const legacy = `cooper:rl:{=${key}}:api~day:${label}`;
+    await admin.set(legacy, 40);
+    await limiterWith(t, { period: "day", anchor: new Date(starts), timeZone }).consume(key, { cost: 5 });
+    assert.deepEqual(
+      [await counts(limitedUrl, "reset", key, "--tier", "day"), await admin.get(legacy)],
+      [[shown], kept],
+    );
+  }
+});
+
 test("a reset keeps a billing system's bounds, which no calendar gives", async (t) => {
   const anchor = { startsAt: new Date(starts), endsAt: new Date(starts + 9 * DAY) };
   await limiterWith(t, { anchor }).consume("acme", { cost: 5 });

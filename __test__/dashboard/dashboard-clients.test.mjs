@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
 import { dashboard } from "cooper-rate-limit/dashboard";
+import { chargeInFormat3, weekInTokyo } from "../support/accounts.mjs";
 import { call, serve } from "../support/dashboard.mjs";
 import { freshName, LONG, limiterOn, storeFor } from "../support/kit.mjs";
 import { startCluster, startRedis } from "../support/servers.mjs";
@@ -74,3 +75,17 @@ for (const [where, open, hidden] of [
     }
   });
 }
+
+test("each part's quota has one row with format 3's count, and a reset clears both", async (t) => {
+  const [store, { tier, label, ends }] = [storeFor(t, { url: redis.url, hashKeys: false }), weekInTokyo()];
+  const limiter = limiterOn(store, { name: "api", limits: [{ ...tier, name: "seat", per: "user" }] });
+  const ask = await pageOn(t, store);
+  await chargeInFormat3(redis.admin, `cooper:rl:{=acme}:api~seat=week@user~=ann:${label}`, 40, ends);
+  for (const user of ["ann", "bob"]) await limiter.consume("acme", { cost: 3, by: { user } });
+  const rows = async () =>
+    (await ask("lookUp", { client: "acme" })).tiers.map(({ part, used }) => `${part} ${used}`);
+  assert.deepEqual((await rows()).sort(), ["user:=ann 43", "user:=bob 3"]);
+  await ask("reset", { client: "acme", tier: "seat" });
+  assert.deepEqual(await rows(), []);
+  assert.equal((await limiter.consume("acme", { by: { user: "ann" } })).remaining, 99);
+});

@@ -82,27 +82,30 @@ impl PresentPeriod {
         for label in labels {
             legacy.extend(Legacy::read(link, owner, period, label).await?);
         }
-        // The account's own `legacy` may be out of date, so it is never used. Where the account is missing or cleared, or its
-        // period has ended, the store shows an empty period with bounds from the request, and those are only a guess.
-        let stored = reading
-            .account(0)
-            .map(|account| StoredPeriod { legacy: 0, ..account.periods[PRESENT] })
-            .filter(|present| *present != StoredPeriod::empty(present.starts, present.ends));
+        // Where the account is missing or cleared, or its period has ended, the store shows an empty period. Its bounds come
+        // from the request, and so are only a guess.
+        let is_stored =
+            |it: &StoredPeriod| StoredPeriod { legacy: 0, ..*it } != StoredPeriod::empty(it.starts, it.ends);
+        let stored = reading.account(0).map(|account| account.periods[PRESENT]).filter(is_stored);
         let present = match stored {
-            Some(stored) => Some(Self::of_account(stored, legacy, reading.at)),
+            Some(stored) => Some(Self::of_account(stored, legacy, period, reading.at)),
             None => Self::of_legacy(legacy, period, reading.at),
         };
         Ok(present.filter(|present| present.used > 0))
     }
 
-    fn of_account(stored: StoredPeriod, legacy: Vec<Legacy>, now: Millis) -> Self {
+    /// The account's own `legacy` may be out of date, so the count in format 3's key takes its place.
+    fn of_account(stored: StoredPeriod, legacy: Vec<Legacy>, period: Period, now: Millis) -> Self {
         let StoredPeriod { starts, ends, .. } = stored;
-        let same_start =
-            legacy.into_iter().filter(|each| ZONE_OFFSETS.contains(&(each.local_start - starts)));
-        let (count, label) = same_start
-            .max_by_key(|each| each.local_start)
-            .map(|each| (each.count, each.label))
-            .unwrap_or_default();
+        let is_present = |each: &Legacy| {
+            let offset = each.local_start - starts;
+            // Zones span 26 hours, so a day's label may be today's in Honolulu or yesterday's in Kiritimati.
+            let may_have_ended =
+                each.left.is_none() && ZONE_OFFSETS.contains(&(offset + period.window().0 as i64));
+            ZONE_OFFSETS.contains(&offset) && (!may_have_ended || stored.legacy > 0)
+        };
+        let found = legacy.into_iter().filter(is_present).max_by_key(|each| each.local_start);
+        let (count, label) = found.map(|each| (each.count, each.label)).unwrap_or_default();
         let span = Span {
             before: 2 * starts - ends,
             starts,
