@@ -12,7 +12,7 @@ import { startRedis } from "../support/servers.mjs";
 /** How long an answer that is due may take to come from Redis. Only a failing run waits that long. */
 const PATIENCE_MS = 5000;
 /** How long to look for a smaller case once one has failed. */
-const SHRINKING_MS = 3_000;
+const SHRINKING_MS = 10_000;
 
 function holdsFor(kind, runs, compare) {
   let stopShrinkingAt = Number.POSITIVE_INFINITY;

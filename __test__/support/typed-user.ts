@@ -114,6 +114,19 @@ export const asOptions = (options: Parameters<typeof createLimiter>[0]): Limiter
 export const windowOf = (options: Parameters<typeof rateLimit>[0]): string | undefined => options.window;
 
 const limiter = createLimiter({ name: "plan", period: "month", max: 5 });
+void limiter.consume("a", { reserve: true, jobId: "job" }).then(() => limiter.charge("a", { jobId: "job" }));
+createLimiter({ name: "a", window: "1m", max: (id) => id.length });
+createLimiter({
+  name: "a",
+  limits: [
+    { concurrent: async (id) => id.length },
+    {
+      period: "month",
+      max: (id) => id.length,
+      anchor: async () => ({ startsAt: new Date(), endsAt: "2028-01-01" }),
+    },
+  ],
+});
 list.push(
   rateLimit({ limiter, key: (req) => req.headers.authorization, settle: (_, { result }) => result.cost }),
 );

@@ -188,7 +188,7 @@ impl Channel {
     }
 
     #[napi(catch_unwind)]
-    pub fn has_late_charges(&self) -> bool {
+    pub fn has_unconfirmed(&self) -> bool {
         self.with(|state| state.backend.engine.is_behind())
     }
 
@@ -241,7 +241,7 @@ impl Channel {
         }))
     }
 
-    /// Leaves an event for the late charges that are still unsent.
+    /// Leaves an event for the charges that Redis has not confirmed.
     #[napi(catch_unwind)]
     pub fn give_up(&self) {
         self.with(|state| state.backend.engine.give_up());

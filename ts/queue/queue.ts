@@ -234,7 +234,7 @@ export class Queue {
   async sendUnconfirmed(handle: number, patienceMs: number): Promise<void> {
     const until = this.timer.now() + patienceMs;
     for (let slept = 0; slept < patienceMs && this.timer.now() < until; slept += RESEND_MS) {
-      if (!this.#channel.hasLateCharges()) break;
+      if (!this.#channel.hasUnconfirmed()) break;
       await sleep(RESEND_MS);
       await this.closeHandle(handle, true);
     }
