@@ -59,10 +59,15 @@ test("a missing password is named when the first batch is too long for a client 
   const server = createServer((socket) => socket.on("error", () => {}).once("data", () => socket.end(reply)));
   await once(server.listen(0, "127.0.0.1"), "listening");
   t.after(() => server.close());
-  const limiter = limiterOn(storeFor(t, `127.0.0.1:${server.address().port}`));
-  await together(100, (n) => limiter.consume(n));
-  assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
-  assert.match(stderr[0], /rejected the username or password/);
+  // With rules, their read is the first command. Without, that is one of the checks.
+  for (const rules of [true, false]) {
+    const store = storeFor(t, { url: `127.0.0.1:${server.address().port}`, rules });
+    const limiter = limiterOn(store);
+    await together(100, (n) => limiter.consume(n));
+    await store.close();
+    assert.deepEqual(codesIn(stderr), ["STORE_DOWN"]);
+    assert.match(stderr.pop(), /rejected the username or password/);
+  }
 });
 
 test("a server that repeats the password in its error does not get it into the log", async (t) => {

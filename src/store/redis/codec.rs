@@ -314,8 +314,11 @@ fn decode_script(operation: &Operation, reply: Option<Value>, from: &Endpoint) -
     let called = |result| Status::Called(Box::new(result));
     let decoded = match reply {
         Some(Value::ServerError(error)) => {
-            let status = redirect(&error, from).unwrap_or_else(|| called(Err(Fault::of_error(from, &error))));
-            return Response { statuses: vec![status], ..Response::default() };
+            let fault = Fault::of_error(from, &error);
+            // Without a login every call fails, and the server may hang up before it says so again.
+            let server_fault = (fault.cause == FaultKind::Password).then(|| fault.clone());
+            let status = redirect(&error, from).unwrap_or_else(|| called(Err(fault)));
+            return Response { statuses: vec![status], server_fault, ..Response::default() };
         }
         Some(Value::BulkString(bytes)) => calls::decode(operation, bytes),
         Some(Value::Nil) => calls::decode(operation, Vec::new()),

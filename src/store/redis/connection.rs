@@ -3,10 +3,12 @@
 use super::fault::{Fault, FaultKind};
 use super::settings::{Endpoint, ServerAddress, Settings};
 use crate::net::{self, Socket};
-use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, maybe_done, try_join};
+use futures_util::future::{BoxFuture, Fuse, FusedFuture, MaybeDone, join, maybe_done, try_join};
 use futures_util::{FutureExt, TryFutureExt};
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisResult, Value};
+use redis::{
+    AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisResult, ServerError, Value,
+};
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
@@ -35,6 +37,27 @@ async fn open_socket(endpoint: &Endpoint, settings: &Settings) -> io::Result<Box
         ServerAddress::Unix(_) => return Err(io::ErrorKind::Unsupported.into()),
     };
     net::connect(host, port, endpoint.tls.then_some(&settings.tls), settings.timing.stagger.duration()).await
+}
+
+/// A server that wants a login may say so and hang up. redis-rs drops all replies to a pipeline that is cut short, so the
+/// first command goes by itself, in the same write.
+async fn request(mut redis: MultiplexedConnection, mut commands: Vec<Cmd>) -> RedisResult<Vec<Value>> {
+    let first = commands.remove(0);
+    if commands.is_empty() {
+        return Ok(vec![redis.send_packed_command(&first).await?]);
+    }
+    let mut rest = redis::Pipeline::with_capacity(commands.len());
+    commands.into_iter().for_each(|command| _ = rest.add_command(command));
+    match join(redis.clone().send_packed_command(&first), redis.send_packed_commands(&rest, 0, rest.len()))
+        .await
+    {
+        (Ok(Value::ServerError(error)), Err(_))
+            if FaultKind::of_reply(&error.to_string()) == Some(FaultKind::Password) =>
+        {
+            Err(error.into())
+        }
+        (first, rest) => Ok(std::iter::once(first?).chain(rest?).collect()),
+    }
 }
 
 impl Connection {
@@ -75,15 +98,7 @@ impl Connection {
     }
 
     fn queue(&mut self, commands: Vec<Cmd>, is_own: bool) {
-        let mut redis = self.redis.clone();
-        let replies = async move {
-            if let [command] = &commands[..] {
-                return Ok(vec![redis.send_packed_command(command).await?]);
-            }
-            let mut pipeline = redis::Pipeline::with_capacity(commands.len());
-            commands.into_iter().for_each(|command| _ = pipeline.add_command(command));
-            redis.send_packed_commands(&pipeline, 0, pipeline.len()).await
-        };
+        let replies = request(self.redis.clone(), commands);
         let mut replies = maybe_done(tokio::task::unconstrained(replies).boxed());
         let _ = replies.poll_unpin(&mut Context::from_waker(Waker::noop()));
         self.replies.push_back((replies, is_own));
@@ -111,7 +126,10 @@ impl Connection {
             Some(Err(error)) if error.is_io_error() => {
                 Err(Fault::of_socket(FaultKind::Dropped, endpoint, error))
             }
-            Some(Err(_)) => Err(Fault::strange_reply(endpoint)),
+            Some(Err(error)) => Err(match ServerError::try_from(error) {
+                Ok(error) => Fault::of_error(endpoint, &error),
+                Err(_) => Fault::strange_reply(endpoint),
+            }),
             Some(Ok((replies, is_own))) => match (is_own, &replies[..]) {
                 (true, [Value::ServerError(error)]) => Err(Fault::of_error(endpoint, error)),
                 (true, _) => return self.poll_replies(cx),

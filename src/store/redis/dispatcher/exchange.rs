@@ -60,7 +60,11 @@ impl Dispatcher {
         if flight.is_script {
             node.last_reply = now;
             let status = response.statuses.into_iter().next().unwrap_or(Status::Failed);
-            return self.follow(flight.jobs[0], status);
+            self.follow(flight.jobs[0], status);
+            if let Some(fault) = response.server_fault {
+                self.trip(link.node, fault);
+            }
+            return;
         }
         // A longer one would leave no job time to be sent, and nothing would be measured again.
         let round_trip = (now - flight.sent_at).min(self.settings.timing.silence);
@@ -153,7 +157,7 @@ impl Dispatcher {
 
     fn fail_node(&mut self, index: usize, state: fn(Outage) -> Breaker, fault: Fault) {
         let node = &mut self.nodes[index];
-        node.takes_admin_calls = fault.cause.passes_a_probe();
+        node.takes_admin_calls = fault.cause == FaultKind::Refused;
         let event = node.breaker.fail(state, fault, self.now);
         let mut lost: Vec<_> =
             std::iter::from_fn(|| node.take_flight()).flat_map(|flight| flight.jobs).collect();
