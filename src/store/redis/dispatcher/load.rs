@@ -42,6 +42,11 @@ impl Load {
         (if busy_client { window / 4 * 3 } else { window }).saturating_sub(self.in_flight)
     }
 
+    /// Whether the work in flight would take half of the time that a new job has to spare.
+    pub fn is_swamped(&self, timing: Timing) -> bool {
+        self.in_flight * TIME_PER_WEIGHT > (self.slack(timing) / 2).0
+    }
+
     /// Whether a job that is sent now can be answered by its deadline. One from a backlog needs time to spare, since
     /// it would be refused if late, and should not be charged as well.
     #[inline]

@@ -195,6 +195,12 @@ impl Node {
                 if !self.queue.has_urgent() {
                     break;
                 }
+                // A reset or a block brings its client's whole backlog along, which must not hold up everyone else.
+                if job.checked_client().is_some() && self.load.is_swamped(timing) {
+                    self.queue.pop();
+                    jobs.run_out(id, Failure::Overload, now);
+                    continue;
+                }
             }
             // The version of the rules may be on another shard.
             if sharded && job.rules_version().is_some() {
