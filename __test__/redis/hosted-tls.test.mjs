@@ -134,7 +134,8 @@ test("after TLS's one round trip a check is counted with no more, on a first con
   });
   t.after(proxy.stop);
   counted = gate();
-  const store = storeFor(t, { url: `${proxy.url}/2`, password: "secret", tls: { ca } });
+  // With rules, a first check would wait for their version.
+  const store = storeFor(t, { url: `${proxy.url}/2`, password: "secret", tls: { ca }, rules: false });
   const limiter = limiterOn(store, { onStoreError: "deny" });
   await redis.admin.select(2);
   const sources = await inTurn(3, async (n) => {
