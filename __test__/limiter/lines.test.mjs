@@ -16,13 +16,15 @@ import { startRedis, until } from "../support/servers.mjs";
 const redis = await startRedis();
 after(redis.stop);
 const as = (user, options) => ({ by: { user }, ...options });
+/** For a store whose replies are held back. With rules, a check that came a second later would wait for their version. */
+const HELD_BACK = { timeout: "25s", rules: false };
 
 for (const [method, options] of [["consume"], ["wait", { timeout: "1m" }]]) {
   test(
     `${method} asks Redis for each new user without waiting for the reply to the last`,
     PATIENT,
     async (t) => {
-      const [{ store, holdReplies }, name] = [await behindProxy(t, redis, { timeout: "25s" }), freshName()];
+      const [{ store, holdReplies }, name] = [await behindProxy(t, redis, HELD_BACK), freshName()];
       const limiter = capOn(store, { name, per: "user" });
       await limiter[method]("k", as("first", options));
       const [replies, pending] = [holdReplies(), []];
@@ -31,19 +33,19 @@ for (const [method, options] of [["consume"], ["wait", { timeout: "1m" }]]) {
         await nextTurn();
       }
       const slots = async () => (await redis.admin.keys(`*:${name}~*`)).length;
-      await until(async () => (await slots()) >= 31, "every user's check", 5000);
+      await until(async () => (await slots()) >= 31, "every user's check");
       replies.open();
       assert.equal(admitted(await Promise.all(pending)), 30);
     },
   );
 
   test(`5,000 calls of ${method} with room for all take one round trip`, PATIENT, async (t) => {
-    const [{ store, holdReplies }, name] = [await behindProxy(t, redis, { timeout: "25s" }), freshName()];
+    const [{ store, holdReplies }, name] = [await behindProxy(t, redis, HELD_BACK), freshName()];
     const limiter = limiterOn(store, { name, max: 1e6 });
     await limiter.peek("k");
     const replies = holdReplies();
     const pending = together(5000, () => limiter[method]("k", options));
-    await until(async () => (await redis.total(`*:${name}~*`)) === 5000, "every check", 5000);
+    await until(async () => (await redis.total(`*:${name}~*`)) === 5000, "every check");
     replies.open();
     const left = (await pending).map((decision) => decision.remaining);
     assert(left.every((remaining, n) => remaining === 1e6 - 1 - n));
