@@ -55,7 +55,9 @@ test("an endpoint that looks like one server but answers CROSSSLOT works", async
   });
   const decisions = await overspend(limiter);
   assert.deepEqual([admitted(decisions), sourcesOf(decisions)], [500, ["store"]]);
-  assert.match(await redis.admin.info("errorstats"), /CROSSSLOT/);
+  // Only the probe for shards gets that answer, and it may come after the checks.
+  await until(async () => /CROSSSLOT/.test(await redis.admin.info("errorstats")), "the probe for shards");
+  assert.deepEqual(sourcesOf(await together(60, (n) => limiter.consume(`later${n}`))), ["store"]);
 });
 
 test("slots migrate under load, and every check is counted once", async (t) => {
