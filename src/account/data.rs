@@ -11,6 +11,9 @@ pub const MOST_MARKS: usize = 16;
 /// In place of a fraction of `max`: the threshold that the period's first refusal reaches.
 pub const REFUSED: u64 = 0;
 
+/// A birth is made of a writer's number and the time, each as a remainder of this.
+pub const BIRTH_PART: i64 = 1 << 26;
+
 /// Places in an account's periods, and in a writer's totals.
 pub const PRESENT: usize = 0;
 pub const PREVIOUS: usize = 1;
@@ -117,6 +120,13 @@ pub struct Snapshot {
     pub marks: Vec<Mark>,
 }
 
+impl Snapshot {
+    /// False if the account was certainly made before `time`.
+    pub fn may_be_born_since(&self, time: i64, now: i64) -> bool {
+        (now - (self.birth as i64 - 1)).rem_euclid(BIRTH_PART) <= now - time
+    }
+}
+
 /// What every request says of the account that it is about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stamp {
@@ -149,6 +159,14 @@ pub struct Offer {
     pub limit: i64,
     /// Without open reservations, which their writers put back themselves.
     pub units: i64,
+}
+
+impl Offer {
+    /// Which of an account's periods it is for. The account may have been made anew from another calendar.
+    pub fn place_in(&self, periods: &[StoredPeriod; 2]) -> Option<usize> {
+        let same = periods.iter().position(|period| period.starts == self.starts);
+        same.or(period_holding(periods, self.seen_at.min(self.ends - 1)))
+    }
 }
 
 /// What a job costs. Saying it twice changes nothing.

@@ -219,7 +219,13 @@ end
 
 local function take_offer(a, offer, now)
   local place, present, previous = period_holding(a, min(offer.seen_at, offer.ends - 1)), unpack(a.periods)
+  place = present.starts == offer.starts and PRESENT or previous.starts == offer.starts and PREVIOUS or place
   if not place or a.periods[place].reset_at >= offer.seen_at then return nil end
+  if place == PRESENT and present.floor_birth == offer.birth and offer.starts > present.starts then
+    begin_period(a, offer.starts, offer.ends)
+  elseif place == PREVIOUS and previous.floor_birth == 0 then
+    previous.starts = min(offer.starts, previous.ends - 1)
+  end
   if place == PRESENT and present.floor_birth == 0 and (present.starts ~= offer.starts or present.ends ~= offer.ends) then
     if offer.ends > now then
       present.starts, present.ends = offer.starts, offer.ends

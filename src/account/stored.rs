@@ -1,14 +1,13 @@
 //! What each command does to a stored account. stored.lua is its twin in Redis.
 
 use super::data::{
-    AccountUpdate, Amount, DAY, JobChange, MOST_MARKS, MOST_WRITERS, Mark, Offer, PRESENT, PREVIOUS, Posting,
-    Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
+    AccountUpdate, Amount, BIRTH_PART, DAY, JobChange, MOST_MARKS, MOST_WRITERS, Mark, Offer, PRESENT,
+    PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
 };
 use crate::calendar::{SAME_START_WITHIN, Span};
 
 /// No count goes past this, so that a double holds it exactly.
 const LARGEST_COUNT: i64 = 2_000_000_000_000_000;
-const BIRTH_PART: i64 = 1 << 26;
 
 /// The default is an account that is not stored.
 #[derive(Clone, Debug, Default)]
@@ -252,10 +251,16 @@ impl Account {
 
     /// It gives the period that the offer is for. A repair is a floor, and never a sum: one offer stands for all.
     fn take_offer(&mut self, offer: &Offer, now: i64) -> Option<usize> {
-        let mut place = period_holding(&self.periods, offer.seen_at.min(offer.ends - 1))?;
+        let mut place = offer.place_in(&self.periods)?;
         let period = self.periods[place];
         if period.reset_at >= offer.seen_at {
             return None;
+        }
+        // An earlier sight has put back a period that has been cut short since.
+        if place == PRESENT && period.floor_birth == offer.birth && offer.starts > period.starts {
+            self.begin_period(offer.starts, offer.ends, None);
+        } else if place == PREVIOUS && period.floor_birth == 0 {
+            self.periods[PREVIOUS].starts = offer.starts.min(period.ends - 1);
         }
         // The account was made anew from a calendar that may have changed. The older bounds stand.
         if place == PRESENT

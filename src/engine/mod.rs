@@ -325,6 +325,12 @@ impl<A: Answers + 'static> Engine<A> {
         (self.records.ids().count(), self.cx.remembered.len())
     }
 
+    /// Whether it is reading all its accounts, after a loss.
+    #[cfg(test)]
+    pub fn is_in_round(&self) -> bool {
+        self.cx.timers.is_set(Timer::Round)
+    }
+
     /// Takes in the store's news before a request that would act on old news. If the store has restarted, the holds that stand
     /// are then written again before a new one is taken. If it has gone down, no estimate is made.
     #[inline]

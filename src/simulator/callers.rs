@@ -9,7 +9,7 @@ use crate::clock::Micros;
 use crate::command::{
     Charge, Command, Limiter, Locking, OnRefusal, Part, Purpose, Receipt, Request, Settlement,
 };
-use crate::key::Subject;
+use crate::key::{Subject, digest_of};
 use crate::policy::{Claim, PerTier, Tier};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -28,6 +28,10 @@ pub struct Caller {
     pub max: PerTier<u64>,
     /// For `consume`, `Never` is only for a limiter that starts no lock.
     pub locking: Locking,
+    /// These three matter only to periods.
+    pub anchor: Anchor,
+    pub reserves: bool,
+    pub job: Option<u64>,
 }
 
 impl Caller {
@@ -35,7 +39,8 @@ impl Caller {
     pub fn new(limiter: &Arc<Limiter>, client: impl ToString, max: &[u64]) -> Self {
         let max = (0..limiter.scope.policy.tiers.len()).map(|tier| max[tier.min(max.len() - 1)]).collect();
         let (limiter, client) = (limiter.clone(), client.to_string().into());
-        Self { process: 0, limiter, client, user: None, max, locking: Locking::AtOnce }
+        let (locking, anchor) = (Locking::AtOnce, Anchor::Instant(TURN.0 as i64));
+        Self { process: 0, limiter, client, user: None, max, locking, anchor, reserves: false, job: None }
     }
 
     pub fn on(&self, process: usize) -> Self {
@@ -66,12 +71,24 @@ impl Caller {
         let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
         let locking = if let Command::Acquire(..) = command { self.locking } else { Locking::Never };
         let parts = parts.iter().any(Option::is_some).then_some(parts);
-        let calendar = |period| Calendar::new(period, Anchor::Instant(TURN.0 as i64), Zone::default());
+        let calendar = |period| Calendar::new(period, self.anchor, Zone::default());
         let quota = |tier: &Tier| Some(Quota { calendar: calendar(tier.period?), overage: OVERAGE });
         let quotas: Vec<_> = scope.policy.tiers.iter().map(quota).collect();
         let quotas = quotas.iter().any(Option::is_some).then(|| Arc::new(quotas));
         let client = self.subject().client(false);
-        Request { client, parts, quotas, locking, ..Request::new(0, self.limiter.clone(), id, command) }
+        let is_acquire = matches!(command, Command::Acquire(..));
+        let reserves = self.reserves && is_acquire && quotas.is_some();
+        let has_job = quotas.is_some() && (is_acquire || matches!(command, Command::Settle(_)));
+        let job = self.job.filter(|_| has_job).map(|job| digest_of(&job.to_le_bytes()));
+        Request {
+            client,
+            parts,
+            quotas,
+            locking,
+            reserves,
+            job,
+            ..Request::new(0, self.limiter.clone(), id, command)
+        }
     }
 }
 
@@ -96,9 +113,9 @@ impl World {
             (self.callers[admission.ticket].clone(), &self.oracle.commands[admission.ticket].request);
         let tiers = check.command.claims().iter().zip(&admission.tiers);
         let charges = tiers.map(|(claim, tier)| Charge { units: claim.cost, ends: tier.ends }).collect();
-        let receipt =
-            Receipt { charges, source: admission.source.expect("it was decided"), serial: admission.serial };
-        let settlement = Settlement { receipt, claims: caller.claims(cost), purpose: Purpose::Correction };
+        let source = admission.source.expect("it was decided");
+        let receipt = Receipt { charges, source, serial: admission.serial, is_reserved: check.reserves };
+        let settlement = Settlement::new(receipt, caller.claims(cost), Purpose::Correction);
         self.submit(
             &caller,
             caller.request(Command::Settle(Box::new(settlement))),
@@ -120,9 +137,17 @@ impl World {
         let mut claims = caller.claims(cost);
         let tiers = claims.iter_mut().zip(&caller.limiter.scope.policy.tiers);
         tiers.filter(|(_, tier)| tier.is_concurrent()).for_each(|(claim, _)| claim.cost = 0);
-        let settlement =
-            Settlement { receipt: Receipt::empty(claims.len()), claims, purpose: Purpose::Correction };
+        let settlement = Settlement::new(Receipt::empty(claims.len()), claims, Purpose::Charge);
         self.ask(caller, Command::Settle(Box::new(settlement)))
+    }
+
+    /// Raises the count of each present period.
+    pub fn restore(&mut self, caller: &Caller, count: u64) -> usize {
+        let mut claims = caller.claims(count);
+        let tiers = claims.iter_mut().zip(&caller.limiter.scope.policy.tiers);
+        tiers.filter(|(_, tier)| tier.period.is_none()).for_each(|(claim, _)| claim.cost = 0);
+        let settlement = Settlement::new(Receipt::empty(claims.len()), claims, Purpose::Restore);
+        self.ask(&Caller { job: None, ..caller.clone() }, Command::Settle(Box::new(settlement)))
     }
 
     /// A waiter hangs up.

@@ -74,6 +74,10 @@ impl ServerData {
         replies
     }
 
+    pub fn sends_back(&mut self, range: usize, request: &Request, now: Millis) -> bool {
+        self.ranges[range].0.sends_back(request, now)
+    }
+
     /// What a check would find.
     pub fn read(&mut self, check: &Request, now: Millis) -> Reading {
         self.ranges[range_of(slot_of(check, now))].0.read(check, now)

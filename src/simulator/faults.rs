@@ -131,7 +131,7 @@ impl World {
     fn lose_last_writes(&mut self, is_chosen: impl Fn((usize, usize)) -> bool, lag: Millis) {
         let (since, data) = (self.oracle.time().saturating_sub(lag), &mut self.servers.data);
         for range in (0..RANGES).filter(|&range| is_chosen((self.servers.ranges[range].0, range))) {
-            self.oracle.lost(&data.lose(range, |write| write.at >= since));
+            self.oracle.lost(&data.lose(range, |write| write.at >= since), lag == Millis::MAX);
             if range == range_of(slot_of_call(&Operation::Rules(RulesOperation::Read))) {
                 data.lose_rules_since(since);
                 self.oracle.rules.stored(&data.rules.stored.rules, true, self.now);
@@ -168,8 +168,10 @@ impl World {
             Mishap::LoseShard { range, lag } => self.lose_last_writes(|(_, each)| each == range, lag),
             Mishap::Evict { range } => {
                 if let Some(latest) = self.servers.data.latest_write(range) {
-                    self.oracle
-                        .lost(&self.servers.data.lose(range, |write| write.request.client == latest.client));
+                    self.oracle.lost(
+                        &self.servers.data.lose(range, |write| write.request.client == latest.client),
+                        true,
+                    );
                 }
             }
             Mishap::EvictRules(evicted) => {

@@ -1,6 +1,7 @@
 //! The limiters of a run, drawn from a seed.
 
 use super::callers::Caller;
+use crate::account::REFUSED;
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;
 use crate::command::{Limiter, OnStoreError};
@@ -39,6 +40,7 @@ const NAMES: &[(u64, &[&str])] = &[
     (40, &["3s.tb+4s@user overshoot"]),
     (40, &["n=2s.sl overshoot", "1s+n=2s.sl+lock1s", "n=2s.sl+5s overshoot"]),
     (60, &["day"]),
+    (600, &["quota=day", "quota=day"]),
     (40, &["1s.tb+quota=day+lock1s", "quota=day", "quota=day+concurrent"]),
     (80, &["day+day@user"]),
     (50, &["4s.sl+day@user", "day@user"]),
@@ -56,7 +58,9 @@ fn draw_limiter(rng: &mut Rng, name: &str, text: &str) -> Limiter {
     for tier in &mut policy.tiers {
         match tier.algorithm {
             Algorithm::Concurrent => tier.window = TTL,
-            Algorithm::Period if rng.u8(..4) > 0 => tier.thresholds = vec![250_000_000, 1_000_000_000],
+            Algorithm::Period if rng.u8(..4) > 0 => {
+                tier.thresholds = vec![REFUSED, 250_000_000, 1_000_000_000]
+            }
             Algorithm::TokenBucket if rng.u8(..4) == 0 => tier.burst = Some(rng.u64(3..20)),
             _ => {}
         }

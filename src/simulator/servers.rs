@@ -146,10 +146,8 @@ impl Servers {
         };
         let (named, at) = (parcel.bucket_time, time.millis());
         let mut fixed = request.policy().tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
-        let has_turned = |tier: usize| {
-            request.counter(tier, request.time_in(tier, named))
-                != request.counter(tier, request.time_in(tier, at))
-        };
+        let has_turned =
+            |tier| request.span(tier, named.0 as i64).starts != request.span(tier, at.0 as i64).starts;
         let is_stale = !matches!(request.command, Command::Place(_) | Command::Renew | Command::Release)
             && (fixed.any(|tier| named.bucket(tier.window) != at.bucket(tier.window))
                 || request.periods().any(has_turned));
@@ -166,6 +164,9 @@ impl Servers {
             None if is_stale => Status::Stale,
             None if self.refusal(server, adds_nothing).is_none() => {
                 let range = range_of(if self.is_proxy { first_slot } else { parcel.slot });
+                if self.data.sends_back(range, request, at) {
+                    return vec![Status::OldStamp; jobs.len()];
+                }
                 let write = Write { request: request.clone(), jobs: jobs.clone(), named, at };
                 return self.data.run(range, write).into_iter().map(Status::Done).collect();
             }

@@ -2,10 +2,12 @@
 
 use super::callers::Caller;
 use super::limiters::draw_callers;
+use super::oracle::TURN;
 use super::process::Answered;
 use super::world::{World, setting};
 use crate::admin::Action;
 use crate::admin::rules::NewRule;
+use crate::calendar::Anchor;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking};
 use crate::decision::Source;
@@ -22,8 +24,21 @@ const QUIET_FOR: Micros = Micros(1_300_000);
 const SERVED_WITHIN: Micros = Micros(300_000_000);
 /// A process with traffic finds any loss of rules within five seconds. A list that has failed to come is tried again within a minute.
 const PUT_BACK_WITHIN: Micros = Micros(8_000_000);
+/// Few enough to overload nothing.
+const READ_AT_ONCE: usize = 20;
 /// Rules name the clients below this.
 const RULED_CLIENTS: u64 = 3;
+/// These clients of a quota have more than checks and settlements. Each has one kind, which keeps the others' bills exact.
+const WITH_JOBS: [&str; 3] = ["2", "5", "9"];
+const WITH_OTHER_ANCHORS: [&str; 3] = ["3", "4", "9"];
+const WITH_RESETS: [&str; 4] = ["1", "4", "5", "8"];
+const WITH_RESTORES: [&str; 2] = ["6", "7"];
+/// The usual one, one whose day ends six hours later, and a billing system's bounds that begin a period at the turn.
+const ANCHORS: [Anchor; 3] = [
+    Anchor::Instant(TURN.0 as i64),
+    Anchor::Instant(TURN.0 as i64 + 6 * 3_600_000),
+    Anchor::Bounds { starts: TURN.0 as i64, ends: TURN.0 as i64 + 25 * 3_600_000 },
+];
 const USUAL_COMMANDS: u64 = 600_000;
 
 /// What a caller does some time after it has asked, or has been admitted.
@@ -63,18 +78,32 @@ impl Run {
             (&limiter.scope.policy, if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
         caller.locking =
             rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        let has_periods = policy.tiers.iter().any(|tier| tier.period.is_some());
+        let is_one_of = |clients: &[&str]| has_periods && clients.contains(&&*caller.client);
+        let (may_reset, may_restore) = (!has_periods || is_one_of(&WITH_RESETS), is_one_of(&WITH_RESTORES));
+        let anchor = rng.choice(ANCHORS).filter(|_| is_one_of(&WITH_OTHER_ANCHORS)).unwrap_or(caller.anchor);
+        // All processes draw from the same few jobs, each of which has one estimate and one true cost.
+        let job = (is_one_of(&WITH_JOBS) && rng.bool()).then(|| now.0 / 500_000 + rng.u64(..3));
+        (caller.anchor, caller.job, caller.reserves) = (anchor, job, rng.u8(..3) == 0);
+        let (cost, charge) = job.map_or((cost, cost), |job| (1 + job % 3, job % 5));
         match rng.u8(..100) {
+            90.. if job.is_some() => _ = self.world.charge(&caller, charge),
+            97.. if may_restore => {
+                let count = rng.u64(..40);
+                self.world.restore(&caller, count);
+            }
             0 => {
                 let tier =
                     Some(rng.usize(..policy.tiers.len())).filter(|&tier| policy.tiers[tier].name.is_some());
                 caller.user = caller.user.filter(|_| rng.bool());
-                self.world.ask(&caller, Command::Reset(tier.filter(|_| caller.locking == Locking::AtOnce)));
+                let names_tier = may_reset && (has_periods || caller.locking == Locking::AtOnce);
+                self.world.ask(&caller, Command::Reset(tier.filter(|_| names_tier)));
             }
             1 if policy.lockout.is_some() && rng.bool() => {
                 let block = Command::Block { span: Millis(rng.u64(100..3000)), claims: caller.claims(1) };
                 self.world.ask(&Caller { user: None, ..caller }, block);
             }
-            2 => _ = self.world.charge(&caller, cost),
+            2 => _ = self.world.charge(&caller, charge),
             3 => _ = self.world.ask(&caller, Command::Usage { claims: caller.claims(0), at: None }),
             4..9 => _ = self.world.ask(&caller, Command::Peek(caller.claims(cost))),
             // The odd clients have no waiters, whose tries would keep what is remembered fresh.
@@ -146,9 +175,12 @@ impl Run {
             if answer.hold != 0 {
                 later.push((ends, Later::Release(answer.clone())));
             }
+            if request.reserves {
+                later.push((ends, Later::Settle(answer.clone(), rng.choice([0, 1, 2, 12]).unwrap())));
+            }
             if request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
-                later.push((ends, Later::Confirm(answer, rng.bool())));
-            } else if rng.u8(..8) == 0 {
+                later.push((ends, Later::Confirm(answer, !request.reserves && rng.bool())));
+            } else if !request.reserves && rng.u8(..8) == 0 {
                 later.push((ends, Later::Settle(answer, rng.choice([0, 0, 1, 12]).unwrap())));
             }
         }
@@ -216,7 +248,8 @@ impl Run {
         }
     }
 
-    /// With a trickle of traffic the processes put back the rules that Redis has lost. Then they write their activity.
+    /// With a trickle of traffic the processes put back the rules that Redis has lost. A process checks an account whenever it uses it,
+    /// so each reads those that have lost something. Then they write their activity.
     fn wind_down(&mut self) {
         let (survivors, caller) = (self.survivors(), &self.callers[0]);
         let (world, pause) = (&mut self.world, Micros(500_000));
@@ -227,6 +260,13 @@ impl Run {
             world.run_for(pause);
         }
         world.oracle.require_rules_put_back();
+        for tickets in world.oracle.users_of_lost_accounts().chunks(READ_AT_ONCE) {
+            for &ticket in tickets {
+                let caller = world.callers[ticket].clone();
+                world.ask(&caller, Command::Usage { claims: caller.claims(0), at: None });
+            }
+            world.run_for(Micros(20_000));
+        }
         survivors.iter().for_each(|&process| _ = world.start(process, Action::FlushActivity));
         world.run_for(pause * 8);
         let report = world.start(0, Action::ReadActivity { since_ms: Millis(3_600_000), limiter: None });

@@ -25,6 +25,8 @@ const START: Micros = Micros(1_790_000_000_000_000);
 const TIMER_SLOP: Micros = Micros(1000);
 /// Every attempt to connect, and every retry, has ended by then.
 const IDLE_AFTER: Micros = Micros(4_000_000);
+/// After a loss a process reads all its accounts, at 100 a second.
+const LONGEST_ROUND: Micros = Micros(1_000_000_000);
 
 pub fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect(name))
@@ -309,6 +311,13 @@ impl World {
     /// Runs until all is answered, and asserts that the books balance and that the stores then fall idle.
     pub fn finish(&mut self) {
         self.run_for(self.settings.timing.timeout + IDLE_AFTER);
+        let end = self.now + LONGEST_ROUND;
+        while self.now < end
+            && self.processes.iter().any(|process| !process.is_dead() && process.backend.engine.is_in_round())
+        {
+            self.run_for(IDLE_AFTER);
+        }
+        self.run_for(self.settings.timing.timeout);
         assert!(self.oracle.is_all_answered());
         let time = self.oracle.time();
         self.oracle.balance(|usage| self.servers.data.read(usage, time));

@@ -38,9 +38,11 @@ impl Jobs {
         has_room.then(|| self.unconfirmed.insert(key, change)).is_some()
     }
 
-    /// It may have run, on the account with this birth. 0 changes nothing.
+    /// It may have run, on the account with this birth. 0 changes nothing. To withdraw a check is right on any account.
     pub fn restrict(&mut self, key: &JobKey, birth: u64) {
-        if let Some(change) = self.unconfirmed.get_mut(key).filter(|change| change.birth == 0) {
+        if let Some(change) =
+            self.unconfirmed.get_mut(key).filter(|change| change.birth == 0 && change.units != Some(0))
+        {
             change.birth = birth;
         }
     }

@@ -9,12 +9,18 @@ use crate::account::{
 };
 use crate::calendar::Span;
 use smallvec::SmallVec;
+use std::num::NonZeroU64;
+
+/// How far this process's idea of the store's clock may be ahead, in milliseconds.
+const CLOCK_ERROR: i64 = 5000;
 
 /// This writer's dealings with one period.
 #[derive(Clone, Default)]
 struct Total {
-    /// The earliest time at which it was used. What was admitted from then until the next total's is its.
+    /// The earliest time at which it was used, and the lowest serial that it has booked. They tell which admissions are its.
     since: i64,
+    first_serial: Option<NonZeroU64>,
+    is_shown: bool,
     /// The store's, or the calendar's until the store has shown the period.
     starts: i64,
     ends: i64,
@@ -28,6 +34,13 @@ struct Total {
     /// The most that lost replies may have added since: in all, and apart from reservations.
     unsure_units: i64,
     unsure_settled: i64,
+    /// What lost replies may have added to an account that this writer never saw. A floor may include it.
+    unsure_in_floor: i64,
+    /// The last reset or `clear()`, and the serial of the request whose reply showed it.
+    wiped_at: i64,
+    wiped_before: u64,
+    /// The serial of this process's own last reset, which has also wiped what the store never got.
+    own_reset: u64,
     /// The whole period, as it was last shown.
     count: Amount,
     legacy: i64,
@@ -55,16 +68,44 @@ impl Total {
             Restart::Lost => unsent + self.stored.reserved - self.unsure_settled,
             Restart::Dropped => unsent - self.unsure_units,
             Restart::Wiped => (unsent - self.unsure_units).max(0),
-            Restart::OwnReset => self.in_flight.units,
+            // A refund that is on its way is of something that the reset has wiped.
+            Restart::OwnReset => self.in_flight.units.max(0),
         };
         if matches!(why, Restart::Wiped | Restart::OwnReset) {
             self.reserved = [0; 2];
         }
-        (self.stored, self.unsure_units, self.unsure_settled) = (Amount::default(), 0, 0);
+        (self.stored, self.unsure_units, self.unsure_settled, self.unsure_in_floor) = Default::default();
+    }
+
+    fn wipe(&mut self, why: Restart, at: i64, serial: u64) {
+        self.start_again(why);
+        (self.wiped_at, self.wiped_before) = (at, serial);
+        if matches!(why, Restart::OwnReset) {
+            self.own_reset = serial;
+        }
+    }
+
+    fn has_wiped(&self, when: When, serial: u64) -> bool {
+        match when {
+            When::InStore(time) => (time, serial) < (self.wiped_at, self.wiped_before),
+            When::At(_) => serial < self.own_reset,
+        }
+    }
+
+    fn note_serial(&mut self, serial: Option<NonZeroU64>) {
+        self.first_serial = self.first_serial.into_iter().chain(serial).min();
+    }
+
+    /// The time by which a posting names the period.
+    fn posting_time(&self) -> i64 {
+        self.since.clamp(self.starts, self.ends - 1)
     }
 
     fn absorb(&mut self, other: Self) {
         self.since = self.since.min(other.since);
+        self.note_serial(other.first_serial);
+        self.is_shown |= other.is_shown;
+        self.unsure_in_floor += other.unsure_in_floor;
         self.units += other.units;
         self.reserved = [0, 1].map(|age| self.reserved[age] + other.reserved[age]);
         self.in_flight += other.in_flight;
@@ -101,9 +142,20 @@ pub struct Losses {
     pub expired: i64,
 }
 
+/// Whether the account has yet to get the offer, or a failover has lost it again.
+fn is_lacking(offer: &Offer, shown: &Snapshot) -> bool {
+    let lacks = |period: StoredPeriod| {
+        let is_older = period.floor_birth == offer.birth && period.floor_version < offer.version;
+        (period.floor_birth == 0 || is_older) && period.reset_at.max(shown.cleared_at) < offer.seen_at
+    };
+    offer.birth != shown.birth
+        && offer.place_in(&shown.periods).is_some_and(|place| lacks(shown.periods[place]))
+}
+
 #[derive(Default)]
 pub struct KnownAccount {
     writer: i64,
+    opened_at: i64,
     epoch: u64,
     /// The latest epoch that the store is known to have. While it is behind, stored totals may change unseen.
     confirmed_epoch: u64,
@@ -115,6 +167,8 @@ pub struct KnownAccount {
     wrote_at: i64,
     /// Oldest first.
     totals: SmallVec<[Total; 1]>,
+    /// The postings that are on their way, summed by their time. Each total's `in_flight` is worked out from these.
+    postings: Vec<(i64, Amount)>,
     /// The thresholds of the present period that are known to have been reported.
     marks: Vec<Mark>,
     /// The offers for the last loss. They are kept, since a failover may lose them too.
@@ -123,14 +177,13 @@ pub struct KnownAccount {
     suspects_loss: bool,
     /// The store is being asked to free the marks that nobody has heard of, so none is reported meanwhile.
     is_freeing_marks: bool,
+    /// The last reply had a mark for this writer that no hook has been called for. It must be freed for the next check.
+    has_unreported: bool,
     /// The time of the earliest admission that the store may lack.
     late_since: Option<i64>,
     /// The first serial of each generation of reservations, and when the younger one began.
     generations: [u64; 2],
     generation_began: i64,
-    /// A reset has wiped what was admitted before this serial, and from this time on.
-    wiped_before: u64,
-    wiped_from: i64,
     /// A check has just come back unwritten, so the offers must go ahead of it.
     must_offer_now: bool,
     pub resets_in_flight: u32,
@@ -138,7 +191,7 @@ pub struct KnownAccount {
 
 impl KnownAccount {
     pub fn new(writer: i64, now: i64) -> Self {
-        Self { writer, generation_began: now, ..Self::default() }
+        Self { writer, opened_at: now - CLOCK_ERROR, generation_began: now, ..Self::default() }
     }
 
     /// A check `is_guarded` against a lost account. Nothing else needs that, since its reply puts the totals right.
@@ -153,9 +206,9 @@ impl KnownAccount {
         self.writer
     }
 
-    /// Whether a reset has wiped what the store admitted at `time`, with this serial. It never touches the period before.
-    pub fn has_wiped(&self, serial: u64, time: i64) -> bool {
-        serial < self.wiped_before && time >= self.wiped_from
+    /// Whether a reset has wiped the admission with this serial. It never touches the period before.
+    pub fn has_wiped(&self, when: When, serial: u64) -> bool {
+        self.place_of_admission(when, serial).is_some_and(|place| self.totals[place].has_wiped(when, serial))
     }
 
     pub fn birth(&self) -> u64 {
@@ -176,6 +229,7 @@ impl KnownAccount {
     pub fn needs_update(&self) -> bool {
         self.is_in_doubt()
             || self.suspects_loss
+            || self.has_unreported
             || self.totals.iter().any(|total| total.correction() != Amount::default())
     }
 
@@ -184,31 +238,37 @@ impl KnownAccount {
         self.totals.iter().map(|total| total.units - total.stored.units)
     }
 
-    /// `span` gives the period of the request's calendar that holds a time.
-    fn total(&mut self, when: When, span: impl FnOnce(i64) -> Span) -> &mut Total {
-        let (When::InStore(time) | When::At(time)) = when;
-        let after = self.totals.partition_point(|total| total.since <= time);
-        if matches!(when, When::InStore(_)) && after > 0 {
-            return &mut self.totals[after - 1];
-        }
+    /// The total that has booked an admission. A later change of bounds does not move that.
+    fn place_of_admission(&self, when: When, serial: u64) -> Option<usize> {
+        self.totals.iter().rposition(|total| {
+            total.first_serial.is_some_and(|first| first.get() <= serial)
+                && match when {
+                    When::InStore(time) => total.is_shown && total.since <= time,
+                    When::At(time) => total.starts <= time,
+                }
+        })
+    }
+
+    /// The total for what happens at `time`. `span` gives the period of the request's calendar that holds a time.
+    fn place_at(&mut self, time: i64, span: impl FnOnce(i64) -> Span) -> usize {
         let span = span(time);
         let holds =
             |total: &Total| (total.starts..total.ends).contains(&time) && !span.begins_after(total.starts);
-        let place = self.totals.iter().rposition(holds).unwrap_or_else(|| {
-            self.totals.insert(
-                after,
-                Total { since: time, starts: span.starts, ends: span.ends, ..Total::default() },
-            );
-            after
-        });
+        self.totals.iter().rposition(holds).unwrap_or_else(|| {
+            let place = self.totals.partition_point(|total| total.starts <= time);
+            let ended = self.totals[..place].last().map(|total| total.ends).filter(|ends| *ends <= time);
+            let starts = span.starts.max(ended.unwrap_or(i64::MIN));
+            self.totals.insert(place, Total { since: time, starts, ends: span.ends, ..Total::default() });
+            place
+        })
+    }
+
+    fn total_at(&mut self, time: i64, span: impl FnOnce(i64) -> Span) -> &mut Total {
+        let place = self.place_at(time, span);
         &mut self.totals[place]
     }
 
     /// Reservations are kept in two generations of half a day, so that one which is never settled becomes the cost within a day.
-    fn generation(&self, serial: u64, (When::InStore(time) | When::At(time)): When) -> Option<usize> {
-        self.generations.iter().position(|first| serial >= *first).filter(|_| !self.has_wiped(serial, time))
-    }
-
     #[inline]
     pub fn age_reservations(&mut self, serial: u64, now: i64) {
         for _ in 0..((now - self.generation_began) / (DAY / 2)).min(2) {
@@ -217,26 +277,51 @@ impl KnownAccount {
         }
     }
 
-    /// Records what a caller was answered, for the admission with this serial. It gives the posting that would tell the store.
+    /// Records the admission with this serial, or a charge. It gives the posting that would tell the store.
+    #[inline]
     pub fn book(
         &mut self,
         when: When,
         span: impl FnOnce(i64) -> Span,
         serial: u64,
-        mut change: Amount,
+        change: Amount,
     ) -> Posting {
-        let generation = self.generation(serial, when);
-        let total = self.total(when, span);
+        let place = match when {
+            // Its reply has just shown the present period.
+            When::InStore(_) => self.totals.len() - 1,
+            When::At(time) => self.place_at(time, span),
+        };
+        self.totals[place].note_serial(NonZeroU64::new(serial));
+        self.add(place, serial, change)
+    }
+
+    /// As `book`, for a settlement of the admission with this serial.
+    pub fn settle(
+        &mut self,
+        when: When,
+        span: impl FnOnce(i64) -> Span,
+        serial: u64,
+        change: Amount,
+    ) -> Posting {
+        let (When::InStore(time) | When::At(time)) = when;
+        let place = self.place_of_admission(when, serial).unwrap_or_else(|| self.place_at(time, span));
+        self.add(place, serial, change)
+    }
+
+    #[inline]
+    fn add(&mut self, place: usize, serial: u64, mut change: Amount) -> Posting {
+        let (generation, total) =
+            (self.generations.iter().position(|first| serial >= *first), &mut self.totals[place]);
         // A reservation that has become the cost is no longer open.
         change.reserved = generation.map_or(0, |age| change.reserved.max(-total.reserved[age]));
         total.reserved[generation.unwrap_or(0)] += change.reserved;
         total.units += change.units;
-        Posting { time: total.since.clamp(total.starts, total.ends - 1), change, late_since: None }
+        Posting { time: total.posting_time(), change, late_since: None }
     }
 
     /// A job is in no total, but an outage must count it.
     pub fn book_job(&mut self, time: i64, span: impl FnOnce(i64) -> Span, units: i64) {
-        self.total(When::At(time), span).unconfirmed_jobs += units;
+        self.total_at(time, span).unconfirmed_jobs += units;
     }
 
     /// Something that was booked at `time` has not reached the store.
@@ -244,22 +329,37 @@ impl KnownAccount {
         self.late_since.get_or_insert(time);
     }
 
-    fn total_posted_to(&mut self, posting: &Posting) -> Option<&mut Total> {
-        self.totals.iter_mut().rev().find(|total| total.starts <= posting.time)
-    }
-
     pub fn start_posting(&mut self, posting: &Posting) {
-        self.total_posted_to(posting).into_iter().for_each(|total| total.in_flight += posting.change);
+        self.add_in_flight(posting.time, posting.change);
     }
 
     pub fn end_posting(&mut self, posting: &Posting) {
-        self.total_posted_to(posting).into_iter().for_each(|total| total.in_flight -= posting.change);
+        self.add_in_flight(posting.time, Amount::default() - posting.change);
+    }
+
+    fn add_in_flight(&mut self, time: i64, change: Amount) {
+        match self.postings.iter_mut().find(|(each, _)| *each == time) {
+            Some((_, sum)) => *sum += change,
+            None => self.postings.push((time, change)),
+        }
+        self.postings.retain(|(_, sum)| *sum != Amount::default());
+        self.postings.shrink_to_fit();
+        self.place_postings();
+    }
+
+    /// A posting lands in whichever period holds its time by then.
+    fn place_postings(&mut self) {
+        self.totals.iter_mut().for_each(|total| total.in_flight = Amount::default());
+        for &(time, sum) in &self.postings {
+            let total = self.totals.iter_mut().rev().find(|total| total.starts <= time);
+            total.into_iter().for_each(|total| total.in_flight += sum);
+        }
     }
 
     /// A request that may have added `change` at `time` has got no reply.
     pub fn doubt(&mut self, time: i64, span: impl FnOnce(i64) -> Span, change: Amount) {
         self.epoch += 1;
-        let total = self.total(When::At(time), span);
+        let total = self.total_at(time, span);
         total.unsure_units += change.units.max(0);
         total.unsure_settled += change.settled().max(0);
     }
@@ -282,7 +382,7 @@ impl KnownAccount {
 
     fn present_offers(&self) -> impl Iterator<Item = Offer> {
         let &Self { birth, version, seen_at, .. } = self;
-        self.totals.iter().filter(move |total| birth != 0 && total.since <= seen_at).map(move |total| {
+        self.totals.iter().filter(move |total| birth != 0 && total.is_shown).map(move |total| {
             let &Total { starts, ends, limit, count, .. } = total;
             Offer { birth, version, seen_at, starts, ends, limit, units: count.settled().max(0) }
         })
@@ -290,6 +390,7 @@ impl KnownAccount {
 
     /// All that the store should be told now. While a reply is in doubt, the totals are read before they are corrected.
     pub fn next_update(&mut self) -> AccountUpdate {
+        self.epoch += u64::from(std::mem::take(&mut self.has_unreported));
         let mut update = AccountUpdate {
             offers: self
                 .offers
@@ -307,10 +408,11 @@ impl KnownAccount {
         if !update.ends_doubt && self.resets_in_flight == 0 {
             let corrections = self.totals.iter().filter(|total| total.correction() != Amount::default());
             update.postings.extend(corrections.map(|total| Posting {
-                time: total.since.clamp(total.starts, total.ends - 1),
+                time: total.posting_time(),
                 change: total.correction(),
                 late_since: Some(self.late_since.unwrap_or(total.since)),
             }));
+            update.postings.iter().for_each(|posting| self.start_posting(posting));
         }
         update
     }
@@ -334,29 +436,47 @@ impl KnownAccount {
     #[inline]
     pub fn take(&mut self, shown: &Snapshot, serial: u64, is_own_reset: bool, now: i64) -> Losses {
         let mut losses = Losses::default();
+        let is_as_known = |(total, period): (&Total, &StoredPeriod)| {
+            total.is_shown && (total.starts, total.reset_at) == (period.starts, period.reset_at)
+        };
         let is_usual = (shown.birth, shown.own.joined) == (self.birth, self.joined)
             && !is_own_reset
-            && matches!(self.totals.last(), Some(last) if (last.starts, last.reset_at) == (shown.periods[PRESENT].starts, shown.periods[PRESENT].reset_at));
+            && (self.totals.len() == 2
+                || self.totals.len() == 1 && shown.own.totals[PREVIOUS] == Amount::default())
+            && self.totals.iter().rev().zip(&shown.periods).all(is_as_known);
         if !is_usual {
             losses = self.take_changes(shown, serial, is_own_reset, now);
         }
         // As after a failover to a replica that was behind.
         if shown.birth == self.birth && shown.version < self.version {
             let stored = self.totals.last().map_or(0, |total| total.stored.units);
-            self.suspects_loss |= !self.offers.is_empty();
             losses.put_back = Some((stored - shown.own.totals[PRESENT].units).max(0));
         }
+        self.suspects_loss |= self.offers.iter().any(|offer| is_lacking(offer, shown));
+        let may_have_missed_one =
+            self.birth == 0 && shown.birth != 0 && shown.may_be_born_since(self.opened_at, now);
         for (total, place) in self.totals.iter_mut().rev().zip([PRESENT, PREVIOUS]) {
-            let StoredPeriod { starts, ends, count, legacy, limit, reset_at, .. } = shown.periods[place];
-            let stored = shown.own.totals[place];
-            *total =
-                Total { starts, ends, count, legacy, limit, reset_at, stored, unconfirmed_jobs: 0, ..*total };
+            let StoredPeriod { starts, ends, count, legacy, limit, reset_at, floor_birth, .. } =
+                shown.periods[place];
+            (total.starts, total.ends, total.count, total.legacy) = (starts, ends, count, legacy);
+            (total.limit, total.reset_at, total.stored) = (limit, reset_at, shown.own.totals[place]);
+            (total.is_shown, total.unconfirmed_jobs) = (true, 0);
+            if may_have_missed_one {
+                total.unsure_in_floor += (total.unsure_settled - total.stored.settled()).max(0);
+            }
+            if floor_birth != 0 {
+                total.units -= std::mem::take(&mut total.unsure_in_floor);
+            }
+        }
+        if !is_usual {
+            self.place_postings();
         }
         (self.birth, self.version, self.seen_at) = (shown.birth, shown.version, now);
         (self.joined, self.wrote_at) = (shown.own.joined, shown.own.wrote_at);
         for mark in shown.marks.iter().filter(|mark| mark.writer != self.writer) {
             Self::add_mark(&mut self.marks, mark.threshold, mark.max);
         }
+        self.review_marks(shown);
         losses
     }
 
@@ -367,7 +487,7 @@ impl KnownAccount {
         let is_another = self.birth != 0 && shown.birth != self.birth;
         let mut restart = None;
         if is_another && shown.cleared_at >= self.seen_at {
-            (restart, self.wiped_before, self.wiped_from) = (Some(Restart::Wiped), serial, i64::MIN);
+            restart = Some(Restart::Wiped);
             (self.offers, self.marks) = Default::default();
         } else if is_another {
             let offers: Vec<_> =
@@ -383,43 +503,52 @@ impl KnownAccount {
         } else if self.joined != 0 && shown.own.joined != self.joined && shown.dropped_at >= self.wrote_at {
             restart = Some(Restart::Dropped);
         }
-        let (old_present, was_seen) = (self.totals.last().map(|total| total.starts), self.birth != 0);
+        let old_present = self.totals.iter().rfind(|total| total.is_shown).map(|total| total.starts);
         let mut kept: [Option<Total>; 2] = Default::default();
         for mut total in std::mem::take(&mut self.totals) {
-            restart.inspect(|why| total.start_again(*why));
             let is_same = |period: &StoredPeriod| period.starts == total.starts;
-            let place =
-                shown.periods.iter().position(is_same).or(period_holding(&shown.periods, total.since));
-            let Some(place) = place else {
-                losses.expired += total.correction().units;
-                continue;
-            };
-            let reset_at = shown.periods[place].reset_at;
-            let is_own_reset = is_own_reset && place == PRESENT;
-            if is_own_reset
-                || was_seen
-                    && reset_at > total.reset_at
-                    && reset_at >= self.seen_at
-                    && total.since <= self.seen_at
-            {
-                total.start_again(if is_own_reset { Restart::OwnReset } else { Restart::Wiped });
-                (self.wiped_before, self.wiped_from) = (serial, total.since);
+            let place = shown
+                .periods
+                .iter()
+                .position(is_same)
+                .or(period_holding(&shown.periods, total.posting_time()));
+            let reset_at = place.map_or(0, |place| shown.periods[place].reset_at);
+            let is_own_reset = is_own_reset && place == Some(PRESENT);
+            let is_reset = total.is_shown && reset_at > total.reset_at && reset_at >= self.seen_at;
+            if is_own_reset || is_reset {
+                total.wipe(
+                    if is_own_reset { Restart::OwnReset } else { Restart::Wiped },
+                    reset_at.min(now),
+                    serial,
+                );
                 self.offers.retain(|offer| offer.starts != total.starts);
+            } else if let Some(Restart::Wiped) = restart {
+                total.wipe(Restart::Wiped, shown.cleared_at, serial);
+            } else if let Some(why) = restart {
+                total.start_again(why);
             }
-            match &mut kept[place] {
-                Some(first) => first.absorb(total),
-                None => kept[place] = Some(total),
+            match place.map(|place| &mut kept[place]) {
+                Some(Some(first)) => first.absorb(total),
+                Some(empty) => *empty = Some(total),
+                None => losses.expired += total.correction().units,
             }
         }
         let [present, previous] = kept;
-        if present.as_ref().is_none_or(|total| total.since > self.seen_at) && old_present.is_some() {
+        let mut present = present.unwrap_or(Total { since: now, ..Total::default() });
+        present.since = present.since.min(now);
+        if !present.is_shown {
             self.marks.clear();
+            // Until then the store admitted in the period before.
+            present.since = present.since.max(self.seen_at.min(now));
+        } else if !is_another && old_present > Some(shown.periods[PRESENT].starts) {
+            // A read has shown a new period that was never stored, and this one's marks were forgotten then.
+            shown.marks.iter().for_each(|mark| self.note_reported(*mark));
         }
         let has_past =
             shown.periods[PREVIOUS].count.units != 0 || shown.own.totals[PREVIOUS] != Amount::default();
-        let since = |since| Total { since, ..Total::default() };
-        self.totals.extend(previous.or(has_past.then(|| since(shown.periods[PREVIOUS].starts))));
-        self.totals.push(present.unwrap_or_else(|| since(now)));
+        let past = || Total { since: shown.periods[PREVIOUS].starts, ..Total::default() };
+        self.totals.extend(previous.or(has_past.then(past)));
+        self.totals.push(present);
         losses
     }
 
@@ -442,7 +571,7 @@ impl KnownAccount {
 
     /// The bounds and the count that an outage goes on from.
     pub fn estimate(&mut self, time: i64, span: impl FnOnce(i64) -> Span) -> StoredPeriod {
-        let total = self.total(When::At(time), span);
+        let total = self.total_at(time, span);
         let mut count = total.count + total.due() - total.stored;
         count.units += total.legacy + total.unconfirmed_jobs;
         StoredPeriod { count, ..StoredPeriod::empty(total.starts, total.ends) }
@@ -456,6 +585,12 @@ impl KnownAccount {
     pub fn unreported<'a>(&'a self, shown: &'a Snapshot) -> impl Iterator<Item = &'a Mark> {
         let is_news = |mark: &&Mark| mark.writer == self.writer && !self.knows_mark(mark.threshold, mark.max);
         shown.marks.iter().filter(is_news).filter(|_| !self.is_freeing_marks)
+    }
+
+    #[inline]
+    pub fn review_marks(&mut self, shown: &Snapshot) {
+        let has_unreported = self.unreported(shown).next().is_some();
+        self.has_unreported = has_unreported;
     }
 
     pub fn note_reported(&mut self, mark: Mark) {

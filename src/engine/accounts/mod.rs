@@ -14,7 +14,7 @@ use crate::account::{
 use crate::algorithm::period::level;
 use crate::calendar::Span;
 use crate::clock::Micros;
-use crate::command::{Command, Purpose, Reply, Request, Sender, Settlement};
+use crate::command::{Command, Purpose, Receipt, Reply, Request, Sender, Settlement};
 use crate::decision::{Reading, Source};
 use crate::engine::timers::Timers;
 use crate::event::Event;
@@ -47,6 +47,12 @@ fn span_of(request: &Request, tier: usize) -> impl Fn(i64) -> Span {
 /// What an admitted check takes from a period.
 fn amount_of(check: &Request, tier: usize) -> Amount {
     Amount::new(check.terms(tier).cost, check.reserves)
+}
+
+/// `None` for the empty receipt of a charge.
+fn admitted_when(receipt: &Receipt, tier: usize) -> Option<When> {
+    let time = receipt.charges[tier].ends.0.checked_sub(1)? as i64;
+    Some(if receipt.source == Source::Store { When::InStore(time) } else { When::At(time) })
 }
 
 fn job_key(request: &Request, tier: usize, change: &JobChange) -> Option<JobKey> {
@@ -102,11 +108,6 @@ impl Accounts {
         open.users += 1;
         open.account.age_reservations(request.serial, at.time);
         open.account.resets_in_flight += u32::from(matches!(request.command, Command::Reset(_)));
-        request
-            .update(tier)
-            .into_iter()
-            .flat_map(|update| &update.postings)
-            .for_each(|posting| open.account.start_posting(posting));
         Some(open.account.stamp(request.command.is_check()))
     }
 
@@ -130,7 +131,12 @@ impl Accounts {
                 .and_then(|reply| reply.reading().and_then(|reading| Some((reading, reading.account(tier)?))))
             {
                 Some((reading, shown)) => {
-                    if self.take_reply(finished, tier, reading, shown, at) {
+                    // A refusal keeps the figures that it was given for.
+                    let is_refusal = matches!(
+                        finished.outcome,
+                        Ok(Reply::Acquire { admitted: false, .. } | Reply::Peek { fits: false, .. })
+                    ) && !matches!(request.command, Command::Usage { .. });
+                    if self.take_reply(finished, tier, reading, shown, at) && !is_refusal {
                         self.complete(request, tier, completed.get_or_insert_with(|| reading.clone()));
                     }
                 }
@@ -177,10 +183,6 @@ impl Accounts {
         if let Some(update) = request.update(tier).filter(|_| request.is_repair() && job.is_none()) {
             open.is_updating = false;
             open.account.end_update(update, request.stamp(tier));
-        }
-        // Nobody listens to the engine's own requests, so a mark that is still unreported is freed for the next check.
-        if request.sender == Sender::Engine && open.account.unreported(shown).next().is_some() {
-            open.account.raise_epoch();
         }
         let is_behind = self.repairs.queue_if_behind(open);
         if let Some((change, key)) = job.and_then(|change| Some((change, job_key(request, tier, &change)?))) {
@@ -288,7 +290,8 @@ impl Accounts {
             };
             let units = if is_admitted { amount.units } else { 0 };
             let change = JobChange {
-                birth: if may_have_run { open.account.birth() } else { 0 },
+                // To withdraw a check is right on any account.
+                birth: if may_have_run && is_admitted { open.account.birth() } else { 0 },
                 ..job_of_check(request, units as u64, time)
             };
             if let Some(key) = job_key(request, tier, &change) {
@@ -308,9 +311,11 @@ impl Accounts {
         }
     }
 
-    /// Whether another process's reset has wiped the charge with this serial.
-    pub fn has_wiped(&mut self, request: &Request, tier: usize, serial: u64, time: i64) -> bool {
-        self.table.get(request.id_in_tier(tier)).is_some_and(|open| open.account.has_wiped(serial, time))
+    /// Whether a reset has wiped what a receipt took from a period. Only a reset that the store has run counts.
+    pub fn has_wiped(&mut self, request: &Request, tier: usize, receipt: &Receipt) -> bool {
+        let when = admitted_when(receipt, tier);
+        when.zip(self.table.get(request.id_in_tier(tier)))
+            .is_some_and(|(when, open)| open.account.has_wiped(when, receipt.serial))
     }
 
     /// Records a caller's settlement, and moves what it does to periods from its claims to its `updates`. If it will not be
@@ -333,6 +338,9 @@ impl Accounts {
                 .job
                 .and_then(|change| job_key(request, tier, &change).filter(|key| self.keep_job(*key, change)));
             if is_sent {
+                if let Some(open) = self.table.get(request.id_in_tier(tier)) {
+                    update.postings.iter().for_each(|posting| open.account.start_posting(posting));
+                }
                 settlement.updates.push((tier, update));
             } else if let Some(key) = key {
                 self.repairs.queue_job(key);
@@ -380,12 +388,11 @@ impl Accounts {
             let job = JobChange { author, units, is_reserved: request.reserves, time, birth: 0 };
             return Some(AccountUpdate { job: Some(job), ..AccountUpdate::default() });
         }
-        let is_in_store = receipt.source == Source::Store && charge.ends.0 > 0;
-        let when = if is_in_store { When::InStore(time) } else { When::At(time) };
         let posting = match open {
-            Some(open) => {
-                open.account.book(when, span_of(request, tier), receipt.serial.min(request.serial), change)
-            }
+            Some(open) => match admitted_when(receipt, tier) {
+                Some(when) => open.account.settle(when, span_of(request, tier), receipt.serial, change),
+                None => open.account.book(When::At(time), span_of(request, tier), request.serial, change),
+            },
             // It is in no writer's totals, and so is sent only once.
             None => Posting { time, change: Amount { reserved: 0, ..change }, late_since: None },
         };
@@ -426,6 +433,7 @@ impl Accounts {
                     });
                 }
             }
+            open.account.review_marks(shown);
         }
     }
 

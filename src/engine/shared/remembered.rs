@@ -44,15 +44,6 @@ struct Note {
 pub struct Reset {
     pub serial: u64,
     at: Millis,
-    /// For a period: the start of the one that it cleared, as far as that is known.
-    period_starts: Option<i64>,
-}
-
-impl Reset {
-    /// Whether it has wiped a charge. It never touches the period before.
-    pub fn voids(self, serial: u64, ends: Millis) -> bool {
-        self.serial > serial && self.period_starts.is_none_or(|starts| ends.0 as i64 > starts)
-    }
 }
 
 /// One counter's part of a reading. A tier has a `usage`, and a lock has `locked_until`.
@@ -344,20 +335,9 @@ impl Remembered {
         }
     }
 
-    pub fn note_reset(
-        &mut self,
-        request: &Request,
-        now: Millis,
-        mut period_starts: impl FnMut(usize) -> i64,
-    ) {
-        for (place, tier) in
-            request.policy().tiers.iter().enumerate().filter(|(place, _)| request.resets(*place))
-        {
-            let reset = Reset {
-                serial: request.serial,
-                at: now,
-                period_starts: tier.period.map(|_| period_starts(place)),
-            };
+    pub fn note_reset(&mut self, request: &Request, now: Millis) {
+        for place in (0..request.policy().tiers.len()).filter(|place| request.resets(*place)) {
+            let reset = Reset { serial: request.serial, at: now };
             self.write(request.id_in_tier(place), now, |note| note.reset = Some(reset));
         }
         self.lift(request);

@@ -40,13 +40,7 @@ impl Record {
 
     /// Forgets what this process knows of the counters that a reset clears.
     pub fn note_reset(&mut self, reset: &Request, cx: &mut Context) {
-        let time = cx.moment().time;
-        let period_starts = |tier| {
-            cx.accounts
-                .estimate(reset, tier, time)
-                .map_or_else(|| reset.span(tier, time).starts, |period| period.starts)
-        };
-        cx.remembered.note_reset(reset, cx.now.store.millis(), period_starts);
+        cx.remembered.note_reset(reset, cx.now.store.millis());
         cx.backlog.reset(reset);
         self.end_lease(cx);
         cx.mirror(reset);
@@ -151,9 +145,10 @@ fn book(request: &Request, settlement: &mut Settlement, is_sent: bool, cx: &mut 
     // A reset has wiped the charge already. To give it back would free someone else's.
     let is_wiped = |tier: usize| {
         cx.cleared >= serial
-            || cx.remembered.last_reset(request, tier).voids(serial, charges[tier].ends)
-            || source == Source::Store
-                && cx.accounts.has_wiped(request, tier, serial, charges[tier].ends.0 as i64 - 1)
+            || match request.quota(tier) {
+                Some(_) => cx.accounts.has_wiped(request, tier, &settlement.receipt),
+                None => cx.remembered.last_reset(request, tier).serial > serial,
+            }
     };
     let wiped: PerTier<bool> = (0..charges.len()).map(is_wiped).collect();
     settlement.void_surplus(|tier| wiped[tier]);

@@ -3,7 +3,7 @@
 //! When a server runs a command's job, the ledger takes in what the *caller* asked for, as the docs describe it. So if
 //! the engine changes, drops or repeats a charge on the way, the servers and the ledger come to differ.
 //!
-//! A fault may lose these, and nothing else. `periods` asks more of a period.
+//! A fault may lose these, and nothing else. `bills` asks more of a period.
 //!
 //! - A check whose reply was lost stays charged, once. `holds` says what becomes of its slot.
 //! - A settlement, block or reset that met an outage runs once or not at all.
@@ -13,7 +13,7 @@
 
 use super::ledger::{Correction, CounterId};
 use super::{Answered, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
-use crate::algorithm::{Algorithm, Meter, Terms, Usage};
+use crate::algorithm::{Meter, Terms};
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Purpose, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
@@ -49,13 +49,6 @@ impl Oracle {
         command.is_waiter() && reset.is_some_and(|&job| self.jobs[job].finished_at >= command.asked_at)
     }
 
-    /// Whether a reset has wiped a charge that was asked for before this job. It never touches the period before.
-    fn is_wiped(&self, process: usize, counter: CounterId, job: usize, ends: Millis) -> bool {
-        let is_period = self.ledger.get(counter).algorithm == Algorithm::Period;
-        self.is_reset_since(process, counter, job)
-            && !(is_period && ends <= self.jobs[self.books.resets[&(process, counter)]].submitted_at.millis())
-    }
-
     /// A reset acts on its own process at once, even if it never reaches Redis.
     pub(super) fn reset_submitted(&mut self, number: usize) {
         let Trip { process, request, reached, .. } = &self.jobs[number];
@@ -63,12 +56,11 @@ impl Oracle {
             self.books.resets.insert((*process, counter), number);
             self.knowledge.lift(*process, counter);
             self.shares.reset_by(*process, counter);
-            self.periods.reset_by(*process, counter, self.now.millis());
         }
     }
 
     /// A job asks for the costs that its caller gave, and for the `max` that the rules give.
-    pub(super) fn judge_job(&mut self, ticket: usize, number: usize) {
+    pub(super) fn judge_job(&mut self, ticket: usize, number: usize, was_sent_back: bool) {
         let (Asked { request: asked, reached, .. }, job) = (&self.commands[ticket], &self.jobs[number]);
         let costs =
             |request: &Request| terms_of(request).iter().map(|terms| terms.cost).collect::<PerTier<_>>();
@@ -78,7 +70,7 @@ impl Oracle {
             is_same && reached.tiers == job.reached.tiers,
             "job {number} is not what {ticket} asked"
         );
-        self.judge_ruled_job(ticket, number);
+        self.judge_ruled_job(ticket, number, was_sent_back);
     }
 
     pub(super) fn admission_received(&mut self, number: usize) {
@@ -88,12 +80,12 @@ impl Oracle {
         }
     }
 
-    /// A settlement of the engine's own is a late charge, returns units of a share, or else undoes an admission. That is only for
+    /// A settlement of the engine's own is an estimate's late charge or a repair, returns units of a share, or else undoes an admission. That is only for
     /// a waiter who has gone, and for a hold that a Redis which has lost data gave past the cap.
     pub(super) fn own_settlement_submitted(&mut self, number: usize) {
         let Command::Settle(settlement) = &self.jobs[number].request.command else { unreachable!() };
-        if settlement.purpose == Purpose::Late {
-            return self.late_charge_submitted(number);
+        if matches!(settlement.purpose, Purpose::Late | Purpose::Repair) {
+            return;
         }
         let Some(admission) = self.books.unclaimed.remove(&settlement.receipt.serial) else {
             return self.share_sent_back(number);
@@ -109,15 +101,17 @@ impl Oracle {
         require!(12, given == due, "job {number} gives back {given:?} of job {admission}, and not {due:?}");
     }
 
-    /// For each tier: what undoes an admission, and the end of its charge.
+    /// For each tier: what undoes an admission, and the end of its charge. `bills` judges a period.
     fn refunds_of(&self, admission: usize) -> impl Iterator<Item = (i64, Option<Millis>)> {
         let job = &self.jobs[admission];
         let ran = job.ran.as_ref().expect("it was admitted");
         job.reached.tiers.iter().zip(&ran.after).zip(terms_of(&job.request)).map(
             move |((&counter, gauge), terms)| {
                 let ends = gauge.end_of_charge(ran.at);
-                let is_void =
-                    terms.cost == 0 || gauge.is_cap() || self.is_wiped(job.process, counter, admission, ends);
+                let is_void = terms.cost == 0
+                    || gauge.is_cap()
+                    || gauge.is_period()
+                    || self.is_reset_since(job.process, counter, admission);
                 if is_void { (0, None) } else { (-(terms.cost as i64), Some(ends)) }
             },
         )
@@ -160,19 +154,22 @@ impl Oracle {
     }
 
     /// What a caller's settlement or `charge` should do. A tier that its process has reset since gets nothing back, and an
-    /// exempt check has charged only its periods.
+    /// exempt check and a job's `charge` touch only periods.
     pub(super) fn corrections_of(&self, ticket: usize) -> Vec<Correction> {
         let command = &self.commands[ticket];
         let Command::Settle(settlement) = &command.request.command else { unreachable!() };
         let correction = |(place, &counter): (usize, &CounterId)| {
             let (kept, source) = (settlement.claims[place].cost as i64, settlement.receipt.source);
             let Manner::Settles(admission) = command.manner else {
-                return Correction { units: kept, ..Correction::default() };
+                let is_void = command.request.job.is_some() && command.request.quota(place).is_none();
+                return Correction { units: if is_void { 0 } else { kept }, ..Correction::default() };
             };
             let Asked { request, precedes, ends, .. } = &self.commands[admission];
             let units = kept - request.terms(place).cost as i64;
             let is_void = source == Source::Rule && request.quota(place).is_none()
-                || units < 0 && self.is_wiped(command.process, counter, *precedes, ends[place]);
+                || units < 0
+                    && request.quota(place).is_none()
+                    && self.is_reset_since(command.process, counter, *precedes);
             let (ends, is_of_estimate) = ((units < 0).then_some(ends[place]), source == Source::Estimate);
             Correction { units: if is_void { 0 } else { units }, ends, max: 0, is_of_estimate }
         };
@@ -186,13 +183,11 @@ impl Oracle {
         let correction = |place: usize| {
             let (charge, claim) = (settlement.receipt.charges[place], settlement.claims[place]);
             let (units, ends) = match command.map(|ticket| &self.commands[ticket]) {
-                Some(exempt) if exempt.is_acquire() => {
-                    (request.quota(place).map_or(0, |_| exempt.request.terms(place).cost as i64), None)
-                }
+                Some(exempt) if exempt.is_acquire() => (0, None),
                 Some(command) => return Correction { max: claim.max, ..command.corrections[place] },
                 None => {
                     let units = claim.cost as i64 - charge.units as i64;
-                    (units, (units < 0 || settlement.purpose == Purpose::Late).then_some(charge.ends))
+                    (units, (units < 0).then_some(charge.ends))
                 }
             };
             Correction { units, ends, max: claim.max, is_of_estimate: false }
@@ -203,7 +198,12 @@ impl Oracle {
     pub(super) fn book_run(&mut self, job: usize, reply: &Reply) -> Ran {
         let (at, request, reached) =
             (self.time(), self.jobs[job].request.clone(), self.jobs[job].reached.clone());
-        let mut ran = Ran { at, yes: true, before: self.ledger.copy(&reached), ..Ran::default() };
+        let reading = reply.map(|reading| reading).reading();
+        if let Some(reading) = reading {
+            self.follow_accounts(job, reading, matches!(reply, Reply::Acquire { admitted: true, .. }));
+        }
+        let mut ran =
+            Ran { at, order: self.runs, yes: true, before: self.ledger.copy(&reached), ..Ran::default() };
         let terms = terms_of(&request);
         match (&request.command, reply) {
             (Command::Acquire(..), Reply::Acquire { admitted: true, .. }) => {
@@ -227,10 +227,13 @@ impl Oracle {
         }
         self.shares_ran(job);
         self.estimates.charged_by(&self.jobs[job]);
-        if let Some(reading) = reply.map(|reading| reading).reading_mut() {
-            self.compare(&request, &reached.tiers, reading);
-            ran.marks = self.judge_thresholds(job, reading, ran.yes);
+        if let Some(reading) = reading {
+            self.follow_accounts(job, reading, false);
+            self.judge_bounds(job, reading);
+            ran.accounts.extend(reading.accounts.iter().flat_map(|accounts| accounts.iter().cloned()));
+            // The reply to a change shows only its periods.
             if !terms.is_empty() {
+                self.compare(&request, &reached.tiers, reading);
                 self.judge_check(job, &terms, reading, &mut ran);
             }
         }
@@ -262,13 +265,13 @@ impl Oracle {
     fn compare(&self, request: &Request, counters: &[CounterId], reading: &Reading) {
         for ((&counter, usage), tier) in counters.iter().zip(&reading.usage).zip(&request.policy().tiers) {
             let gauge = self.ledger.get(counter);
-            let kept = if let Usage::Period(read) = usage {
-                gauge.count_of(read.ends)
-            } else {
-                gauge.used(reading.at)
-            };
-            let counted = usage.used(tier.window, reading.at);
-            require!(12, counted == kept, "Redis counts {counted} for {kept} kept in {}", tier.label());
+            let (kept, counted) = (gauge.used(reading.at), usage.used(tier.window, reading.at));
+            require!(
+                12,
+                counted == kept || gauge.is_period(),
+                "Redis counts {counted} for {kept} kept in {}",
+                tier.label()
+            );
         }
     }
 
@@ -278,7 +281,12 @@ impl Oracle {
         if let Command::Settle(settlement) = &command.request.command {
             if settlement.receipt.source.is_outage() {
                 return self.settle_locally(answer);
-            } else if command.corrections.iter().all(|correction| correction.units == 0) {
+            } else if command
+                .corrections
+                .iter()
+                .enumerate()
+                .all(|(tier, each)| each.units == 0 || command.request.quota(tier).is_some())
+            {
                 return;
             }
         }
@@ -294,12 +302,8 @@ impl Oracle {
             if reached.tiers.iter().filter(|&&counter| seen.insert(counter)).count() > 0 {
                 self.focus = request.client_id();
                 let claims: PerTier<_> = reached.tiers.iter().map(|_| Default::default()).collect();
-                for at in
-                    [None].into_iter().chain(request.quotas.as_ref().map(|_| Some(super::TURN - Millis(1))))
-                {
-                    let usage = request.follow_up(Command::Usage { claims: claims.clone(), at });
-                    self.compare(request, &reached.tiers, &read(&usage));
-                }
+                let usage = request.follow_up(Command::Usage { claims, at: None });
+                self.compare(request, &reached.tiers, &read(&usage));
             }
         }
         for &job in self.books.unclaimed.values() {
@@ -311,7 +315,7 @@ impl Oracle {
                 "job {job} admits nobody"
             );
         }
-        self.balance_periods();
+        self.balance_accounts(&mut read);
         self.balance_estimates();
         self.require_no_slot_taken();
         self.require_no_share_held();

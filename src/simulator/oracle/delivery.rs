@@ -62,13 +62,14 @@ impl Oracle {
         self.holds.stalled(process, span);
     }
 
-    /// A waiter has one job at a time. A check goes again if it came back for its old rules, or was refused while its process held
+    /// A waiter has one job at a time. A check goes again if it came back for its old rules or its old stamp, or was refused while its process held
     /// a share that has now gone back. No other command has a second job.
-    pub(super) fn link(&mut self, ticket: usize, job: usize) {
+    pub(super) fn link(&mut self, ticket: usize, job: usize, was_sent_back: bool) {
         let (earlier, command) = (self.job_of(ticket), &self.commands[ticket]);
-        let goes_again = self.was_admitted(ticket) == Some(false)
-            && earlier.is_some_and(|earlier| earlier.finished_at == self.now)
-            && self.shares.has_just_returned(&self.jobs[job], self.now);
+        let goes_again = was_sent_back
+            || self.was_admitted(ticket) == Some(false)
+                && earlier.is_some_and(|earlier| earlier.finished_at == self.now)
+                && self.shares.has_just_returned(&self.jobs[job], self.now);
         let is_due = earlier.is_none_or(|earlier| match earlier.outcome {
             None => false,
             Some(outcome) => command.is_waiter() || goes_again || outcome == Err(Failure::OldRules),
@@ -119,7 +120,7 @@ impl Oracle {
         require!(1, earlier.is_none(), "{} is answered twice", self.describe(ticket));
         require!(1, self.now <= command.due, "{} is answered late", self.describe(ticket));
         let must_count = self.counts_from.is_some_and(|from| command.asked_at >= from);
-        let is_uncounted = matches!(source, Some(Source::Outage | Source::Late | Source::Overload))
+        let is_uncounted = matches!(source, Some(Source::Outage | Source::Overload))
             && answer.cause != Some(Cause::LineFull);
         require!(6, !(must_count && is_uncounted), "{} is not counted", self.describe(ticket));
     }

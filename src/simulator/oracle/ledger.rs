@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use std::rc::Rc;
 
 const DAY: Millis = Millis(86_400_000);
-/// The simulator's periods are days. The first ends a few seconds into the faults.
+/// The simulator's periods are days. The first ends a few seconds into the faults, unless its anchor is another.
 pub const TURN: Millis = Millis(1_790_000_005_000);
 /// A log looks for an estimate's entries from this long before the time that its caller was told.
 const CLOCK_ERROR: Millis = Millis(50);
@@ -142,9 +142,7 @@ impl Ledger {
     /// For a reset, a renewal or a release.
     pub fn change(&mut self, reached: &Reached, request: &Request, now: Millis) {
         match request.command {
-            Command::Reset(_) => {
-                reached.cleared_by(request).for_each(|counter| self.edit(counter).clear(now))
-            }
+            Command::Reset(_) => reached.cleared_by(request).for_each(|counter| self.edit(counter).clear()),
             Command::Renew => {
                 reached.caps(request).for_each(|(_, cap)| self.edit(cap).keep(request.hold, now))
             }
@@ -163,7 +161,7 @@ pub type Gauges = SmallVec<[Rc<Gauge>; 3]>;
 pub struct Correction {
     /// A debt, or below 0 a refund.
     pub units: i64,
-    /// The end of the charge that is refunded, or of the period of a late charge. Any other debt is charged now.
+    /// The end of the charge that is refunded. A debt is charged now.
     pub ends: Option<Millis>,
     pub max: u64,
     pub is_of_estimate: bool,
@@ -190,30 +188,22 @@ pub struct Gauge {
     spent: u64,
     spent_at: Millis,
     rate: u64,
-    /// The thresholds that were reported: each period's end, the threshold, and the `max` that it was reported for.
-    pub marks: Vec<(Millis, u64, u64)>,
     /// Only a key's gauge has a lock, and it has nothing else.
     pub locked_until: Millis,
 }
 
 impl Gauge {
     fn new(tier @ &Tier { algorithm, window, .. }: &Tier) -> Self {
-        let (is_part, lots, marks, never) = (tier.per.is_some(), SmallVec::new(), Vec::new(), Millis::ZERO);
-        Self {
-            algorithm,
-            is_part,
-            window,
-            lots,
-            spent: 0,
-            spent_at: never,
-            rate: 1,
-            marks,
-            locked_until: never,
-        }
+        let (is_part, lots, never) = (tier.per.is_some(), SmallVec::new(), Millis::ZERO);
+        Self { algorithm, is_part, window, lots, spent: 0, spent_at: never, rate: 1, locked_until: never }
     }
 
     pub fn is_cap(&self) -> bool {
         self.algorithm == Algorithm::Concurrent
+    }
+
+    pub fn is_period(&self) -> bool {
+        self.algorithm == Algorithm::Period
     }
 
     fn spent(&self, now: Millis) -> u64 {
@@ -228,14 +218,12 @@ impl Gauge {
                 .map(|lot| lot.units * (lot.ends - now).min(self.window).0)
                 .sum::<u64>()
                 .div_ceil(self.window.0),
-            Algorithm::Period => self.count_of(end_of_period(now)),
             _ => live.map(|lot| lot.units).sum(),
         }
     }
 
-    /// Of the period that has this end.
-    pub fn count_of(&self, ends: Millis) -> u64 {
-        self.lots.iter().find(|lot| lot.ends == ends).map_or(0, |lot| lot.units)
+    pub fn set_period(&mut self, ends: Millis, units: u64) {
+        self.lots = [Lot { ends, units, hold: 0 }][..].into();
     }
 
     pub fn remaining(&self, terms: Terms, now: Millis) -> u64 {
@@ -267,12 +255,12 @@ impl Gauge {
             (self.spent, self.spent_at, self.rate) = (self.spent(now) + units * self.window.0, now, max);
             return;
         }
-        self.lots.retain(|lot| lot.ends > now || self.algorithm == Algorithm::Period);
+        self.lots.retain(|lot| lot.ends > now);
         *self.units_of(self.end_of_charge(now)) += units;
     }
 
     /// The units that leave at `ends`.
-    pub fn units_of(&mut self, ends: Millis) -> &mut u64 {
+    fn units_of(&mut self, ends: Millis) -> &mut u64 {
         let place = self.lots.iter().rposition(|lot| lot.ends == ends).unwrap_or_else(|| {
             self.lots.push(Lot { ends, units: 0, hold: 0 });
             self.lots.len() - 1
@@ -284,9 +272,10 @@ impl Gauge {
     fn correct(&mut self, correction: &Correction, now: Millis) {
         let (mut units, ends) = (correction.units.unsigned_abs(), correction.ends.unwrap_or(now));
         match self.algorithm {
-            Algorithm::Period if correction.ends.is_some() => {
-                let count = self.units_of(ends);
-                *count = count.saturating_add_signed(correction.units);
+            // Only an outage's ledger keeps this, and that has the least that a period can hold.
+            Algorithm::Period if correction.units > 0 => {}
+            Algorithm::Period => {
+                self.lots.iter_mut().for_each(|lot| lot.units = lot.units.saturating_sub(units))
             }
             _ if correction.units > 0 => self.charge(units, correction.max, now),
             Algorithm::TokenBucket => {
@@ -304,9 +293,8 @@ impl Gauge {
         }
     }
 
-    /// The period before keeps its count, and no threshold is reported again.
-    fn clear(&mut self, now: Millis) {
-        self.lots.retain(|lot| self.algorithm == Algorithm::Period && lot.ends != end_of_period(now));
+    fn clear(&mut self) {
+        self.lots.clear();
         (self.spent, self.locked_until) = (0, Millis::ZERO);
     }
 

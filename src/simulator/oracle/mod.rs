@@ -13,7 +13,8 @@
 //! | `waiters`   | A wait ends on time, and the first to come is served first          |
 //! | `refusals`  | A refusal is deserved, and stands through an outage                 |
 //! | `outages`   | `onStoreError` decides as it should, and the user is warned         |
-//! | `periods`   | Late charges are paid, and thresholds reported, once                |
+//! | `periods`   | Periods never overlap, and a threshold is reported once             |
+//! | `bills`     | Each period holds what its callers were told                        |
 //! | `estimates` | `overshoot` stays within its bound                                  |
 //! | `rules`     | Checks follow the rules, and the rules outlive Redis's data         |
 //! | `activity`  | The stored totals are those of the decisions                        |
@@ -26,10 +27,10 @@ macro_rules! require {
 }
 
 mod activity;
+mod bills;
 mod books;
 mod delivery;
 mod estimates;
-
 mod holds;
 mod ledger;
 mod outages;
@@ -40,6 +41,7 @@ mod shares;
 mod waiters;
 
 use super::process::Answered;
+use crate::account::Snapshot;
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, OnRefusal, Reply, Request, Sender};
@@ -77,6 +79,8 @@ pub struct Asked {
     reached: Reached,
     manner: Manner,
     pub asked_at: Micros,
+    /// How many jobs had run by then, on all servers.
+    runs_before: usize,
     /// When it stopped waiting for the rules.
     started_at: Option<Micros>,
     due: Micros,
@@ -123,6 +127,10 @@ struct Trip {
 #[derive(Default)]
 struct Ran {
     at: Millis,
+    /// Its place among all jobs that have run, from 1 on.
+    order: usize,
+    /// A failover has lost it, and left the account as it was before.
+    is_lost_alone: bool,
     /// A check fitted, or a settlement returned something.
     yes: bool,
     /// The true count just before, and just after.
@@ -134,8 +142,8 @@ struct Ran {
     is_kept: bool,
     /// The size of a share.
     units: u64,
-    /// How many thresholds it has marked as reported.
-    marks: u32,
+    /// Each with its tier.
+    accounts: Vec<(usize, Snapshot)>,
 }
 
 impl Ran {
@@ -172,6 +180,8 @@ pub struct Oracle {
     processes: Vec<Vitals>,
     pub commands: Vec<Asked>,
     jobs: Vec<Trip>,
+    /// How many of them have run.
+    runs: usize,
     directory: Directory,
     /// The true count.
     ledger: Ledger,
@@ -180,7 +190,7 @@ pub struct Oracle {
     holds: holds::Slots,
     waiters: waiters::Waiters,
     pub shares: shares::Shares,
-    periods: periods::Periods,
+    accounts: periods::Accounts,
     estimates: estimates::Guesses,
     knowledge: refusals::Knowledge,
     outages: Vec<outages::Outages>,
@@ -190,6 +200,11 @@ pub struct Oracle {
 /// Each tier's terms for a request. Those of a job and of an answer have the `max` that the rules gave.
 fn terms_of(request: &Request) -> PerTier<Terms> {
     request.policy().terms(request.command.claims()).collect()
+}
+
+/// Redis has written nothing, and the check goes again.
+fn is_sent_back(failure: Failure) -> bool {
+    matches!(failure, Failure::OldRules | Failure::OldStamp)
 }
 
 fn can_fit(terms: &[Terms]) -> bool {
@@ -234,7 +249,7 @@ impl Oracle {
     }
 
     fn failure_of(&self, ticket: usize) -> Option<Failure> {
-        self.job_of(ticket)?.outcome?.err().filter(|failure| *failure != Failure::OldRules)
+        self.job_of(ticket)?.outcome?.err().filter(|failure| !is_sent_back(*failure))
     }
 
     /// Whether a server admitted the command, once one has run it.
@@ -250,6 +265,7 @@ impl Oracle {
             reached,
             manner,
             asked_at: self.now,
+            runs_before: self.runs,
             started_at: None,
             due,
             job: None,
@@ -259,6 +275,7 @@ impl Oracle {
             corrections: Vec::new(),
             answer: None,
         });
+        self.account_asked(self.commands.len() - 1);
     }
 
     /// A call takes effect, perhaps after a wait for the rules. With the ticket of an admission, it is that one's `confirm`.
@@ -269,7 +286,10 @@ impl Oracle {
         self.judge_start(ticket);
         match (self.commands[ticket].manner, &self.commands[ticket].request.command) {
             (Manner::Wait(timeout), _) => self.join_line(ticket, timeout),
-            (_, Command::Settle(_)) => self.commands[ticket].corrections = self.corrections_of(ticket),
+            (_, Command::Settle(_)) => {
+                self.commands[ticket].corrections = self.corrections_of(ticket);
+                self.refund_periods_locally(ticket);
+            }
             (_, Command::Release) => self.hold_released(ticket),
             _ => {}
         }
@@ -298,10 +318,13 @@ impl Oracle {
             outcome: None,
         });
         if let Some(ticket) = command {
-            self.link(ticket, job);
-            self.judge_job(ticket, job);
+            let was_sent_back =
+                self.job_of(ticket).is_some_and(|job| job.outcome == Some(Err(Failure::OldStamp)));
+            self.link(ticket, job, was_sent_back);
+            self.judge_job(ticket, job, was_sent_back);
         }
         self.local_submitted(job);
+        self.account_submitted(job);
         match &request.command {
             Command::Acquire(_, OnRefusal::Lock) | Command::Lock(_) => self.require_leave_to_lock(job),
             Command::Settle(_) if command.is_none() => self.own_settlement_submitted(job),
@@ -316,6 +339,7 @@ impl Oracle {
         self.focus = self.jobs[job].request.client_id();
         require!(2, self.jobs[job].ran.is_none(), "job {job} ran twice");
         self.require_order(job);
+        self.runs += 1;
         let ran = self.book_run(job, reply);
         if self.jobs[job].request.hold != 0 && ran.yes {
             self.hold_ran(job);
@@ -346,7 +370,7 @@ impl Oracle {
         if request.command.is_charge() {
             self.charge_finished(number);
         }
-        self.periods_finished(number);
+        self.account_finished(number);
         self.local_finished(number, outcome);
         if outcome.is_err() {
             return;
@@ -385,7 +409,7 @@ impl Oracle {
             (Source::Cache, _) => self.judge_remembered(answer),
             (Source::Lease, _) => self.judge_leased(answer),
             (Source::Estimate, _) => self.judge_estimate(answer),
-            (Source::Outage | Source::Late, _) => self.judge_fallback(answer),
+            (Source::Outage, _) => self.judge_fallback(answer),
             (Source::Overload, _) => self.judge_overload(answer),
         }
         if answer.yes && answer.hold != 0 {
@@ -396,7 +420,7 @@ impl Oracle {
     /// The events of one call, before its answers.
     pub fn reported(&mut self, process: usize, events: &[Event]) {
         self.outages[process].take_events(events, self.now);
-        events.iter().for_each(|event| self.periods.take_event(process, event));
+        events.iter().for_each(|event| self.threshold_reported(process, event));
     }
 
     pub fn died(&mut self, process: usize) {
@@ -405,7 +429,12 @@ impl Oracle {
     }
 
     /// The servers have lost what these jobs did, by a restart, a failover or an eviction. They are in the order of running.
-    pub fn lost(&mut self, jobs: &[usize]) {
+    /// `is_whole` says that their keys are gone.
+    pub fn lost(&mut self, jobs: &[usize], is_whole: bool) {
+        for &job in jobs {
+            self.account_lost(job);
+            self.jobs[job].ran.as_mut().expect("it ran").is_lost_alone = !is_whole;
+        }
         let now = self.time();
         for Trip { request, reached, ran, .. } in jobs.iter().rev().map(|&job| &self.jobs[job]) {
             let (ran, window) = (ran.as_ref().expect("it ran"), request.policy().tiers[0].window);

@@ -1,13 +1,12 @@
 //! What a process decides without Redis, and whether it had cause to.
 
 use super::ledger::{Correction, CounterId, Gauge, Ledger};
-use super::periods::{Fate, Unconfirmed};
 use super::refusals::ADVICE;
 use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
-use crate::algorithm::{Algorithm, Terms};
+use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, OnStoreError, Purpose, Sender};
-use crate::decision::NEVER;
+use crate::decision::{Cause, NEVER};
 use crate::engine::MAX_PENDING;
 use crate::event::Event;
 use crate::store::Failure;
@@ -97,7 +96,7 @@ impl Oracle {
         let outages = &mut self.outages[job.process];
         outages.add_pending(-1, self.now);
         match outcome {
-            Ok(()) | Err(Failure::OldRules) => return,
+            Ok(()) | Err(Failure::OldRules | Failure::OldStamp) => return,
             Err(Failure::Overload) => {
                 require!(
                     12,
@@ -145,40 +144,32 @@ impl Oracle {
                 outages.ledger.change(reached, request, now);
                 reached.cleared_by(request).for_each(|counter| self.knowledge.lift(*process, counter));
             }
-            // A refund is lost, unless a period gets it later.
-            Command::Settle(settlement) if settlement.purpose != Purpose::Late => {
-                let (process, reached, mut corrections) =
-                    (*process, reached.clone(), self.corrections_by(number));
-                let is_late = Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
-                for (&counter, correction) in reached.tiers.iter().zip(&mut corrections) {
-                    if is_late && self.ledger.get(counter).algorithm == Algorithm::Period {
-                        self.charge_late(process, counter, correction);
-                        (correction.units < 0).then(|| self.knowledge.forget_refusal(process, counter));
-                    } else {
-                        correction.units = correction.units.max(0);
-                    }
-                }
-                self.outages[process].ledger.correct(&reached, &corrections, now);
+            // A refund is lost.
+            Command::Settle(settlement) if !matches!(settlement.purpose, Purpose::Late | Purpose::Repair) => {
+                let mut corrections = self.corrections_by(number);
+                corrections.iter_mut().for_each(|correction| correction.units = correction.units.max(0));
+                self.outages[*process].ledger.correct(reached, &corrections, now);
             }
             _ => {}
         }
     }
 
+    /// A period takes a refund at once, whatever becomes of its job.
+    pub(super) fn refund_periods_locally(&mut self, ticket: usize) {
+        let Asked { process, request, reached, corrections, .. } = &self.commands[ticket];
+        let of_period = |(tier, each): (usize, &Correction)| {
+            request.quota(tier).map_or_else(Correction::default, |_| *each)
+        };
+        let corrections: Vec<_> = corrections.iter().enumerate().map(of_period).collect();
+        self.outages[*process].ledger.correct(reached, &corrections, self.now.millis());
+    }
+
     /// A decision that an outage made is settled in its process.
     pub(super) fn settle_locally(&mut self, answer: &Answered) {
-        let Asked { process, request, reached, corrections, .. } = &self.commands[answer.ticket];
-        let Command::Settle(settlement) = &request.command else { unreachable!() };
+        let Asked { process, reached, corrections, .. } = &self.commands[answer.ticket];
         let with_max = |(each, terms): (&Correction, &Terms)| Correction { max: terms.max, ..*each };
         let corrections: Vec<_> = corrections.iter().zip(&answer.terms).map(with_max).collect();
-        let (process, source, reached) = (*process, settlement.receipt.source, reached.clone());
-        self.outages[process].ledger.correct(&reached, &corrections, self.now.millis());
-        for (&counter, correction) in reached.tiers.iter().zip(&corrections) {
-            if Self::fate_of(Unconfirmed::Settlement { source, is_refund: correction.units < 0 })
-                == Fate::ChargedLate
-            {
-                self.charge_late(process, counter, correction);
-            }
-        }
+        self.outages[*process].ledger.correct(reached, &corrections, self.now.millis());
     }
 
     /// Whether a try of any waiter for this command's key has failed within the last second.
@@ -211,15 +202,18 @@ impl Oracle {
             OnStoreError::Local => self.is_refused_locally(answer),
         };
         require!(10, is_right, "{} gets {answer:?} from {on_store_error:?}", self.describe(ticket));
-        if answer.yes && self.commands[ticket].is_acquire() {
-            self.admit_late(answer);
-        }
     }
 
     /// Charges an admission to the local count. True if it had room there.
     fn count_locally(&mut self, answer: &Answered) -> bool {
         let (command, now) = (&mut self.commands[answer.ticket], self.now.millis());
         let outages = &mut self.outages[command.process];
+        // With another anchor, only the process knows which period it counts in.
+        for counter in &command.reached.tiers {
+            if self.accounts.get(counter).is_some_and(|history| history.has_other_anchors) {
+                outages.ledger.edit(*counter).set_period(now, 0);
+            }
+        }
         let fits = outages.ledger.fits(&command.reached, &answer.terms, now);
         if command.is_acquire() {
             command.ends = outages.ledger.charge(&command.reached, &answer.terms, answer.hold, now);
@@ -241,12 +235,22 @@ impl Oracle {
         let was_full =
             tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
         let is_own = tiers().zip(&answer.tiers).all(|((&counter, &terms), figures)| {
-            outages.ledger.get(counter).remaining(terms, now).saturating_sub(terms.capacity - figures.limit)
-                == figures.remaining
+            outages.ledger.get(counter).is_period()
+                || outages
+                    .ledger
+                    .get(counter)
+                    .remaining(terms, now)
+                    .saturating_sub(terms.capacity - figures.limit)
+                    == figures.remaining
         });
         let may_start_lock =
             request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
+        // A period may hold more than the ledger has, and so may have started a lock.
+        let is_by_period = request
+            .periods()
+            .any(|tier| answer.tiers[tier].wait > Millis::ZERO || answer.cause == Some(Cause::Lock));
         is_locked
+            || is_by_period
             || was_full
             || !outages.ledger.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
     }

@@ -1,206 +1,196 @@
-//! What a period adds to a window: what an outage keeps from Redis is charged later, and thresholds are reported once.
+//! Follows what the servers show of each account: periods never overlap, and a threshold is reported once.
 //!
-//! The books judge a period's count as they do any other. All that a period may lose is in [`Oracle::fate_of`], apart from what
-//! the servers themselves lose and what a dead process had not sent.
+//! Repairs move a period's count, so the ledger takes that count from the replies. `bills` judges it when all is quiet.
 
-use super::ledger::{Correction, CounterId, Reached, end_of_period};
-use super::{Answered, Oracle, Trip};
-use crate::algorithm::{Algorithm, Usage};
-use crate::clock::Millis;
-use crate::command::{Command, OnStoreError, Purpose};
-use crate::decision::{Reading, Source};
+use super::ledger::{CounterId, TURN, end_of_period};
+use super::{Asked, Oracle, Trip};
+use crate::account::{PRESENT, PREVIOUS, Snapshot, StoredPeriod};
+use crate::calendar::Anchor;
+use crate::clock::{Micros, Millis};
+use crate::command::Command;
+use crate::decision::Reading;
 use crate::event::Event;
-use hashbrown::HashMap;
+use std::collections::BTreeMap;
 
-/// What becomes of a change to a period that Redis has not confirmed.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
-    ChargedLate,
-    /// It may be lost, and the process must say so.
-    LostWithWarning,
-    LostInSilence,
-}
-
-/// What an outage has kept from Redis.
-pub enum Unconfirmed<'a> {
-    /// A check that `onStoreError` admitted, or a settlement, whose job has failed.
-    Job(&'a Trip),
-    /// A settlement of a check that `onStoreError` admitted. It has no job.
-    Settlement { source: Source, is_refund: bool },
-}
-
+/// All that has happened to one account.
 #[derive(Default)]
-pub struct Periods {
-    /// By process, counter and period's end: the late charges, less refunds, that Redis has not confirmed.
-    late: HashMap<(usize, CounterId, Millis), Arrears>,
-    /// By process: what it has to warn of or report, less what it has.
-    lost_units: HashMap<usize, i64>,
-    thresholds: HashMap<usize, i64>,
+pub struct History {
+    /// The commands and the jobs about it, each with the account's tier in that request.
+    pub commands: Vec<(usize, usize)>,
+    pub jobs: Vec<(usize, usize)>,
+    /// How many jobs had run, on all servers, at each loss of its data.
+    pub losses: Vec<usize>,
+    /// Some request had another anchor than the usual one.
+    pub has_other_anchors: bool,
+    /// A fault, a reset, a job or another anchor may have made a process count otherwise than Redis does.
+    is_disturbed: bool,
+    /// The latest job that settles.
+    settled_by: usize,
+    /// The version and the present period of the last write, since the last loss.
+    written: Option<(u64, StoredPeriod)>,
+    reports: Vec<Report>,
 }
 
-#[derive(Debug, Default)]
-struct Arrears {
-    unsent: i64,
-    in_flight: i64,
+/// A call of the hook.
+struct Report {
+    process: usize,
+    at: Micros,
+    threshold: u64,
+    max: u64,
+    ends: i64,
 }
 
-impl Periods {
-    pub fn take_event(&mut self, process: usize, event: &Event) {
-        match event {
-            Event::Threshold { .. } => *self.thresholds.entry(process).or_default() -= 1,
-            Event::Lost { charged, refunded } => {
-                *self.lost_units.entry(process).or_default() -= (charged + refunded) as i64
-            }
-            _ => {}
-        }
+pub type Accounts = BTreeMap<CounterId, History>;
+
+/// A run meets two periods of an account: 0 is the one before the turn, and 1 the one after.
+pub fn era_of(period: &StoredPeriod) -> usize {
+    usize::from(period.starts >= TURN.0 as i64)
+}
+
+impl Trip {
+    /// The account as the server showed it, if the job has run.
+    pub(super) fn shown(&self, tier: usize) -> Option<&Snapshot> {
+        self.ran.as_ref()?.accounts.iter().find(|(place, _)| *place == tier).map(|(_, shown)| shown)
     }
-
-    /// A reset drops the late charges of the present period. `now` is the process's.
-    pub fn reset_by(&mut self, process: usize, counter: CounterId, now: Millis) {
-        self.late.remove(&(process, counter, end_of_period(now)));
-    }
-}
-
-fn is_late_charge(command: &Command) -> bool {
-    matches!(command, Command::Settle(settlement) if settlement.purpose == Purpose::Late)
 }
 
 impl Oracle {
-    /// docs/reference/quotas.md lists these, under what can be lost in an outage.
-    pub(super) fn fate_of(unconfirmed: Unconfirmed) -> Fate {
-        match unconfirmed {
-            Unconfirmed::Job(job) if !job.may_have_run => Fate::ChargedLate,
-            Unconfirmed::Job(job) if is_late_charge(&job.request.command) => Fate::LostWithWarning,
-            // Redis may have counted it, so it is not sent again.
-            Unconfirmed::Job(_) => Fate::LostInSilence,
-            // Redis may not have counted the check, so its refund could free another's units.
-            Unconfirmed::Settlement { source: Source::Outage, is_refund: true } => Fate::LostInSilence,
-            Unconfirmed::Settlement { .. } => Fate::ChargedLate,
+    pub(super) fn account_asked(&mut self, ticket: usize) {
+        let Asked { request, reached, .. } = &self.commands[ticket];
+        for tier in request.periods() {
+            let history = self.accounts.entry(reached.tiers[tier]).or_default();
+            history.commands.push((ticket, tier));
+            history.has_other_anchors |= request
+                .quota(tier)
+                .is_some_and(|quota| quota.calendar.anchor != Anchor::Instant(TURN.0 as i64));
+            history.is_disturbed |= history.has_other_anchors
+                || request.job.is_some()
+                || matches!(request.command, Command::Reset(_)) && request.resets(tier);
         }
     }
 
-    /// Adds to a process's late charges, if the counter is a period's. Each goes to its period by the process's clock.
-    pub(super) fn charge_late(&mut self, process: usize, counter: CounterId, correction: &Correction) {
-        if self.ledger.get(counter).algorithm == Algorithm::Period {
-            let ends = correction.ends.unwrap_or(end_of_period(self.now.millis()));
-            self.periods.late.entry((process, counter, ends)).or_default().unsent += correction.units;
-        }
-    }
-
-    /// `onStoreError` has admitted a check.
-    pub(super) fn admit_late(&mut self, answer: &Answered) {
-        let (job, ticket) = (self.job_of(answer.ticket).expect("it has failed"), answer.ticket);
-        let is_late =
-            job.request.quotas.is_some() && Self::fate_of(Unconfirmed::Job(job)) == Fate::ChargedLate;
-        require!(
-            13,
-            is_late == (answer.source == Some(Source::Late)),
-            "{} gets {answer:?}",
-            self.describe(ticket)
-        );
-        let (process, Reached { tiers, .. }) = (job.process, job.reached.clone());
-        for (counter, terms) in tiers.into_iter().zip(&answer.terms).filter(|_| is_late) {
-            self.charge_late(
-                process,
-                counter,
-                &Correction { units: terms.cost as i64, ..Correction::default() },
-            );
-        }
-    }
-
-    /// A late charge is all that its counter has unsent. In a window it is of estimates, whose charges `estimates` bounds.
-    pub(super) fn late_charge_submitted(&mut self, number: usize) {
-        let (job, corrections) = (&self.jobs[number], self.corrections_by(number));
-        for place in job.request.periods().filter(|&place| corrections[place].units != 0) {
-            let Correction { units, ends, .. } = corrections[place];
-            let of = (job.process, job.reached.tiers[place], ends.unwrap_or_default());
-            let arrears = self.periods.late.entry(of).or_default();
-            (arrears.unsent, arrears.in_flight) = (arrears.unsent - units, units);
-            require!(13, arrears.unsent == 0, "job {number} charges {units} late, and leaves {arrears:?}");
-        }
-    }
-
-    /// For any job.
-    pub(super) fn periods_finished(&mut self, number: usize) {
-        let job @ Trip { process, request, reached, .. } = &self.jobs[number];
-        let fate = (job.outcome != Some(Ok(()))).then(|| Self::fate_of(Unconfirmed::Job(job)));
-        if is_late_charge(&request.command) {
-            for (&counter, correction) in reached.tiers.iter().zip(self.corrections_by(number)) {
-                let of = (*process, counter, correction.ends.unwrap_or_default());
-                let Some(arrears) = self.periods.late.get_mut(&of) else { continue };
-                match (fate, std::mem::take(&mut arrears.in_flight)) {
-                    (Some(Fate::ChargedLate), units) => arrears.unsent += units,
-                    (Some(_), units) => *self.periods.lost_units.entry(*process).or_default() += units.abs(),
-                    (None, _) => {}
-                }
+    pub(super) fn account_submitted(&mut self, number: usize) {
+        let Trip { request, reached, .. } = &self.jobs[number];
+        for tier in request.periods().filter(|&tier| request.reaches_account(tier)) {
+            let history = self.accounts.entry(reached.tiers[tier]).or_default();
+            history.jobs.push((number, tier));
+            if let Command::Settle(_) = request.command {
+                history.settled_by = number;
             }
         }
-        let Some(ran) = job.ran.as_ref().filter(|_| fate.is_none() && request.quotas.is_some()) else {
-            return;
-        };
-        *self.periods.thresholds.entry(*process).or_default() += i64::from(ran.marks);
-        // `"local"` goes on from the last count that the process saw.
-        let shows_counts = request.command.is_check() || matches!(request.command, Command::Settle(_));
-        for place in request
-            .periods()
-            .filter(|_| shows_counts && request.limiter.on_store_error == OnStoreError::Local)
-        {
-            let (counter, ends) = (reached.tiers[place], end_of_period(request.time_in(place, ran.at)));
-            let late = self
-                .periods
-                .late
-                .get(&(*process, counter, ends))
-                .map_or(0, |late| late.unsent + late.in_flight);
-            let count = ran.after[place].count_of(ends).saturating_add_signed(late);
-            *self.outages[*process].ledger.edit(counter).units_of(ends) = count;
-        }
     }
 
-    /// The first admission or settlement of a caller that finds a threshold reached marks it, once for each higher `max`. Returns how
-    /// many this job has marked.
-    pub(super) fn judge_thresholds(&mut self, number: usize, reading: &Reading, is_admitted: bool) -> u32 {
-        let Trip { request, reached, command, .. } = &self.jobs[number];
-        let (claims, may_mark) = match &request.command {
-            Command::Settle(settlement) => (&settlement.claims[..], true),
-            other => (other.claims(), is_admitted && matches!(other, Command::Acquire(..))),
-        };
-        let mut marks = 0;
-        for place in request.periods() {
-            let (Usage::Period(read), counter) = (reading.usage[place], reached.tiers[place]) else {
-                unreachable!()
+    /// Whether the counter is a period whose figures a process may rightly give otherwise than Redis has shown them.
+    pub(super) fn is_disturbed(&self, counter: CounterId) -> bool {
+        self.accounts.get(&counter).is_some_and(|history| history.is_disturbed)
+    }
+
+    pub(super) fn has_disturbed_period(&self, ticket: usize) -> bool {
+        self.commands[ticket].reached.tiers.iter().any(|&counter| self.is_disturbed(counter))
+    }
+
+    /// Gives the ledger each period's count as the reply shows it, or as it was before the reply's `admission`.
+    pub(super) fn follow_accounts(&mut self, number: usize, reading: &Reading, is_before_admission: bool) {
+        let Trip { request, reached, .. } = &self.jobs[number];
+        for (tier, shown) in reading.accounts.iter().flat_map(|accounts| accounts.iter()) {
+            let (present, cost) = (shown.periods[PRESENT], || request.terms(*tier).cost);
+            let used = match is_before_admission {
+                // A job that was charged before needs no room.
+                true if request.job.is_some() => 0,
+                true => present.used().saturating_sub(cost()),
+                false => present.used(),
             };
-            let max = claims[place].max.saturating_sub(request.quota(place).map_or(0, |quota| quota.overage));
-            for (bit, &parts) in request.policy().tiers[place].thresholds.iter().enumerate() {
-                let is_its =
-                    |mark: &(Millis, u64, u64)| (mark.0, mark.1) == (read.ends, parts) && mark.2 >= max;
-                let is_reached = read.count * 1_000_000_000 >= parts * max;
-                let is_due = may_mark
-                    && command.is_some()
-                    && is_reached
-                    && !self.ledger.get(counter).marks.iter().any(is_its);
-                require!(
-                    13,
-                    is_due == (read.told >> bit & 1 == 1),
-                    "job {number} is wrong about threshold {bit}"
-                );
-                if is_due {
-                    self.ledger.edit(counter).marks.push((read.ends, parts, max));
-                    marks += 1;
-                }
-            }
+            self.ledger.edit(reached.tiers[*tier]).set_period(Millis(present.ends as u64), used);
         }
-        marks
     }
 
-    pub(super) fn balance_periods(&self) {
-        let (books, is_alive) = (&self.periods, |process: usize| !self.processes[process].is_dead);
-        for ((process, ..), arrears) in books.late.iter().filter(|(of, _)| is_alive(of.0)) {
-            require!(13, arrears.unsent == 0, "process {process} never sends {arrears:?}");
-        }
-        for (what, left) in [("lost units", &books.lost_units), ("thresholds", &books.thresholds)] {
-            for (process, left) in left.iter().filter(|(process, _)| is_alive(**process)) {
-                require!(13, *left == 0, "process {process} has not reported {left} {what}");
+    /// The present period holds the present, and starts where the one before ends. Only its end or an upgrade begins another.
+    pub(super) fn judge_bounds(&mut self, number: usize, reading: &Reading) {
+        let (Trip { request, reached, .. }, now) = (&self.jobs[number], reading.at.0 as i64);
+        for (tier, shown) in reading.accounts.iter().flat_map(|accounts| accounts.iter()) {
+            let (present, previous) = (shown.periods[PRESENT], shown.periods[PREVIOUS]);
+            let is_in_order = previous.starts < previous.ends
+                && previous.ends == present.starts
+                && (present.starts..present.ends).contains(&now);
+            require!(22, is_in_order, "job {number} is shown {:?} at {now}", shown.periods);
+            let written = &mut self.accounts.entry(reached.tiers[*tier]).or_default().written;
+            if let Some((_, last)) = written.filter(|(_, last)| last.floor_birth == present.floor_birth) {
+                let is_over = now >= last.ends || request.span(*tier, now).is_given;
+                let follows = last.starts == present.starts || is_over && last.starts == previous.starts;
+                require!(22, follows, "job {number} is shown {present:?} after {last:?}");
             }
+            if shown.version > written.map_or(0, |(version, _)| version) {
+                *written = Some((shown.version, present));
+            }
+        }
+    }
+
+    /// `"local"` goes on from the last count that the process saw. Its ledger has the least that this can be.
+    pub(super) fn account_finished(&mut self, number: usize) {
+        let (job @ Trip { process, request, reached, .. }, now) = (&self.jobs[number], self.now.millis());
+        for tier in request.periods() {
+            let counter = reached.tiers[tier];
+            let history = self.accounts.entry(counter).or_default();
+            history.is_disturbed |= job.outcome != Some(Ok(()));
+            if request.update(tier).is_some_and(|update| update.may_lower_count()) {
+                self.knowledge.forget_refusal(*process, counter);
+            }
+            if let Some(shown) = job.shown(tier).filter(|_| job.outcome == Some(Ok(()))) {
+                let (present, ends) = (shown.periods[PRESENT], end_of_period(now));
+                let is_sure =
+                    !history.is_disturbed && history.settled_by <= number && present.ends == ends.0 as i64;
+                self.outages[*process]
+                    .ledger
+                    .edit(counter)
+                    .set_period(ends, present.used() * u64::from(is_sure));
+            }
+        }
+    }
+
+    pub(super) fn account_lost(&mut self, number: usize) {
+        let Trip { request, reached, .. } = &self.jobs[number];
+        for tier in request.periods() {
+            let history = self.accounts.entry(reached.tiers[tier]).or_default();
+            (history.is_disturbed, history.written) = (true, None);
+            history.losses.push(self.runs);
+            history.losses.dedup();
+        }
+    }
+
+    pub(super) fn threshold_reported(&mut self, process: usize, event: &Event) {
+        let &Event::Threshold { ticket, tier, threshold, limit: max, ends, .. } = event else { return };
+        let Asked { request, reached, .. } = &self.commands[ticket as usize];
+        let threshold = request.policy().tiers[tier].thresholds[threshold];
+        let report = Report { process, at: self.now, threshold, max, ends };
+        self.accounts.entry(reached.tiers[tier]).or_default().reports.push(report);
+    }
+
+    /// While Redis keeps its data, a threshold is reported again only for a higher `max`. Each that Redis has down as taken was
+    /// reported, unless its process has died.
+    pub(super) fn judge_thresholds(&self, history: &History, stored: &Snapshot) {
+        if !history.losses.is_empty() {
+            return;
+        }
+        let era = |report: &Report| {
+            let mut replies = history.jobs.iter().filter_map(|&(number, tier)| {
+                let job = &self.jobs[number];
+                job.shown(tier).filter(|_| (job.process, job.finished_at) == (report.process, report.at))
+            });
+            let shown = replies.find(|shown| shown.periods[PRESENT].ends == report.ends);
+            era_of(&shown.expect("invariant 23: a threshold is reported with no reply").periods[PRESENT])
+        };
+        let mut reported = Vec::new();
+        for report in &history.reports {
+            let each = (era(report), report.threshold, report.max);
+            require!(23, !reported.contains(&each), "{each:?} is reported twice");
+            reported.push(each);
+        }
+        for mark in &stored.marks {
+            let is_dead =
+                (mark.writer as usize >> 40).checked_sub(1).is_some_and(|of| self.processes[of].is_dead);
+            let is_reported =
+                reported.contains(&(era_of(&stored.periods[PRESENT]), mark.threshold, mark.max));
+            require!(23, is_reported || is_dead, "{mark:?} is never reported");
         }
     }
 }

@@ -90,7 +90,9 @@ impl Oracle {
             | Command::Release => {}
             _ => {
                 for (place, (counter, gauge)) in reached.all().zip(&ran.after).enumerate() {
-                    let may_refuse = job.command.is_some() && !self.is_reset_since(*process, counter, number);
+                    let may_refuse = job.command.is_some()
+                        && !self.is_disturbed(counter)
+                        && !self.is_reset_since(*process, counter, number);
                     let known = self.knowledge.0.entry((*process, counter)).or_default();
                     while known.sights.pop_front_if(|old| old.received + SIGHTS_LAST < self.now).is_some() {}
                     known.sights.push_back(Sight { gauge: gauge.clone(), at: ran.at, received: self.now });
@@ -145,9 +147,13 @@ impl Oracle {
         for (place, ((gauge, terms), figures)) in tiers().zip(&answer.tiers).enumerate() {
             let remaining = if lock > Millis::ZERO { 0 } else { gauge.remaining(terms, at) };
             let is_own = (figures.limit, figures.remaining) == shown(request, place, terms, remaining);
+            let is_own = is_own || self.is_disturbed(self.commands[ticket].reached.tiers[place]);
             require!(10, is_own, "{} gets {figures:?} of {gauge:?}", name());
         }
         let (Some(cause), wait) = (answer.cause, answer.wait()) else { return };
+        if self.has_disturbed_period(ticket) {
+            return;
+        }
         let is_cause = match cause {
             Cause::Rate(tier) | Cause::Slot(tier) => {
                 !ran.after[tier].fits(answer.terms[tier], at)
@@ -213,6 +219,9 @@ impl Oracle {
     /// A refusal from memory rests on replies about that very client and part.
     pub(super) fn judge_remembered(&self, answer: &Answered) {
         let (ticket, wait, name) = (answer.ticket, answer.wait(), || self.describe(answer.ticket));
+        if !answer.yes && self.has_disturbed_period(ticket) {
+            return;
+        }
         let (promised_lock, can_fit) = (self.promised_lock(answer), can_fit(&answer.terms));
         let is_advice = match answer.cause {
             Some(Cause::Turn(_)) => self.has_met_a_turn(ticket),
@@ -246,6 +255,7 @@ impl Oracle {
             self.sights(ticket, counter).any(|sight| !sight.gauge.fits(terms, sight.at))
         };
         let is_deserved = was_behind
+            || self.has_disturbed_period(ticket)
             || self.commands[ticket].reached.tiers.iter().zip(&answer.terms).any(was_refused)
             || self.has_met_a_turn(ticket)
             || self.has_just_failed(ticket);
@@ -264,6 +274,7 @@ impl Oracle {
             };
             // A wait that began before a reset may end with the figures from before it.
             let is_own = figures.remaining == figures.limit
+                || self.is_disturbed(reached.tiers[place])
                 || self.was_reset_in_wait(ticket, reached.tiers[place])
                 || self.sights(ticket, reached.tiers[place]).any(shows)
                 || self.is_known_locked(ticket, Millis::ZERO);

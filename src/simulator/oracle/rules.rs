@@ -173,10 +173,10 @@ impl Oracle {
         }
     }
 
-    /// A check that goes again for a share keeps the `max` that it had.
-    pub(super) fn judge_ruled_job(&self, ticket: usize, number: usize) {
+    /// A check that goes again for a share or for its stamp keeps the `max` that it had.
+    pub(super) fn judge_ruled_job(&self, ticket: usize, number: usize, was_sent_back: bool) {
         let job @ Trip { request, .. } = &self.jobs[number];
-        if request.rules_version.is_some() || self.shares.has_just_returned(job, self.now) {
+        if request.rules_version.is_some() || self.shares.has_just_returned(job, self.now) || was_sent_back {
             return;
         }
         let claims = match &request.command {

@@ -58,6 +58,7 @@ fn are_alike(one: &Asked, other: &Asked) -> bool {
     let (one, other) = (&one.request, &other.request);
     Arc::ptr_eq(&one.limiter, &other.limiter)
         && (&one.command, &one.parts, one.locking) == (&other.command, &other.parts, other.locking)
+        && (&one.quotas, one.job, one.reserves) == (&other.quotas, other.job, other.reserves)
 }
 
 impl Oracle {

@@ -86,6 +86,16 @@ impl Scripts {
         (0..times).map(run).collect()
     }
 
+    /// Whether the request is a check whose stamp is old. Such a one must not be run.
+    pub fn sends_back(&mut self, request: &Request, now: Millis) -> bool {
+        let mut is_unanswered = request.quotas.is_some() && request.command.is_check();
+        if is_unanswered {
+            let peek = Request { command: Command::Peek(request.command.claims().into()), ..request.clone() };
+            self.counters.run(&peek, now, &mut |_| is_unanswered = false);
+        }
+        is_unanswered
+    }
+
     /// What a check would find.
     pub fn read(&mut self, check: &Request, now: Millis) -> Reading {
         let command = match &check.command {
