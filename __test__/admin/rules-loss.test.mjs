@@ -1,7 +1,17 @@
 // What Redis loses of the rules is put back, and what was lifted stays lifted.
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
-import { codesIn, inTurn, limiterOn, started, stderrOf, storeFor, together } from "../support/kit.mjs";
+import { setTimeout as sleep } from "node:timers/promises";
+import {
+  codesIn,
+  foundSingle,
+  inTurn,
+  limiterOn,
+  started,
+  stderrOf,
+  storeFor,
+  together,
+} from "../support/kit.mjs";
 import { ACL, CHANGES, format3, LIST, underAcl, VERSION } from "../support/rules.mjs";
 import { behindProxy, PATIENT } from "../support/scenes.mjs";
 import { startCluster, startRedis, startSentinel, startTwemproxy, until } from "../support/servers.mjs";
@@ -138,6 +148,33 @@ for (const evicted of [[VERSION], [LIST], [CHANGES], [VERSION, LIST], [VERSION, 
     assert.deepEqual([await processOn(t).rules.remove(kept), await ids(stale)], [true, []]);
   });
 }
+
+test("a process that has read no rules follows the first ban, though its version is evicted at once", async (t) => {
+  const [guarded, reading] = [processOn(t), processOn(t)];
+  await foundSingle(guarded);
+  await together(2, (n) => isBanned([guarded, reading][n], "abc"));
+  await ban(processOn(t), "abc");
+  await sleep(1020);
+  await redis.admin.del(VERSION);
+  assert.equal((await limiterOn(guarded).consume("abc")).source, "rule");
+  await until(() => redis.admin.exists(VERSION), "the rewrite");
+  await redis.admin.del(VERSION);
+  assert.equal(await isBanned(reading, "abc"), true);
+});
+
+test("a rewrite undoes no change that came after its read, though the version is evicted before both", async (t) => {
+  const { proxy, store } = await behindProxy(t, redis, { activity: false, timeout: "20s" });
+  const first = await ban(store, "first");
+  await redis.admin.del(VERSION);
+  let second;
+  const getInBetween = () => ban(processOn(t), "second").finally(() => redis.admin.del(VERSION));
+  proxy.hooks.request = (chunk) => {
+    if (chunk.includes("\r\nrewrite\r\n")) second ??= getInBetween();
+    return second;
+  };
+  const third = await ban(store, "third");
+  assert.deepEqual(await ids(processOn(t)), [first, await second, third]);
+});
 
 test("with only the version left, a new process reports the loss, and a running one repairs it", async (t) => {
   const [running, app, stderr] = [processOn(t), processOn(t), stderrOf(t)];

@@ -164,15 +164,14 @@ test("a change reaches a share, a remembered refusal and a waiter of another pro
 test("the version is read twice a second at most, never while idle, and stats() counts none of it", async (t) => {
   const store = storeFor(t, { url: redis.url, activity: false });
   const limiter = limiterOn(store, { max: 1e6 });
+  // With no rules, a read looks for each of their three keys.
+  const readsSoFar = async () => ((await redis.calls("get")) - before) / 3;
   const [before, start] = [await redis.calls("get"), performance.now()];
   const checks = await inTurn(200, () => sleep(5).then(() => limiter.consume("a")));
-  const [reads, took] = [(await redis.calls("get")) - before, performance.now() - start];
+  const [reads, took] = [await readsSoFar(), performance.now() - start];
   assert(reads >= 2 && reads <= 1 + took / 500, `${reads} reads in ${took} ms`);
   await aSecond();
-  assert.deepEqual(
-    [(await redis.calls("get")) - before, store.stats().batchSize.count],
-    [reads, checks.length],
-  );
+  assert.deepEqual([await readsSoFar(), store.stats().batchSize.count], [reads, checks.length]);
   await store.rules.add(BAN);
   assert.equal((await limiterOn(storeFor(t, { url: redis.url, rules: false })).consume("abc")).allowed, true);
 });

@@ -4,12 +4,12 @@ use super::scripts::Scripts;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
-use crate::rules::Version;
 use crate::store::Store;
 use crate::store::call::{Call, Operation, Output};
 use crate::store::memory::{Memory, MemoryRules};
 use crate::store::redis::discovery::{SLOTS, slot};
-use crate::store::rules::{EditOutcome, RulesOperation};
+use crate::store::rules::{EditOutcome, RulesOperation, is_stored};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 use std::sync::Arc;
 use tokio::sync::oneshot;
@@ -108,10 +108,16 @@ impl ServerData {
         if self.rules.stored.rules.slot_count() > 0 {
             self.earlier_rules.push((now, self.rules.clone()));
             self.rules.lacks_a_key = true;
+            let stored = &mut self.rules.stored;
             match evicted {
-                Evicted::Version => self.rules.stored.version = Version::default(),
+                Evicted::Version => {
+                    let digest =
+                        BuildHasherDefault::<DefaultHasher>::new().hash_one(format!("{:?}", stored.rules));
+                    stored.version = format!("?{digest}").into_bytes().into();
+                }
                 Evicted::List => {}
-                Evicted::ListAndChanges => self.rules.stored.rules = Default::default(),
+                Evicted::ListAndChanges if is_stored(&stored.version) => stored.rules = Default::default(),
+                Evicted::ListAndChanges => self.rules = RuleKeys::default(),
             }
         }
     }
@@ -130,9 +136,12 @@ impl ServerData {
     }
 
     fn call_rules(&mut self, operation: &RulesOperation, now: Micros) -> Output {
-        let lacks_a_key = self.rules.lacks_a_key;
+        let (lacks_a_key, has_version) = (self.rules.lacks_a_key, is_stored(&self.rules.stored.version));
         match operation {
-            RulesOperation::Version { thorough: true } if lacks_a_key => {
+            RulesOperation::Version { thorough: false } if !has_version => {
+                return Output::RulesVersion(Default::default());
+            }
+            RulesOperation::Version { thorough: true } if lacks_a_key && has_version => {
                 return Output::RulesVersion(b"?"[..].into());
             }
             RulesOperation::Edit { .. } if lacks_a_key => {

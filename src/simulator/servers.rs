@@ -4,6 +4,7 @@ use super::data::{RANGES, ServerData, Write, range_of, slot_of};
 use crate::algorithm::Algorithm;
 use crate::clock::{Micros, Millis};
 use crate::command::{Command, Request};
+use crate::rules::Version;
 use crate::store::call::Operation;
 use crate::store::redis::calls;
 use crate::store::redis::discovery::{self, Map, SLOTS};
@@ -157,8 +158,9 @@ impl Servers {
             request.command,
             Command::Peek(_) | Command::Usage { .. } | Command::Reset(_) | Command::Release
         );
-        let has_old_rules =
-            request.rules_version.as_ref().is_some_and(|own| *own != self.data.rules.stored.version);
+        // The guard works out no digest, so a version that stands for an evicted one never matches.
+        let is_old = |own: &Version| *own != self.data.rules.stored.version || own.starts_with(b"?");
+        let has_old_rules = request.rules_version.as_ref().is_some_and(is_old);
         let status = match self.redirect(server, parcel, request.key_count()) {
             Some(redirect) => redirect,
             None if !self.each[server].has_script => Status::NoScript,

@@ -254,6 +254,12 @@ fn simulate(seed: u64) -> u64 {
     run.world.callers.len() as u64
 }
 
+#[test]
+fn the_invariants_hold_in_rare_orders_of_events() {
+    // The version is evicted before a first read; an override changes during a try; the version is evicted between two rewrites.
+    [1051, 1179, 1219].into_iter().for_each(|seed| _ = simulate(seed));
+}
+
 /// `SIM_SEED` alone runs one seed, and prints all that led to a failure. `SIM_COMMANDS` runs seeds, from that one on, until so
 /// many commands have run. It uses `SIM_THREADS` threads, or else every core.
 #[test]

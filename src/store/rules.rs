@@ -5,8 +5,8 @@ use crate::rules::{Draft, RuleChange, RuleLine, RuleSet, Version};
 
 #[derive(Debug)]
 pub enum RulesOperation {
-    /// Gives a [`Version`]. A `thorough` read also brings the store's clock, and gives a version that no copy has if the store
-    /// has lost a key. It costs Redis a script in place of one `GET`.
+    /// Gives a [`Version`]. A `thorough` read also brings the store's clock, and gives another version once the store has
+    /// lost a key. It costs Redis a script in place of one `GET`, which sees only a version that [`is_stored`].
     Version { thorough: bool },
     /// Gives [`StoredRules`].
     Read,
@@ -56,4 +56,9 @@ pub struct StoredRules {
 /// The version of a store that was last changed `at`, and takes `room` more rules. rules.lua writes the same.
 pub fn version_of(at: Micros, room: i64, nonce: u64) -> Version {
     format!("{}:{room}:{nonce:016x}", at.0).into_bytes().into()
+}
+
+/// False for a store that is empty, or has lost the version's key. That has a question mark and a digest of the other keys.
+pub fn is_stored(version: &[u8]) -> bool {
+    version.first().is_some_and(|first| *first != b'?')
 }

@@ -5,7 +5,7 @@ use crate::clock::{Micros, Millis};
 use crate::event::{Event, Repair};
 use crate::rules::{Book, LostChanges, RuleSet, Version};
 use crate::store::call::{CallError, Operation};
-use crate::store::rules::{MadeEdit, RulesOperation, StoredRules};
+use crate::store::rules::{MadeEdit, RulesOperation, StoredRules, is_stored};
 use std::cell::{Cell, RefCell};
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -31,7 +31,7 @@ pub struct RuleCopy {
     current_at: Cell<Millis>,
     /// The store needs a rewrite that this process has not been able to make.
     is_rewrite_pending: Cell<bool>,
-    thorough_at: Cell<Option<Micros>>,
+    thorough_at: Cell<Micros>,
     /// A long list may not fit into the timeout. Each try would then be an outage, so after a few they become rare.
     list_failures: Cell<u32>,
     list_paused_until: Cell<Micros>,
@@ -73,12 +73,10 @@ impl RuleCopy {
         link: &Link,
         with_time: bool,
     ) -> Result<Option<MutexGuard<'_, Contents>>, Option<Event>> {
-        // With no rules there is nothing to evict, so after the first read one `GET` is enough.
-        let has_no_rules = self.version.borrow().is_empty() && !self.is_rewrite_pending.get();
-        let is_due = self.thorough_at.get().is_none_or(|at| link.now() >= at && !has_no_rules);
+        let is_due = link.now() >= self.thorough_at.get();
         let is_current = self.is_current(link, with_time || is_due).await.map_err(warning)?;
         if is_due {
-            self.thorough_at.set(Some(link.now() + THOROUGH_EVERY));
+            self.thorough_at.set(link.now() + THOROUGH_EVERY);
         }
         if is_current && !(is_due && self.is_rewrite_pending.get()) {
             return Ok(None);
@@ -103,8 +101,10 @@ impl RuleCopy {
     }
 
     async fn is_current(&self, link: &Link, thorough: bool) -> Result<bool, CallError> {
+        // To a plain read, a store with no rules looks the same as one whose version was evicted.
+        let thorough = thorough || !is_stored(&self.version.borrow());
         let version = link.call(Operation::Rules(RulesOperation::Version { thorough })).await?;
-        let is_current = self.has_version(&version);
+        let is_current = self.has_version(&version) && (thorough || is_stored(&version));
         if is_current && !self.is_rewrite_pending.get() {
             self.current_at.set(link.store_time());
         }

@@ -56,11 +56,15 @@ fn deadline_of(request: &Request, wanted: Micros) -> Micros {
     if can_fit { wanted } else { Micros::ZERO }
 }
 
-/// Whether an admission of one would serve the other just as well.
-fn are_alike(one: &Request, other: &Request) -> bool {
-    Arc::ptr_eq(&one.limiter, &other.limiter)
-        && one.command.claims() == other.command.claims()
-        && (&one.parts, &one.quotas, one.locking) == (&other.parts, &other.quotas, other.locking)
+/// Whether the admission of `tried` would serve `waiter` just as well. An override may have changed since the try left, so it is
+/// enough that both asked for the same, from one address.
+fn would_serve(waiter: &Waiter, admitted: &Request, tried: Option<&Waiter>) -> bool {
+    let own = &waiter.request;
+    let has_same_rules =
+        |tried: &Waiter| tried.asked.claims() == waiter.asked.claims() && admitted.address == own.address;
+    Arc::ptr_eq(&own.limiter, &admitted.limiter)
+        && (own.command.claims() == admitted.command.claims() || tried.is_some_and(has_same_rules))
+        && (&own.parts, &own.quotas, own.locking) == (&admitted.parts, &admitted.quotas, admitted.locking)
 }
 
 fn add_to<K: Copy + Hash + Eq>(counts: &mut KeyedPriorityQueue<K, usize>, id: K, step: isize) {
@@ -147,10 +151,10 @@ impl Line {
     /// Who gets the admission of waiter `number`'s try. Room can appear between two tries, so an earlier waiter may have been
     /// refused just before. If that one asks for the same, it is served first, and `number` takes over any try that it has.
     pub fn first_in_turn(&mut self, number: u64, admitted: &Request) -> u64 {
-        let group = group_of(admitted);
+        let (group, tried) = (group_of(admitted), self.waiters.get(&number));
         // A waiter whose peek is on its way has run out of time.
         let wants_it = |waiter: &Waiter| {
-            (waiter.queue.is_some() || waiter.has_passed_parts) && are_alike(&waiter.request, admitted)
+            (waiter.queue.is_some() || waiter.has_passed_parts) && would_serve(waiter, admitted, tried)
         };
         let mut earlier = self.members.range((group, 0)..(group, number)).map(|&(_, other)| other);
         let first = earlier.find(|other| wants_it(&self.waiters[other])).unwrap_or(number);

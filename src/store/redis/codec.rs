@@ -132,7 +132,7 @@ impl Encoder {
         let rules_version = entries.first().and_then(|(_, job)| job.rules_version());
         let key_count = entries.iter().map(|(request, _)| request.key_count()).sum::<usize>()
             + anchor.iter().len()
-            + rules_version.iter().len();
+            + rules_version.map_or(0, |_| super::rules::KEY_NAMES.len());
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
         let script = if plain { &PLAIN } else { &GENERAL };
         let is_known = self.unconfirmed_database.is_none()
@@ -175,7 +175,7 @@ impl Encoder {
             }
         }
         let repeats = &decoder.repeats[first..place];
-        call.arg(rules_version.map(|_| super::rules::version_key(prefix))).arg(&self.plan);
+        call.arg(rules_version.map(|_| super::rules::keys(prefix))).arg(&self.plan);
         call.arg((rules_version.is_some() || repeats.iter().any(|count| *count > 1)).then_some(repeats));
         call.arg(rules_version);
         decoder.commands.push(Some(entries.len()));

@@ -1,32 +1,14 @@
 -- Reads and changes the rules. The stored-format page has the layout, and rules.rs reads the replies.
 --
--- KEYS are the version, the list and the changes. ARGV is one of these:
---   "version"
+-- It runs after rules_version.lua, and uses its keys and locals. ARGV is one of these:
 --   "read"
 --   "rewrite", the expected version, the new version, the list, the changes
 --   "lift", the time to come after, a nonce, the rule's id
 --   "add", the time to come after, a nonce, the rule's id, slot, length and JSON, and the list of a store with no rules
 -- Nothing here walks the lines, since that would block Redis for 30 ms among 10,000 rules.
 local LEAST_ROOM = 1000
-local call, format = redis.call, string.format
-local action, version_key, list_key, changes_key = ARGV[1], KEYS[1], KEYS[2], KEYS[3]
-
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local version = call('GET', version_key) or ''
 -- Format 3 writes a version of another form.
 local changed_at, room = version:match('^(%d+):(-?%d+):')
-
-local function reply(...) return table.concat({ format('%d', now), ... }, '\n') end
-
--- The ACL has neither STRLEN nor EXISTS. A full Redis gives an error, and then the length is nil.
-local function length_of(key) return tonumber(redis.pcall('SETRANGE', key, 0, '')) end
-
-if action == 'version' then
-  local list, changes = length_of(list_key), length_of(changes_key)
-  local is_whole = not list or (list == 0) == (version == '') and (changes == 0) == (version == '')
-  return reply(is_whole and version or '?')
-end
 
 local function read(key, head)
   local value = call('GET', key) or ''
@@ -56,7 +38,7 @@ if action == 'rewrite' then
 end
 
 local list, is_lift = read_list(), action == 'lift'
-local is_new = version == '' and list == '' and not call('GET', changes_key)
+local is_new = version == ''
 if not is_new and (not changed_at or list == '') then return reply('rewrite') end
 changed_at, room = tonumber(changed_at) or 0, tonumber(room) or LEAST_ROOM
 

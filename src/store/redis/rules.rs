@@ -3,13 +3,11 @@
 //! The *changes* hold the rules, with their lifts. The *list* holds them once more, in format 3, for its processes to read and
 //! change. So either key can be rebuilt from the other.
 
-use super::script::ScriptCall;
+use super::script::{RULES, RULES_VERSION, ScriptCall};
 use crate::clock::{Micros, Millis};
 use crate::rules::{RuleChange, RuleLine, RuleSet};
 use crate::store::call::Output;
 use crate::store::rules::{EditOutcome, MadeEdit, RuleEdit, RulesOperation, StoredRules, version_of};
-
-const SCRIPT: &str = include_str!("rules.lua");
 
 /// It says that a rule has ended, so format 3 counts the lines itself before it changes any.
 const LIST_HEAD: &str = "00001\t0000000000000001\t9007199254740992";
@@ -19,16 +17,25 @@ const LIST_HEAD: &str = "00001\t0000000000000001\t9007199254740992";
 /// gives them a TTL. A list that has the line has therefore lost nothing, and a rule that it lacks was lifted.
 const MARKER: &str = "format-4-marker-\t4\t01\t0\t{\"type\":\"ban\",\"range\":\"0.0.0.0\"}";
 
-pub fn version_key(prefix: &str) -> String {
-    format!("{prefix}:rules:{{all}}:version")
+pub const KEY_NAMES: [&str; 3] = ["version", "list", "changes"];
+
+pub fn keys(prefix: &str) -> Vec<String> {
+    KEY_NAMES.map(|name| format!("{prefix}:rules:{{all}}:{name}")).into()
 }
 
 pub fn encode(operation: &RulesOperation, prefix: &str) -> ScriptCall {
+    let keys = keys(prefix);
     let arguments: Vec<Vec<u8>> = match operation {
         RulesOperation::Version { thorough: false } => {
-            return ScriptCall { source: None, keys: vec![version_key(prefix)], arguments: Vec::new() };
+            return ScriptCall { source: None, keys: keys[..1].into(), arguments: Vec::new() };
         }
-        RulesOperation::Version { thorough: true } => vec!["version".into()],
+        RulesOperation::Version { thorough: true } => {
+            return ScriptCall {
+                source: Some(&RULES_VERSION.source),
+                keys,
+                arguments: vec!["version".into()],
+            };
+        }
         RulesOperation::Read => vec!["read".into()],
         RulesOperation::Edit { edit, after, nonce } => {
             let (action, rest) = match edit.clone() {
@@ -49,8 +56,7 @@ pub fn encode(operation: &RulesOperation, prefix: &str) -> ScriptCall {
             changes_text(rules).into(),
         ],
     };
-    let keys = ["version", "list", "changes"].map(|name| format!("{prefix}:rules:{{all}}:{name}"));
-    ScriptCall { source: Some(SCRIPT), keys: keys.into(), arguments }
+    ScriptCall { source: Some(&RULES.source), keys, arguments }
 }
 
 /// The script's reply has Redis's clock, and then one field on each line. The text of keys follows, each after a zero byte.

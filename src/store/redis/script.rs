@@ -39,6 +39,13 @@ pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     ))
 });
 
+const VERSION: &str = include_str!("rules_version.lua");
+
+/// A process with no rules sends this twice a second, so it is kept short.
+pub static RULES_VERSION: LazyLock<Script> = LazyLock::new(|| Script::new(VERSION));
+pub static RULES: LazyLock<Script> =
+    LazyLock::new(|| Script::new(&[VERSION, include_str!("rules.lua")].concat()));
+
 /// Admin calls are rare, so each brings its script.
 pub struct ScriptCall {
     /// With none, it is a `GET` of its key.
