@@ -22,7 +22,7 @@ const QUIET_FOR: Micros = Micros(1_300_000);
 const SERVED_WITHIN: Micros = Micros(300_000_000);
 /// A process with traffic finds any loss of rules within five seconds. A list that has failed to come is tried again within a minute.
 const PUT_BACK_WITHIN: Micros = Micros(8_000_000);
-/// Rules name the clients below this.
+/// Drawn rules name the clients below this.
 const RULED_CLIENTS: u64 = 3;
 const USUAL_COMMANDS: u64 = 600_000;
 
@@ -41,6 +41,16 @@ struct Run {
     callers: Vec<Caller>,
     /// For each process, with when it is due.
     later: Vec<Vec<(Micros, Later)>>,
+}
+
+fn ban_of(client: u64, length_ms: Millis) -> NewRule {
+    NewRule {
+        kind: "ban".into(),
+        client: Some(Selector::Key(client.to_string().into())),
+        note_json: Some(format!("\"={client}\"")),
+        length_ms,
+        ..NewRule::default()
+    }
 }
 
 impl Run {
@@ -99,13 +109,7 @@ impl Run {
         let rng = &mut self.world.rng;
         let (client, caller) = (rng.u64(..RULED_CLIENTS), rng.choice(&self.callers).unwrap());
         let (scope, tier) = (&caller.limiter.scope, rng.usize(..caller.max.len()));
-        let ban = NewRule {
-            kind: "ban".into(),
-            client: Some(Selector::Key(client.to_string().into())),
-            note_json: Some(format!("\"={client}\"")),
-            length_ms: Millis(if rng.u8(..3) == 0 { 0 } else { rng.u64(100..2000) }),
-            ..NewRule::default()
-        };
+        let ban = ban_of(client, Millis(if rng.u8(..3) == 0 { 0 } else { rng.u64(100..2000) }));
         let limiter = Some(scope.name.text.clone());
         let action = match rng.u8(..12) {
             0 => Action::AddRule { rule: ban },
@@ -216,6 +220,16 @@ impl Run {
         }
     }
 
+    /// Waiters keep a copy of the rules fresh. Now that there are none, each process meets a new ban with a stale copy.
+    fn ban_while_quiet(&mut self) {
+        self.world.start(0, Action::AddRule { rule: ban_of(RULED_CLIENTS, Millis::ZERO) });
+        self.world.run_for(QUIET_FOR * 2);
+        for process in self.survivors() {
+            let caller = Caller { client: RULED_CLIENTS.to_string().into(), ..self.draw_caller(process, 1) };
+            self.world.consume(&caller, 1);
+        }
+    }
+
     /// With a trickle of traffic the processes put back the rules that Redis has lost. Then they write their activity.
     fn wind_down(&mut self) {
         let (survivors, caller) = (self.survivors(), &self.callers[0]);
@@ -249,6 +263,8 @@ fn simulate(seed: u64) -> u64 {
     let recovered = run.world.heal();
     run.world.oracle.counts_from = Some(recovered);
     run.run_for(recovered + Micros(500_000) - run.world.now, false);
+    run.drain();
+    run.ban_while_quiet();
     run.drain();
     run.wind_down();
     run.world.callers.len() as u64
