@@ -26,7 +26,7 @@ const SERVED_WITHIN: Micros = Micros(300_000_000);
 const PUT_BACK_WITHIN: Micros = Micros(8_000_000);
 /// Few enough to overload nothing.
 const READ_AT_ONCE: usize = 20;
-/// Rules name the clients below this.
+/// Drawn rules name the clients below this.
 const RULED_CLIENTS: u64 = 3;
 /// These clients of a quota have more than checks and settlements. Each has one kind, which keeps the others' bills exact.
 const WITH_JOBS: [&str; 3] = ["2", "5", "9"];
@@ -56,6 +56,16 @@ struct Run {
     callers: Vec<Caller>,
     /// For each process, with when it is due.
     later: Vec<Vec<(Micros, Later)>>,
+}
+
+fn ban_of(client: u64, length_ms: Millis) -> NewRule {
+    NewRule {
+        kind: "ban".into(),
+        client: Some(Selector::Key(client.to_string().into())),
+        note_json: Some(format!("\"={client}\"")),
+        length_ms,
+        ..NewRule::default()
+    }
 }
 
 impl Run {
@@ -128,13 +138,7 @@ impl Run {
         let rng = &mut self.world.rng;
         let (client, caller) = (rng.u64(..RULED_CLIENTS), rng.choice(&self.callers).unwrap());
         let (scope, tier) = (&caller.limiter.scope, rng.usize(..caller.max.len()));
-        let ban = NewRule {
-            kind: "ban".into(),
-            client: Some(Selector::Key(client.to_string().into())),
-            note_json: Some(format!("\"={client}\"")),
-            length_ms: Millis(if rng.u8(..3) == 0 { 0 } else { rng.u64(100..2000) }),
-            ..NewRule::default()
-        };
+        let ban = ban_of(client, Millis(if rng.u8(..3) == 0 { 0 } else { rng.u64(100..2000) }));
         let limiter = Some(scope.name.text.clone());
         let action = match rng.u8(..12) {
             0 => Action::AddRule { rule: ban },
@@ -248,6 +252,16 @@ impl Run {
         }
     }
 
+    /// Waiters keep a copy of the rules fresh. Now that there are none, each process meets a new ban with a stale copy.
+    fn ban_while_quiet(&mut self) {
+        self.world.start(0, Action::AddRule { rule: ban_of(RULED_CLIENTS, Millis::ZERO) });
+        self.world.run_for(QUIET_FOR * 2);
+        for process in self.survivors() {
+            let caller = Caller { client: RULED_CLIENTS.to_string().into(), ..self.draw_caller(process, 1) };
+            self.world.consume(&caller, 1);
+        }
+    }
+
     /// With a trickle of traffic the processes put back the rules that Redis has lost. A process checks an account whenever it uses it,
     /// so each reads those that have lost something. Then they write their activity.
     fn wind_down(&mut self) {
@@ -290,8 +304,16 @@ fn simulate(seed: u64) -> u64 {
     run.world.oracle.counts_from = Some(recovered);
     run.run_for(recovered + Micros(500_000) - run.world.now, false);
     run.drain();
+    run.ban_while_quiet();
+    run.drain();
     run.wind_down();
     run.world.callers.len() as u64
+}
+
+#[test]
+fn the_invariants_hold_in_rare_orders_of_events() {
+    // The version is evicted before a first read; an override changes during a try; the version is evicted between two rewrites.
+    [1051, 1179, 1219].into_iter().for_each(|seed| _ = simulate(seed));
 }
 
 /// `SIM_SEED` alone runs one seed, and prints all that led to a failure. `SIM_COMMANDS` runs seeds, from that one on, until so
