@@ -57,6 +57,7 @@ declare function doNextJob(): Promise<void>;
 declare function estimate(body: unknown): number;
 declare function fetchContacts(): Promise<string[]>;
 declare function findTenant(id: unknown): Promise<Tenant>;
+declare function planOf(id: string): Promise<Record<"max" | "burst" | "tokens", number>>;
 declare function saveTenant(id: string, changes: Partial<Tenant>): Promise<void>;
 declare function tenantIdOf(credential: string | undefined): Promise<string | undefined>;
 declare function mail(tenantId: string, facts: object): Promise<void>;
