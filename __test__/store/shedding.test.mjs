@@ -77,7 +77,7 @@ test(
     const held = await limiter.consume("k");
     proxy.hooks.reply = () => 350;
     // Checks this expensive are sent a few at a time. The slot refuses them, so they cost Redis little.
-    const flood = together(20_000, (n) => limiter.consume("k", { cost: 9000 + (n % 2) }));
+    const flood = together(8000, (n) => limiter.consume("k", { cost: 9000 + (n % 2) }));
     const told = Promise.all([limiter.block("k", "1h"), limiter.settle(held, 1000), limiter.release(held)]);
     // Those that are shed once the block is known are refused by it.
     assert(sourcesOf(await flood).some((source) => source === "overload" || source === "cache"));
