@@ -105,7 +105,7 @@ test("a bad option is refused at creation, with its name, its value and a right 
   }
   assert.throws(() => rateLimit(), { option: "options", message: /window: "1m", max: 100/ });
   assert.throws(() => createLimiter(base), { option: "name", message: /missing/ });
-  assert.throws(() => createLimiter({ ...base, name: "a", max: () => 1 }), { option: "max" });
+  assert.throws(() => createLimiter({ ...base, name: "a", max: {} }), { option: "max" });
   assert.throws(() => memoryStore({ maxKeys: 0 }), { option: "maxKeys" });
 });
 
