@@ -171,7 +171,10 @@ impl<A: Answers + 'static> Engine<A> {
                 ..*claim
             };
             let claims: PerTier<_> = request.command.claims().iter().enumerate().map(claim).collect();
-            let settlement = Settlement::new(Receipt::empty(claims.len()), claims, Purpose::Correction);
+            let mut settlement = Settlement::new(Receipt::empty(claims.len()), claims, Purpose::Correction);
+            // The charge and its receipt must name the same period.
+            let ends = self.cx.store_time() + Millis(1);
+            request.periods().for_each(|tier| settlement.receipt.charges[tier].ends = ends);
             let charge = Request {
                 sender: Sender::Exemption,
                 reserves: request.reserves,

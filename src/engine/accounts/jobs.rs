@@ -6,7 +6,7 @@ use crate::account::JobChange;
 use crate::clock::Micros;
 use crate::command::JobDigest;
 use crate::id::Id;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use std::collections::VecDeque;
 
 pub const MOST_JOBS: usize = 100_000;
@@ -19,13 +19,26 @@ pub type JobKey = (Id, JobDigest, Option<u64>);
 #[derive(Default)]
 pub struct Jobs {
     unconfirmed: HashMap<JobKey, JobChange>,
+    /// Those among them that the store did confirm, and that are only checked again. They take no room from the others.
+    rechecks: HashSet<JobKey>,
     /// Oldest first, with when each was confirmed. A failover may yet lose these.
     recent: VecDeque<(Micros, JobKey, JobChange)>,
 }
 
 impl Jobs {
-    pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = &JobChange> {
-        self.unconfirmed.values()
+    pub fn unconfirmed(&self) -> impl Iterator<Item = &JobChange> {
+        self.unconfirmed.iter().filter(|(key, _)| !self.rechecks.contains(*key)).map(|(_, change)| change)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unconfirmed.is_empty()
+    }
+
+    /// False if its author has a later change, or there is no room.
+    pub fn recheck(&mut self, key: JobKey, change: JobChange) -> bool {
+        self.rechecks.len() < MOST_JOBS
+            && self.unconfirmed.try_insert(key, change).is_ok()
+            && self.rechecks.insert(key)
     }
 
     pub fn get(&self, key: &JobKey) -> Option<JobChange> {
@@ -34,7 +47,9 @@ impl Jobs {
 
     /// It replaces the same author's earlier change. False if there is no room for it.
     pub fn keep(&mut self, key: JobKey, change: JobChange) -> bool {
-        let has_room = self.unconfirmed.len() < MOST_JOBS || self.unconfirmed.contains_key(&key);
+        self.rechecks.remove(&key);
+        let has_room =
+            self.unconfirmed.len() - self.rechecks.len() < MOST_JOBS || self.unconfirmed.contains_key(&key);
         has_room.then(|| self.unconfirmed.insert(key, change)).is_some()
     }
 
@@ -57,7 +72,12 @@ impl Jobs {
         if change.birth == 0 || change.birth == birth {
             self.recent.push_back((now, key, JobChange { birth, ..change }));
         }
-        self.is_latest(&key, &change) && self.unconfirmed.remove(&key).is_some()
+        let is_latest = self.is_latest(&key, &change);
+        if is_latest {
+            self.unconfirmed.remove(&key);
+            self.rechecks.remove(&key);
+        }
+        is_latest
     }
 
     /// False if its author has made another change since.

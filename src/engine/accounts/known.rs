@@ -17,8 +17,10 @@ const CLOCK_ERROR: i64 = 5000;
 /// This writer's dealings with one period.
 #[derive(Clone, Default)]
 struct Total {
-    /// The earliest time at which it was used, and the lowest serial that it has booked. They tell which admissions are its.
+    /// The earliest and the latest time at which it was used, and the lowest serial that it has booked. They tell which
+    /// admissions are its.
     since: i64,
+    until: i64,
     first_serial: Option<NonZeroU64>,
     is_shown: bool,
     /// The store's, or the calendar's until the store has shown the period.
@@ -103,6 +105,7 @@ impl Total {
 
     fn absorb(&mut self, other: Self) {
         self.since = self.since.min(other.since);
+        self.until = self.until.max(other.until);
         self.note_serial(other.first_serial);
         self.is_shown |= other.is_shown;
         self.unsure_in_floor += other.unsure_in_floor;
@@ -138,8 +141,8 @@ pub enum When {
 pub struct Losses {
     /// The store has lost the account or its last writes. This writer puts back so many units.
     pub put_back: Option<i64>,
-    /// Units that were for a period which is no longer kept.
-    pub expired: i64,
+    /// Units that are given up: they were for a period which is no longer kept, or nobody can tell whether they were counted.
+    pub given_up: i64,
 }
 
 /// Whether the account has yet to get the offer, or a failover has lost it again.
@@ -244,7 +247,7 @@ impl KnownAccount {
             total.first_serial.is_some_and(|first| first.get() <= serial)
                 && match when {
                     When::InStore(time) => total.is_shown && total.since <= time,
-                    When::At(time) => total.starts <= time,
+                    When::At(time) => total.starts <= time && (time < total.ends || time <= total.until),
                 }
         })
     }
@@ -291,7 +294,9 @@ impl KnownAccount {
             When::InStore(_) => self.totals.len() - 1,
             When::At(time) => self.place_at(time, span),
         };
-        self.totals[place].note_serial(NonZeroU64::new(serial));
+        let (total, When::InStore(time) | When::At(time)) = (&mut self.totals[place], when);
+        total.until = total.until.max(time);
+        total.note_serial(NonZeroU64::new(serial));
         self.add(place, serial, change)
     }
 
@@ -465,6 +470,7 @@ impl KnownAccount {
                 total.unsure_in_floor += (total.unsure_settled - total.stored.settled()).max(0);
             }
             if floor_birth != 0 {
+                losses.given_up += total.unsure_in_floor;
                 total.units -= std::mem::take(&mut total.unsure_in_floor);
             }
         }
@@ -525,12 +531,13 @@ impl KnownAccount {
             } else if let Some(Restart::Wiped) = restart {
                 total.wipe(Restart::Wiped, shown.cleared_at, serial);
             } else if let Some(why) = restart {
+                losses.given_up += total.unsure_settled;
                 total.start_again(why);
             }
             match place.map(|place| &mut kept[place]) {
                 Some(Some(first)) => first.absorb(total),
                 Some(empty) => *empty = Some(total),
-                None => losses.expired += total.correction().units,
+                None => losses.given_up += total.correction().units,
             }
         }
         let [present, previous] = kept;

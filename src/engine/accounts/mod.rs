@@ -51,7 +51,7 @@ fn amount_of(check: &Request, tier: usize) -> Amount {
 
 /// `None` for the empty receipt of a charge.
 fn admitted_when(receipt: &Receipt, tier: usize) -> Option<When> {
-    let time = receipt.charges[tier].ends.0.checked_sub(1)? as i64;
+    let time = receipt.charges[tier].ends.0.checked_sub(1).filter(|_| receipt.serial != u64::MAX)? as i64;
     Some(if receipt.source == Source::Store { When::InStore(time) } else { When::At(time) })
 }
 
@@ -459,8 +459,10 @@ impl Accounts {
     pub fn doubt_recent(&mut self, now: Micros) {
         self.repairs.recheck_recent(&mut self.table, now);
         for (key, change) in self.jobs.take_recent(now) {
-            if self.table.get(key.0).is_some() && self.jobs.get(&key).is_none() && self.keep_job(key, change)
+            if let Some(open) = self.table.get(key.0)
+                && self.jobs.recheck(key, change)
             {
+                open.users += 1;
                 self.repairs.queue_job(key);
             }
         }
@@ -506,7 +508,7 @@ impl Accounts {
 
     /// Whether the store has yet to confirm something that a caller was answered.
     pub fn is_behind(&self) -> bool {
-        self.jobs.unconfirmed().len() > 0 || self.table.all().iter().any(|open| open.account.needs_update())
+        !self.jobs.is_empty() || self.table.all().iter().any(|open| open.account.needs_update())
     }
 
     /// For when the process or the store ends. An event gives what the store has not confirmed.

@@ -132,13 +132,13 @@ impl Repairs {
     }
 
     #[inline]
-    pub fn note_losses(&mut self, Losses { put_back, expired }: Losses) {
+    pub fn note_losses(&mut self, Losses { put_back, given_up }: Losses) {
         if let Some(units) = put_back.filter(|units| *units > 0) {
             (self.found, self.has_news) =
                 ((self.found.0 + 1, self.found.1.saturating_add(units as u64)), true);
         }
-        if expired != 0 {
-            self.lose(expired);
+        if given_up != 0 {
+            self.lose(given_up);
         }
     }
 
@@ -190,6 +190,7 @@ impl Repairs {
     fn take_news(&mut self, accounts: usize, now: Micros, timers: &mut Timers, events: &mut Vec<Event>) {
         if self.found.0 > 0 && self.round_left == 0 && now >= self.next_round_at {
             (self.round_left, self.next_round_at) = (accounts, now + ROUND_AT_MOST_EVERY);
+            timers.set(Timer::Round, now + ROUND_STEP);
         }
         if self.found.0 > 0 && self.warned_at.is_none_or(|at| now >= at + WARN_AT_MOST_EVERY) {
             let (accounts, units) = std::mem::take(&mut self.found);
@@ -200,9 +201,12 @@ impl Repairs {
             self.report_lost(events);
         }
         let is_asleep = !self.queue.is_empty() && self.in_flight == 0;
-        for (timer, is_needed, pause) in
-            [(Timer::Repairs, is_asleep, RETRY_AFTER), (Timer::Round, self.round_left > 0, ROUND_STEP)]
-        {
+        // The round's timer also brings a warning that has been put off.
+        let round_pause = if self.round_left > 0 { ROUND_STEP } else { WARN_AT_MOST_EVERY };
+        for (timer, is_needed, pause) in [
+            (Timer::Repairs, is_asleep, RETRY_AFTER),
+            (Timer::Round, self.round_left > 0 || self.found.0 > 0, round_pause),
+        ] {
             if !is_needed || !timers.is_set(timer) {
                 timers.set(timer, if is_needed { now + pause } else { Micros::MAX });
             }

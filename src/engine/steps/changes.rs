@@ -165,6 +165,10 @@ fn admit_exempt(finished: &Finished, settlement: &Settlement, cx: &mut Context) 
         _ => Reading::unused(check.policy(), cx.now.store.millis()),
     };
     reading.locked_until = Millis::ZERO;
+    // Its receipt names the time by which it was charged.
+    if let Some(tier) = check.periods().next() {
+        reading.at = settlement.receipt.charges[tier].ends - Millis(1);
+    }
     reading.forget_tiers(check.policy(), |tier| check.quota(tier).is_none());
     cx.answer(&check, &reading, Verdict { source: Source::Rule, refusal: None });
 }

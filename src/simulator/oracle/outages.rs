@@ -208,9 +208,13 @@ impl Oracle {
     fn count_locally(&mut self, answer: &Answered) -> bool {
         let (command, now) = (&mut self.commands[answer.ticket], self.now.millis());
         let outages = &mut self.outages[command.process];
-        // With another anchor, only the process knows which period it counts in.
+        // With another anchor, only the process knows which period it counts in. After a loss it may bill less.
         for counter in &command.reached.tiers {
-            if self.accounts.get(counter).is_some_and(|history| history.has_other_anchors) {
+            if self
+                .accounts
+                .get(counter)
+                .is_some_and(|history| history.has_other_anchors || !history.losses.is_empty())
+            {
                 outages.ledger.edit(*counter).set_period(now, 0);
             }
         }

@@ -114,7 +114,9 @@ impl Oracle {
                 && (present.starts..present.ends).contains(&now);
             require!(22, is_in_order, "job {number} is shown {:?} at {now}", shown.periods);
             let written = &mut self.accounts.entry(reached.tiers[*tier]).or_default().written;
-            if let Some((_, last)) = written.filter(|(_, last)| last.floor_birth == present.floor_birth) {
+            // A repair brings back the bounds from before a loss.
+            let mut offers = request.update(*tier).into_iter().flat_map(|update| &update.offers);
+            if let Some((_, last)) = written.filter(|_| offers.all(|offer| offer.birth == shown.birth)) {
                 let is_over = now >= last.ends || request.span(*tier, now).is_given;
                 let follows = last.starts == present.starts || is_over && last.starts == previous.starts;
                 require!(22, follows, "job {number} is shown {present:?} after {last:?}");

@@ -3,6 +3,7 @@
 mod leases;
 mod load;
 mod outages;
+mod quotas;
 mod turns;
 mod waiting;
 
