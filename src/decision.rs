@@ -69,6 +69,8 @@ pub struct Place {
     pub quiet_for: Millis,
 }
 
+type ShownAccounts = SmallVec<[(usize, Snapshot); 1]>;
+
 /// One client's state under one policy, at one instant of the store's clock.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reading {
@@ -80,7 +82,7 @@ pub struct Reading {
     /// One for each tier, in the reply to a check that takes turns. A thin pointer keeps a reply small enough to be moved inline.
     pub places: Option<Box<PerTier<Place>>>,
     /// The account of each period that the request has reached, with its tier.
-    pub accounts: Option<Box<SmallVec<[(usize, Snapshot); 1]>>>,
+    pub accounts: Option<Box<ShownAccounts>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

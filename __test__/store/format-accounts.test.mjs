@@ -5,7 +5,7 @@ import { createLimiter, redisStore } from "cooper-rate-limit";
 import { chargeInFormat3, DAY, doubles, readAccount, readJob, weekInTokyo } from "../support/accounts.mjs";
 import { admitted, inTurn, LONG, storeFor, together } from "../support/kit.mjs";
 import { underAcl } from "../support/rules.mjs";
-import { startRedis } from "../support/servers.mjs";
+import { startRedis, until } from "../support/servers.mjs";
 
 const redis = await startRedis();
 after(redis.stop);
@@ -68,11 +68,23 @@ test("an account has its periods, its writers and its marks, and outlives its we
     present: { ...UNUSED, starts, ends, limit: 100, units: 67, reserved: 7 },
     birth,
     version: 2,
-    writers: [{ id, joined: 1, epoch: 0, wroteAt, units: 67, reserved: 7, pastUnits: 0, pastReserved: 0 }],
+    writers: [
+      {
+        id,
+        joined: 1,
+        epoch: 0,
+        wroteAt,
+        units: 67,
+        reserved: 7,
+        pastUnits: 0,
+        pastReserved: 0,
+        jobWrites: 0,
+      },
+    ],
     marks: [{ threshold: 5e8, max: 100, writer: id }],
   });
   assert(birth > 0 && id > 0 && isNear(wroteAt, Date.now()));
-  assert.equal(await admin.strlen(ACCOUNT), 232 + 64 + 24);
+  assert.equal(await admin.strlen(ACCOUNT), 232 + 72 + 24);
   assert(isNear(Date.now() + (await admin.pttl(ACCOUNT)), ends + 8 * DAY));
 });
 
@@ -92,6 +104,28 @@ test("a job has a key of its own for a day", async (t) => {
   assert(isNear(await admin.pttl(JOB), DAY));
 });
 
+test("a job whose key alone is lost is not charged again on a new connection", async (t) => {
+  const limiter = limiterWith(t, week);
+  await limiter.charge("acme", { cost: 4, jobId: "abc" });
+  await admin.del(JOB);
+  await admin.client("KILL", "TYPE", "normal");
+  await until(async () => (await limiter.peek("acme")).source === "store");
+  assert.deepEqual([await used(limiter), await used(limiter), await admin.exists(JOB)], [4, 4, 0]);
+});
+
+test("the jobs that an account lacks after a failover are charged again, and no others", async (t) => {
+  const limiter = limiterWith(t, week);
+  await limiter.charge("acme", { cost: 4, jobId: "abc" });
+  const onReplica = await admin.getBuffer(ACCOUNT);
+  await limiter.charge("acme", { cost: 10, jobId: "second" });
+  await limiter.consume("acme", { cost: 20, jobId: "third" });
+  await admin.del(await admin.keys("cooper:rl:job:*"));
+  await admin.set(ACCOUNT, onReplica, "KEEPTTL");
+  await limiter.charge("acme", { cost: 1, jobId: "fourth" });
+  await until(async () => (await used(limiter)) >= 35);
+  assert.deepEqual([await used(limiter), await admin.exists(JOB)], [35, 0]);
+});
+
 test("an account and a job that format 4 stored are read whole", async (t) => {
   const period = (from, limit, units, reserved) => [
     0,
@@ -108,7 +142,7 @@ test("an account and a job that format 4 stored are read whole", async (t) => {
     reserved,
   ];
   const periods = [...period(starts - 7 * DAY, 80, 31, 0), ...period(starts, 100, 65, 5)];
-  const writer = [77, 1, 0, Date.now(), 55, 5, 31, 0];
+  const writer = [77, 1, 0, Date.now(), 55, 5, 31, 0, 0];
   await admin.set(ACCOUNT, doubles([0, 0, 1, ...periods, 12345, 9, ...writer, 5e8, 100, 77]));
   await admin.set(JOB, doubles([78, 10, 0, starts, 0, 12345]));
   const [limiter, reported] = reporting(t, [0.5, 0.6]);

@@ -3,7 +3,7 @@ export const DAY = 86_400_000;
 
 const PERIOD =
   "floor floorBirth floorVersion restored restoredAt resetAt starts ends limit legacy units reserved";
-const WRITER = "id joined epoch wroteAt units reserved pastUnits pastReserved";
+const WRITER = "id joined epoch wroteAt units reserved pastUnits pastReserved jobWrites";
 
 /** Takes a field for each name from the front of `numbers`. */
 const take = (numbers, names) => Object.fromEntries(names.split(" ").map((name) => [name, numbers.shift()]));

@@ -6,7 +6,7 @@
 use super::data::{Amount, Mark, Snapshot, StoredPeriod, WriterTotals};
 
 const HEAD: usize = 29;
-const WRITER: usize = 8;
+const WRITER: usize = 9;
 const MARK: usize = 3;
 
 fn whole<const N: usize>(fields: &[[u8; 8]; N]) -> [i64; N] {
@@ -45,9 +45,17 @@ fn period(fields: &[[u8; 8]; 12]) -> StoredPeriod {
 }
 
 fn writer_totals(fields: &[[u8; 8]; WRITER]) -> WriterTotals {
-    let [writer, joined, epoch, wrote_at, units, reserved, past_units, past_reserved] = whole(fields);
+    let [writer, joined, epoch, wrote_at, units, reserved, past_units, past_reserved, job_writes] =
+        whole(fields);
     let totals = [Amount { units, reserved }, Amount { units: past_units, reserved: past_reserved }];
-    WriterTotals { writer, joined: joined as u64, epoch: epoch as u64, wrote_at, totals }
+    WriterTotals {
+        writer,
+        joined: joined as u64,
+        epoch: epoch as u64,
+        wrote_at,
+        totals,
+        job_writes: job_writes as u64,
+    }
 }
 
 fn mark(fields: &[[u8; 8]; MARK]) -> Mark {

@@ -85,6 +85,8 @@ pub struct WriterTotals {
     pub epoch: u64,
     pub wrote_at: i64,
     pub totals: [Amount; 2],
+    /// How many of its writes were about a job. Those are in no total, so only this shows that a failover has lost some.
+    pub job_writes: u64,
 }
 
 /// A threshold of the present period that has been reached.

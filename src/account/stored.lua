@@ -2,7 +2,7 @@
 local encode, decode, min, max = struct.pack, struct.unpack, math.min, math.max
 local DAY, SAME_START_WITHIN, LARGEST_COUNT, BIRTH_PART = 86400000, 3600000, 2000000000000000, 2 ^ 26
 local MOST_WRITERS, MOST_MARKS, PRESENT, PREVIOUS = 48, 16, 1, 2
-local HEAD_BYTES, WRITER_BYTES, MARK_BYTES = 232, 64, 24
+local HEAD_BYTES, WRITER_BYTES, MARK_BYTES = 232, 72, 24
 local Account = {}
 
 local function empty(starts, ends)
@@ -23,11 +23,11 @@ local function period_bytes(p)
 end
 
 local function new_writer(id, joined, wrote_at)
-  return { id = id, joined = joined, epoch = 0, wrote_at = wrote_at, units = { 0, 0 }, reserved = { 0, 0 } }
+  return { id = id, joined = joined, epoch = 0, wrote_at = wrote_at, units = { 0, 0 }, reserved = { 0, 0 }, job_writes = 0 }
 end
 
 local function writer_bytes(w)
-  return encode('<dddddddd', w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2])
+  return encode('<ddddddddd', w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2], w.job_writes)
 end
 
 local function find_writer(a, id)
@@ -52,7 +52,8 @@ function Account.read(bytes)
   a.birth, a.version = decode('<dd', bytes, 217)
   for at = HEAD_BYTES + 1, marks_at, WRITER_BYTES do
     local w = new_writer(0, 0, 0)
-    w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2] = decode('<dddddddd', bytes, at)
+    w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2], w.job_writes =
+      decode('<ddddddddd', bytes, at)
     a.writers[#a.writers + 1] = w
   end
   for at = marks_at + 1, #bytes, MARK_BYTES do
@@ -155,6 +156,11 @@ function Account.start_write(a, stamp, now)
     local own = bring_forward(a, stamp.writer, now)
     own.epoch, own.wrote_at = max(own.epoch, stamp.epoch), now
   end
+end
+
+local function count_job_write(a, stamp)
+  local own = find_writer(a, stamp.writer)
+  if own then own.job_writes = own.job_writes + 1 end
 end
 
 local function add(a, id, place, units, reserved)
@@ -273,14 +279,16 @@ function Account.charge(a, stamp, units, is_reserved)
   add(a, stamp.writer, PRESENT, units, is_reserved and units or 0)
 end
 
-function Account.take_job(a, job, serial, units, is_reserved, now)
-  return job or change_job(a, nil, { author = serial, units = units, is_reserved = is_reserved and units > 0, time = now }, now)
+function Account.take_job(a, stamp, job, units, is_reserved, now)
+  count_job_write(a, stamp)
+  return job or change_job(a, nil, { author = stamp.serial, units = units, is_reserved = is_reserved and units > 0, time = now }, now)
 end
 
 -- It gives the job, as change_job does.
 function Account.update(a, stamp, update, job, now)
   local offers = offers_of(a, update)
   Account.start_write(a, stamp, now)
+  if update.job then count_job_write(a, stamp) end
   for _, offer in ipairs(offers) do
     if take_offer(a, offer, now) == PRESENT then
       for _, mark in ipairs(update.marks) do Account.mark(a, mark.threshold, mark.max, 0) end

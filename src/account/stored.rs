@@ -141,6 +141,12 @@ impl Account {
         &mut self.writers[0]
     }
 
+    fn count_job_write(&mut self, stamp: Stamp, has_job: bool) {
+        if let Some(own) = self.writers.iter_mut().find(|each| each.writer == stamp.writer) {
+            own.job_writes += u64::from(has_job);
+        }
+    }
+
     /// Adds to a period's count, and to the writer's total if the writer has a place.
     fn add(&mut self, writer: i64, period: usize, change: Amount) {
         let count = &mut self.periods[period].count;
@@ -168,6 +174,7 @@ impl Account {
         job: Option<&mut Option<StoredJob>>,
         now: i64,
     ) {
+        self.count_job_write(stamp, job.is_some());
         match job {
             None => self.add(stamp.writer, PRESENT, amount),
             Some(Some(_)) => {}
@@ -226,6 +233,7 @@ impl Account {
     pub fn update(&mut self, stamp: Stamp, update: &AccountUpdate, job: &mut Option<StoredJob>, now: i64) {
         let offers: Vec<_> = self.offers_of(update).collect();
         self.start_write(stamp, now);
+        self.count_job_write(stamp, update.job.is_some());
         for offer in offers {
             if self.take_offer(offer, now) == Some(PRESENT) {
                 update.marks.iter().for_each(|mark| self.mark(Mark { writer: 0, ..*mark }));

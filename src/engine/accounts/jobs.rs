@@ -1,12 +1,13 @@
 //! Changes to jobs that the store has not confirmed, or has only just confirmed.
 //!
-//! A job is in no writer's totals. Its key says what it has taken, so its last change can simply be said again.
+//! A job is in no writer's totals. Its key says what it has taken, so its last change can be said again. One that was confirmed
+//! is said again only if the account shows that the write was lost, since Redis may have evicted that key alone.
 
-use crate::account::JobChange;
+use crate::account::{JobChange, Snapshot};
 use crate::clock::Micros;
 use crate::command::JobDigest;
 use crate::id::Id;
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use std::collections::VecDeque;
 
 pub const MOST_JOBS: usize = 100_000;
@@ -16,29 +17,23 @@ pub const RECENT: Micros = Micros(60_000_000);
 /// An account, a job of it, and the change's `author`.
 pub type JobKey = (Id, JobDigest, Option<u64>);
 
+/// One of a writer's writes about jobs: when the writer got its place in the account, and the count of such writes there.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct JobWrite {
+    pub joined: u64,
+    pub count: u64,
+}
+
 #[derive(Default)]
 pub struct Jobs {
     unconfirmed: HashMap<JobKey, JobChange>,
-    /// Those among them that the store did confirm, and that are only checked again. They take no room from the others.
-    rechecks: HashSet<JobKey>,
     /// Oldest first, with when each was confirmed. A failover may yet lose these.
-    recent: VecDeque<(Micros, JobKey, JobChange)>,
+    recent: VecDeque<(Micros, JobKey, JobChange, JobWrite)>,
 }
 
 impl Jobs {
-    pub fn unconfirmed(&self) -> impl Iterator<Item = &JobChange> {
-        self.unconfirmed.iter().filter(|(key, _)| !self.rechecks.contains(*key)).map(|(_, change)| change)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.unconfirmed.is_empty()
-    }
-
-    /// False if its author has a later change, or there is no room.
-    pub fn recheck(&mut self, key: JobKey, change: JobChange) -> bool {
-        self.rechecks.len() < MOST_JOBS
-            && self.unconfirmed.try_insert(key, change).is_ok()
-            && self.rechecks.insert(key)
+    pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = &JobChange> {
+        self.unconfirmed.values()
     }
 
     pub fn get(&self, key: &JobKey) -> Option<JobChange> {
@@ -47,9 +42,7 @@ impl Jobs {
 
     /// It replaces the same author's earlier change. False if there is no room for it.
     pub fn keep(&mut self, key: JobKey, change: JobChange) -> bool {
-        self.rechecks.remove(&key);
-        let has_room =
-            self.unconfirmed.len() - self.rechecks.len() < MOST_JOBS || self.unconfirmed.contains_key(&key);
+        let has_room = self.unconfirmed.len() < MOST_JOBS || self.unconfirmed.contains_key(&key);
         has_room.then(|| self.unconfirmed.insert(key, change)).is_some()
     }
 
@@ -62,22 +55,19 @@ impl Jobs {
         }
     }
 
-    /// The store has run it, and its account has this birth. True if it was kept as unconfirmed, and no longer is.
-    pub fn confirm(&mut self, key: JobKey, change: JobChange, birth: u64, now: Micros) -> bool {
+    /// The store has run it, and shown the account. True if it was kept as unconfirmed, and no longer is.
+    pub fn confirm(&mut self, key: JobKey, change: JobChange, shown: &Snapshot, now: Micros) -> bool {
+        let (birth, write) =
+            (shown.birth, JobWrite { joined: shown.own.joined, count: shown.own.job_writes });
         while self.recent.front().is_some_and(|(at, ..)| *at + RECENT < now) || self.recent.len() >= MOST_JOBS
         {
             self.recent.pop_front();
         }
         // One that was for an account which has been lost has changed nothing.
         if change.birth == 0 || change.birth == birth {
-            self.recent.push_back((now, key, JobChange { birth, ..change }));
+            self.recent.push_back((now, key, JobChange { birth, ..change }, write));
         }
-        let is_latest = self.is_latest(&key, &change);
-        if is_latest {
-            self.unconfirmed.remove(&key);
-            self.rechecks.remove(&key);
-        }
-        is_latest
+        self.is_latest(&key, &change) && self.unconfirmed.remove(&key).is_some()
     }
 
     /// False if its author has made another change since.
@@ -85,10 +75,19 @@ impl Jobs {
         self.get(key).is_some_and(|kept| (kept.units, kept.is_reserved) == (change.units, change.is_reserved))
     }
 
-    /// The changes that were confirmed shortly before `now`, newest first.
-    pub fn take_recent(&mut self, now: Micros) -> Vec<(JobKey, JobChange)> {
-        let count = self.recent.partition_point(|(at, ..)| *at < now);
-        let recent = self.recent.drain(..count).rev().filter(|(at, ..)| now <= *at + RECENT);
-        recent.map(|(_, key, change)| (key, change)).collect()
+    /// The account's changes that were confirmed after the last write that the store has `kept`, newest first.
+    pub fn take_lost(&mut self, account: Id, birth: u64, kept: JobWrite) -> Vec<(JobKey, JobChange)> {
+        let mut lost = Vec::new();
+        for place in (0..self.recent.len()).rev() {
+            let (_, key, change, write) = self.recent[place];
+            if key.0 == account {
+                if (change.birth, write.joined) != (birth, kept.joined) || write.count <= kept.count {
+                    break;
+                }
+                self.recent.remove(place);
+                lost.push((key, change));
+            }
+        }
+        lost
     }
 }

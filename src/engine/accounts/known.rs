@@ -3,6 +3,7 @@
 //! The first is what callers were answered, and is the truth. Whatever the store has of this writer beyond that, or short of it,
 //! is posted as a correction.
 
+use super::jobs::JobWrite;
 use crate::account::{
     AccountUpdate, Amount, DAY, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod,
     period_holding,
@@ -168,6 +169,7 @@ pub struct KnownAccount {
     seen_at: i64,
     joined: u64,
     wrote_at: i64,
+    job_writes: u64,
     /// Oldest first.
     totals: SmallVec<[Total; 1]>,
     /// The postings that are on their way, summed by their time. Each total's `in_flight` is worked out from these.
@@ -437,6 +439,18 @@ impl KnownAccount {
         }
     }
 
+    fn was_dropped(&self, shown: &Snapshot) -> bool {
+        self.joined != 0 && shown.own.joined != self.joined && shown.dropped_at >= self.wrote_at
+    }
+
+    /// Set if the account lacks writes about jobs that it has shown before. `is_one_more` if this reply is to such a write.
+    #[inline]
+    pub fn last_kept_job_write(&self, shown: &Snapshot, is_one_more: bool) -> Option<JobWrite> {
+        let count = shown.own.job_writes.saturating_sub(is_one_more.into());
+        (count < self.job_writes && shown.birth == self.birth && !self.was_dropped(shown))
+            .then_some(JobWrite { joined: self.joined, count })
+    }
+
     /// Takes in a reply to the request with this serial, before what that request admitted is booked.
     #[inline]
     pub fn take(&mut self, shown: &Snapshot, serial: u64, is_own_reset: bool, now: i64) -> Losses {
@@ -478,7 +492,8 @@ impl KnownAccount {
             self.place_postings();
         }
         (self.birth, self.version, self.seen_at) = (shown.birth, shown.version, now);
-        (self.joined, self.wrote_at) = (shown.own.joined, shown.own.wrote_at);
+        (self.joined, self.wrote_at, self.job_writes) =
+            (shown.own.joined, shown.own.wrote_at, shown.own.job_writes);
         for mark in shown.marks.iter().filter(|mark| mark.writer != self.writer) {
             Self::add_mark(&mut self.marks, mark.threshold, mark.max);
         }
@@ -506,7 +521,7 @@ impl KnownAccount {
             });
             self.offers.extend(offers);
             (restart, self.suspects_loss) = (Some(Restart::Lost), true);
-        } else if self.joined != 0 && shown.own.joined != self.joined && shown.dropped_at >= self.wrote_at {
+        } else if self.was_dropped(shown) {
             restart = Some(Restart::Dropped);
         }
         let old_present = self.totals.iter().rfind(|total| total.is_shown).map(|total| total.starts);

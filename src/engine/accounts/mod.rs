@@ -161,34 +161,45 @@ impl Accounts {
     ) -> bool {
         let (request, time) = (finished.request, reading.at.0 as i64);
         let Some(open) = self.table.get(request.id_in_tier(tier)) else { return false };
+        let is_outlived = shown.own.epoch > request.stamp(tier).epoch;
+        let mut job = request.update(tier).and_then(|update| update.job);
+        let is_admitted = matches!(finished.outcome, Ok(Reply::Acquire { admitted: true, .. }));
+        if is_admitted && request.job.is_some() {
+            job = Some(job_of_check(request, request.terms(tier).cost, time));
+        }
+        let kept_job_write = open.account.last_kept_job_write(shown, job.is_some() && !is_outlived);
         let losses =
             open.account.take(shown, request.serial, matches!(request.command, Command::Reset(_)), time);
         self.repairs.note_losses(losses);
         open.confirmed_at = at.now;
-        let mut job = request.update(tier).and_then(|update| update.job);
-        match finished.outcome {
-            Ok(Reply::Acquire { admitted: true, .. }) if request.job.is_some() => {
-                job = Some(job_of_check(request, request.terms(tier).cost, time))
-            }
-            Ok(Reply::Acquire { admitted: true, .. }) => {
-                open.account.book(
-                    When::InStore(time),
-                    span_of(request, tier),
-                    request.serial,
-                    amount_of(request, tier),
-                );
-            }
-            _ => {}
+        if is_admitted && job.is_none() {
+            open.account.book(
+                When::InStore(time),
+                span_of(request, tier),
+                request.serial,
+                amount_of(request, tier),
+            );
         }
         if let Some(update) = request.update(tier).filter(|_| request.is_repair() && job.is_none()) {
             open.is_updating = false;
             open.account.end_update(update, request.stamp(tier));
         }
-        let is_behind = self.repairs.queue_if_behind(open);
-        if let Some((change, key)) = job.and_then(|change| Some((change, job_key(request, tier, &change)?))) {
-            match shown.own.epoch > request.stamp(tier).epoch {
+        let (id, is_behind) = (open.id, self.repairs.queue_if_behind(open));
+        let lost = kept_job_write.map_or(Vec::new(), |kept| self.jobs.take_lost(id, shown.birth, kept));
+        let job = job.and_then(|change| Some((change, job_key(request, tier, &change)?)));
+        if let Some((change, key)) = job {
+            match is_outlived {
                 true => self.retry_job(key, change),
-                false => open.users -= u32::from(self.jobs.confirm(key, change, shown.birth, at.now)),
+                false => open.users -= u32::from(self.jobs.confirm(key, change, shown, at.now)),
+            }
+        }
+        for (key, change) in lost {
+            // A later change by the same author stands.
+            let is_replaced = job.is_some_and(|(_, latest)| latest == key) || self.jobs.get(&key).is_some();
+            if !is_replaced && self.keep_job(key, change) {
+                self.repairs.queue_job(key);
+            } else if !is_replaced {
+                self.repairs.lose(change.units.unwrap_or(0) as i64);
             }
         }
         is_behind
@@ -458,14 +469,6 @@ impl Accounts {
     /// A connection has been lost or made, so the store may lack its last writes. `now` leaves out the replies that came with that.
     pub fn doubt_recent(&mut self, now: Micros) {
         self.repairs.recheck_recent(&mut self.table, now);
-        for (key, change) in self.jobs.take_recent(now) {
-            if let Some(open) = self.table.get(key.0)
-                && self.jobs.recheck(key, change)
-            {
-                open.users += 1;
-                self.repairs.queue_job(key);
-            }
-        }
     }
 
     /// The next repair, if one may leave now.
@@ -506,9 +509,10 @@ impl Accounts {
         self.repairs.review(self.table.all().len(), now, timers, events);
     }
 
-    /// Whether the store has yet to confirm something that a caller was answered.
+    /// Whether the store has yet to confirm something that a caller was answered, or to show that it still has it.
     pub fn is_behind(&self) -> bool {
-        !self.jobs.is_empty() || self.table.all().iter().any(|open| open.account.needs_update())
+        self.jobs.unconfirmed().len() > 0
+            || self.table.all().iter().any(|open| open.is_updating || open.account.needs_update())
     }
 
     /// For when the process or the store ends. An event gives what the store has not confirmed.

@@ -115,7 +115,7 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
       Account.start_write(account, stamp, now)
       account.version = account.version + admitted - 1
       if job_key > 0 then
-        job = Account.take_job(account, job, stamp.serial, cost, reserves > 0, now)
+        job = Account.take_job(account, stamp, job, cost, reserves > 0, now)
       else
         Account.charge(account, stamp, admitted * cost, reserves > 0)
       end

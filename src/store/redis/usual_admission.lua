@@ -1,7 +1,7 @@
 -- Admits a check of a lone period in place, if it changes nothing but the count. accounts.lua would give the same result at
 -- several times the cost to Redis. account/bytes.rs gives the layout.
 local call, sub, encode, decode = redis.call, string.sub, struct.pack, struct.unpack
-local MARK_COUNT_AT, PAST_RESERVED_AT, STARTS_AT, UNITS_AT, WRITERS_AT, WRITER_BYTES, MARK_BYTES = 17, 113, 169, 201, 233, 64, 24
+local MARK_COUNT_AT, PAST_RESERVED_AT, STARTS_AT, UNITS_AT, WRITERS_AT, WRITER_BYTES, MARK_BYTES = 17, 113, 169, 201, 233, 72, 24
 
 -- `room` is the highest count that is admitted and reaches no threshold.
 return function(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
@@ -18,10 +18,10 @@ return function(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
     if tonumber(call('GET', KEYS[base + legacy_key]) or 0) ~= legacy then return end
     local marks_at = #bytes + 1 - decode('<d', bytes, MARK_COUNT_AT) * MARK_BYTES
     for at = WRITERS_AT, marks_at - WRITER_BYTES, WRITER_BYTES do
-      local id, joined, own_epoch, _, own_units, own_reserved, past_units, past_reserved = decode('<dddddddd', bytes, at)
+      local id, joined, own_epoch, _, own_units, own_reserved, past_units, past_reserved, job_writes = decode('<ddddddddd', bytes, at)
       if id == writer and own_epoch == epoch then
-        local changed = encode('<dddddddddddd', units + added, 0, birth, version + asked,
-          id, joined, epoch, now, own_units + added, own_reserved, past_units, past_reserved)
+        local changed = encode('<ddddddddddddd', units + added, 0, birth, version + asked,
+          id, joined, epoch, now, own_units + added, own_reserved, past_units, past_reserved, job_writes)
         call('SETRANGE', key, '200', at == WRITERS_AT and changed or changed .. sub(bytes, WRITERS_AT, at - 1))
         return sub(bytes, 1, UNITS_AT - 1) .. changed .. sub(bytes, marks_at)
       end
