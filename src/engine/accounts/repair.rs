@@ -11,8 +11,8 @@ use crate::event::Event;
 use crate::id::Id;
 use std::collections::VecDeque;
 
-/// More at once would delay the checks that come meanwhile.
-const MOST_IN_FLIGHT: usize = 256;
+/// More at once would delay the checks that come meanwhile. On a slow server they would time out, and so renew the outage.
+const MOST_IN_FLIGHT: usize = 64;
 /// Until the store is back, one repair is tried this often.
 const RETRY_AFTER: Micros = Micros(250_000);
 /// While there is traffic, one account is read this often, so that a loss is found even if its client has gone quiet.
@@ -32,7 +32,10 @@ pub enum Due {
 
 #[derive(Default)]
 pub struct Repairs {
-    queue: VecDeque<Due>,
+    /// Accounts and jobs take turns, so that thousands of jobs do not hold up the one total that has most of the units.
+    accounts: VecDeque<Id>,
+    jobs: VecDeque<JobKey>,
+    is_turn_of_jobs: bool,
     in_flight: usize,
     /// A failure adds one and a success takes one. Each lets one fewer be in flight, and at none the queue sleeps.
     setbacks: usize,
@@ -67,7 +70,7 @@ pub fn request_for(open: &mut OpenAccount) -> Request {
 impl Repairs {
     pub fn queue(&mut self, open: &mut OpenAccount) {
         if !std::mem::replace(&mut open.is_updating, true) {
-            self.queue.push_back(Due::Account(open.id));
+            self.accounts.push_back(open.id);
             self.has_news = true;
         }
     }
@@ -84,13 +87,25 @@ impl Repairs {
     }
 
     pub fn queue_job(&mut self, key: JobKey) {
-        self.queue.push_back(Due::Job(key));
+        self.jobs.push_back(key);
         self.has_news = true;
     }
 
     #[inline]
     pub fn next(&mut self) -> Option<Due> {
-        (self.in_flight + self.setbacks < MOST_IN_FLIGHT).then(|| self.queue.pop_front())?
+        if self.is_empty() || self.in_flight + self.setbacks >= MOST_IN_FLIGHT {
+            return None;
+        }
+        self.is_turn_of_jobs = self.accounts.is_empty() || !self.is_turn_of_jobs && !self.jobs.is_empty();
+        match self.is_turn_of_jobs {
+            true => self.jobs.pop_front().map(Due::Job),
+            false => self.accounts.pop_front().map(Due::Account),
+        }
+    }
+
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.accounts.is_empty() && self.jobs.is_empty()
     }
 
     pub fn start(&mut self) {
@@ -197,10 +212,10 @@ impl Repairs {
             events.push(Event::CountsLost { accounts, units });
             self.warned_at = Some(now);
         }
-        if self.queue.is_empty() && self.in_flight == 0 {
+        if self.is_empty() && self.in_flight == 0 {
             self.report_lost(events);
         }
-        let is_asleep = !self.queue.is_empty() && self.in_flight == 0;
+        let is_asleep = !self.is_empty() && self.in_flight == 0;
         // The round's timer also brings a warning that has been put off.
         let round_pause = if self.round_left > 0 { ROUND_STEP } else { WARN_AT_MOST_EVERY };
         for (timer, is_needed, pause) in [
