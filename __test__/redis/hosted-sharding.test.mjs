@@ -13,17 +13,7 @@ import {
   together,
 } from "../support/kit.mjs";
 import { startProxy } from "../support/proxy.mjs";
-import { startRedis, startTwemproxy, until } from "../support/servers.mjs";
-
-const RELEASED_ACL =
-  "~cooper:rl:* +eval +evalsha +time +get +set +setrange +del +incr +incrby +decrby +pexpire +llen +lindex +rpush +rpop +ltrim +lrem +select +zadd +zcount +zrem +zremrangebyscore +pttl";
-
-/** Leaves only that ACL to everyone but the server's admin client. */
-async function restrict({ admin }) {
-  await admin.acl("SETUSER", "admin", "on", ">admin", "~*", "+@all");
-  await admin.auth("admin", "admin");
-  await admin.acl("SETUSER", "default", "resetkeys", "-@all", ...RELEASED_ACL.split(" "));
-}
+import { restrict, startRedis, startTwemproxy, until } from "../support/servers.mjs";
 
 /** Checks 40 new clients at once, which is enough to start a probe. True if any call so far has had several clients. */
 async function sharesCalls(store) {

@@ -124,6 +124,16 @@ export async function startRedis({ config = [], port, password, sentinel = false
   return server;
 }
 
+const RELEASED_ACL =
+  "~cooper:rl:* +eval +evalsha +time +get +set +setrange +del +incr +incrby +decrby +pexpire +llen +lindex +rpush +rpop +ltrim +lrem +select +zadd +zcount +zrem +zremrangebyscore +pttl";
+
+/** Leaves only that ACL to everyone but the server's admin client. */
+export async function restrict({ admin }) {
+  await admin.acl("SETUSER", "admin", "on", ">admin", "~*", "+@all");
+  await admin.auth("admin", "admin");
+  await admin.acl("SETUSER", "default", "resetkeys", "-@all", ...RELEASED_ACL.split(" "));
+}
+
 const stopAll = (servers) => Promise.all(servers.map((server) => server.stop()));
 const several = (count, start) => Promise.all(Array.from({ length: count }, start));
 const isSynced = async (replica) =>
