@@ -79,18 +79,10 @@ async function loseReplies({ proxy }, billing) {
   delete proxy.hooks.reply;
 }
 
-/** Redis stalls under a backlog, so checks that it will yet run are shed with those that were never sent. */
 async function overload({ redis }, billing) {
-  await until(
-    async () => {
-      await billing.decidedBy("store", 1);
-      redis.freeze();
-      await billing.burst(1200).finally(redis.thaw);
-      return sum(await billing.counts("overload"));
-    },
-    "checks to be shed",
-    60_000,
-  );
+  redis.freeze();
+  await billing.flood().finally(redis.thaw);
+  assert(sum(await billing.counts("overload")) > 0);
 }
 
 async function failedOver({ sentinel, replica }, billing) {
@@ -124,9 +116,9 @@ async function restartEmpty({ redis }, billing) {
 
 /** With a policy of eviction, a Redis that has no room at all drops every key at once. */
 async function evictAll({ redis }) {
-  await redis.admin.config("SET", "maxmemory", 1);
-  await until(async () => (await redis.counters()).length === 0, "the eviction");
-  await redis.admin.config("SET", "maxmemory", 0);
+  const limit = (bytes) => ["config", "SET", "maxmemory", bytes];
+  const [, [, keysLeft]] = await redis.admin.pipeline([limit(1), ["dbsize"], limit(0)]).exec();
+  assert.equal(keysLeft, 0);
 }
 
 const EXACT = [
@@ -137,7 +129,7 @@ const EXACT = [
     { onStoreError, timeout: SHORT },
   ]),
   ["lost replies", distant, loseReplies],
-  ["overload", single, overload, { timeout: "1s" }],
+  ["overload", single, overload, { timeout: "25s" }],
   ["a full Redis", distant, refuseWrites("maxmemory")],
   ["too few replicas", distant, refuseWrites("min-replicas-to-write")],
   ["a sentinel's failover by command", sentinel, failOverByCommand],
@@ -157,7 +149,9 @@ const EXACT = [
   ],
 ];
 
-const evicting = (policy) => (t) => single(t, [`maxmemory-policy ${policy}`]);
+/** At full tenacity Redis evicts all that it must before it runs the next command. */
+const evicting = (policy) => (t) =>
+  single(t, [`maxmemory-policy ${policy}`, "maxmemory-eviction-tenacity 100"]);
 const LOSSES = [
   ["an empty restart", single, restartEmpty],
   ["volatile-lru", evicting("volatile-lru"), evictAll],
@@ -179,7 +173,7 @@ async function runThrough(t, setUp, fault, { timeout = "10s", ...options } = {})
 // These wait for timeouts and elections, so a few run side by side.
 describe("usage equals what callers were answered", { concurrency: 3 }, () => {
   for (const [name, ...scene] of EXACT)
-    test(`after ${name}`, async (t) => (await runThrough(t, ...scene)).finish());
+    test(`after ${name}`, async (t) => (await runThrough(t, ...scene)).assertExact());
 
   test("after SIGTERM in an outage, if Redis is back while close() drains", async (t) => {
     const { redis, store } = await single(t);
@@ -210,7 +204,7 @@ describe("usage equals what callers were answered", { concurrency: 3 }, () => {
     await redis.admin.config("SET", "maxmemory", 0);
     // One customer's check finds the loss, and the others' accounts are then read too.
     await billing.burst(1);
-    await billing.finish();
+    await billing.assertExact();
     assert(billing.warnings().includes("DATA_LOST"));
   });
 });
@@ -231,7 +225,7 @@ describe("usage lacks only what was in flight, is never over, and a warning is g
         },
         { jobs: "own" },
       );
-      await billing.finish(IN_FLIGHT);
+      await billing.assertWithin(IN_FLIGHT);
       assert(billing.warnings().includes("DATA_LOST"));
     });
   }

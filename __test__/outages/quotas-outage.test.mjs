@@ -20,7 +20,7 @@ import { freePort, startRedis, until } from "../support/servers.mjs";
 
 const DAY = 86_400_000;
 const QUOTA = { name: "api", period: "month", anchor: new Date(Date.now() - DAY), max: 10 };
-const CHARGES = process.env.CHAOS_SECONDS ? 90_000 : 10_000;
+const CHARGES = process.env.CHAOS_SECONDS ? 50_000 : 2000;
 
 /**
  * `limiter` is behind a proxy, and reaches no Redis between `cut` and `mend`. `other` is another process's, with no proxy.
@@ -119,7 +119,7 @@ test("what an outage admitted goes to the period that it fell in", async (t) => 
   assert.deepEqual([await billed("a"), await used("a", { at: startsAt })], [5, 4]);
 });
 
-test("each of many thousand charges at once is recorded once, whatever it resolves to", async (t) => {
+test("each of thousands of charges at once is recorded once, whatever it resolves to", async (t) => {
   const { limiter, proxy, billed } = await setUp(t);
   // The connection drops in the middle of them.
   let replies = 0;

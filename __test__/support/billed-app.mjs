@@ -95,6 +95,13 @@ const commands = {
       Array.from({ length: count }, (_, n) => check(customers - 1 - (n % customers), 1 + draw(MOST_COST))),
     );
   },
+  /** Fills the store's queue with another limiter's checks, between two bursts. It ends when the second is answered. */
+  async flood() {
+    const other = createLimiter({ name: "other", window: "1h", max: 1e9, store });
+    lanes.push(commands.burst(200));
+    lanes.push(Promise.all(Array.from({ length: 100_000 }, () => other.consume("k"))));
+    await commands.burst(200);
+  },
 };
 
 const input = createInterface({ input: process.stdin }).on("line", async (line) => {

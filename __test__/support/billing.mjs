@@ -92,7 +92,7 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
     assertBilled,
     start: () => all("start").then(() => decidedBy("store")),
     burst: (count) => all("burst", count),
-    floodOne: (count) => apps[0].call("burst", count),
+    flood: () => apps[0].call("flood"),
     warnings: () => codesIn(apps.map(({ program }) => program.stderr).join("")),
     /** Lets a fault last until every process has met it, and for CHAOS_SECONDS. */
     outage: () => decidedBy("outage").then(() => sleep(SECONDS * 1000)),
