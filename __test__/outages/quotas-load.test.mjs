@@ -121,6 +121,13 @@ async function evictAll({ redis }) {
   assert.equal(keysLeft, 0);
 }
 
+/** Repairs are refused meanwhile, and none of them may be taken for one that could have run. */
+async function evictAndStayFull(servers, billing) {
+  await servers.redis.admin.config("SET", "maxmemory-policy", "volatile-lru");
+  await servers.redis.admin.config("SET", "maxmemory-eviction-tenacity", 100);
+  await refuseWrites("maxmemory")(servers, billing);
+}
+
 const EXACT = [
   ...["local", "allow", "deny"].map((onStoreError) => [
     `a stall under "${onStoreError}"`,
@@ -156,6 +163,7 @@ const LOSSES = [
   ["an empty restart", single, restartEmpty],
   ["volatile-lru", evicting("volatile-lru"), evictAll],
   ["allkeys-lru", evicting("allkeys-lru"), evictAll],
+  ["an eviction that leaves Redis full", distant, evictAndStayFull],
   ["a flush under the released ACL", withReleasedAcl, ({ redis }) => redis.admin.flushall()],
   ["a flush of a cluster's node", cluster, async ({ busiest }) => (await busiest()).admin.flushall()],
   ["a flush behind twemproxy", twemproxy, ({ backends }) => backends[0].admin.flushall()],

@@ -94,7 +94,13 @@ impl Dispatcher {
             self.key_fault_at = now;
             self.report(Some(Event::Key(fault)));
         }
-        if let Some(fault) = response.server_fault {
+        let node = &mut self.nodes[link.node];
+        if let Some(fault) = response.server_fault.or(node.refusal.take()) {
+            // A server that refuses writes still answers, and only its replies prove that the other batches did not run.
+            if fault.cause == FaultKind::Refused && node.flights.iter().any(|flight| !flight.is_script) {
+                node.refusal = Some(fault.clone());
+                return self.fail_breaker(link.node, Breaker::Open, fault, Vec::new());
+            }
             return self.trip(link.node, fault);
         }
         let event = self.nodes[link.node].breaker.succeed(written, now);
@@ -158,10 +164,22 @@ impl Dispatcher {
 
     fn fail_node(&mut self, index: usize, state: fn(Outage) -> Breaker, fault: Fault) {
         let node = &mut self.nodes[index];
+        node.refusal = None;
+        let lost = std::iter::from_fn(|| node.take_flight()).flat_map(|flight| flight.jobs).collect();
+        self.fail_breaker(index, state, fault, lost);
+    }
+
+    /// Fails the jobs that are `lost`, and those in the queue that the node no longer takes.
+    fn fail_breaker(
+        &mut self,
+        index: usize,
+        state: fn(Outage) -> Breaker,
+        fault: Fault,
+        mut lost: Vec<JobId>,
+    ) {
+        let node = &mut self.nodes[index];
         node.takes_admin_calls = fault.cause == FaultKind::Refused;
         let event = node.breaker.fail(state, fault, self.now);
-        let mut lost: Vec<_> =
-            std::iter::from_fn(|| node.take_flight()).flat_map(|flight| flight.jobs).collect();
         if node.breaker.is_open() {
             let queued: Vec<_> = std::iter::from_fn(|| node.queue.pop()).collect();
             for id in queued {

@@ -7,6 +7,7 @@ use crate::command::{Command, Request};
 use crate::fair_queue::FairQueue;
 use crate::key::Id;
 use crate::store::Failure;
+use crate::store::redis::fault::Fault;
 use crate::store::redis::job::{Batch, Job, JobId, Jobs, Packing};
 use crate::store::redis::settings::{Endpoint, Timing};
 use std::collections::VecDeque;
@@ -66,6 +67,8 @@ pub struct Node {
     pub breaker: Breaker,
     /// Its last fault was a refusal, as from a full server. That still lets the rules be read and changed.
     pub takes_admin_calls: bool,
+    /// It has refused a batch. The connection is closed once the others that are in flight have been answered.
+    pub refusal: Option<Fault>,
     pub load: Load,
     pub queue: FairQueue<JobId>,
     pub flights: VecDeque<Flight>,
@@ -84,6 +87,7 @@ impl Node {
             link: LinkState::Paused { until: now },
             breaker: Breaker::Closed,
             takes_admin_calls: false,
+            refusal: None,
             load: Load::default(),
             queue: FairQueue::new(),
             flights: VecDeque::new(),
