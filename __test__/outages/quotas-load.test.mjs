@@ -39,7 +39,8 @@ async function withReleasedAcl(t) {
 }
 
 async function cluster(t) {
-  const { primaries, urls } = await started(t, startCluster());
+  // A node that is slow or stalled must not take the whole cluster down.
+  const { primaries, urls } = await started(t, startCluster({ config: ["cluster-node-timeout 60000"] }));
   const busiest = async () => {
     const sizes = await Promise.all(primaries.map(({ admin }) => admin.dbsize()));
     return primaries[sizes.indexOf(Math.max(...sizes))];
