@@ -190,6 +190,7 @@ pub struct Calendar {
     pub period: Period,
     pub anchor: Anchor,
     pub zone: Zone,
+    is_labelled_in_utc: bool,
     /// The period that was last asked for. The I/O thread reads it too.
     last: Mutex<Span>,
 }
@@ -197,6 +198,7 @@ pub struct Calendar {
 impl PartialEq for Calendar {
     fn eq(&self, other: &Self) -> bool {
         (self.period, self.anchor, self.zone) == (other.period, other.anchor, other.zone)
+            && self.is_labelled_in_utc == other.is_labelled_in_utc
     }
 }
 
@@ -204,12 +206,18 @@ impl Eq for Calendar {}
 
 impl Calendar {
     pub fn new(period: Period, anchor: Anchor, zone: Zone) -> Self {
-        Self { period, anchor, zone, last: Mutex::default() }
+        Self { period, anchor, zone, is_labelled_in_utc: false, last: Mutex::default() }
+    }
+
+    /// Format 3 counted in UTC where only the anchor's text named a zone. Each period then has the label of the one that it mostly covers.
+    pub fn labelled_in_utc(self, is_labelled_in_utc: bool) -> Self {
+        Self { is_labelled_in_utc, ..self }
     }
 
     /// For an operator, who knows an account's present period but not its anchor. Later periods are counted from its end.
     pub fn starting_with(period: Period, span: Span) -> Self {
-        Self { period, anchor: Anchor::Instant(span.ends), zone: Zone::default(), last: Mutex::new(span) }
+        let anchor = Anchor::Instant(span.ends);
+        Self { last: Mutex::new(span), ..Self::new(period, anchor, Zone::default()) }
     }
 
     /// Reads the period that `time` falls in.
@@ -218,6 +226,10 @@ impl Calendar {
         let mut last = self.last.lock();
         if !(last.starts..last.ends).contains(&time) {
             *last = self.find(time.min(LATEST));
+            if self.is_labelled_in_utc {
+                let middle = last.starts.midpoint(last.ends).min(LATEST);
+                last.label = Self::new(self.period, self.anchor, Zone::default()).find(middle).label;
+            }
         }
         read(&last)
     }

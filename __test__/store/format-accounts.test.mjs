@@ -155,6 +155,13 @@ test("an account and a job that format 4 stored are read whole", async (t) => {
   assert.deepEqual([await used(limiter), reported], [67, [0.6]]);
 });
 
+test("what format 3 counted in UTC, for an anchor whose text alone names a zone, is read", async (t) => {
+  const inUtc = new Date(starts).toISOString().slice(0, 19);
+  await chargeInFormat3(admin, `cooper:rl:{=acme}:api~week:${inUtc}`, 60, ends);
+  const limiter = limiterWith(t, { period: "week", anchor: `${label}+09:00[Asia/Tokyo]`, max: 100 });
+  assert.deepEqual([(await limiter.consume("acme")).remaining, await used(limiter)], [39, 61]);
+});
+
 test("what format 3 stored is read whole: the present count, its reported thresholds and the period before", async (t) => {
   await chargeInFormat3(admin, LEGACY, 60, ends);
   await chargeInFormat3(admin, `cooper:rl:{=acme}:api~week:${labelBefore}`, 93, starts);

@@ -69,6 +69,8 @@ pub enum AskTier {
     /// NaN unless the anchor is the start of given bounds. Both are then instants.
     AnchorEnds,
     Zone,
+    /// Only the anchor's text names the zone.
+    IsZoneImplied,
     Overage,
     Length,
 }
@@ -338,23 +340,18 @@ impl<'a> Reader<'a> {
                 instant => Anchor::Instant(instant as i64),
             };
             let zone = Zone(whole(given[AskTier::Zone as usize]) as usize);
-            Some((period, anchor, zone, whole(given[AskTier::Overage as usize])))
+            let calendar = Calendar::new(period, anchor, zone)
+                .labelled_in_utc(given[AskTier::IsZoneImplied as usize] > 0.0);
+            Some(Quota { calendar, overage: whole(given[AskTier::Overage as usize]) })
         };
         let (mut has_periods, mut is_equal) = (false, true);
         for (tier, claim) in claims.iter_mut().enumerate() {
-            let Some((_, anchor, zone, overage)) = quota(tier) else { continue };
-            let last = quotas.as_ref().and_then(|quotas| quotas[tier].as_ref());
-            is_equal &= last.is_some_and(|last| {
-                (last.calendar.anchor, last.calendar.zone, last.overage) == (anchor, zone, overage)
-            });
-            (has_periods, claim.max) = (true, claim.max + overage);
+            let Some(new) = quota(tier) else { continue };
+            is_equal &= quotas.as_ref().is_some_and(|quotas| quotas[tier].as_ref() == Some(&new));
+            (has_periods, claim.max) = (true, claim.max + new.overage);
         }
         if has_periods && !is_equal {
-            let new = |(period, anchor, zone, overage)| Quota {
-                calendar: Calendar::new(period, anchor, zone),
-                overage,
-            };
-            *quotas = Some(Arc::new((0..claims.len()).map(|tier| quota(tier).map(new)).collect()));
+            *quotas = Some(Arc::new((0..claims.len()).map(quota).collect()));
         }
     }
 

@@ -36,7 +36,7 @@ function termsOf(
   return andThen(values, (each) => {
     const [givenAnchor, timeZone, overage] = each as [Anchor | undefined, NamedZone | undefined, number];
     const { anchor, zone } = calendarOf(givenAnchor, timeZone);
-    return { anchor, zone, overage };
+    return { anchor, zone, isZoneImplied: timeZone === undefined && zone !== UTC, overage };
   });
 }
 

@@ -63,6 +63,8 @@ export interface PeriodTerms {
   /** With `ends`, both are instants: the bounds of a billing system's present period. */
   readonly anchor: Moment & { ends?: number };
   readonly zone: number;
+  /** Only the anchor's text names the zone. Format 3 then counted in UTC. */
+  readonly isZoneImplied?: boolean;
   readonly overage: number;
 }
 

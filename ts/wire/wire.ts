@@ -19,7 +19,7 @@ const {
 const { Locking, Number: AskNumber, Span, Source: AskSource, Length: ASK } = native.Ask;
 const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = native.AskTier;
 const { Reserves, JobLength } = native.Ask;
-const { Anchor, IsAnchorLocal, AnchorEnds, Zone, Overage } = native.AskTier;
+const { Anchor, IsAnchorLocal, AnchorEnds, Zone, IsZoneImplied, Overage } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
 const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
 const { Limit, Remaining, Reset, Wait, Refill, Ends, Max: RowMax, Length: ROW } = native.Row;
@@ -105,6 +105,7 @@ class Wire {
       requests[at + IsAnchorLocal] = terms.anchor.isLocal ? 1 : 0;
       requests[at + AnchorEnds] = terms.anchor.ends ?? Number.NaN;
       requests[at + Zone] = terms.zone;
+      requests[at + IsZoneImplied] = terms.isZoneImplied ? 1 : 0;
       requests[at + Overage] = terms.overage;
     }
   }
