@@ -8,6 +8,7 @@ use crate::store::redis::outcomes::counted;
 use crate::store::redis::settings::Endpoint;
 use redis::{Commands, Connection};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -15,6 +16,8 @@ use std::time::Duration;
 pub struct Lua {
     server: Child,
     connection: RefCell<Connection>,
+    /// By their sources, since a digest for each call would take most of the tests' time.
+    scripts: RefCell<BTreeMap<String, redis::Script>>,
 }
 
 fn start_server() -> (Child, Connection) {
@@ -41,7 +44,7 @@ fn start_server() -> (Child, Connection) {
 impl Lua {
     pub fn start() -> Self {
         let (server, connection) = start_server();
-        Self { server, connection: connection.into() }
+        Self { server, connection: connection.into(), scripts: RefCell::default() }
     }
 
     pub fn clear(&self) {
@@ -78,7 +81,10 @@ impl Lua {
         arguments: &[Vec<u8>],
         now: Millis,
     ) -> redis::RedisResult<redis::Value> {
-        let script = redis::Script::new(&[include_str!("clock.lua"), source].concat());
+        let mut scripts = self.scripts.borrow_mut();
+        let script = scripts
+            .entry(source.into())
+            .or_insert_with(|| redis::Script::new(&[include_str!("clock.lua"), source].concat()));
         script.key(keys).arg(arguments).arg(now.0).invoke(&mut *self.connection.borrow_mut())
     }
 
