@@ -174,7 +174,7 @@ pub struct KnownAccount {
     totals: SmallVec<[Total; 1]>,
     /// The postings that are on their way, summed by their time. Each total's `in_flight` is worked out from these.
     postings: Vec<(i64, Amount)>,
-    /// The thresholds of the present period that are known to have been reported.
+    /// The thresholds of the present period that this writer has reported, and with a writer of 0 those that others have taken.
     marks: Vec<Mark>,
     /// The offers for the last loss. They are kept, since a failover may lose them too.
     offers: Vec<Offer>,
@@ -494,8 +494,10 @@ impl KnownAccount {
         (self.birth, self.version, self.seen_at) = (shown.birth, shown.version, now);
         (self.joined, self.wrote_at, self.job_writes) =
             (shown.own.joined, shown.own.wrote_at, shown.own.job_writes);
+        // Another writer frees its mark if it never got the reply. After a loss the marks are kept, to be put back.
+        self.marks.retain(|mark| mark.writer == self.writer || self.suspects_loss);
         for mark in shown.marks.iter().filter(|mark| mark.writer != self.writer) {
-            Self::add_mark(&mut self.marks, mark.threshold, mark.max);
+            Self::add_mark(&mut self.marks, Mark { writer: 0, ..*mark });
         }
         self.review_marks(shown);
         losses
@@ -616,13 +618,13 @@ impl KnownAccount {
     }
 
     pub fn note_reported(&mut self, mark: Mark) {
-        Self::add_mark(&mut self.marks, mark.threshold, mark.max);
+        Self::add_mark(&mut self.marks, mark);
     }
 
-    fn add_mark(marks: &mut Vec<Mark>, threshold: u64, max: u64) {
-        if !marks.iter().any(|mark| mark.covers(threshold, max)) {
-            marks.retain(|mark| mark.threshold != threshold);
-            marks.push(Mark { threshold, max, writer: 0 });
+    fn add_mark(marks: &mut Vec<Mark>, new: Mark) {
+        if !marks.iter().any(|mark| mark.covers(new.threshold, new.max)) {
+            marks.retain(|mark| mark.threshold != new.threshold || mark.writer != new.writer);
+            marks.push(new);
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::account::{PRESENT, Snapshot};
 use crate::command::{Command, Purpose, Request};
 use crate::decision::{Reading, Source};
 use crate::policy::PerTier;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// One admission with its settlement, one `charge`, or all that was said of one job.
 #[derive(Debug)]
@@ -141,9 +141,9 @@ impl Oracle {
     /// The units of the jobs that may have run and got no reply.
     fn units_in_doubt(&self, history: &History) -> i64 {
         let units = |&(number, tier): &(usize, usize)| {
-            let Trip { request, outcome, may_have_run, .. } = &self.jobs[number];
+            let Trip { request, outcome, is_in_doubt, .. } = &self.jobs[number];
             match request.update(tier) {
-                _ if *outcome == Some(Ok(())) || !may_have_run => 0,
+                _ if outcome.is_some() && !is_in_doubt => 0,
                 Some(update) => update
                     .postings
                     .iter()
@@ -165,10 +165,14 @@ impl Oracle {
                 Some((job, tier, job.ran.as_ref()?, job.shown(tier)?))
             })
         };
-        let births: BTreeSet<_> = runs().map(|(.., shown)| shown.birth).filter(|birth| *birth != 0).collect();
         let last_loss = history.losses.last().copied();
-        // Of offers from several lost accounts the highest stands, which may be from before a refund or a reset.
-        let is_lost_again = births.len() > 2;
+        // If it is lost twice before it is made anew for the last time, the offer that stands may be from before the first loss.
+        let mut births = BTreeMap::new();
+        for (.., ran, shown) in runs().filter(|(.., shown)| shown.birth != 0) {
+            births.entry(shown.birth).and_modify(|first| *first = ran.order.min(*first)).or_insert(ran.order);
+        }
+        let born = births.into_values().max().unwrap_or(0);
+        let is_lost_again = history.losses.iter().filter(|loss| **loss < born).count() > 1;
         let resets: Vec<_> =
             runs().filter(|(job, ..)| matches!(job.request.command, Command::Reset(_))).collect();
         let (mut least, mut most) = (0, 0);

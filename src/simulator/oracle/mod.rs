@@ -118,6 +118,8 @@ struct Trip {
     sent: u8,
     /// It was sent, and no reply has proved that it did not run.
     may_have_run: bool,
+    /// It was sent, and has failed before any such proof came.
+    is_in_doubt: bool,
     ran: Option<Ran>,
     /// `Ok` if the engine got the reply.
     outcome: Option<Result<(), Failure>>,
@@ -314,6 +316,7 @@ impl Oracle {
             finished_at: Micros::MAX,
             sent: 0,
             may_have_run: false,
+            is_in_doubt: false,
             ran: None,
             outcome: None,
         });
@@ -359,6 +362,7 @@ impl Oracle {
         // A reply that sends a job back may have come just after the store gave up on it.
         job.may_have_run |=
             may_have_run && job.sent > 0 && (self.now - job.submitted_at) * 10 >= self.timeout * 9;
+        job.is_in_doubt = outcome.is_err() && job.may_have_run;
         self.longest_wait = self.longest_wait.max(self.now - job.submitted_at);
         let request = job.request.clone();
         if request.rules_version.is_some() {

@@ -26,8 +26,9 @@ pub struct History {
     is_disturbed: bool,
     /// The latest job that settles.
     settled_by: usize,
-    /// The version and the present period of the last write, since the last loss.
-    written: Option<(u64, StoredPeriod)>,
+    /// Since the last loss: the latest version, and the present period of the last write. A read may show one that is not stored.
+    version: Option<u64>,
+    written: Option<StoredPeriod>,
     reports: Vec<Report>,
 }
 
@@ -113,16 +114,16 @@ impl Oracle {
                 && previous.ends == present.starts
                 && (present.starts..present.ends).contains(&now);
             require!(22, is_in_order, "job {number} is shown {:?} at {now}", shown.periods);
-            let written = &mut self.accounts.entry(reached.tiers[*tier]).or_default().written;
+            let History { version, written, .. } = self.accounts.entry(reached.tiers[*tier]).or_default();
             // A repair brings back the bounds from before a loss.
             let mut offers = request.update(*tier).into_iter().flat_map(|update| &update.offers);
-            if let Some((_, last)) = written.filter(|_| offers.all(|offer| offer.birth == shown.birth)) {
+            if let Some(last) = written.filter(|_| offers.all(|offer| offer.birth == shown.birth)) {
                 let is_over = now >= last.ends || request.span(*tier, now).is_given;
                 let follows = last.starts == present.starts || is_over && last.starts == previous.starts;
                 require!(22, follows, "job {number} is shown {present:?} after {last:?}");
             }
-            if shown.version > written.map_or(0, |(version, _)| version) {
-                *written = Some((shown.version, present));
+            if version.replace(shown.version).is_some_and(|last| shown.version > last) {
+                *written = Some(present);
             }
         }
     }
@@ -153,7 +154,7 @@ impl Oracle {
         let Trip { request, reached, .. } = &self.jobs[number];
         for tier in request.periods() {
             let history = self.accounts.entry(reached.tiers[tier]).or_default();
-            (history.is_disturbed, history.written) = (true, None);
+            (history.is_disturbed, history.version, history.written) = (true, None, None);
             history.losses.push(self.runs);
             history.losses.dedup();
         }
