@@ -322,6 +322,16 @@ impl Accounts {
         }
     }
 
+    /// Takes back the job of a check that `onStoreError` has just admitted, and that no caller will get.
+    pub fn withdraw_job(&mut self, check: &Request, time: i64) {
+        let change = job_of_check(check, 0, time);
+        for key in check.periods().filter_map(|tier| job_key(check, tier, &change)) {
+            if self.jobs.get(&key).is_some() {
+                self.keep_job(key, change);
+            }
+        }
+    }
+
     /// Whether a reset has wiped what a receipt took from a period. Only a reset that the store has run counts.
     pub fn has_wiped(&mut self, request: &Request, tier: usize, receipt: &Receipt) -> bool {
         let when = admitted_when(receipt, tier);

@@ -139,6 +139,8 @@ impl Record {
             // Its charge was made only now if the store is down, so a reset that came since it left has not wiped it.
             let mut charged = request.clone();
             if verdict.source.is_outage() {
+                // Only the serial that took a job can correct it.
+                cx.accounts.withdraw_job(request, reading.at.0 as i64);
                 cx.stamp(&mut charged);
             }
             return self.give_back(&charged, reading, verdict.source, cx);

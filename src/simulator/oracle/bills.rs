@@ -182,6 +182,10 @@ impl Oracle {
             if work.has_died && (met_a_loss || work.confirmed == usize::MAX) || met_a_loss && is_lost_again {
                 (low, high) = (0, work.peak);
             }
+            // Its refund may have landed before it had put back its reservation.
+            if work.has_died && met_a_loss {
+                low = work.least - work.peak;
+            }
             // A job is in no writer's totals, and a repeat counts again once its key is lost.
             if work.is_job && met_a_loss {
                 (low, high) = (0, work.peak * work.tickets.len().min(history.losses.len() + 1) as i64);
