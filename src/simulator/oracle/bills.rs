@@ -194,7 +194,8 @@ impl Oracle {
                 let era = era_of(&shown.periods[PRESENT]);
                 let is_before =
                     work.began < ran.order || self.commands[work.tickets[0]].asked_at <= job.finished_at;
-                if !is_before || !work.eras[era] && !(last_loss.is_some() && history.has_other_anchors) {
+                let may_be_its = work.eras[era] || last_loss.is_some() && history.has_other_anchors;
+                if !is_before || !may_be_its {
                     continue;
                 }
                 // A process that lives has seen the reset, and no later loss has undone it or that sight.

@@ -74,7 +74,7 @@ fn draw_update(pair: &Pair, window: i64, rng: &mut Rng) -> AccountUpdate {
     };
     let offers = [1, PRESENT].into_iter().filter(|_| shown.periods[PRESENT].ends > 0);
     AccountUpdate {
-        offers: offers.filter_map(|period| (rng.u8(..3) == 0).then(|| offer(period, rng))).collect(),
+        offers: offers.filter_map(|period| Some(offer(period, rng)).filter(|_| rng.u8(..3) == 0)).collect(),
         marks: vec![Mark { threshold: rng.choice(THRESHOLDS).unwrap(), max: rng.u64(3..60), writer: 0 }],
         ends_doubt: rng.u8(..4) == 0,
         postings: (0..rng.u8(..3)).map(|_| posting(rng)).collect(),
