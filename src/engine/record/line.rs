@@ -116,6 +116,14 @@ impl Line {
         }
     }
 
+    /// For a change that has just been answered: whether a later try was answered first, and so knows nothing of it. That
+    /// happens when the change had to be sent again.
+    pub fn has_overtaken(&self, change: &Request) -> bool {
+        let is_later =
+            |queue: &Queue| queue.current().is_some_and(|last| last.request.serial > change.serial);
+        self.find_queue(change, |_, queue| is_later(queue)).is_some()
+    }
+
     /// Takes the waiter out of its queue, and puts it in `to`. One that has passed its parts keeps their turn.
     pub fn shift(&mut self, number: u64, to: Option<QueueId>, has_passed_parts: bool, cx: &mut Context) {
         let Some(waiter) = self.waiters.get_mut(&number) else { return };

@@ -91,10 +91,15 @@ impl Record {
                 cx.remembered.lift(request);
                 if outcome.is_err() {
                     cx.mirror(request);
-                    self.wake(request, cx);
                 }
+                self.wake(request, cx);
             }
             _ => {}
+        }
+        if matches!(outcome, Ok(Reply::Settle { returned: true, .. }))
+            && self.line.as_ref().is_some_and(|line| line.has_overtaken(request))
+        {
+            self.wake(request, cx);
         }
         match &request.command {
             Command::Settle(settlement) if request.sender == Sender::Exemption => {

@@ -174,3 +174,25 @@ fn waiters_who_give_up_behind_the_first_do_not_keep_it_from_being_tried() {
     }
     assert_eq!(admitted(&world, &[first]), 1);
 }
+
+#[test]
+fn a_waiter_whose_try_overtakes_a_reset_or_a_refund_is_tried_again_after_it() {
+    for is_reset in [true, false] {
+        let (mut world, plain) = (away(ms(30)), caller("1d", &[1]));
+        let charge = world.consume(&plain, 1);
+        world.run_for(ms(100));
+        // The change finds no script and is sent again. Meanwhile another process has loaded the script.
+        world.servers.each[0].has_script = false;
+        if is_reset {
+            world.ask(&plain, Command::Reset(None))
+        } else {
+            world.settle(&world.answer(charge), 0)
+        };
+        world.run_for(ms(20));
+        world.servers.each[0].has_script = true;
+        let waiter = world.wait(&plain, 1, Micros::MAX);
+        world.finish();
+        assert!(world.answer(waiter).yes);
+        assert!((ms(60)..ms(150)).contains(&world.took(waiter)), "{:?}", world.took(waiter));
+    }
+}
