@@ -6,7 +6,7 @@ use super::shared::{Backlog, Estimates, Remembered, Rulebook, Sightings};
 use super::timers::{Now, RecordId, Timers};
 use crate::activity::Recorder;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request, Sender};
+use crate::command::{Command, OnStoreError, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
 use crate::event::Event;
 use crate::stats::Counts;
@@ -115,6 +115,15 @@ impl<A: Answers + ?Sized> Context<A> {
 
     /// Runs a command on the local counters too, so that it counts in an outage. True if it changed them.
     pub(super) fn mirror(&mut self, request: &Request) -> bool {
+        let request = match &request.command {
+            // Only `"local"` charges its admissions here. Another limiter's refund would free units that it never took.
+            Command::Settle(settlement) if request.limiter.on_store_error != OnStoreError::Local => {
+                let mut debts = settlement.clone();
+                debts.void_surplus(|_| true);
+                &Request { command: Command::Settle(debts), ..request.clone() }
+            }
+            _ => request,
+        };
         let mut changed = false;
         if let Some(local) = &mut self.local {
             local.run(request, self.now.store.millis(), &mut |reply| changed = reply.has_changed());

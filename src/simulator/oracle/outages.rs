@@ -166,9 +166,18 @@ impl Oracle {
 
     /// A decision that an outage made is settled in its process.
     pub(super) fn settle_locally(&mut self, answer: &Answered) {
-        let Asked { process, reached, corrections, .. } = &self.commands[answer.ticket];
-        let with_max = |(each, terms): (&Correction, &Terms)| Correction { max: terms.max, ..*each };
-        let corrections: Vec<_> = corrections.iter().zip(&answer.terms).map(with_max).collect();
+        let Asked { process, request, reached, corrections, .. } = &self.commands[answer.ticket];
+        let locally = |(tier, (each, terms)): (usize, (&Correction, &Terms))| {
+            // What `"allow"` admits is not counted here, so it has nothing to give back. A period has it in its account.
+            let is_counted =
+                request.limiter.on_store_error == OnStoreError::Local || request.quota(tier).is_some();
+            Correction {
+                max: terms.max,
+                units: if is_counted { each.units } else { each.units.max(0) },
+                ..*each
+            }
+        };
+        let corrections: Vec<_> = corrections.iter().zip(&answer.terms).enumerate().map(locally).collect();
         self.outages[*process].ledger.correct(reached, &corrections, self.now.millis());
     }
 

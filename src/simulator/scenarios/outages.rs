@@ -129,3 +129,15 @@ fn a_check_that_only_starts_a_lock_is_not_counted_here_though_a_reset_follows_it
     world.run_for(ms(300));
     assert_eq!((world.answer(next).yes, world.answer(next).source), (true, Some(Source::Outage)));
 }
+
+#[test]
+fn a_refund_of_what_allow_admitted_frees_nothing_that_local_has_counted() {
+    let (mut world, local) = (world(), Caller::new(&limiter_of("1d"), "key", &[2]));
+    let allow = Caller::new(&limiter(Policy::from_label("1d").unwrap(), OnStoreError::Allow), "key", &[2]);
+    stop_redis(&mut world);
+    assert_eq!(decide(&mut world, &local, 2), (true, Source::Outage));
+    let uncounted = world.consume(&allow, 1);
+    world.run_for(ms(250));
+    world.settle(&world.answer(uncounted), 0);
+    assert_eq!(decide(&mut world, &local, 1), (false, Source::Outage));
+}
