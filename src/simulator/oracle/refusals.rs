@@ -35,6 +35,7 @@ struct Learnt {
     sights: VecDeque<Sight>,
     /// What Redis refused, and the count or the lock then.
     refusal: Option<(Terms, Rc<Gauge>)>,
+    refused_at: Micros,
     /// When a block ends that could not reach Redis, on the process's clock.
     blocked_until: Micros,
 }
@@ -49,6 +50,14 @@ impl Knowledge {
 
     pub fn forget_refusal(&mut self, process: usize, counter: CounterId) {
         self.0.entry((process, counter)).and_modify(|known| known.refusal = None);
+    }
+
+    /// The process has used its share or sent it back. If Redis has just refused a check, that is the process's answer to it:
+    /// the client has not been refused.
+    pub fn overrule_refusal(&mut self, process: usize, counter: CounterId, now: Micros) {
+        if let Some(known) = self.0.get_mut(&(process, counter)).filter(|known| known.refused_at == now) {
+            known.refusal = None;
+        }
     }
 
     pub fn block_here(&mut self, process: usize, key: CounterId, until: Micros) {
@@ -110,6 +119,7 @@ impl Oracle {
                     };
                     if is_refusal && may_refuse {
                         known.refusal = Some((terms[place.min(terms.len() - 1)], gauge.clone()));
+                        known.refused_at = self.now;
                     }
                 }
             }

@@ -94,6 +94,10 @@ impl Oracle {
         let (Trip { process, reached, .. }, corrections) = (&self.jobs[number], self.corrections_by(number));
         self.shares.calls += 1;
         self.shares.returned_at.insert((*process, reached.key), self.now);
+        reached
+            .tiers
+            .iter()
+            .for_each(|&counter| self.knowledge.overrule_refusal(*process, counter, self.now));
         for (&counter, correction) in
             reached.tiers.iter().zip(corrections).filter(|(_, each)| each.units != 0)
         {
@@ -182,6 +186,11 @@ impl Oracle {
             "{} gets {answer:?}",
             self.describe(ticket)
         );
+        command
+            .reached
+            .tiers
+            .iter()
+            .for_each(|&counter| self.knowledge.overrule_refusal(command.process, counter, now));
         for (&counter, tier) in command.reached.tiers.iter().zip(&answer.tiers).filter(|_| cost > 0) {
             let stake = self.shares.stake(counter, command.process, tier.ends);
             let is_covered = cost <= stake.held && time < stake.ends && now <= stake.asked_at + SECOND;
