@@ -41,6 +41,8 @@ pub struct Waiters {
     kept_at: ByCounter<Micros>,
     /// By serial: the jobs of the tries that have ended.
     tries: HashMap<u64, usize>,
+    /// By job, for one that a waiter got in return for an admission: when the try left that won that admission.
+    traded_for: HashMap<usize, Micros>,
 }
 
 impl Waiters {
@@ -159,12 +161,20 @@ impl Oracle {
         require!(11, is_fair, "{} takes the admission of {}", self.describe(ticket), self.describe(tried));
         let own = std::mem::replace(&mut self.commands[ticket].job, job);
         self.commands[tried].job = own;
+        if let Some((job, own)) = job.zip(own).filter(|&(_, own)| self.jobs[own].outcome.is_none()) {
+            self.waiters.traded_for.insert(own, self.tried_at(job).min(self.tried_at(own)));
+        }
         for (job, owner) in [(job, ticket), (own, tried)] {
             job.into_iter().for_each(|job| self.jobs[job].command = Some(owner));
         }
         self.waiter(tried)
             .into_iter()
             .for_each(|waiter| (waiter.behind_until, waiter.may_be_passed) = (answer.given_at, true));
+    }
+
+    /// A waiter who has handed its admission to an earlier one loses nothing by that, so it counts as tried when it first was.
+    fn tried_at(&self, job: usize) -> Micros {
+        self.waiters.traded_for.get(&job).copied().unwrap_or(self.jobs[job].submitted_at)
     }
 
     /// Whether a waiter may be admitted before an earlier one.
@@ -174,7 +184,7 @@ impl Oracle {
         let is_last = |job: &Trip| !matches!(&job.request.command, Command::Acquire(_, OnRefusal::TakePlace(turn)) if turn.stays);
         let is_leaving = state.deadline <= self.now || self.job_of(earlier).is_some_and(is_last);
         // Room may come or go between two tries that are on their way together.
-        let sent_at = self.job_of(ticket).map_or(self.now, |job| job.submitted_at);
+        let sent_at = own.job.map_or(self.now, |job| self.tried_at(job));
         let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= sent_at);
         is_leaving
             || other.request.parts != own.request.parts && state.may_be_passed
