@@ -190,10 +190,13 @@ impl<A: Answers + 'static> Engine<A> {
     /// Applies the rules to the waiters again, if a rule has changed or ended since they were last judged.
     pub(super) fn judge_waiters(&mut self) {
         let time = self.cx.store_time();
-        if time < self.cx.rules.judged_until {
+        let (judged_until, next_end) = (self.cx.rules.judged_until, self.cx.rules.book.next_end(time));
+        if time < judged_until {
+            // If the store's clock has gone back, a rule that had ended is in force again, and will end again.
+            self.cx.rules.judged_until = judged_until.min(next_end);
             return;
         }
-        self.cx.rules.judged_until = self.cx.rules.book.next_end(time);
+        self.cx.rules.judged_until = next_end;
         let lines: Vec<RecordId> = self.cx.lines.iter().map(|(id, _)| *id).collect();
         let decided: Vec<_> = lines
             .into_iter()

@@ -4,6 +4,7 @@ mod leases;
 mod load;
 mod outages;
 mod quotas;
+mod rules;
 mod turns;
 mod waiting;
 

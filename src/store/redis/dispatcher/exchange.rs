@@ -37,14 +37,14 @@ impl Dispatcher {
                 _ => batch.repeats.iter().for_each(|&count| self.batch_size.record(count.into())),
             }
             transmit(Transmit::Send(link, &batch, &self.jobs));
-            node.note_sent(batch, now);
+            node.note_sent(batch, now, self.stalled);
         }
         if !proven && node.flights.is_empty() {
             let probe = Batch::probe(&self.settings.prefix, serial, |slot| {
                 self.routing.slots[slot] == Some(index as u16)
             });
             transmit(Transmit::Send(link, &probe, &self.jobs));
-            node.note_sent(probe, now);
+            node.note_sent(probe, now, self.stalled);
         }
         if proven && self.sharding.start_probe(now) {
             transmit(Transmit::ProbeShards(link));
@@ -55,7 +55,9 @@ impl Dispatcher {
         let (now, node) = (self.now, &mut self.nodes[link.node]);
         let Some(flight) = node.take_flight() else { return };
         if let Some(time) = response.time {
-            self.redis_offset = time.micros().0 as i64 + 500 - (flight.sent_at + self.stalled).0 as i64;
+            // The script may have run before a stall or after it, so the offset moves only as far as it must.
+            let offset = |stalled: Micros| time.micros().0 as i64 + 500 - (flight.sent_at + stalled).0 as i64;
+            self.redis_offset = self.redis_offset.clamp(offset(self.stalled), offset(flight.stalled));
         }
         if flight.is_script {
             node.last_reply = now;

@@ -54,6 +54,8 @@ pub struct Flight {
     pub jobs: Vec<JobId>,
     pub weight: u64,
     pub sent_at: Micros,
+    /// For how long the process had been stalled by then, in all.
+    pub stalled: Micros,
     /// Nothing was in flight before it.
     pub leads: bool,
     pub is_script: bool,
@@ -236,11 +238,11 @@ impl Node {
         (!batch.jobs.is_empty()).then_some(batch)
     }
 
-    pub fn note_sent(&mut self, Batch { jobs, weight, is_script, .. }: Batch, now: Micros) {
+    pub fn note_sent(&mut self, Batch { jobs, weight, is_script, .. }: Batch, now: Micros, stalled: Micros) {
         self.load.in_flight += weight;
         self.lost_scripts &= is_script;
         let leads = self.flights.iter().all(|flight| flight.is_script);
-        self.flights.push_back(Flight { jobs, weight, sent_at: now, leads, is_script });
+        self.flights.push_back(Flight { jobs, weight, sent_at: now, stalled, leads, is_script });
     }
 
     pub fn take_flight(&mut self) -> Option<Flight> {
