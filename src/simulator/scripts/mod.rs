@@ -60,6 +60,9 @@ impl Scripts {
                 command: Command::Acquire(claims.clone(), OnRefusal::Nothing),
                 ..request.clone()
             }),
+            Command::Lock(claims) if has_shares => {
+                Some(Request { command: Command::Peek(claims.clone()), ..request.clone() })
+            }
             _ => None,
         };
         let run = |n| {
