@@ -198,6 +198,7 @@ impl Oracle {
             (_, Some(Cause::Ban(_))) => Treatment::Banned,
             (Some(Source::Rule), _) if !self.is_exempt(ticket) => Treatment::Exempt,
             _ if answer.cause == Some(Cause::LineFull) || self.job_of(ticket).is_some_and(has_job) => return,
+            _ if self.has_just_traded(ticket) => return,
             _ => Treatment::Counted(&max),
         };
         self.require_rules_followed(ticket, treatment, self.now);

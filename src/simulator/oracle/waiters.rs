@@ -43,6 +43,8 @@ pub struct Waiters {
     tries: HashMap<u64, usize>,
     /// By job, for one that a waiter got in return for an admission: when the try left that won that admission.
     traded_for: HashMap<usize, Micros>,
+    /// The last waiter whose admission went to an earlier one, and when.
+    last_trade: Option<(usize, Micros)>,
 }
 
 impl Waiters {
@@ -161,6 +163,7 @@ impl Oracle {
         require!(11, is_fair, "{} takes the admission of {}", self.describe(ticket), self.describe(tried));
         let own = std::mem::replace(&mut self.commands[ticket].job, job);
         self.commands[tried].job = own;
+        self.waiters.last_trade = Some((tried, self.now));
         if let Some((job, own)) = job.zip(own).filter(|&(_, own)| self.jobs[own].outcome.is_none()) {
             self.waiters.traded_for.insert(own, self.tried_at(job).min(self.tried_at(own)));
         }
@@ -170,6 +173,11 @@ impl Oracle {
         self.waiter(tried)
             .into_iter()
             .for_each(|waiter| (waiter.behind_until, waiter.may_be_passed) = (answer.given_at, true));
+    }
+
+    /// Whether the waiter's own try has just ended, with an admission that went to an earlier one.
+    pub(super) fn has_just_traded(&self, ticket: usize) -> bool {
+        self.waiters.last_trade == Some((ticket, self.now))
     }
 
     /// A waiter who has handed its admission to an earlier one loses nothing by that, so it counts as tried when it first was.
