@@ -94,6 +94,18 @@ for (const [where, open] of Object.entries({
       assert.deepEqual(await countOf(limiter, "a"), [7, 7]);
     });
 
+    test("a job's charge that gives no period a cost is refused, and does not end the job", async (t) => {
+      const { limiter } = plan(t, [quota({ unit: "tokens" }), burst()]);
+      await limiter.consume("a", { cost: { tokens: 10 }, reserve: true, jobId: "job" });
+      for (const cost of [{ cost: 250 }, { cost: { tokens: undefined } }, {}])
+        await assert.rejects(
+          limiter.charge("a", { ...cost, jobId: "job" }),
+          /no unit of a period.*tokens: 100/s,
+        );
+      await limiter.charge("a", { cost: { tokens: 250 }, jobId: "job" });
+      assert.deepEqual(await countOf(limiter, "a"), [250, 0]);
+    });
+
     test("a job is charged to the periods once, and its first charge replaces its estimate", async (t) => {
       const { limiter } = plan(t, [quota({ unit: "tokens" }), quota({ name: "jobs" }), burst()]);
       const accept = (key) => limiter.consume(key, { cost: { tokens: 900 }, reserve: true, jobId: "job-1" });

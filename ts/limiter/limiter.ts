@@ -276,7 +276,11 @@ export function publicLimiter(value: unknown): Limiter {
     },
     async charge(key, given) {
       const options = callOptions(given, CHARGE_OPTIONS);
-      const cost = readCharge(argument("cost", "cost" in options ? options.cost : 1), limit.policy);
+      const cost = readCharge(
+        argument("cost", "cost" in options ? options.cost : 1),
+        limit.policy,
+        "jobId" in options,
+      );
       const ask = about(
         readExactKey(key),
         key,

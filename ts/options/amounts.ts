@@ -70,17 +70,21 @@ export function readCosts(given: Given, { tiers }: Policy, charged?: PerTier): P
   });
 }
 
-/** For `charge`, where a unit may be left out. A cost that turns out to be missing must not be billed as 1, or as 0. */
-export function readCharge(given: Given, policy: Policy): PerTier {
-  const units = policy.tiers.flatMap((tier) =>
-    tier.algorithm === "concurrent" ? [] : (tier.unit ?? REQUESTS),
-  );
-  const example = `Write cost: { ${units[0] ?? REQUESTS}: 100 }`;
+/**
+ * For `charge`, where a unit may be left out. A cost that turns out to be missing must not be billed as 1, or as 0.
+ * A job's charge is final and touches only periods, so it must give the cost of one.
+ */
+export function readCharge(given: Given, policy: Policy, isJob: boolean): PerTier {
+  const isCharged = ({ algorithm }: TierPolicy): boolean =>
+    isJob ? algorithm === "period" : algorithm !== "concurrent";
+  const charged = policy.tiers.filter(isCharged);
+  const example = `Write cost: { ${charged.find((tier) => tier.unit)?.unit ?? REQUESTS}: 100 }`;
   if (given.absent) given.refuse("it is not a cost", example);
   const costs = readCosts(given, policy, NO_COST);
   const isNamed = (tier: TierPolicy, place: number): boolean =>
-    tier.algorithm !== "concurrent" && ofTier(costs, place) !== NO_COST;
-  return units.length === 0 || policy.tiers.some(isNamed) ? costs : given.refuse("it names no unit", example);
+    isCharged(tier) && ofTier(costs, place) !== NO_COST;
+  if (charged.length === 0 || policy.tiers.some(isNamed)) return costs;
+  return given.refuse(isJob ? "it names no unit of a period" : "it names no unit", example);
 }
 
 /** The fields of `by`, after refusing any that no tier has. With `every`, each tier's must be there. */
