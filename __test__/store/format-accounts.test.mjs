@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter, redisStore } from "cooper-rate-limit";
 import { chargeInFormat3, DAY, doubles, readAccount, readJob, weekInTokyo } from "../support/accounts.mjs";
-import { admitted, inTurn, LONG, storeFor, together } from "../support/kit.mjs";
+import { admitted, inTurn, LONG, stderrOf, storeFor, together } from "../support/kit.mjs";
 import { underAcl } from "../support/rules.mjs";
 import { startRedis, until } from "../support/servers.mjs";
 
@@ -124,6 +124,25 @@ test("the jobs that an account lacks after a failover are charged again, and no 
   await limiter.charge("acme", { cost: 1, jobId: "fourth" });
   await until(async () => (await used(limiter)) >= 35);
   assert.deepEqual([await used(limiter), await admin.exists(JOB)], [35, 0]);
+});
+
+test("a job that another process has reset is not billed by a lower settlement", async (t) => {
+  const [limiter, other] = [0, 1].map(() => limiterWith(t, { limits: [{ ...week, name: "quota" }] }));
+  const decision = await limiter.consume("acme", { cost: 10, reserve: true, jobId: "abc" });
+  await other.reset("acme", { tier: "quota" });
+  await limiter.settle(decision, 4);
+  assert.equal(await used(limiter), 0);
+});
+
+test("a job's first charge is final while Redis refuses to count", async (t) => {
+  stderrOf(t);
+  const limiter = limiterWith(t, week);
+  await admin.config("SET", "min-replicas-to-write", 1);
+  t.after(() => admin.config("SET", "min-replicas-to-write", 0));
+  for (const cost of [4, 9]) assert.equal(await limiter.charge("acme", { cost, jobId: "abc" }), false);
+  await admin.config("SET", "min-replicas-to-write", 0);
+  await until(() => admin.exists(JOB));
+  assert.equal((await stored()).present.units, 4);
 });
 
 test("an account and a job that format 4 stored are read whole", async (t) => {

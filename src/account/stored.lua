@@ -260,6 +260,8 @@ local function change_job(a, job, change, now)
   local place = period_holding(a, job and job.starts or change.time)
   if not place then return job end
   local period = a.periods[place]
+  local is_no_debt = job and change.author and (change.units or 0) <= job.units
+  if is_no_debt and job.reset_at ~= period.reset_at and job.birth == a.birth then return job end
   if job and job.reset_at == period.reset_at and (job.birth == a.birth or job.reserved_by == 0) then
     local holder = find_writer(a, job.reserved_by)
     add(a, job.reserved_by, place, -job.units, holder and -min(holder.reserved[place], job.units) or 0)

@@ -326,6 +326,10 @@ impl Account {
             return;
         };
         let StoredPeriod { starts, reset_at, .. } = self.periods[place];
+        let is_no_debt = |old: StoredJob| change.author.is_some() && change.units <= Some(old.units);
+        if job.is_some_and(|old| old.reset_at != reset_at && old.birth == self.birth && is_no_debt(old)) {
+            return;
+        }
         // A reset has wiped what it took. A loss has wiped a reservation, which no offer includes.
         if let Some(old) =
             job.filter(|old| old.reset_at == reset_at && (old.birth == self.birth || old.reserved_by == 0))

@@ -40,10 +40,15 @@ impl Jobs {
         self.unconfirmed.get(key).copied()
     }
 
-    /// It replaces the same author's earlier change. False if there is no room for it.
+    /// It replaces the same author's earlier change, but not an earlier `charge`, which is final. False if there is no room for it.
     pub fn keep(&mut self, key: JobKey, change: JobChange) -> bool {
-        let has_room = self.unconfirmed.len() < MOST_JOBS || self.unconfirmed.contains_key(&key);
-        has_room.then(|| self.unconfirmed.insert(key, change)).is_some()
+        let has_room = self.unconfirmed.len() < MOST_JOBS;
+        match self.unconfirmed.get_mut(&key) {
+            Some(kept) if kept.author.is_some() => *kept = change,
+            Some(_) => {}
+            None => return has_room && self.unconfirmed.insert(key, change).is_none(),
+        }
+        true
     }
 
     /// It may have run, on the account with this birth. 0 changes nothing. To withdraw a check is right on any account.

@@ -351,13 +351,14 @@ impl Accounts {
     ) -> bool {
         let mut has_changed = false;
         for tier in request.periods() {
-            let Some(update) = self.update_for(request, settlement, tier, wiped[tier], time) else {
+            let Some(mut update) = self.update_for(request, settlement, tier, wiped[tier], time) else {
                 continue;
             };
             has_changed = true;
             let key = update
                 .job
                 .and_then(|change| job_key(request, tier, &change).filter(|key| self.keep_job(*key, change)));
+            update.job = key.map_or(update.job, |key| self.jobs.get(&key));
             if is_sent {
                 if let Some(open) = self.table.get(request.id_in_tier(tier)) {
                     update.postings.iter().for_each(|posting| open.account.start_posting(posting));
