@@ -81,7 +81,8 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
     if (mayLack) t.diagnostic(`short by ${sum(short)} units, of the ${mayLack} that can be in flight`);
     assert.equal(sum(usage.map(({ reserved }) => reserved)), 0, "no reservation is left open");
     assert.deepEqual(new Set(ended.map(({ code }) => code)), new Set([0]), stderr);
-    assert(!codesIn(stderr).includes("CHARGES_LOST"), stderr);
+    // What was in flight at a loss is in doubt, and is reported.
+    assert(mayLack > 0 || !codesIn(stderr).includes("CHARGES_LOST"), stderr);
   }
 
   return {
