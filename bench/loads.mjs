@@ -51,7 +51,7 @@ const RULED = {
 
 const MONTHLY = {
   isNew: true,
-  against: "a plain tier",
+  against: "window and max alone",
   run: [
     "ours, monthly",
     { label: "a plain tier", name: "ours, named tier" },

@@ -476,5 +476,5 @@ fn send_again(records: &mut Records, check: &Request, cx: &mut Context) {
             records.visit(RecordId::of(&repair), |record| record.change(repair, cx));
         }
     }
-    cx.outbox.push_back(Request { rules_version: None, ..check.clone() });
+    records.visit(RecordId::of(check), |record| record.send_again(check, cx));
 }

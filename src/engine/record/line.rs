@@ -219,6 +219,13 @@ impl Line {
         check
     }
 
+    /// `new` is the latest serial.
+    pub fn renumber_try(&mut self, old: u64, new: u64) {
+        let place = self.tries.binary_search_by_key(&old, |each| each.serial);
+        let earlier = place.ok().and_then(|place| self.tries.remove(place));
+        self.tries.extend(earlier.map(|earlier| Try { serial: new, ..earlier }));
+    }
+
     /// When the earlier waiters in the request's queues may get room, as advice for one who gives up behind them.
     pub fn advice(&self, request: &Request, now: Micros) -> Cause {
         let room_at = queues_of(request).filter_map(|id| {

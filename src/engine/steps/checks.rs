@@ -54,6 +54,17 @@ impl Record {
         cx.outbox.push_back(check);
     }
 
+    /// For a check that the store has sent back. It gets a new serial, since it now runs after all that has been sent meanwhile.
+    pub fn send_again(&mut self, check: &Request, cx: &mut Context) {
+        let mut again = Request { rules_version: None, ..check.clone() };
+        cx.stamp(&mut again);
+        again.hold = if check.hold == 0 { 0 } else { again.serial };
+        if check.sender == Sender::Line {
+            self.line().renumber_try(check.serial, again.serial);
+        }
+        cx.outbox.push_back(again);
+    }
+
     #[inline]
     fn note_sent(&mut self, request: &mut Request) {
         self.provisional.in_flight += u32::from(request.locking == Locking::Provisional);

@@ -15,7 +15,7 @@ use crate::engine::timers::{QueueId, Timer};
 use std::rc::Rc;
 
 impl Record {
-    fn line(&mut self) -> &mut Line {
+    pub(super) fn line(&mut self) -> &mut Line {
         self.line.get_or_insert_default()
     }
 
