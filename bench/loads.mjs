@@ -53,7 +53,7 @@ const MONTHLY = {
   isNew: true,
   against: "window and max alone",
   run: [
-    "ours, monthly",
+    { name: "ours, monthly", peeks: true },
     { label: "a plain tier", name: "ours, named tier" },
     { label: "window and max alone", name: "ours" },
   ],
