@@ -1,6 +1,6 @@
 //! Runs a command on the accounts of its periods. store/redis/accounts.lua is its twin in Redis.
 
-use super::{Memory, Slot};
+use super::slot::{Kept, Slot};
 use crate::account::{Account, Amount, DAY, Mark, PRESENT, REFUSED, StoredJob, StoredPeriod};
 use crate::algorithm::Usage;
 use crate::algorithm::period::{Count, level};
@@ -8,14 +8,7 @@ use crate::clock::Millis;
 use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
 use crate::id::{Id, secret_hash};
-use crate::table::{Entry, Priority};
-
-/// An account or a job, with what the table needs to know of it.
-pub struct Kept<T> {
-    pub value: T,
-    pub expires: Millis,
-    pub priority: Priority,
-}
+use crate::table::{Entry, Priority, Table};
 
 /// One tier's account while a command runs. It is a copy, since only some commands are stored.
 pub struct OpenedAccount {
@@ -95,9 +88,9 @@ impl OpenedAccount {
     }
 }
 
-impl Memory {
+impl Table<Slot> {
     pub(super) fn open_account(&mut self, request: &Request, tier: usize, now: Millis) -> OpenedAccount {
-        let live = |id| self.table.get(id).filter(|slot| slot.expires() > now);
+        let live = |id| self.get(id).filter(|slot| slot.expires() > now);
         let mut account = match live(request.id_in_tier(tier)) {
             Some(Slot::Account(kept)) => kept.value.clone(),
             _ => Account::default(),
@@ -153,8 +146,10 @@ impl Memory {
     }
 
     fn set(&mut self, id: Id, slot: Slot, now: Millis) {
-        if let Err(slot) = self.table.update_or_return(id, now, slot, |old, new| *old = new) {
-            self.put(id, slot, now);
+        if let Err(slot) = self.update_or_return(id, now, slot, |old, new| *old = new)
+            && slot.expires() > now
+        {
+            self.insert(id, slot, now);
         }
     }
 }

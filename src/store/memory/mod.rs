@@ -3,23 +3,22 @@
 mod accounts;
 mod activity;
 mod rules;
+mod slot;
 mod state;
 
 use super::call::{Call, CallError, Operation, Output};
 use super::{Failure, Finished, LocalStore, Store};
-use crate::account::{Account, StoredJob, StoredPeriod};
-use crate::algorithm::fixed_window::Counter;
-use crate::algorithm::{Meter, Usage};
+use crate::account::{Account, StoredPeriod};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Reply, Request};
+use crate::command::{Reply, Request};
 use crate::decision::Reading;
 use crate::event::Event;
 use crate::key::Id;
-use crate::policy::{Claim, PerTier, Policy};
+use crate::policy::{PerTier, Policy};
 use crate::stats::Traffic;
-use crate::table::{Entry, Priority, Table};
-use accounts::Kept;
+use crate::table::{Entry, Table};
 pub use rules::MemoryRules;
+use slot::Slot;
 use state::State;
 
 pub struct Memory {
@@ -29,38 +28,6 @@ pub struct Memory {
     reported_full: bool,
     pub rules: MemoryRules,
     activity: activity::Archive,
-}
-
-/// Sixteen bytes, so that a plain fixed window costs 24 with its id and needs no allocation.
-enum Slot {
-    Counter { priority: Priority, expires: [u8; 6], count: u64 },
-    State(Box<State>),
-    Account(Box<Kept<Account>>),
-    Job(Box<Kept<StoredJob>>),
-}
-
-const _: () = assert!(size_of::<Slot>() == 16);
-
-impl Entry for Slot {
-    fn expires(&self) -> Millis {
-        match *self {
-            Self::Counter { expires: [a, b, c, d, e, f], .. } => {
-                Millis(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
-            }
-            Self::State(ref record) => record.expires,
-            Self::Account(ref kept) => kept.expires,
-            Self::Job(ref kept) => kept.expires,
-        }
-    }
-
-    fn priority(&self) -> Priority {
-        match self {
-            Self::Counter { priority, .. } => *priority,
-            Self::State(record) => record.priority,
-            Self::Account(kept) => kept.priority,
-            Self::Job(kept) => kept.priority,
-        }
-    }
 }
 
 impl Memory {
@@ -100,7 +67,7 @@ impl Memory {
         let mut client = self.take(request.id, policy, now);
         let (now, mut lenders) = (client.reading.at, PerTier::new());
         let reached = request.periods().filter(|&tier| request.reaches_account(tier));
-        let accounts: Vec<_> = reached.map(|tier| self.open_account(request, tier, now)).collect();
+        let accounts: Vec<_> = reached.map(|tier| self.table.open_account(request, tier, now)).collect();
         if accounts.iter().any(|account| account.sends_back(request)) {
             return self.put(request.id, Slot::State(client), now);
         }
@@ -115,7 +82,7 @@ impl Memory {
         let outcome = client.run(request, now).map(|_| ());
         accounts
             .into_iter()
-            .for_each(|account| self.close_account(account, request, outcome, &mut client.reading));
+            .for_each(|account| self.table.close_account(account, request, outcome, &mut client.reading));
         reply(outcome.map(|()| &client.reading));
         for (place, mut lender) in lenders {
             client.swap_tier(place, &mut lender);
@@ -203,63 +170,13 @@ impl LocalStore for Memory {
 
     fn set_count(&mut self, request: &Request, tier: usize, period: StoredPeriod, now: Millis) {
         let periods = [period, StoredPeriod::empty(period.starts, period.starts)];
-        self.store_account(request, tier, Account { periods, ..Account::default() }, now);
+        self.table.store_account(request, tier, Account { periods, ..Account::default() }, now);
     }
 
     fn take_events(&mut self, events: &mut Vec<Event>) {
         if self.has_news() {
             self.reported_full = true;
             events.push(Event::Full { max_keys: self.table.capacity() });
-        }
-    }
-}
-
-#[inline]
-fn is_plain_admission(request: &Request, count: u64) -> bool {
-    matches!(&request.command, Command::Acquire(claims, _) if claims[0].max > 0 && count + claims[0].cost <= claims[0].max)
-}
-
-impl Slot {
-    const EMPTY: Self = Self::Counter { priority: Priority::LOWEST, expires: [0; 6], count: 0 };
-
-    #[inline]
-    fn counter(count: u64, priority: Priority, expires: Millis) -> Self {
-        let [a, b, c, d, e, f, ..] = expires.0.to_le_bytes();
-        Self::Counter { priority, expires: [a, b, c, d, e, f], count }
-    }
-
-    fn unused(policy: &Policy, now: Millis) -> Self {
-        if policy.is_plain() { Self::EMPTY } else { Self::State(Box::new(State::unused(policy, now))) }
-    }
-
-    #[inline]
-    fn run(
-        &mut self,
-        request: &Request,
-        now: Millis,
-        scratch: &mut State,
-        reply: impl FnOnce(Reply<&Reading>),
-    ) {
-        let live = self.expires() > now;
-        match self {
-            Self::State(record) => reply(record.run(request, now)),
-            Self::Account(_) | Self::Job(_) => unreachable!("only a request with periods reaches these"),
-            // The common case, as plain.lua is in Redis. The general one below gives the same at twice the cost.
-            Self::Counter { priority, count, .. } if live && is_plain_admission(request, *count) => {
-                let Claim { cost, max } = request.command.claims()[0];
-                *count += cost;
-                *priority = Priority::admitted(*count, max);
-                (scratch.reading.at, scratch.reading.usage[0]) =
-                    (now, Usage::Fixed(Counter { count: *count }));
-                reply(Reply::Acquire { admitted: true, reading: &scratch.reading });
-            }
-            Self::Counter { priority, count, .. } => {
-                (scratch.reading.at, scratch.priority) = (now, *priority);
-                scratch.reading.usage[0] = Usage::Fixed(Counter { count: if live { *count } else { 0 } });
-                reply(scratch.run(request, now));
-                let count = scratch.reading.usage[0].used(request.policy().tiers[0].window, now);
-                *self = Self::counter(count, scratch.priority, scratch.expires);
-            }
         }
     }
 }
