@@ -129,6 +129,9 @@ test("a flood of new keys does not push out a client who is over the limit", asy
   }
 });
 
+/** From Node 24, V8's young generation goes on growing under a flood. This holds it to the size that it has in Node 20. */
+const STEADY_HEAP = ["--expose-gc", "--max-semi-space-size=16"];
+
 const GROWTH = `
   const rss = () => (gc(), process.memoryUsage().rss / 2 ** 20);
   const flood = async (from, to) => {
@@ -141,7 +144,7 @@ test("ten million keys leave the memory store bounded", async () => {
     `const store = memoryStore(), limiter = createLimiter({ name: "a", window: "300d", max: 5, store }); ${GROWTH}
     const full = await flood(0, 2e6);
     console.log(JSON.stringify([(await flood(2e6, 1e7)) - full, store.stats().localKeys]));`,
-    { flags: ["--expose-gc"] },
+    { flags: STEADY_HEAP },
   );
   assert(result[0] < 40 && result[1] === 1e6, `it grew by ${result[0]} MB, to ${result[1]} keys`);
 });
@@ -151,7 +154,7 @@ test("a million refused keys leave the refusal cache bounded", async () => {
     `const limiter = createLimiter({ name: "a", window: "300d", max: 0, store: redisStore({ url: "${redis.url}", timeout: "10s" }) }); ${GROWTH}
     const full = await flood(0, 2e5);
     console.log((await flood(2e5, 1e6)) - full);`,
-    { flags: ["--expose-gc"] },
+    { flags: STEADY_HEAP },
   );
   assert(result < 40, `it grew by ${result} MB`);
 });
