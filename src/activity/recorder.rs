@@ -23,7 +23,7 @@ const LONGEST_KEPT_KEY: usize = 256;
 /// A sketch sees every one of this many checks. After that it sees one in 32 on average, which counts for those before it.
 const UNSAMPLED: u64 = 50_000;
 const LONGEST_GAP: u32 = 63;
-/// Bans that are told apart in one tally.
+/// Bans that one tally counts separately.
 const MOST_BANS: usize = 16;
 /// After the tiers, in `Tally::causes`.
 const OTHER_CAUSES: [&str; 5] = ["lock", "line", "outage", "overload", "rule"];

@@ -395,7 +395,7 @@ impl KnownAccount {
         })
     }
 
-    /// All that the store should be told now. While a reply is in doubt, the totals are read before they are corrected.
+    /// All that the store should be sent now. While a reply is in doubt, the totals are read before they are corrected.
     pub fn next_update(&mut self) -> AccountUpdate {
         self.epoch += u64::from(std::mem::take(&mut self.has_unreported));
         let mut update = AccountUpdate {

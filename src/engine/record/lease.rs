@@ -75,7 +75,7 @@ pub struct Lease {
     /// What it aims to hold, and what Redis last said was left.
     size: u64,
     room: u64,
-    /// When the shortest window ends, as Redis last told it.
+    /// When the shortest window ends, as Redis last reported it.
     turns_at: Micros,
     asking: Option<u64>,
     asked_at: Micros,

@@ -58,7 +58,7 @@ pub struct Rulebook {
     last_read_failed: bool,
     /// Why it failed. If checks fail too, that is an outage with a warning of its own, so this waits until one is answered.
     warning: Option<Event>,
-    /// The store has answered a request since the last read began, and with that told its time.
+    /// The store has answered a request since the last read began, and that reply gave its time.
     knows_time: bool,
     held: VecDeque<HeldCall>,
     /// How many guarded checks are in flight, and when the first of them left.

@@ -1,4 +1,4 @@
-//! When all is quiet, each period holds what its callers were told.
+//! When all is quiet, each period holds what was admitted in it.
 //!
 //! A bill is worked out from the commands and their answers. It is one figure, unless something that this file names makes it a
 //! range: a reset, a loss of data, a dead process, a job that several have tried, or a `restore`.
@@ -106,7 +106,7 @@ impl Oracle {
         work
     }
 
-    /// The checks that Redis has admitted, and whose callers were not told so by Redis.
+    /// The checks that Redis has admitted, and whose callers did not get that answer.
     fn withdrawn(&self, history: &History) -> impl Iterator<Item = (&Trip, usize)> {
         history.jobs.iter().filter_map(|&(number, tier)| {
             let job = &self.jobs[number];

@@ -14,7 +14,7 @@
 //! | `refusals`  | A refusal is deserved, and stands through an outage                 |
 //! | `outages`   | `onStoreError` decides as it should, and the user is warned         |
 //! | `periods`   | Periods never overlap, and a threshold is reported once             |
-//! | `bills`     | Each period holds what its callers were told                        |
+//! | `bills`     | Each period holds what was admitted in it                        |
 //! | `estimates` | `overshoot` stays within its bound                                  |
 //! | `rules`     | Checks follow the rules, and the rules outlive Redis's data         |
 //! | `activity`  | The stored totals are those of the decisions                        |
