@@ -94,13 +94,17 @@ pub struct WriterTotals {
 pub struct Mark {
     /// In parts of `max`, or [`REFUSED`].
     pub threshold: u64,
-    /// The highest `max` that it was reached for.
+    /// The `max` that it was reached for. It is not reached again for a lower one.
     pub max: u64,
     /// Who is to report it. 0 if that has been done.
     pub writer: i64,
 }
 
 impl Mark {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.threshold, self.max) == (other.threshold, other.max)
+    }
+
     pub fn covers(&self, threshold: u64, max: u64) -> bool {
         self.threshold == threshold && self.max >= max
     }

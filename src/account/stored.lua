@@ -182,17 +182,14 @@ function Account.covers(marks, threshold, highest)
   return false
 end
 
-local function drop_marks(a, is_dropped)
-  for place = #a.marks, 1, -1 do
-    if is_dropped(a.marks[place]) then table.remove(a.marks, place) end
-  end
-end
-
 function Account.mark(a, threshold, highest, writer)
   if Account.covers(a.marks, threshold, highest) then return end
-  drop_marks(a, function(other) return other.threshold == threshold end)
-  while #a.marks >= MOST_MARKS do table.remove(a.marks, 1) end
   a.marks[#a.marks + 1] = { threshold = threshold, max = highest, writer = writer }
+  if #a.marks <= MOST_MARKS then return end
+  for place, old in ipairs(a.marks) do
+    if Account.covers(a.marks, old.threshold, old.max + 1) then return table.remove(a.marks, place) end
+  end
+  table.remove(a.marks, 1)
 end
 
 local function offers_of(a, update)
@@ -296,10 +293,10 @@ function Account.update(a, stamp, update, job, now)
       for _, mark in ipairs(update.marks) do Account.mark(a, mark.threshold, mark.max, 0) end
     end
   end
-  if update.ends_doubt then
-    drop_marks(a, function(mark)
-      return mark.writer == stamp.writer and not Account.covers(update.marks, mark.threshold, mark.max)
-    end)
+  for place = update.ends_doubt and #a.marks or 0, 1, -1 do
+    local mark, was_heard = a.marks[place], false
+    for _, each in ipairs(update.marks) do was_heard = was_heard or each.threshold == mark.threshold and each.max == mark.max end
+    if mark.writer == stamp.writer and not was_heard then table.remove(a.marks, place) end
   end
   for _, posting in ipairs(update.postings) do
     local place = period_holding(a, posting.time)

@@ -193,12 +193,15 @@ impl Account {
         self.marks.iter().any(|mark| mark.covers(threshold, max))
     }
 
-    /// The oldest mark makes room, if limiters with many different thresholds reach the account.
+    /// A mark for a lower `max` stays, since the new one's writer may free it. The oldest of those makes room, or else the oldest.
     pub fn mark(&mut self, mark: Mark) {
-        if !self.is_marked(mark.threshold, mark.max) {
-            self.marks.retain(|other| other.threshold != mark.threshold);
-            self.marks.drain(..self.marks.len().saturating_sub(MOST_MARKS - 1));
-            self.marks.push(mark);
+        if self.is_marked(mark.threshold, mark.max) {
+            return;
+        }
+        self.marks.push(mark);
+        if self.marks.len() > MOST_MARKS {
+            let is_passed = |old: &Mark| self.is_marked(old.threshold, old.max + 1);
+            self.marks.remove(self.marks.iter().position(is_passed).unwrap_or(0));
         }
     }
 
@@ -240,7 +243,7 @@ impl Account {
             }
         }
         if update.ends_doubt {
-            let was_heard = |own: &Mark| update.marks.iter().any(|mark| mark.covers(own.threshold, own.max));
+            let was_heard = |own: &Mark| update.marks.iter().any(|mark| mark.is_same(own));
             self.marks.retain(|mark| mark.writer != stamp.writer || was_heard(mark));
         }
         update.postings.iter().for_each(|posting| self.post(stamp.writer, posting));

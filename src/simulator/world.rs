@@ -32,6 +32,13 @@ pub fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect(name))
 }
 
+/// For the log. Of a settlement that changes accounts, only that.
+fn describe(request: &Request) -> String {
+    let updates: Vec<_> = request.periods().filter_map(|tier| request.update(tier)).collect();
+    let job = request.job.map(|job| format!(" of job {job:?}")).unwrap_or_default();
+    if updates.is_empty() { format!("{:?}{job}", request.command) } else { format!("{updates:?}{job}") }
+}
+
 pub struct World {
     pub rng: fastrand::Rng,
     pub now: Micros,
@@ -190,16 +197,17 @@ impl World {
             Tapped::Started(ticket) if self.oracle.commands[*ticket].asked_at < self.now => {
                 (asked(*ticket), format!("starts or confirms {ticket}"))
             }
-            Tapped::Submitted(job, request) => (
-                request.clone(),
-                format!(
-                    "submits job {job} for {} ({:?}): {:?}",
-                    request.ticket, request.sender, request.command
-                ),
-            ),
-            Tapped::Finished(job, outcome, _) => {
-                (self.tap.borrow().jobs[*job].clone(), format!("has {outcome:?} for job {job}"))
+            Tapped::Submitted(job, request) => {
+                let Request { ticket, sender, .. } = **request;
+                (
+                    request.clone(),
+                    format!("submits job {job} for {ticket} ({sender:?}): {}", describe(request)),
+                )
             }
+            Tapped::Finished(job, outcome, _) => (
+                self.tap.borrow().jobs[*job].clone(),
+                format!("has {outcome:?} for job {job}{}", self.oracle.describe_accounts(*job)),
+            ),
             Tapped::Answered(answer @ Answered { ticket, yes, source, cause, .. }) => {
                 let left: Vec<_> = answer.tiers.iter().map(|tier| tier.remaining).collect();
                 (
@@ -352,7 +360,7 @@ impl Drop for World {
         if let Some(log) = self.log.as_ref().filter(|_| std::thread::panicking()) {
             let lines =
                 log.iter().filter(|(client, _)| client.is_none_or(|client| client == self.oracle.focus));
-            lines.for_each(|(_, line)| eprintln!("{line:.400}"));
+            lines.for_each(|(_, line)| eprintln!("{line:.1000}"));
             let (at, Servers { topology, is_proxy, .. }) = ((self.now - START).0, &self.servers);
             let (distance, timeout, skew) = (self.distance, self.settings.timing.timeout, self.oracle.skew);
             eprintln!(

@@ -5,12 +5,13 @@
 
 use super::jobs::JobWrite;
 use crate::account::{
-    AccountUpdate, Amount, DAY, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod,
-    period_holding,
+    AccountUpdate, Amount, DAY, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp,
+    StoredPeriod, period_holding,
 };
 use crate::calendar::Span;
 use smallvec::SmallVec;
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 /// How far this process's idea of the store's clock may be ahead, in milliseconds.
 const CLOCK_ERROR: i64 = 5000;
@@ -18,11 +19,11 @@ const CLOCK_ERROR: i64 = 5000;
 /// This writer's dealings with one period.
 #[derive(Clone, Default)]
 struct Total {
-    /// The earliest and the latest time at which it was used, and the lowest serial that it has booked. They tell which
-    /// admissions are its.
+    /// The earliest time at which it was used, and the lowest serial that it has booked. They tell which admissions are its.
     since: i64,
-    until: i64,
     first_serial: Option<NonZeroU64>,
+    /// The times of what it has booked without the store. They stay its own when the store shows other bounds.
+    booked: Range<i64>,
     is_shown: bool,
     /// The store's, or the calendar's until the store has shown the period.
     starts: i64,
@@ -51,6 +52,8 @@ struct Total {
     reset_at: i64,
     /// What jobs have been admitted since, in an outage.
     unconfirmed_jobs: i64,
+    /// The thresholds that this writer has reported, and with a writer of 0 those that others have taken.
+    marks: Vec<Mark>,
 }
 
 impl Total {
@@ -99,6 +102,18 @@ impl Total {
         self.first_serial = self.first_serial.into_iter().chain(serial).min();
     }
 
+    fn note_booked(&mut self, times: Range<i64>) {
+        let ranges = [self.booked.clone(), times].into_iter().filter(|range| !range.is_empty());
+        self.booked = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+    }
+
+    fn add_mark(&mut self, new: Mark) {
+        if !self.marks.iter().any(|mark| mark.is_same(&new)) {
+            self.marks.drain(..self.marks.len().saturating_sub(2 * MOST_MARKS - 1));
+            self.marks.push(new);
+        }
+    }
+
     /// The time by which a posting names the period.
     fn posting_time(&self) -> i64 {
         self.since.clamp(self.starts, self.ends - 1)
@@ -106,7 +121,7 @@ impl Total {
 
     fn absorb(&mut self, other: Self) {
         self.since = self.since.min(other.since);
-        self.until = self.until.max(other.until);
+        self.note_booked(other.booked);
         self.note_serial(other.first_serial);
         self.is_shown |= other.is_shown;
         self.unsure_in_floor += other.unsure_in_floor;
@@ -115,6 +130,9 @@ impl Total {
         self.in_flight += other.in_flight;
         self.unsure_units += other.unsure_units;
         self.unsure_settled += other.unsure_settled;
+        if !other.marks.is_empty() {
+            self.marks = other.marks;
+        }
     }
 }
 
@@ -174,8 +192,6 @@ pub struct KnownAccount {
     totals: SmallVec<[Total; 1]>,
     /// The postings that are on their way, summed by their time. Each total's `in_flight` is worked out from these.
     postings: Vec<(i64, Amount)>,
-    /// The thresholds of the present period that this writer has reported, and with a writer of 0 those that others have taken.
-    marks: Vec<Mark>,
     /// The offers for the last loss. They are kept, since a failover may lose them too.
     offers: Vec<Offer>,
     /// A check has come back unwritten, or a reply has shown a loss. Either way the store must get the offers.
@@ -249,7 +265,7 @@ impl KnownAccount {
             total.first_serial.is_some_and(|first| first.get() <= serial)
                 && match when {
                     When::InStore(time) => total.is_shown && total.since <= time,
-                    When::At(time) => total.starts <= time && (time < total.ends || time <= total.until),
+                    When::At(time) => total.booked.contains(&time),
                 }
         })
     }
@@ -296,9 +312,10 @@ impl KnownAccount {
             When::InStore(_) => self.totals.len() - 1,
             When::At(time) => self.place_at(time, span),
         };
-        let (total, When::InStore(time) | When::At(time)) = (&mut self.totals[place], when);
-        total.until = total.until.max(time);
-        total.note_serial(NonZeroU64::new(serial));
+        if let When::At(time) = when {
+            self.totals[place].note_booked(time..time + 1);
+        }
+        self.totals[place].note_serial(NonZeroU64::new(serial));
         self.add(place, serial, change)
     }
 
@@ -406,7 +423,7 @@ impl KnownAccount {
                 .copied()
                 .chain(self.present_offers())
                 .collect(),
-            marks: self.marks.clone(),
+            marks: self.marks().to_vec(),
             ends_doubt: self.is_in_doubt(),
             ..AccountUpdate::default()
         };
@@ -494,10 +511,11 @@ impl KnownAccount {
         (self.birth, self.version, self.seen_at) = (shown.birth, shown.version, now);
         (self.joined, self.wrote_at, self.job_writes) =
             (shown.own.joined, shown.own.wrote_at, shown.own.job_writes);
-        // Another writer frees its mark if it never got the reply. After a loss the marks are kept, to be put back.
-        self.marks.retain(|mark| mark.writer == self.writer || self.suspects_loss);
-        for mark in shown.marks.iter().filter(|mark| mark.writer != self.writer) {
-            Self::add_mark(&mut self.marks, Mark { writer: 0, ..*mark });
+        if let Some(present) = self.totals.last_mut() {
+            // Another writer frees its mark if it never got the reply. After a loss the marks are kept, to be put back.
+            present.marks.retain(|mark| mark.writer == self.writer || self.suspects_loss);
+            let others = shown.marks.iter().filter(|mark| mark.writer != self.writer);
+            others.for_each(|mark| present.add_mark(Mark { writer: 0, ..*mark }));
         }
         self.review_marks(shown);
         losses
@@ -511,7 +529,7 @@ impl KnownAccount {
         let mut restart = None;
         if is_another && shown.cleared_at >= self.seen_at {
             restart = Some(Restart::Wiped);
-            (self.offers, self.marks) = Default::default();
+            self.offers.clear();
         } else if is_another {
             let offers: Vec<_> =
                 self.present_offers().filter(|offer| offer.ends > shown.periods[PREVIOUS].starts).collect();
@@ -526,7 +544,6 @@ impl KnownAccount {
         } else if self.was_dropped(shown) {
             restart = Some(Restart::Dropped);
         }
-        let old_present = self.totals.iter().rfind(|total| total.is_shown).map(|total| total.starts);
         let mut kept: [Option<Total>; 2] = Default::default();
         for mut total in std::mem::take(&mut self.totals) {
             let is_same = |period: &StoredPeriod| period.starts == total.starts;
@@ -547,6 +564,7 @@ impl KnownAccount {
                 self.offers.retain(|offer| offer.starts != total.starts);
             } else if let Some(Restart::Wiped) = restart {
                 total.wipe(Restart::Wiped, shown.cleared_at, serial);
+                total.marks.clear();
             } else if let Some(why) = restart {
                 losses.given_up += total.unsure_settled;
                 total.start_again(why);
@@ -561,12 +579,8 @@ impl KnownAccount {
         let mut present = present.unwrap_or(Total { since: now, ..Total::default() });
         present.since = present.since.min(now);
         if !present.is_shown {
-            self.marks.clear();
             // Until then the store admitted in the period before.
             present.since = present.since.max(self.seen_at.min(now));
-        } else if !is_another && old_present > Some(shown.periods[PRESENT].starts) {
-            // A read has shown a new period that was never stored, and this one's marks were forgotten then.
-            shown.marks.iter().for_each(|mark| self.note_reported(*mark));
         }
         let has_past =
             shown.periods[PREVIOUS].count.units != 0 || shown.own.totals[PREVIOUS] != Amount::default();
@@ -601,13 +615,20 @@ impl KnownAccount {
         StoredPeriod { count, ..StoredPeriod::empty(total.starts, total.ends) }
     }
 
+    /// Those of the period that the store last showed as the present one.
+    fn marks(&self) -> &[Mark] {
+        self.totals.iter().rfind(|total| total.is_shown).map_or(&[], |total| &total.marks)
+    }
+
     pub fn knows_mark(&self, threshold: u64, max: u64) -> bool {
-        self.marks.iter().any(|mark| mark.covers(threshold, max))
+        self.marks().iter().any(|mark| mark.covers(threshold, max))
     }
 
     /// The marks that the store has left for this writer to report.
     pub fn unreported<'a>(&'a self, shown: &'a Snapshot) -> impl Iterator<Item = &'a Mark> {
-        let is_news = |mark: &&Mark| mark.writer == self.writer && !self.knows_mark(mark.threshold, mark.max);
+        let is_news = |mark: &&Mark| {
+            mark.writer == self.writer && !self.marks().iter().any(|known| known.is_same(mark))
+        };
         shown.marks.iter().filter(is_news).filter(|_| !self.is_freeing_marks)
     }
 
@@ -618,13 +639,10 @@ impl KnownAccount {
     }
 
     pub fn note_reported(&mut self, mark: Mark) {
-        Self::add_mark(&mut self.marks, mark);
-    }
-
-    fn add_mark(marks: &mut Vec<Mark>, new: Mark) {
-        if !marks.iter().any(|mark| mark.covers(new.threshold, new.max)) {
-            marks.retain(|mark| mark.threshold != new.threshold || mark.writer != new.writer);
-            marks.push(new);
-        }
+        self.totals
+            .iter_mut()
+            .rfind(|total| total.is_shown)
+            .into_iter()
+            .for_each(|total| total.add_mark(mark));
     }
 }

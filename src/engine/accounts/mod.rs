@@ -441,7 +441,7 @@ impl Accounts {
                 let mark = open
                     .account
                     .unreported(shown)
-                    .find(|mark| is_reached && mark.covers(threshold, max))
+                    .find(|mark| is_reached && (mark.threshold, mark.max) == (threshold, max))
                     .copied();
                 if let Some(mark) = mark {
                     open.account.note_reported(mark);

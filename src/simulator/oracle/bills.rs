@@ -94,6 +94,10 @@ impl Oracle {
             has_died: tickets.iter().any(|&ticket| self.has_died(self.commands[ticket].process)),
             tickets,
         };
+        // A loss can make an account anew from another anchor. When the old bounds come back, only a living writer moves its total.
+        if work.has_died && history.has_other_anchors && !history.losses.is_empty() {
+            work.eras = [true; 2];
+        }
         // A check that took the job and was then withdrawn takes the job with it, though a repeat was admitted meanwhile.
         let withdrawn =
             self.withdrawn(history).filter(|(job, _)| work.is_job && job.request.job == first.request.job);

@@ -56,6 +56,24 @@ impl Trip {
 }
 
 impl Oracle {
+    /// For the log: the accounts as the server showed them, if the job has run.
+    pub fn describe_accounts(&self, job: usize) -> String {
+        let describe = |(_, shown): &(usize, Snapshot)| {
+            let Snapshot { birth, version, own, marks, .. } = shown;
+            let periods =
+                shown.periods.map(|StoredPeriod { starts, ends, count, floor, reset_at, .. }| {
+                    let [starts, ends] = [starts, ends].map(|time| time - TURN.0 as i64);
+                    format!(
+                        "{starts}..{ends} has {}/{} floor {floor} reset {reset_at}",
+                        count.units, count.reserved
+                    )
+                });
+            let totals = own.totals.map(|total| (total.units, total.reserved));
+            format!(" [birth {birth} v{version} {periods:?} own {totals:?} epoch {} {marks:?}]", own.epoch)
+        };
+        self.jobs[job].ran.iter().flat_map(|ran| &ran.accounts).map(describe).collect()
+    }
+
     pub(super) fn account_asked(&mut self, ticket: usize) {
         let Asked { request, reached, .. } = &self.commands[ticket];
         for tier in request.periods() {
