@@ -267,10 +267,14 @@ impl Scope {
         }
     }
 
-    /// What the key of a scope that `is_bare` has after its client, at `time`.
-    pub fn write_bare_tail(&self, tail: &mut Vec<u8>, time: Millis) {
-        self.write_key(tail, "", &[], &[], 0, time);
-        tail.remove(0);
+    /// Where the client starts in one of its keys, or of their side keys.
+    pub fn client_start(&self, key: &[u8], prefix: &str) -> usize {
+        let tag = key[prefix.len()..].iter().position(|&byte| byte == b'{');
+        match tag.map(|tag| prefix.len() + tag + 1) {
+            Some(start) if self.is_tagged => start,
+            // The tag of a side key is then the counter's whole key.
+            start => start.unwrap_or(0) + prefix.len() + 1,
+        }
     }
 
     /// Replaces `key` with one that lies beside the tier's counter, in the same slot of a cluster. The tiers that
@@ -301,7 +305,9 @@ impl Scope {
 
 /// For a key with a hash tag.
 pub fn mark_side_key(key: &mut Vec<u8>, prefix: &str, kind: &str) {
-    key.splice(prefix.len()..prefix.len(), [":", kind].concat().bytes());
+    key.push(b':');
+    key.extend_from_slice(kind.as_bytes());
+    key[prefix.len()..].rotate_right(1 + kind.len());
 }
 
 pub fn is_marked(key: &[u8], prefix: &str, kind: &str) -> bool {

@@ -5,15 +5,35 @@
 
 use super::data::{Amount, Mark, Snapshot, StoredPeriod, WriterTotals};
 
-const HEAD: usize = 29;
+/// Sizes, in doubles. A new field of a period goes at its start, since usual_admission.lua counts from its end.
+const PERIOD: usize = 12;
 const WRITER: usize = 9;
 const MARK: usize = 3;
+const PREVIOUS_AT: usize = 3;
+const PRESENT_AT: usize = PREVIOUS_AT + PERIOD;
+const BIRTH_AT: usize = PRESENT_AT + PERIOD;
+const HEAD: usize = BIRTH_AT + 2;
+
+/// The layout as a script's constants: formats for `struct`, sizes in bytes, and places that count from 1.
+pub fn layout_in_lua() -> String {
+    let parts = [("PERIOD", PERIOD), ("WRITER", WRITER), ("MARK", MARK)].map(|(name, size)| {
+        format!("local {name}_FORMAT, {name}_BYTES = '<{}', {}\n", "d".repeat(size), 8 * size)
+    });
+    let places = [
+        ("MARK_COUNT", PREVIOUS_AT - 1),
+        ("PREVIOUS", PREVIOUS_AT),
+        ("PRESENT", PRESENT_AT),
+        ("BIRTH", BIRTH_AT),
+        ("WRITERS", HEAD),
+    ];
+    parts.concat() + &places.map(|(name, at)| format!("local {name}_AT = {}\n", 8 * at + 1)).concat()
+}
 
 fn whole<const N: usize>(fields: &[[u8; 8]; N]) -> [i64; N] {
     fields.map(|bytes| f64::from_le_bytes(bytes) as i64)
 }
 
-fn period(fields: &[[u8; 8]; 12]) -> StoredPeriod {
+fn period(fields: &[[u8; 8]; PERIOD]) -> StoredPeriod {
     let [
         floor,
         birth,
@@ -64,7 +84,7 @@ fn mark(fields: &[[u8; 8]; MARK]) -> Mark {
 }
 
 impl Snapshot {
-    /// Its own totals are the first writer's, which in a reply is the only one. `None` if the bytes are no account.
+    /// Its own totals are the first writer's, which in a reply is the one who asked. `None` if the bytes are no account.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (fields, []) = bytes.as_chunks::<8>() else { return None };
         let (head, rest) = fields.split_first_chunk::<HEAD>()?;
@@ -78,7 +98,7 @@ impl Snapshot {
             version: version as u64,
             cleared_at,
             dropped_at,
-            periods: [period(head[15..].first_chunk()?), period(head[3..].first_chunk()?)],
+            periods: [period(head[PRESENT_AT..].first_chunk()?), period(head[PREVIOUS_AT..].first_chunk()?)],
             own: writers.first_chunk().map(writer_totals).unwrap_or_default(),
             marks: marks.as_chunks().0.iter().map(mark).collect(),
         })

@@ -10,5 +10,6 @@ mod bytes;
 mod data;
 mod stored;
 
+pub use bytes::layout_in_lua;
 pub use data::*;
 pub use stored::{Account, StoredJob};

@@ -1,8 +1,7 @@
--- What each command does to a stored account. stored.rs is its twin, and gives the reasons. bytes.rs gives the layout.
+-- What each command does to a stored account. stored.rs is its twin, and gives the reasons. bytes.rs gives the layout's constants.
 local encode, decode, min, max = struct.pack, struct.unpack, math.min, math.max
 local DAY, SAME_START_WITHIN, LARGEST_COUNT, BIRTH_PART = 86400000, 3600000, 2000000000000000, 2 ^ 26
 local MOST_WRITERS, MOST_MARKS, PRESENT, PREVIOUS = 48, 16, 1, 2
-local HEAD_BYTES, WRITER_BYTES, MARK_BYTES = 232, 72, 24
 local Account = {}
 
 local function empty(starts, ends)
@@ -13,12 +12,12 @@ end
 local function read_period(bytes, at)
   local p = empty(0, 0)
   p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
-    p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved = decode('<dddddddddddd', bytes, at)
+    p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved = decode(PERIOD_FORMAT, bytes, at)
   return p
 end
 
 local function period_bytes(p)
-  return encode('<dddddddddddd', p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
+  return encode(PERIOD_FORMAT, p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
     p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved)
 end
 
@@ -27,7 +26,7 @@ local function new_writer(id, joined, wrote_at)
 end
 
 local function writer_bytes(w)
-  return encode('<ddddddddd', w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2], w.job_writes)
+  return encode(WRITER_FORMAT, w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2], w.job_writes)
 end
 
 local function find_writer(a, id)
@@ -43,21 +42,21 @@ function Account.read(bytes)
     a.periods = { empty(0, 0), empty(0, 0) }
     return a
   end
-  local marks_at = #bytes >= HEAD_BYTES and #bytes - decode('<d', bytes, 17) * MARK_BYTES or 0
-  if not (marks_at >= HEAD_BYTES and marks_at <= #bytes and (marks_at - HEAD_BYTES) % WRITER_BYTES == 0) then
+  local marks_at = #bytes + 1 >= WRITERS_AT and #bytes + 1 - decode('<d', bytes, MARK_COUNT_AT) * MARK_BYTES or 0
+  if not (marks_at >= WRITERS_AT and marks_at <= #bytes + 1 and (marks_at - WRITERS_AT) % WRITER_BYTES == 0) then
     error(require('foreign'))
   end
   a.cleared_at, a.dropped_at = decode('<dd', bytes)
-  a.periods = { read_period(bytes, 121), read_period(bytes, 25) }
-  a.birth, a.version = decode('<dd', bytes, 217)
-  for at = HEAD_BYTES + 1, marks_at, WRITER_BYTES do
+  a.periods = { read_period(bytes, PRESENT_AT), read_period(bytes, PREVIOUS_AT) }
+  a.birth, a.version = decode('<dd', bytes, BIRTH_AT)
+  for at = WRITERS_AT, marks_at - 1, WRITER_BYTES do
     local w = new_writer(0, 0, 0)
     w.id, w.joined, w.epoch, w.wrote_at, w.units[1], w.reserved[1], w.units[2], w.reserved[2], w.job_writes =
-      decode('<ddddddddd', bytes, at)
+      decode(WRITER_FORMAT, bytes, at)
     a.writers[#a.writers + 1] = w
   end
-  for at = marks_at + 1, #bytes, MARK_BYTES do
-    local threshold, highest, writer = decode('<ddd', bytes, at)
+  for at = marks_at, #bytes, MARK_BYTES do
+    local threshold, highest, writer = decode(MARK_FORMAT, bytes, at)
     a.marks[#a.marks + 1] = { threshold = threshold, max = highest, writer = writer }
   end
   return a
@@ -70,7 +69,7 @@ function Account.bytes(a, only)
   for _, writer in ipairs(a.writers) do
     if not only or writer.id == only then parts[#parts + 1] = writer_bytes(writer) end
   end
-  for _, mark in ipairs(a.marks) do parts[#parts + 1] = encode('<ddd', mark.threshold, mark.max, mark.writer) end
+  for _, mark in ipairs(a.marks) do parts[#parts + 1] = encode(MARK_FORMAT, mark.threshold, mark.max, mark.writer) end
   return table.concat(parts)
 end
 

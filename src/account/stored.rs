@@ -5,6 +5,7 @@ use super::data::{
     PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
 };
 use crate::calendar::{SAME_START_WITHIN, Span};
+use smallvec::SmallVec;
 
 /// No count goes past this, so that a double holds it exactly.
 const LARGEST_COUNT: i64 = 2_000_000_000_000_000;
@@ -20,7 +21,7 @@ pub struct Account {
     /// Both end at 0 until the account has been given a calendar.
     pub periods: [StoredPeriod; 2],
     /// The latest to write comes first.
-    pub writers: Vec<WriterTotals>,
+    pub writers: SmallVec<[WriterTotals; 1]>,
     pub marks: Vec<Mark>,
 }
 

@@ -142,7 +142,12 @@ impl Table<Slot> {
             Millis(present.ends as u64) + kept_for,
             Priority::admitted(present.used(), present.limit.max(1) as u64),
         );
-        self.set(request.id_in_tier(tier), Slot::Account(Box::new(Kept { value, expires, priority })), now);
+        let (id, kept) = (request.id_in_tier(tier), Kept { value, expires, priority });
+        let replaced = self.update_or_return(id, now, kept, |slot, kept| match slot {
+            Slot::Account(old) => **old = kept,
+            _ => *slot = Slot::Account(Box::new(kept)),
+        });
+        replaced.unwrap_or_else(|kept| self.set(id, Slot::Account(Box::new(kept)), now));
     }
 
     fn set(&mut self, id: Id, slot: Slot, now: Millis) {

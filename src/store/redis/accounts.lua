@@ -1,6 +1,6 @@
 -- Runs a command on the account of one of batch.lua's tiers. store/memory/accounts.rs is its twin, and accounts.rs writes its plan.
 local call, format, encode, decode, max = redis.call, string.format, struct.pack, struct.unpack, math.max
-local Account, usual = require('account'), require('usual_admission')
+local usual, Account = require('usual_admission'), nil
 local DAY, REFUSED = 86400000, 0
 
 local function read_list(plan, position, ...)
@@ -67,10 +67,12 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
   local account, stamp, job, stored_starts, stored_ends, stored_limit, is_full
 
   -- Reads the account for the `nth` entry, whose keys come after `base`. True if the check must be sent back unwritten.
+  -- `period.bytes` is set if the account has just been read.
   function period.load(base, nth)
-    stamp, is_full = {}, false
+    Account, stamp, is_full = Account or require('account'), {}, false
     stamp.writer, stamp.epoch, stamp.birth, stamp.serial = decode('<dddd', plan, stamps_at + (nth - 1) * 32)
-    account, job = Account.read(call('GET', KEYS[base + tier])), job_key > 0 and read_job(KEYS[base + job_key]) or nil
+    account = Account.read(period.bytes or call('GET', KEYS[base + tier]))
+    job = job_key > 0 and read_job(KEYS[base + job_key]) or nil
     local legacy, stored = tonumber(call('GET', KEYS[base + legacy_key]) or 0), account.periods[1]
     if not (legacy and legacy >= 0) then error(require('foreign')) end
     stored_starts, stored_ends, stored_limit = stored.starts, stored.ends, stored.limit

@@ -1,14 +1,11 @@
 //! A period's part of a call's plan, which accounts.lua reads, and each check's part of an account that the reply shows.
 
-use crate::account::{AccountUpdate, Amount, PRESENT};
+use super::codec::put;
+use crate::account::{AccountUpdate, Amount, PRESENT, Snapshot};
 use crate::algorithm::period::level;
 use crate::clock::Millis;
-use crate::command::{PeriodKey, Request};
+use crate::command::{PeriodKey, Reply, Request};
 use crate::decision::Reading;
-
-fn put<const N: usize>(plan: &mut Vec<u8>, numbers: [i64; N]) {
-    plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
-}
 
 fn put_list<const N: usize>(plan: &mut Vec<u8>, items: impl ExactSizeIterator<Item = [i64; N]>) {
     put(plan, [items.len() as i64]);
@@ -72,6 +69,19 @@ fn put_update(plan: &mut Vec<u8>, update: &AccountUpdate) {
         }),
     );
     put_list(plan, update.restore.iter().map(|&(time, count)| [time, count as i64]));
+}
+
+/// The reply to the `nth` check of an entry that usual_admission.lua has admitted, from the `account` as it was before.
+#[inline]
+pub fn admission(request: &Request, mut account: Snapshot, nth: u64, now: Millis) -> Reply {
+    let amount = Amount::new(nth * request.terms(0).cost, false);
+    account.version += nth;
+    account.periods[PRESENT].count += amount;
+    account.own.totals[PRESENT] += amount;
+    account.own.wrote_at = now.0 as i64;
+    let mut reading = Reading::unused(request.policy(), now);
+    reading.add_account(0, account);
+    Reply::Acquire { admitted: true, reading }
 }
 
 /// Takes so many `later` checks of a merged entry out of its accounts.

@@ -8,7 +8,7 @@
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
 local UNTOUCHED, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT, PERIOD = 0, 1, 2, 3, 4, 5, 6
-local STALE, FAILED, REFUSED, OLD_STAMP = -1, -2, -3, -4
+local STALE, FAILED, REFUSED, OLD_STAMP, IN_PLACE = -1, -2, -3, -4, -5
 
 -- Time is Redis's, read once, so processes with wrong clocks agree.
 local time = redis.call('TIME')
@@ -143,13 +143,14 @@ while position <= #plan do
   end
 
   local function check_lone_period()
-    local admit = periods[1].admit
+    local period, admit = periods[1], periods[1].admit
     for e = entry + 1, last_entry do
-      local shown = admit(first_key, e - first_entry, repeats and byte(repeats, e) or 1)
-      if shown then
-        texts[texts_kept + 1], texts_kept = shown, texts_kept + 1
-        finish_entry(0)
+      local bytes, is_admitted = admit(first_key, e - first_entry, repeats and byte(repeats, e) or 1)
+      if is_admitted then
+        texts[texts_kept + 1], texts_kept = bytes, texts_kept + 1
+        finish_entry(IN_PLACE)
       else
+        period.bytes = bytes
         check(e)
       end
     end

@@ -8,6 +8,7 @@
 //! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
 //! shares, and the places in line, each only if the request has such keys. A settlement gives what it did. After all the
 //! numbers come texts, in the order of the entries: each account that was reached, or the error of a `FAILED`.
+//! `IN_PLACE` is an admission by usual_admission.lua, whose account is shown as it was before.
 
 use super::accounts;
 use super::calls::{self, ScriptCall};
@@ -33,10 +34,11 @@ const STALE: f64 = -1.0;
 const FAILED: f64 = -2.0;
 const REFUSED: f64 = -3.0;
 const OLD_STAMP: f64 = -4.0;
+const IN_PLACE: f64 = -5.0;
 /// In place of an algorithm, for a period whose account the command does not reach.
 const UNTOUCHED: u64 = 0;
 #[cfg(test)]
-pub const MARKS: [f64; 4] = [STALE, FAILED, REFUSED, OLD_STAMP];
+pub const MARKS: [f64; 5] = [STALE, FAILED, REFUSED, OLD_STAMP, IN_PLACE];
 
 /// One connection's encoder.
 #[derive(Default)]
@@ -46,8 +48,8 @@ pub struct Encoder {
     /// The database, until the server has confirmed it. The first calls leave with the SELECT, and would run on database 0
     /// if that failed. So they select it again themselves, and fail with it.
     pub unconfirmed_database: Option<u64>,
-    key: Vec<u8>,
-    tail: Vec<u8>,
+    /// The keys of one entry, each with the place at which its client starts.
+    keys: Vec<(Vec<u8>, usize)>,
     plan: Vec<u8>,
 }
 
@@ -135,7 +137,8 @@ impl Encoder {
         let (plain, time) =
             (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |(_, job)| job.bucket_time));
         let rules_version = entries.first().and_then(|(_, job)| job.rules_version());
-        let key_count = entries.iter().map(|(request, _)| request.key_count()).sum::<usize>()
+        let runs: Vec<_> = entries.chunk_by(|a, b| differ_only_in_client(a.0, b.0)).collect();
+        let key_count = runs.iter().map(|run| run.len() * run[0].0.key_count()).sum::<usize>()
             + anchor.iter().len()
             + rules_version.map_or(0, |_| super::rules::KEY_NAMES.len());
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
@@ -156,7 +159,7 @@ impl Encoder {
         ]);
         call.arg(anchor);
         let mut place = first;
-        for run in entries.chunk_by(|a, b| differ_only_in_client(a.0, b.0)) {
+        for run in runs {
             let request = run[0].0;
             // Which periods a reset clears depends on its parts.
             if !decoder.runs.last().is_some_and(|(_, last)| differ_only_in_client(last, request)) {
@@ -164,17 +167,7 @@ impl Encoder {
             }
             place += run.len();
             self.plan_run(run, plain, time);
-            let key_count = request.key_count();
-            if request.limiter.scope.is_bare && key_count == 1 {
-                self.write_bare_keys(&mut call, run, prefix, time);
-                continue;
-            }
-            for (request, _) in run {
-                for place in 0..key_count {
-                    request.write_key(&mut self.key, prefix, place, time);
-                    call.write_arg(&self.key);
-                }
-            }
+            self.write_keys(&mut call, run, prefix, time);
         }
         let repeats = &decoder.repeats[first..place];
         call.arg(rules_version.map(|_| super::rules::keys(prefix))).arg(&self.plan);
@@ -184,20 +177,26 @@ impl Encoder {
         call
     }
 
-    /// They differ only in their clients, so the rest is written once.
-    fn write_bare_keys(&mut self, call: &mut Cmd, run: &[BatchEntry], prefix: &str, time: Millis) {
-        let (key, tail) = (&mut self.key, &mut self.tail);
-        run[0].0.limiter.scope.write_bare_tail(tail, time);
-        prefix.as_bytes().clone_into(key);
-        key.push(b':');
-        for client in run.iter().map(|(request, _)| &request.client[..]) {
-            let (start, end) = (prefix.len() + 1, prefix.len() + 1 + client.len());
-            if key.len() != end + tail.len() {
-                key.resize(end, 0);
-                key.extend_from_slice(tail);
+    /// An entry's keys are mostly those of the one before, with another client of the same length written over it.
+    fn write_keys(&mut self, call: &mut Cmd, run: &[BatchEntry], prefix: &str, time: Millis) {
+        let key_count = run[0].0.key_count();
+        if self.keys.len() < key_count {
+            self.keys.resize_with(key_count, Default::default);
+        }
+        let mut length_before = None;
+        for (request, _) in run {
+            let client = &request.client[..];
+            let is_like_last = length_before == Some(client.len()) && request.parts.is_none();
+            length_before = request.parts.is_none().then_some(client.len());
+            for (place, (key, start)) in self.keys[..key_count].iter_mut().enumerate() {
+                if is_like_last {
+                    key[*start..][..client.len()].copy_from_slice(client);
+                } else {
+                    request.write_key(key, prefix, place, time);
+                    *start = request.limiter.scope.client_start(key, prefix);
+                }
+                call.write_arg(key);
             }
-            key[start..end].copy_from_slice(client);
-            call.write_arg(key);
         }
     }
 
@@ -271,8 +270,12 @@ impl Encoder {
     }
 
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
-        self.plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
+        put(&mut self.plan, numbers.map(|number| number as i64));
     }
+}
+
+pub fn put<const N: usize>(plan: &mut Vec<u8>, numbers: [i64; N]) {
+    plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
 }
 
 /// The only errors after which a call may be sent again.
@@ -362,33 +365,43 @@ impl Decoder {
         for entry in entries {
             let (_, request) = &self.runs[self.runs.partition_point(|run| run.0 <= entry) - 1];
             let jobs = usize::from(self.repeats[entry]);
-            let granted = match numbers.next_if(|number| *number < 0.0) {
-                None => None,
-                Some(REFUSED) => Some(numbers.next()? as u64),
-                Some(STALE) => {
-                    response.statuses.extend(std::iter::repeat_n(Status::Stale, jobs));
-                    continue;
-                }
-                Some(OLD_STAMP) => {
-                    response.statuses.extend(std::iter::repeat_n(Status::OldStamp, jobs));
-                    continue;
-                }
-                Some(FAILED) => {
-                    let text: String = redis::from_redis_value_ref(texts.next()?).ok()?;
-                    let blamed = if FaultKind::of_reply(&text).is_some() {
-                        &mut response.server_fault
-                    } else {
-                        &mut response.key_fault
-                    };
-                    *blamed = Some(Fault::of_reply(from, &text));
-                    // A server that will not write says so at a script's first write.
-                    let is_rejected = FaultKind::of_reply(&text) == Some(FaultKind::Refused);
-                    let status = if is_rejected { Status::Rejected } else { Status::Failed };
-                    response.statuses.extend(std::iter::repeat_n(status, jobs));
-                    continue;
-                }
-                Some(_) => return None,
-            };
+            let granted =
+                match numbers.next_if(|number| *number < 0.0) {
+                    None => None,
+                    Some(REFUSED) => Some(numbers.next()? as u64),
+                    Some(IN_PLACE) => {
+                        let Value::BulkString(bytes) = texts.next()? else { return None };
+                        let before = Snapshot::from_bytes(bytes)?;
+                        let each = std::iter::repeat_n(before, jobs).zip(1..);
+                        response.statuses.extend(each.map(|(before, nth)| {
+                            Status::Done(accounts::admission(request, before, nth, now))
+                        }));
+                        continue;
+                    }
+                    Some(STALE) => {
+                        response.statuses.extend(std::iter::repeat_n(Status::Stale, jobs));
+                        continue;
+                    }
+                    Some(OLD_STAMP) => {
+                        response.statuses.extend(std::iter::repeat_n(Status::OldStamp, jobs));
+                        continue;
+                    }
+                    Some(FAILED) => {
+                        let text: String = redis::from_redis_value_ref(texts.next()?).ok()?;
+                        let blamed = if FaultKind::of_reply(&text).is_some() {
+                            &mut response.server_fault
+                        } else {
+                            &mut response.key_fault
+                        };
+                        *blamed = Some(Fault::of_reply(from, &text));
+                        // A server that will not write says so at a script's first write.
+                        let is_rejected = FaultKind::of_reply(&text) == Some(FaultKind::Refused);
+                        let status = if is_rejected { Status::Rejected } else { Status::Failed };
+                        response.statuses.extend(std::iter::repeat_n(status, jobs));
+                        continue;
+                    }
+                    Some(_) => return None,
+                };
             let mut number = || numbers.next().map(|number| number as u64);
             let is_refused = granted.is_some();
             let mut with_accounts = |mut reading: Reading| {

@@ -1,5 +1,6 @@
 //! The two scripts that count, and those of admin calls.
 
+use crate::account::layout_in_lua;
 use crate::command::Op;
 use std::sync::LazyLock;
 use strum::VariantArray;
@@ -32,7 +33,7 @@ pub static PLAIN: LazyLock<Script> =
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
 fn require_function() -> String {
     let modules = MODULES.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).concat();
-    format!("local function require(name)\n{modules}end\n")
+    format!("{}local function require(name)\n{modules}end\n", layout_in_lua())
 }
 
 pub static CLEAR: LazyLock<Script> =

@@ -252,7 +252,11 @@ fn the_scripts_have_the_numbers_that_rust_has() {
     assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));
     let marks = super::redis::codec::MARKS.map(|mark| mark.to_string());
     assert!(PLAIN.source.contains(&format!("STALE, FAILED, REFUSED = {}\n", marks[..3].join(", "))));
-    assert!(GENERAL.source.contains(&format!("STALE, FAILED, REFUSED, OLD_STAMP = {}\n", marks.join(", "))));
+    assert!(
+        GENERAL
+            .source
+            .contains(&format!("STALE, FAILED, REFUSED, OLD_STAMP, IN_PLACE = {}\n", marks.join(", ")))
+    );
 }
 
 #[test]
