@@ -7,14 +7,18 @@ import { epochSeconds, forHeader, REFUSAL_CODE, refusalMessage, retryAfter } fro
 import type { Ask, Counter } from "../limiter/counter.js";
 import { Given } from "../options/read.js";
 import type { CooperMiddleware, CooperOutcome, CooperRequest, Decision, Metered } from "../types.js";
-import { Adopt } from "../wire/receipt.js";
 import { type CooperGate, type Place, Places } from "./cooper-place.js";
 import { defaultTrust, type Sdk, sdk } from "./cooper-sdk.js";
 
 /** A client chooses every string-named field of `req`, so what a request has paid is kept under a symbol. */
 const PAID = Symbol("cooper-rate-limit");
+/** It holds the request itself, so a copy, which may have a client's fields merged in, does not pass for one. */
+const SEEN = Symbol("cooper-rate-limit.seen");
 
-type ChargedRequest = CooperRequest & { [PAID]?: { gate: CooperGate; counter: Counter; charge: Ask }[] };
+type ChargedRequest = CooperRequest & {
+  [SEEN]?: object;
+  [PAID]?: { gate: CooperGate; counter: Counter; charge: Ask }[];
+};
 type CooperNext = (req: ChargedRequest) => unknown;
 
 /** What Cooper makes `req.ip` when there is no X-Forwarded-For. Otherwise it is that whole header. */
@@ -29,21 +33,13 @@ const TRACES_ADJUSTABLE = Object.getOwnPropertyDescriptor(Error, "stackTraceLimi
  * Marks the requests that our middlewares have seen, and the views of them that hooks get. A request is plain data
  * here, so nothing else tells it from a handler's argument, in which a client can write `headers` and `ip`.
  */
-class SeenRequest extends Adopt {
-  readonly #isSeen = true;
-
-  static has(req: object): boolean {
-    return #isSeen in req && req.#isSeen;
-  }
-
-  static mark<Req extends object>(req: Req): Req {
-    if (!SeenRequest.has(req)) new SeenRequest(req);
-    return req;
-  }
+function markSeen(req: ChargedRequest): ChargedRequest {
+  req[SEEN] = req;
+  return req;
 }
 
 const cooper: Host<CooperRequest> = {
-  isRequest: SeenRequest.has,
+  isRequest: (req: ChargedRequest) => req[SEEN] === req,
   notARequest:
     "Under Cooper, usage takes only a request that a rateLimit middleware has seen. A handler's argument is the " +
     `client's own body. ${ASK_BY_KEY}`,
@@ -61,7 +57,7 @@ const cooper: Host<CooperRequest> = {
     "Cooper shows a client's address only through X-Forwarded-For, and all requests without a trusted one share " +
     "one budget. Run cooper-rate-limit front or another proxy that sets it, or give rateLimit a key. " +
     "For a WebSocket route only a key helps.",
-  view: (req, ip) => SeenRequest.mark({ ...req, ip }),
+  view: (req, ip) => markSeen({ ...req, ip }),
 };
 
 function textOf(message: unknown): string {
@@ -162,7 +158,7 @@ class Passage {
   begin(places: Places): void {
     const { gate, host, req } = this;
     if (host.inWorker && !hasRequestFields(req)) throw notCoopersRequest();
-    SeenRequest.mark(req);
+    markSeen(req);
     const place = places.of(req, host);
     // A worker makes each request anew, but a test may send one object again and again.
     if (!host.inWorker && req[PAID]?.some((paid) => paid.gate === gate)) req[PAID] = [];
