@@ -38,14 +38,13 @@ function markSeen(req: ChargedRequest): ChargedRequest {
   return req;
 }
 
+/** It has no getter, with which V8 would keep it as a dictionary, and look up its methods for each request. */
 const cooper: Host<CooperRequest> = {
   isRequest: (req: ChargedRequest) => req[SEEN] === req,
   notARequest:
     "Under Cooper, usage takes only a request that a rateLimit middleware has seen. A handler's argument is the " +
     `client's own body. ${ASK_BY_KEY}`,
-  get defaultTrust() {
-    return defaultTrust();
-  },
+  defaultTrust,
   peer: () => null,
   placeholder: (req) => (req.ip === NO_HEADER && hasHeaders(req) ? NO_HEADER : undefined),
   header(req, name) {

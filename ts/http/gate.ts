@@ -23,7 +23,7 @@ export interface Host<Req> extends Origin<Req> {
   /** Tells a request from data that a client sent, such as a body, which can imitate all but a method. */
   isRequest(req: Req): boolean;
   /** What `trustProxy` is when it is not given. */
-  defaultTrust?: AddressRules["trust"];
+  defaultTrust?(): AddressRules["trust"];
   /** The warning for a request with no address. */
   noAddress?: string;
   /** The error of `usage` for what is not a request. */
@@ -84,7 +84,17 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   constructor(options: unknown, host: Host<Req>) {
     this.options = readRequestOptions(options);
     this.#host = host;
-    const { cost, max, skip, trust = host.defaultTrust, ipHeader, counts, limit, by, settle } = this.options;
+    const {
+      cost,
+      max,
+      skip,
+      trust = host.defaultTrust?.(),
+      ipHeader,
+      counts,
+      limit,
+      by,
+      settle,
+    } = this.options;
     this.#rules = { trust, ipHeader };
     const constant = !isDerived(cost) && by === undefined && max.every((each) => typeof each === "number");
     this.#reserves = Boolean(counts ?? settle);
