@@ -21,18 +21,17 @@ async function undo({ stdout }) {
   return exec(["sh", "-c", `"${process.execPath}" "${root}/dist/cli/main.js" ${args}`], { env });
 }
 
+/** Each call of what it returns is one request from the key "abc" to the limiter "api". */
+function clientLabelled(label, store) {
+  const limit = rateLimit({ name: "api", window: LONG, max: 5, store, key: () => "abc", label: () => label });
+  return () => limit(() => new Response())(new Request("http://app.example"));
+}
+
 test("activity names who is refused and by what, with labels as text", async (t) => {
   assert.match((await run("activity")).stdout, /^No checks in that time/);
   const store = storeFor(t, redis.url);
-  const limit = rateLimit({
-    name: "api",
-    window: LONG,
-    max: 5,
-    store,
-    key: () => "abc",
-    label: () => "Acme\x1b[2J\n",
-  });
-  await inTurn(1205, () => limit(() => new Response())(new Request("http://app.example")));
+  const visit = clientLabelled("Acme\x1b[2J\n", store);
+  await inTurn(1205, visit);
   await store.close();
   const { stdout } = await run("activity", "--since", "1h");
   assert.match(stdout, /^api: 5 admitted, 1,200 refused\n {2}REFUSED BY .*\n {2}tier 300d +1,200 /);
@@ -69,15 +68,8 @@ test("show and reset name a client's rules, with or without counters", async () 
 test("a rule that may match nobody says so", async (t) => {
   assert.match((await run("ban", "abc")).stdout, /No app has written activity under this prefix/);
   const store = storeFor(t, redis.url);
-  const limit = rateLimit({
-    name: "api",
-    window: LONG,
-    max: 5,
-    store,
-    key: () => "abc",
-    label: () => "Acme Inc",
-  });
-  await limit(() => new Response())(new Request("http://app.example"));
+  const visit = clientLabelled("Acme Inc", store);
+  await visit();
   await store.close();
   assert.match(
     (await run("ban", "Acme Inc")).stdout,

@@ -19,14 +19,23 @@ import { startRedis, until } from "../support/servers.mjs";
 const redis = await startRedis();
 after(redis.stop);
 
+/** One limiter with this tier, a slot and a manual lockout: on `store`, and in a process with no proxy in its way. */
+function inTwoProcesses(t, store, tier) {
+  const policy = { name: freshName(), limits: [tier, { concurrent: 1, ttl: "1h" }], lockout: "manual" };
+  return {
+    name: policy.name,
+    limiter: limiterOn(store, policy),
+    direct: limiterOn(otherProcess(t, redis), policy),
+  };
+}
+
 /** `change` settles, releases, resets and blocks. `inRedis` tells which of those another process sees. */
 async function changesOn(t, store) {
-  const limits = [
-    { window: LONG, max: 1e6, algorithm: "sliding-window" },
-    { concurrent: 1, ttl: "1h" },
-  ];
-  const policy = { name: freshName(), limits, lockout: "manual" };
-  const [limiter, direct] = [store, otherProcess(t, redis)].map((each) => limiterOn(each, policy));
+  const { limiter, direct } = inTwoProcesses(t, store, {
+    window: LONG,
+    max: 1e6,
+    algorithm: "sliding-window",
+  });
   const held = await limiter.consume("k");
   await limiter.consume("spent", { cost: 500 }).then(limiter.release);
   const change = () =>
@@ -68,12 +77,11 @@ test(
   PATIENT,
   async (t) => {
     const { proxy, store } = await behindProxy(t, redis, { timeout: "2s" });
-    const limits = [
-      { window: LONG, max: 10_000, algorithm: "sliding-log" },
-      { concurrent: 1, ttl: "1h" },
-    ];
-    const policy = { name: freshName(), limits, lockout: "manual" };
-    const [limiter, direct] = [store, otherProcess(t, redis)].map((each) => limiterOn(each, policy));
+    const { name, limiter, direct } = inTwoProcesses(t, store, {
+      window: LONG,
+      max: 10_000,
+      algorithm: "sliding-log",
+    });
     const held = await limiter.consume("k");
     proxy.hooks.reply = () => 350;
     // Checks this expensive are sent a few at a time. The slot refuses them, so they cost Redis little.
@@ -83,7 +91,7 @@ test(
     assert(sourcesOf(await flood).some((source) => source === "overload" || source === "cache"));
     await told;
     const [log, lock, slots] = await Promise.all(
-      [".sl", "~lock", "~concurrent"].map((end) => redis.admin.keys(`*:${policy.name}~*${end}`)),
+      [".sl", "~lock", "~concurrent"].map((end) => redis.admin.keys(`*:${name}~*${end}`)),
     );
     assert.deepEqual(
       [await redis.admin.llen(log[0]), lock.length, slots, (await direct.peek("k")).allowed],
