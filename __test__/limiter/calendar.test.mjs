@@ -5,6 +5,7 @@ import { Temporal } from "@js-temporal/polyfill";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import fc from "fast-check";
 import { stderrOf } from "../support/kit.mjs";
+import { SEED, sweep } from "../support/sweep.mjs";
 
 let now = 0;
 const store = memoryStore({ clock: () => now });
@@ -74,8 +75,8 @@ test("a period starts and ends where Temporal says, for any anchor, zone and tim
       assert.deepEqual((await spanAt(each, options)).map(Date.parse), expectedSpan(each, options));
   };
   await fc.assert(fc.asyncProperty(options, anyTime, fc.boolean(), property), {
-    seed: 1,
-    numRuns: Number(process.env.MODEL_RUNS ?? 300),
+    seed: SEED,
+    numRuns: sweep(300, 6000),
   });
 });
 

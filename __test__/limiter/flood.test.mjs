@@ -17,6 +17,7 @@ import {
 import { script } from "../support/programs.mjs";
 import { startProxy } from "../support/proxy.mjs";
 import { startRedis, until } from "../support/servers.mjs";
+import { sweep } from "../support/sweep.mjs";
 
 const redis = await startRedis();
 after(redis.stop);
@@ -139,11 +140,11 @@ const GROWTH = `
     return rss();
   };`;
 
-test("ten million keys leave the memory store bounded", async () => {
+test("millions of keys leave the memory store bounded", async () => {
   const { result } = await script(
     `const store = memoryStore(), limiter = createLimiter({ name: "a", window: "300d", max: 5, store }); ${GROWTH}
     const full = await flood(0, 2e6);
-    console.log(JSON.stringify([(await flood(2e6, 1e7)) - full, store.stats().localKeys]));`,
+    console.log(JSON.stringify([(await flood(2e6, ${sweep(3.5e6, 1e7)})) - full, store.stats().localKeys]));`,
     { flags: STEADY_HEAP },
   );
   assert(result[0] < 40 && result[1] === 1e6, `it grew by ${result[0]} MB, to ${result[1]} keys`);

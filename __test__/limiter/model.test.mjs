@@ -1,5 +1,4 @@
 // The package against a plain model of it, over random policies and random calls.
-// MODEL_SEED draws other cases, and MODEL_RUNS sets how many.
 import { mock, test } from "node:test";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { memoryStore, redisStore } from "cooper-rate-limit";
@@ -8,6 +7,7 @@ import { freshName, sleep } from "../support/kit.mjs";
 import { cases, LONG, SHORT, START } from "../support/model-draws.mjs";
 import { trial } from "../support/model-trial.mjs";
 import { startRedis } from "../support/servers.mjs";
+import { SEED, sweep } from "../support/sweep.mjs";
 
 /** How long an answer that is due may take to come from Redis. Only a failing run waits that long. */
 const PATIENCE_MS = 5000;
@@ -24,8 +24,8 @@ function holdsFor(kind, runs, compare) {
     });
   }
   return fc.assert(fc.asyncProperty(cases(kind), property), {
-    seed: Number(process.env.MODEL_SEED ?? 1),
-    numRuns: Number(process.env.MODEL_RUNS ?? runs),
+    seed: SEED,
+    numRuns: sweep(runs, 20 * runs),
     includeErrorInReport: true,
   });
 }

@@ -1,5 +1,5 @@
 // Several processes under load, through a proxy that drops, delays and silences, while Redis is paused and its
-// scripts are flushed. CHAOS_SECONDS makes it longer, and CHAOS_SEED picks another order of faults.
+// scripts are flushed.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
@@ -7,9 +7,9 @@ import { sleep, together } from "../support/kit.mjs";
 import { script } from "../support/programs.mjs";
 import { startProxy } from "../support/proxy.mjs";
 import { startRedis } from "../support/servers.mjs";
+import { SEED, sweep } from "../support/sweep.mjs";
 
-const SECONDS = Number(process.env.CHAOS_SECONDS ?? 8);
-const SEED = Number(process.env.CHAOS_SEED ?? 1);
+const SECONDS = sweep(8, 60);
 const [TIMEOUT, MAX, PROCESSES] = [250, 40, 3];
 /** For the scheduler: seven programs may share two cores. */
 const SLACK = 400;

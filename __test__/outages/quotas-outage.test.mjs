@@ -17,10 +17,11 @@ import { script } from "../support/programs.mjs";
 import { dropLink, startProxy } from "../support/proxy.mjs";
 import { otherProcess } from "../support/scenes.mjs";
 import { freePort, startRedis, until } from "../support/servers.mjs";
+import { sweep } from "../support/sweep.mjs";
 
 const DAY = 86_400_000;
 const QUOTA = { name: "api", period: "month", anchor: new Date(Date.now() - DAY), max: 10 };
-const CHARGES = process.env.CHAOS_SECONDS ? 50_000 : 2000;
+const CHARGES = sweep(2000, 50_000);
 
 /**
  * `limiter` is behind a proxy, and reaches no Redis between `cut` and `mend`. `other` is another process's, with no proxy.

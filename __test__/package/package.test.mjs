@@ -4,9 +4,10 @@ import { chmodSync, cpSync, existsSync, readdirSync, readFileSync, symlinkSync }
 import { join } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-import { defaultTarget } from "../../scripts/binaries.mjs";
+import { binaryFor, defaultTarget } from "../../scripts/binaries.mjs";
 import { exec, root, runtimes, tool, writeFiles } from "../support/programs.mjs";
 import { scratchFolder, startRedis } from "../support/servers.mjs";
+import { sweep } from "../support/sweep.mjs";
 
 async function ok(command, options) {
   const { code, stdout, stderr } = await exec(command, { timeout: 1_200_000, ...options });
@@ -77,8 +78,33 @@ test("the tarball installs with its one dependency alone, without Rust, and limi
   );
 });
 
+/**
+ * Wraps rustc. It checks the clone's source and runs its macros, but leaves out the addon's machine code, which takes
+ * minutes. `npm test` has just built that from the same source, so it copies that library.
+ */
+const CHECK_ONLY = `#!/bin/sh
+  for arg; do
+    shift
+    [ "$previous" = --out-dir ] && out=$arg
+    [ "$arg" = cdylib ] && library=libcooper_rate_limit.so
+    [ "$library" ] && [ "$arg" = --emit=dep-info,link ] && arg=--emit=dep-info,metadata
+    set -- "$@" "$arg"
+    previous=$arg
+  done
+  "$@" -C opt-level=0 || exit
+  [ -z "$library" ] || [ -z "$out" ] || cp "${join(root, "native", await binaryFor(defaultTarget()))}" "$out/$library"`;
+
+/** npm installs a clone's development packages, and most of those are for the tests and the benchmark. */
+const FOR_THE_BUILD =
+  /^(@napi-rs\/cli|typescript|esbuild|preact|uplot|fastify|hono|@types\/(node|koa)|content-disposition)$/;
+
 test("a git URL installs, builds itself, and limits a request", async () => {
-  const cwd = await copyOfSource();
+  const packages = Object.entries(manifest.devDependencies).filter(([name]) =>
+    sweep(FOR_THE_BUILD.test(name), true),
+  );
+  const cwd = writeFiles(await copyOfSource(), {
+    "package.json": JSON.stringify({ ...manifest, devDependencies: Object.fromEntries(packages) }),
+  });
   const identity = [
     "-c",
     "user.name=test",
@@ -93,18 +119,20 @@ test("a git URL installs, builds itself, and limits a request", async () => {
     ["commit", "-qm", "test"],
   ])
     await ok(["git", ...identity, ...args], { cwd });
-  // It reuses the dependencies that are compiled already, and skips optimising, which is most of the time.
-  // In the checkout's own target folder, the next build would take the unoptimised library for its own.
+  // It reuses the dependencies that are compiled already.
+  // In the checkout's own target folder, the next build would take the clone's library for its own.
   const target = scratchFolder();
-  for (const name of ["release", defaultTarget()].filter((name) => existsSync(join(root, "target", name))))
+  for (const name of ["release", join(defaultTarget(), "release")].filter((name) =>
+    existsSync(join(root, "target", name)),
+  ))
     cpSync(join(root, "target", name), join(target, name), { recursive: true, preserveTimestamps: true });
   const wrapper = join(
-    writeFiles(scratchFolder(), { rustc: '#!/bin/sh\nexec "$@" -C opt-level=0' }),
+    writeFiles(scratchFolder(), { rustc: sweep(CHECK_ONLY, '#!/bin/sh\nexec "$@"') }),
     "rustc",
   );
   chmodSync(wrapper, 0o755);
   const user = await installed(`git+${pathToFileURL(cwd)}`, {
-    env: { CARGO_TARGET_DIR: target, RUSTC_WORKSPACE_WRAPPER: wrapper },
+    env: { CARGO_TARGET_DIR: target, RUSTC_WRAPPER: wrapper },
   });
   assert.equal(await ok([process.execPath, "user.mjs"], { cwd: user }), "200 429\n");
 });

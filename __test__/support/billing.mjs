@@ -1,5 +1,4 @@
 // Runs several processes of billed-app.mjs on one quota, and compares their books with `usage`.
-// CHAOS_SECONDS makes each fault last that long, with more customers. CHAOS_SEED picks other work.
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
@@ -9,10 +8,11 @@ import { codesIn, sleep, storeFor, together } from "./kit.mjs";
 import { PROCESSES, planOf } from "./plan.mjs";
 import { root, start } from "./programs.mjs";
 import { until } from "./servers.mjs";
+import { SEED, sweep } from "./sweep.mjs";
 
-const SECONDS = Number(process.env.CHAOS_SECONDS ?? 0);
-const SEED = Number(process.env.CHAOS_SEED ?? 1);
-export const CUSTOMERS = SECONDS ? 200 : 8;
+/** How long a fault goes on after every process has met it. */
+const SECONDS = sweep(0, 10);
+export const CUSTOMERS = sweep(8, 200);
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 
 function startApp(t, settings) {
@@ -95,7 +95,7 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
     burst: (count) => all("burst", count),
     flood: () => apps[0].call("flood"),
     warnings: () => codesIn(apps.map(({ program }) => program.stderr).join("")),
-    /** Lets a fault last until every process has met it, and for CHAOS_SECONDS. */
+    /** Lets a fault last until every process has met it, and then for `SECONDS`. */
     outage: () => decidedBy("outage").then(() => sleep(SECONDS * 1000)),
     /** Ends the load and the processes. The bill must become exact with no further call. */
     async assertExact() {
