@@ -10,7 +10,7 @@ use super::call::{Call, CallError, Operation, Output};
 use super::{Failure, Finished, LocalStore, Store};
 use crate::account::{Account, StoredPeriod};
 use crate::clock::{Micros, Millis};
-use crate::command::{Reply, Request};
+use crate::command::{Command, Reply, Request};
 use crate::decision::Reading;
 use crate::event::Event;
 use crate::key::Id;
@@ -25,6 +25,8 @@ pub struct Memory {
     table: Table<Slot>,
     /// Where a `Slot::Counter` is unpacked while it is worked on.
     scratch: State,
+    /// The reading of a lone period's check, which is kept for its allocation.
+    lone: Reading,
     reported_full: bool,
     pub rules: MemoryRules,
     activity: activity::Archive,
@@ -36,6 +38,7 @@ impl Memory {
         Self {
             table: Table::new(max_keys),
             scratch: State::unused(&plain, Millis::ZERO),
+            lone: Reading::unused(&plain, Millis::ZERO),
             reported_full: false,
             rules: MemoryRules::default(),
             activity: activity::Archive::default(),
@@ -45,6 +48,12 @@ impl Memory {
     /// It gives no reply only to a check whose stamp is old.
     #[inline]
     fn apply(&mut self, request: &Request, now: Millis, mut reply: impl FnMut(Reply<&Reading>)) {
+        if request.quotas.is_some()
+            && request.policy().key_count() == 1
+            && matches!(request.command, Command::Acquire(..))
+        {
+            return self.check_lone_period(request, now, &mut reply);
+        }
         if request.parts.is_some() || request.limiter.scope.has_names {
             return self.apply_with_lent_tiers(request, now, &mut reply);
         }
@@ -54,6 +63,19 @@ impl Memory {
             run(&mut slot);
             self.put(request.id, slot, now);
         }
+    }
+
+    /// Its account is all that is kept, so the client needs no record.
+    fn check_lone_period(&mut self, request: &Request, now: Millis, reply: &mut dyn FnMut(Reply<&Reading>)) {
+        let (account, reading) = (self.table.open_account(request, 0, now), &mut self.lone);
+        if account.sends_back(request) {
+            return;
+        }
+        (reading.at, reading.usage[0]) = (now, account.usage(request));
+        reading.accounts.iter_mut().for_each(|accounts| accounts.clear());
+        let admitted = reading.usage[0].fits(request.terms(0), now) || request.command.is_charge();
+        self.table.close_account(account, request, Reply::Acquire { admitted, reading: () }, reading);
+        reply(Reply::Acquire { admitted, reading });
     }
 
     /// Each part and each named tier has an entry of its own, which it lends to the client's record while the command runs.
