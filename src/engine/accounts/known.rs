@@ -408,7 +408,7 @@ impl KnownAccount {
         let &Self { birth, version, seen_at, .. } = self;
         self.totals.iter().filter(move |total| birth != 0 && total.is_shown).map(move |total| {
             let &Total { starts, ends, limit, count, .. } = total;
-            Offer { birth, version, seen_at, starts, ends, limit, units: count.settled().max(0) }
+            Offer { birth, version, seen_at, starts, ends, limit, units: count.settled() }
         })
     }
 
@@ -594,7 +594,10 @@ impl KnownAccount {
     #[inline]
     pub fn complete(&self, shown: &mut Snapshot) {
         for (total, period) in self.totals.iter().rev().zip(&mut shown.periods) {
-            period.count += total.correction();
+            // A correction that only takes back a posting in flight is no part of the count yet.
+            let (correction, lacking) = (total.correction(), total.due() - total.stored);
+            let units = correction.units.clamp(lacking.units.min(0), lacking.units.max(0));
+            period.count += Amount { units, ..correction };
             let pending = self
                 .offers
                 .iter()

@@ -100,7 +100,7 @@ impl Accounts {
 
     fn start(&mut self, request: &Request, tier: usize, at: Moment) -> Option<Stamp> {
         let open = match request.command {
-            Command::Acquire(..) | Command::Settle(_) | Command::Reset(_) => {
+            Command::Acquire(..) | Command::Peek(_) | Command::Settle(_) | Command::Reset(_) => {
                 self.open(request, tier, at.time)?
             }
             _ => self.table.get(request.id_in_tier(tier))?,

@@ -53,6 +53,12 @@ pub struct TryResult {
 }
 
 impl TryResult {
+    /// Another anchor may begin another period, and another limiter of the same policy may have another `onStoreError`.
+    fn applies_to(&self, request: &Request) -> bool {
+        self.request.quotas == request.quotas
+            && (!self.verdict.source.is_outage() || Arc::ptr_eq(&self.request.limiter, &request.limiter))
+    }
+
     /// The reading as it is now, if it is recent and tells this request's own figures.
     pub fn reading_for(&self, request: &Request, now: Micros) -> Option<Reading> {
         let (mut reading, age) = (self.reading.clone(), now.saturating_sub(self.received));
@@ -63,10 +69,8 @@ impl TryResult {
                 .exact_wait(usage, terms)
                 .is_some_and(|wait| wait > Millis::ZERO || usage.fits(terms, reading.at))
         };
-        // Another limiter of the same policy may have another `onStoreError`.
-        let is_own = Arc::ptr_eq(&self.request.limiter, &request.limiter)
+        let is_own = self.applies_to(request)
             && self.request.parts == request.parts
-            && self.request.quotas == request.quotas
             && reading.tiers(request.policy(), request.command.claims()).all(is_exact);
         // A remembered refusal was old already when it came.
         (is_own && age <= TRUSTED_FOR && self.verdict.source != Source::Cache).then_some(reading)
@@ -75,6 +79,9 @@ impl TryResult {
     /// For how long after this outcome the tiers certainly have no room for the request. Slots and shares may come
     /// back at any moment, so they count for nothing.
     pub fn certain_wait(&self, request: &Request, tiers: impl Iterator<Item = usize>) -> Micros {
+        if !self.applies_to(request) {
+            return Micros::ZERO;
+        }
         let rates =
             tiers.filter(|&tier| !request.policy().tiers[tier].is_concurrent() && !self.reading.has_shares);
         let waits =

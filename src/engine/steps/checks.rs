@@ -13,11 +13,7 @@ impl Record {
     /// Answers a check from what is known here. True if it must be sent to the store instead.
     #[inline(always)]
     pub fn check(&mut self, request: &mut Request, cx: &mut Context) -> bool {
-        if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut request.command
-            && (!self.provisional.is_empty() || self.has_share())
-        {
-            *on_refusal = OnRefusal::Nothing;
-        }
+        self.put_off_lock(request);
         if let Some(reading) = self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
             let verdict = Verdict { source: Source::Lease, refusal: None };
             if request.sender == Sender::Caller && request.locking != Locking::Provisional {
@@ -48,6 +44,16 @@ impl Record {
         true
     }
 
+    /// No lock starts while some of the key's count may still come back.
+    #[inline(always)]
+    fn put_off_lock(&self, check: &mut Request) {
+        if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut check.command
+            && (!self.provisional.is_empty() || self.has_share())
+        {
+            *on_refusal = OnRefusal::Nothing;
+        }
+    }
+
     /// Sends a check to the store, whatever is known here.
     pub fn send(&mut self, mut check: Request, cx: &mut Context) {
         self.note_sent(&mut check);
@@ -57,6 +63,7 @@ impl Record {
     /// For a check that the store has sent back. It gets a new serial, since it now runs after all that has been sent meanwhile.
     pub fn send_again(&mut self, check: &Request, cx: &mut Context) {
         let mut again = Request { rules_version: None, ..check.clone() };
+        self.put_off_lock(&mut again);
         cx.stamp(&mut again);
         again.hold = if check.hold == 0 { 0 } else { again.serial };
         if check.sender == Sender::Line {

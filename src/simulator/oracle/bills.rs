@@ -3,7 +3,7 @@
 //! A bill is worked out from the commands and their answers. It is one figure, unless something that this file names makes it a
 //! range: a reset, a loss of data, a dead process, a job that several have tried, or a `restore`.
 
-use super::ledger::TURN;
+use super::counts::TURN;
 use super::periods::{History, era_of};
 use super::{Asked, Manner, Oracle, SLOP, Trip};
 use crate::account::{PRESENT, Snapshot};

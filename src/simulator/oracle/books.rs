@@ -1,7 +1,7 @@
 //! The true count, and the books.
 //!
-//! When a server runs a command's job, the ledger takes in what the *caller* asked for, as the docs describe it. So if
-//! the engine changes, drops or repeats a charge on the way, the servers and the ledger come to differ.
+//! When a server runs a command's job, the true count takes in what the *caller* asked for, as the docs describe it. So if
+//! the engine changes, drops or repeats a charge on the way, the servers and the true count come to differ.
 //!
 //! A fault may lose these, and nothing else. `bills` asks more of a period.
 //!
@@ -11,7 +11,7 @@
 //! - A process that dies loses what it was about to give back.
 //! - A server that restarts, fails over or evicts loses what it had counted.
 
-use super::ledger::{Correction, CounterId};
+use super::counts::{Correction, CounterId};
 use super::{Answered, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
 use crate::algorithm::{Meter, Terms};
 use crate::clock::{Micros, Millis};
@@ -203,27 +203,27 @@ impl Oracle {
             self.follow_accounts(job, reading, matches!(reply, Reply::Acquire { admitted: true, .. }));
         }
         let mut ran =
-            Ran { at, order: self.runs, yes: true, before: self.ledger.copy(&reached), ..Ran::default() };
+            Ran { at, order: self.runs, yes: true, before: self.counts.copy(&reached), ..Ran::default() };
         let terms = terms_of(&request);
         match (&request.command, reply) {
             (Command::Acquire(..), Reply::Acquire { admitted: true, .. }) => {
-                let fits = self.ledger.fits(&reached, &terms, at) || request.command.is_charge();
+                let fits = self.counts.fits(&reached, &terms, at) || request.command.is_charge();
                 require!(3, fits, "job {job} is admitted past max: {:?}", ran.before);
                 self.admission_ran(job, &terms);
-                self.ledger.charge(&reached, &terms, request.hold, at);
+                self.counts.charge(&reached, &terms, request.hold, at);
             }
             (Command::Share { .. }, &Reply::Share { units, .. }) => {
                 self.share_taken(job, units);
                 let terms: PerTier<_> = terms.iter().map(|terms| Terms { cost: units, ..*terms }).collect();
-                self.ledger.charge(&reached, &terms, 0, at);
+                self.counts.charge(&reached, &terms, 0, at);
                 ran.units = units;
             }
             (_, Reply::Acquire { admitted: yes, .. } | Reply::Peek { fits: yes, .. }) => ran.yes = *yes,
             (Command::Settle(_), &Reply::Settle { returned, .. }) => {
                 ran.yes = returned;
-                self.ledger.correct(&reached, &self.corrections_by(job), at);
+                self.counts.correct(&reached, &self.corrections_by(job), at);
             }
-            _ => self.ledger.change(&reached, &request, at),
+            _ => self.counts.change(&reached, &request, at),
         }
         self.shares_ran(job);
         self.estimates.charged_by(&self.jobs[job]);
@@ -237,7 +237,7 @@ impl Oracle {
                 self.judge_check(job, &terms, reading, &mut ran);
             }
         }
-        ran.after = self.ledger.copy(&reached);
+        ran.after = self.counts.copy(&reached);
         ran
     }
 
@@ -245,26 +245,26 @@ impl Oracle {
     fn judge_check(&mut self, number: usize, terms: &[Terms], reading: &Reading, ran: &mut Ran) {
         let Trip { request, reached, .. } = &self.jobs[number];
         let (at, locked_until) = (ran.at, reading.locked_until);
-        ran.is_kept = !ran.yes && self.ledger.fits(reached, terms, at) && locked_until <= at;
+        ran.is_kept = !ran.yes && self.counts.fits(reached, terms, at) && locked_until <= at;
         require!(
             10,
             !ran.is_kept || request.command.turn().is_some(),
             "job {number} is refused with room for it"
         );
         ran.is_due_to_shares = !ran.yes && request.limiter.leases && self.shares_explain(reached, terms);
-        let earlier = self.ledger.get(reached.key).locked_until;
+        let earlier = self.counts.get(reached.key).locked_until;
         if locked_until > earlier.max(at) && !matches!(request.command, Command::Block { .. }) {
             require!(10, !ran.is_due_to_shares, "job {number} is locked out by units that shares hold");
             require!(10, request.lockout().is_some(), "job {number} starts a lock, though it may not");
         }
         if locked_until != earlier {
-            self.ledger.edit(reached.key).locked_until = locked_until;
+            self.counts.edit(reached.key).locked_until = locked_until;
         }
     }
 
     fn compare(&self, request: &Request, counters: &[CounterId], reading: &Reading) {
         for ((&counter, usage), tier) in counters.iter().zip(&reading.usage).zip(&request.policy().tiers) {
-            let gauge = self.ledger.get(counter);
+            let gauge = self.counts.get(counter);
             let (kept, counted) = (gauge.used(reading.at), usage.used(tier.window, reading.at));
             require!(
                 12,

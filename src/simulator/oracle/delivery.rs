@@ -75,6 +75,9 @@ impl Oracle {
             Some(outcome) => command.is_waiter() || goes_again || outcome == Err(Failure::OldRules),
         });
         require!(2, is_due, "{} is submitted again", self.describe(ticket));
+        if let Some(earlier) = command.job.filter(|_| was_sent_back && command.is_waiter()) {
+            self.try_goes_again(earlier, job);
+        }
         let command = &mut self.commands[ticket];
         command.job = Some(job);
         if goes_again {

@@ -2,7 +2,7 @@
 //!
 //! A check is too many if its charge does not fit when Redis runs it, or if Redis never gets that charge. So this bounds both.
 
-use super::ledger::CounterId;
+use super::counts::CounterId;
 use super::{Answered, Asked, ByCounter, Oracle, Trip};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
@@ -60,7 +60,7 @@ impl Oracle {
     pub(super) fn admission_ran(&mut self, number: usize, terms: &[Terms]) {
         let (job, at) = (&self.jobs[number], self.time());
         for (&counter, &terms) in job.reached.tiers.iter().zip(terms).filter(|(_, terms)| terms.cost > 0) {
-            let gauge = self.ledger.get(counter);
+            let gauge = self.counts.get(counter);
             if gauge.fits(terms, at) {
                 self.estimates.over.remove(&counter);
                 continue;

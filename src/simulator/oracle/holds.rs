@@ -1,6 +1,6 @@
 //! No slot is given twice, each hold is renewed while its work goes on, and each is released afterwards.
 
-use super::ledger::{CounterId, Reached};
+use super::counts::{CounterId, Reached};
 use super::{Answered, Asked, ByCounter, Oracle, SLOP, Trip};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
@@ -51,7 +51,7 @@ impl Oracle {
     pub(super) fn has_filled_a_cap(&self, process: usize, reached: &Reached, terms: &[Terms]) -> bool {
         let own = self.holds.owned.get(&(process, reached.key)).map_or(0, |owned| owned.len() as u64);
         let is_full = |(&counter, terms): (&CounterId, &Terms)| {
-            self.ledger.get(counter).is_cap() && !self.ledger.get(counter).is_part && own >= terms.max
+            self.counts.get(counter).is_cap() && !self.counts.get(counter).is_part && own >= terms.max
         };
         reached.tiers.iter().zip(terms).any(is_full)
     }
@@ -62,7 +62,7 @@ impl Oracle {
             answer.source != Some(Source::Store) || !self.has_filled_a_cap(*process, reached, &answer.terms);
         require!(7, is_within, "{} passes its own cap", self.describe(answer.ticket));
         for (_, cap) in reached.caps(request) {
-            self.outages[*process].ledger.edit(cap).keep(answer.hold, self.now.millis());
+            self.outages[*process].counts.edit(cap).keep(answer.hold, self.now.millis());
         }
         self.own_hold((*process, reached.key), answer.hold, ttl(request));
     }
@@ -71,7 +71,7 @@ impl Oracle {
     pub(super) fn hold_released(&mut self, ticket: usize) {
         let Asked { process, request, reached, .. } = &self.commands[ticket];
         self.holds.take((*process, reached.key), request.hold, self.now);
-        self.outages[*process].ledger.change(reached, request, self.now.millis());
+        self.outages[*process].counts.change(reached, request, self.now.millis());
     }
 
     /// For a renewal or a release.

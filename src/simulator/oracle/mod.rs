@@ -29,10 +29,10 @@ macro_rules! require {
 mod activity;
 mod bills;
 mod books;
+mod counts;
 mod delivery;
 mod estimates;
 mod holds;
-mod ledger;
 mod outages;
 mod periods;
 mod refusals;
@@ -50,9 +50,9 @@ use crate::event::Event;
 use crate::key::Id;
 use crate::policy::PerTier;
 use crate::store::Failure;
+pub use counts::TURN;
+use counts::{Correction, CounterId, Directory, Gauges, Reached, TrueCounts};
 use hashbrown::HashMap;
-pub use ledger::TURN;
-use ledger::{Correction, CounterId, Directory, Gauges, Ledger, Reached};
 use std::rc::Rc;
 
 const SECOND: Micros = Micros(1_000_000);
@@ -186,7 +186,7 @@ pub struct Oracle {
     runs: usize,
     directory: Directory,
     /// The true count.
-    ledger: Ledger,
+    counts: TrueCounts,
     delivery: delivery::Delivery,
     books: books::Books,
     holds: holds::Slots,
@@ -235,8 +235,8 @@ impl Oracle {
     fn reach(&mut self, request: &Request) -> Reached {
         self.focus = request.client_id();
         let reached = self.directory.reach(request);
-        self.ledger.follow(&self.directory);
-        self.outages.iter_mut().for_each(|outages| outages.ledger.follow(&self.directory));
+        self.counts.follow(&self.directory);
+        self.outages.iter_mut().for_each(|outages| outages.counts.follow(&self.directory));
         reached
     }
 
@@ -446,7 +446,7 @@ impl Oracle {
             let is_over =
                 request.policy().is_lone_fixed_window() && ran.at.bucket(window) != now.bucket(window);
             if !is_over {
-                self.ledger.put_back(reached, &ran.before);
+                self.counts.put_back(reached, &ran.before);
                 self.books.lost_at.extend(reached.all().map(|counter| (counter, self.now)));
             }
         }

@@ -1,6 +1,6 @@
 //! What a process decides without Redis, and whether it had cause to.
 
-use super::ledger::{Correction, CounterId, Gauge, Ledger};
+use super::counts::{Correction, CounterId, Gauge, TrueCounts};
 use super::refusals::ADVICE;
 use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::Terms;
@@ -33,7 +33,7 @@ pub struct Outages {
     /// When a reply last took a third of the timeout or more.
     slow_at: Micros,
     /// What `"local"` counts, on the process's clock. A key's lock is the latest that one which began here can end.
-    pub ledger: Ledger,
+    pub counts: TrueCounts,
     /// By key: when a waiter's try last failed.
     failed_tries: HashMap<CounterId, Micros>,
     /// By key and counter: the local count as the last such try left it. Waiters who give up get their figures from it.
@@ -66,12 +66,12 @@ impl Outages {
     }
 
     fn lock(&mut self, key: CounterId, until: Millis) {
-        let lock = self.ledger.edit(key);
+        let lock = self.counts.edit(key);
         lock.locked_until = lock.locked_until.max(until);
     }
 
     fn show_waiters(&mut self, job: &Trip) {
-        let gauges = job.reached.all().zip(self.ledger.copy(&job.reached));
+        let gauges = job.reached.all().zip(self.counts.copy(&job.reached));
         self.seen_by_waiters.extend(gauges.map(|(counter, gauge)| ((job.reached.key, counter), gauge)));
     }
 }
@@ -88,7 +88,7 @@ impl Oracle {
     pub(super) fn local_submitted(&mut self, number: usize) {
         let Trip { process, request, reached, .. } = &self.jobs[number];
         self.outages[*process].add_pending(1, self.now);
-        self.outages[*process].ledger.change(reached, request, self.now.millis());
+        self.outages[*process].counts.change(reached, request, self.now.millis());
     }
 
     pub(super) fn local_finished(&mut self, number: usize, outcome: Result<(), Failure>) {
@@ -131,7 +131,7 @@ impl Oracle {
             outages.show_waiters(job);
         }
         if let Some(span) =
-            request.lockout().filter(|_| !outages.ledger.fits(reached, &terms_of(request), now))
+            request.lockout().filter(|_| !outages.counts.fits(reached, &terms_of(request), now))
         {
             outages.lock(reached.key, now + span);
         }
@@ -141,14 +141,14 @@ impl Oracle {
                 self.knowledge.block_here(*process, reached.key, self.now + span.micros());
             }
             Command::Reset(_) => {
-                outages.ledger.change(reached, request, now);
+                outages.counts.change(reached, request, now);
                 reached.cleared_by(request).for_each(|counter| self.knowledge.lift(*process, counter));
             }
             // A refund is lost.
             Command::Settle(settlement) if !matches!(settlement.purpose, Purpose::Late | Purpose::Repair) => {
                 let mut corrections = self.corrections_by(number);
                 corrections.iter_mut().for_each(|correction| correction.units = correction.units.max(0));
-                self.outages[*process].ledger.correct(reached, &corrections, now);
+                self.outages[*process].counts.correct(reached, &corrections, now);
             }
             _ => {}
         }
@@ -161,7 +161,7 @@ impl Oracle {
             request.quota(tier).map_or_else(Correction::default, |_| *each)
         };
         let corrections: Vec<_> = corrections.iter().enumerate().map(of_period).collect();
-        self.outages[*process].ledger.correct(reached, &corrections, self.now.millis());
+        self.outages[*process].counts.correct(reached, &corrections, self.now.millis());
     }
 
     /// A decision that an outage made is settled in its process.
@@ -178,7 +178,7 @@ impl Oracle {
             }
         };
         let corrections: Vec<_> = corrections.iter().zip(&answer.terms).enumerate().map(locally).collect();
-        self.outages[*process].ledger.correct(reached, &corrections, self.now.millis());
+        self.outages[*process].counts.correct(reached, &corrections, self.now.millis());
     }
 
     /// Whether a try of any waiter for this command's key has failed within the last second.
@@ -224,12 +224,12 @@ impl Oracle {
                 .get(counter)
                 .is_some_and(|history| history.has_other_anchors || !history.losses.is_empty())
             {
-                outages.ledger.edit(*counter).set_period(now, 0);
+                outages.counts.edit(*counter).set_period(now, 0);
             }
         }
-        let fits = outages.ledger.fits(&command.reached, &answer.terms, now);
+        let fits = outages.counts.fits(&command.reached, &answer.terms, now);
         if command.is_acquire() {
-            command.ends = outages.ledger.charge(&command.reached, &answer.terms, answer.hold, now);
+            command.ends = outages.counts.charge(&command.reached, &answer.terms, answer.hold, now);
         }
         if let Some(job) = command.job.filter(|_| command.is_waiter()) {
             outages.show_waiters(&self.jobs[job]);
@@ -244,13 +244,13 @@ impl Oracle {
         let seen =
             |counter: CounterId| outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
         let is_locked =
-            seen(key).into_iter().chain([outages.ledger.get(key)]).any(|lock| lock.locked_until > now);
+            seen(key).into_iter().chain([outages.counts.get(key)]).any(|lock| lock.locked_until > now);
         let was_full =
             tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
         let is_own = tiers().zip(&answer.tiers).all(|((&counter, &terms), figures)| {
-            outages.ledger.get(counter).is_period()
+            outages.counts.get(counter).is_period()
                 || outages
-                    .ledger
+                    .counts
                     .get(counter)
                     .remaining(terms, now)
                     .saturating_sub(terms.capacity - figures.limit)
@@ -258,13 +258,13 @@ impl Oracle {
         });
         let may_start_lock =
             request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
-        // A period may hold more than the ledger has, and so may have started a lock.
+        // A period may hold more than the local count has, and so may have started a lock.
         let is_by_period = request
             .periods()
             .any(|tier| answer.tiers[tier].wait > Millis::ZERO || answer.cause == Some(Cause::Lock));
         is_locked
             || is_by_period
             || was_full
-            || !outages.ledger.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
+            || !outages.counts.fits(&command.reached, &answer.terms, now) && (is_own || may_start_lock)
     }
 }

@@ -1,8 +1,8 @@
 //! Follows what the servers show of each account: periods never overlap, and a threshold is reported once.
 //!
-//! Repairs move a period's count, so the ledger takes that count from the replies. `bills` judges it when all is quiet.
+//! Repairs move a period's count, so the oracle takes that count from the replies. `bills` judges it when all is quiet.
 
-use super::ledger::{CounterId, TURN, end_of_period};
+use super::counts::{CounterId, TURN, end_of_period};
 use super::{Asked, Oracle, Trip};
 use crate::account::{PRESENT, PREVIOUS, Snapshot, StoredPeriod};
 use crate::calendar::Anchor;
@@ -108,7 +108,7 @@ impl Oracle {
         self.commands[ticket].reached.tiers.iter().any(|&counter| self.is_disturbed(counter))
     }
 
-    /// Gives the ledger each period's count as the reply shows it, or as it was before the reply's `admission`.
+    /// Takes each period's count as the reply shows it, or as it was before the reply's `admission`.
     pub(super) fn follow_accounts(&mut self, number: usize, reading: &Reading, is_before_admission: bool) {
         let Trip { request, reached, .. } = &self.jobs[number];
         for (tier, shown) in reading.accounts.iter().flat_map(|accounts| accounts.iter()) {
@@ -119,7 +119,7 @@ impl Oracle {
                 true => present.used().saturating_sub(cost()),
                 false => present.used(),
             };
-            self.ledger.edit(reached.tiers[*tier]).set_period(Millis(present.ends as u64), used);
+            self.counts.edit(reached.tiers[*tier]).set_period(Millis(present.ends as u64), used);
         }
     }
 
@@ -146,7 +146,7 @@ impl Oracle {
         }
     }
 
-    /// `"local"` goes on from the last count that the process saw. Its ledger has the least that this can be.
+    /// `"local"` goes on from the last count that the process saw. The oracle keeps the least that this can be.
     pub(super) fn account_finished(&mut self, number: usize) {
         let (job @ Trip { process, request, reached, .. }, now) = (&self.jobs[number], self.now.millis());
         for tier in request.periods() {
@@ -161,7 +161,7 @@ impl Oracle {
                 let is_sure =
                     !history.is_disturbed && history.settled_by <= number && present.ends == ends.0 as i64;
                 self.outages[*process]
-                    .ledger
+                    .counts
                     .edit(counter)
                     .set_period(ends, present.used() * u64::from(is_sure));
             }

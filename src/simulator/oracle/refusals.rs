@@ -1,6 +1,6 @@
 //! Every refusal is deserved and has that client's own figures. One that a process knows of stands through an outage.
 
-use super::ledger::{CounterId, Gauge};
+use super::counts::{CounterId, Gauge};
 use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::{Algorithm, Terms};
 use crate::clock::{Micros, Millis};
@@ -139,7 +139,9 @@ impl Oracle {
     /// Redis has lost holds, and this process's own fill a cap.
     fn is_over_own_cap(&self, answer: &Answered) -> bool {
         let Asked { process, reached, .. } = &self.commands[answer.ticket];
-        matches!(answer.cause, Some(Cause::Slot(_)))
+        // A period that is full too is named in the cap's place, since its wait is longer.
+        let is_by_period = !answer.yes && self.has_disturbed_period(answer.ticket);
+        (is_by_period || matches!(answer.cause, Some(Cause::Slot(_))))
             && self.has_filled_a_cap(*process, reached, &answer.terms)
     }
 

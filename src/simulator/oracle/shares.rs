@@ -1,6 +1,6 @@
 //! Follows each unit of a share, from the server that charged it to the check that used it, or back.
 
-use super::ledger::{CounterId, Reached};
+use super::counts::{CounterId, Reached};
 use super::{Answered, ByCounter, Oracle, SECOND, Trip, terms_of};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
@@ -64,7 +64,7 @@ impl Oracle {
     pub(super) fn shares_explain(&self, reached: &Reached, terms: &[Terms]) -> bool {
         let is_explained = |(&counter, &terms): (&CounterId, &Terms)| {
             let (gauge, stakes) =
-                (self.ledger.get(counter), self.shares.stakes.get(&counter).into_iter().flatten());
+                (self.counts.get(counter), self.shares.stakes.get(&counter).into_iter().flatten());
             let is_live = |stake: &&Stake| {
                 stake.ends > self.time()
                     && self.now < stake.asked_at + SECOND
@@ -73,7 +73,7 @@ impl Oracle {
             gauge.excess(terms, self.time())
                 <= stakes.filter(is_live).map(|stake| stake.unused.min(stake.held)).sum()
         };
-        !self.ledger.fits(reached, terms, self.time()) && reached.tiers.iter().zip(terms).all(is_explained)
+        !self.counts.fits(reached, terms, self.time()) && reached.tiers.iter().zip(terms).all(is_explained)
     }
 
     pub(super) fn require_no_share_held(&self) {
@@ -113,7 +113,7 @@ impl Oracle {
         let (at, Trip { process, request, reached, .. }) = (self.time(), &self.jobs[number]);
         let Command::Share { held, .. } = request.command else { unreachable!() };
         for (&counter, terms) in reached.tiers.iter().zip(terms_of(request)) {
-            let gauge = self.ledger.get(counter);
+            let gauge = self.counts.get(counter);
             let left = gauge.remaining(terms, at);
             require!(
                 8,

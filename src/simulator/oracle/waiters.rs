@@ -1,6 +1,6 @@
 //! A wait ends on time, the first to come is served first, and a line never stops asking.
 
-use super::ledger::CounterId;
+use super::counts::CounterId;
 use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, terms_of};
 use crate::clock::Micros;
 use crate::command::{Command, OnRefusal};
@@ -41,8 +41,8 @@ pub struct Waiters {
     kept_at: ByCounter<Micros>,
     /// By serial: the jobs of the tries that have ended.
     tries: HashMap<u64, usize>,
-    /// By job, for one that a waiter got in return for an admission: when the try left that won that admission.
-    traded_for: HashMap<usize, Micros>,
+    /// By job, for one that stands for an earlier try: when that try left. It was sent back, or its admission went to another waiter.
+    first_left_at: HashMap<usize, Micros>,
     /// The last waiter whose admission went to an earlier one, and when.
     last_trade: Option<(usize, Micros)>,
 }
@@ -106,6 +106,10 @@ impl Oracle {
         );
     }
 
+    pub(super) fn try_goes_again(&mut self, earlier: usize, job: usize) {
+        self.waiters.first_left_at.insert(job, self.tried_at(earlier));
+    }
+
     /// A server has run a job that takes turns. If it refused a check that had room, another process must have a place.
     pub(super) fn turn_taken(&mut self, number: usize, is_kept: bool) {
         let (job, now) = (&self.jobs[number], self.now);
@@ -165,7 +169,7 @@ impl Oracle {
         self.commands[tried].job = own;
         self.waiters.last_trade = Some((tried, self.now));
         if let Some((job, own)) = job.zip(own).filter(|&(_, own)| self.jobs[own].outcome.is_none()) {
-            self.waiters.traded_for.insert(own, self.tried_at(job).min(self.tried_at(own)));
+            self.waiters.first_left_at.insert(own, self.tried_at(job).min(self.tried_at(own)));
         }
         for (job, owner) in [(job, ticket), (own, tried)] {
             job.into_iter().for_each(|job| self.jobs[job].command = Some(owner));
@@ -182,7 +186,7 @@ impl Oracle {
 
     /// A waiter who has handed its admission to an earlier one loses nothing by that, so it counts as tried when it first was.
     fn tried_at(&self, job: usize) -> Micros {
-        self.waiters.traded_for.get(&job).copied().unwrap_or(self.jobs[job].submitted_at)
+        self.waiters.first_left_at.get(&job).copied().unwrap_or(self.jobs[job].submitted_at)
     }
 
     /// Whether a waiter may be admitted before an earlier one.

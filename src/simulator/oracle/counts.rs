@@ -19,7 +19,7 @@ pub fn end_of_period(time: Millis) -> Millis {
     TURN + DAY * (time + DAY - TURN).bucket(DAY)
 }
 
-/// One tier of one client or of one of its parts, whichever limiter reaches it. It is a place in a [`Ledger`].
+/// One tier of one client or of one of its parts, whichever limiter reaches it. It is a place in a [`TrueCounts`].
 pub type CounterId = usize;
 
 /// The counters that a request is about.
@@ -58,7 +58,7 @@ impl Reached {
     }
 }
 
-/// Gives each counter its place in the ledgers.
+/// Gives each counter its place among the counts.
 #[derive(Default)]
 pub struct Directory {
     /// By client, tier and part.
@@ -89,9 +89,9 @@ impl Directory {
 
 /// What Redis holds, or what one process counts in an outage. A gauge is shared until it changes, so a copy of it is cheap.
 #[derive(Clone, Default)]
-pub struct Ledger(Vec<Rc<Gauge>>);
+pub struct TrueCounts(Vec<Rc<Gauge>>);
 
-impl Ledger {
+impl TrueCounts {
     /// Adds the counters that are new.
     pub fn follow(&mut self, directory: &Directory) {
         self.0.extend_from_slice(&directory.blanks[self.0.len()..]);
@@ -272,7 +272,7 @@ impl Gauge {
     fn correct(&mut self, correction: &Correction, now: Millis) {
         let (mut units, ends) = (correction.units.unsigned_abs(), correction.ends.unwrap_or(now));
         match self.algorithm {
-            // Only an outage's ledger keeps this, and that has the least that a period can hold.
+            // Only the local counts keep this, and they have the least that a period can hold.
             Algorithm::Period if correction.units > 0 => {}
             Algorithm::Period => {
                 self.lots.iter_mut().for_each(|lot| lot.units = lot.units.saturating_sub(units))
