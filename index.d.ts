@@ -507,12 +507,57 @@ export interface RedisStoreOptions {
     rules?: boolean | string | undefined;
     /** Whether this process adds its figures to the store's activity. Default true. */
     activity?: boolean | string | undefined;
+    /** Keeps every quota's count in a database too. */
+    ledger?: Ledger | undefined;
 }
 export interface MemoryStoreOptions {
     /** Default 1,000,000. */
     maxKeys?: Whole | undefined;
     /** Gives epoch milliseconds, so that a test can move time. */
     clock?: (() => number) | undefined;
+    /** Keeps every quota's count in a database too. */
+    ledger?: Ledger | undefined;
+    /** With `false`, the ledger gets each key's text, and not only its digest. Default true. */
+    hashKeys?: boolean | string | undefined;
+}
+/** What `postgresLedger` from `cooper-rate-limit/postgres` gives. */
+export interface Ledger {
+    /** Lists periods by their end, the earliest first. It reads them a page at a time. */
+    periods(filter?: PeriodFilter): AsyncIterable<LedgerPeriod>;
+}
+export interface PeriodFilter {
+    /** A limiter's `name`. */
+    limiter?: string | undefined;
+    /** Leaves out a period that ends at this time or earlier. Text with no offset is in UTC. */
+    endedAfter?: Date | string | undefined;
+    /** Leaves out a period that ends later than this. */
+    endedBefore?: Date | string | undefined;
+    /** One client, as it was given to the limiter. It works whether or not keys are hashed. */
+    key?: Key;
+    /** A store's `prefix`. */
+    prefix?: string | undefined;
+}
+/** One client's usage of one quota in one period. */
+export interface LedgerPeriod {
+    prefix: string;
+    limiter: string;
+    tier: string;
+    /** `null` for requests. */
+    unit: string | null;
+    /** The id that `top` prints. It is a digest, unless the store has `hashKeys: false`. */
+    client: string;
+    /** The key's text, if the store has `hashKeys: false`. */
+    key: string | null;
+    /** For a tier with `per`: the part, such as `{ user: "ann" }`. */
+    by: Record<string, string> | null;
+    startsAt: Date;
+    /** The first instant of the next period. */
+    endsAt: Date;
+    used: number;
+    /** The part of `used` that is still an estimate. */
+    reserved: number;
+    /** The `max` of its last check, without overage. */
+    limit: number | null;
 }
 /** What the diagnostics channel `cooper-rate-limit:decision` publishes. It never names the client. */
 export interface DecisionMessage {

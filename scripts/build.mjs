@@ -33,6 +33,11 @@ run("tsc", []);
 // The handler that tsc has written imports the page.
 if (existsSync(join(root, "dist/dashboard"))) run("node", ["scripts/bundle-page.mjs"]);
 
+// A bundler would leave a file behind, so the SQL is a module too.
+const sql = readFileSync(join(root, "ts/postgres/ledger.sql"), "utf8");
+writeFileSync(join(root, "dist/postgres/ledger.sql"), sql);
+writeFileSync(join(root, "dist/postgres/sql.js"), `exports.LEDGER_SQL = ${JSON.stringify(sql)};\n`);
+
 // index.d.ts is the public types and then the root's functions, in one file that a review can read.
 const emitted = (name) => readFileSync(join(root, "dist", name), "utf8");
 const functions = emitted("index.d.ts").replace(/^(import|export) type [^;]*"\.\/types\.js";\n/gm, "");

@@ -126,6 +126,12 @@ impl Reading {
         self.sum_up_account(tier);
     }
 
+    /// Whether its check has a job that the period was charged for before.
+    #[inline]
+    pub fn is_repeat(&self, tier: usize) -> bool {
+        matches!(self.usage[tier], Usage::Period(count) if count.is_repeat)
+    }
+
     #[inline]
     pub fn sum_up_account(&mut self, tier: usize) {
         if let Some(present) = self.account(tier).map(|account| account.periods[PRESENT]) {
@@ -133,7 +139,7 @@ impl Reading {
                 count: present.used(),
                 starts: present.starts,
                 ends: Millis(present.ends as u64),
-                is_repeat: matches!(self.usage[tier], Usage::Period(count) if count.is_repeat),
+                is_repeat: self.is_repeat(tier),
             });
         }
     }

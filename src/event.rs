@@ -37,6 +37,28 @@ pub enum Event {
         used: u64,
         limit: u64,
         ends: i64,
+        /// If set, the hook waits for the `Claim` with this number.
+        claim: Option<u64>,
+    },
+    /// Whether the ledger has granted this process a threshold, which nobody has reported before.
+    Claim {
+        claim: u64,
+        is_granted: bool,
+    },
+    /// A batch is ready for the ledger. `Engine::ledger_answered` must follow.
+    LedgerDue,
+    /// So many entries wait for the ledger, and further ones are dropped.
+    LedgerFull {
+        entries: usize,
+    },
+    /// Charges and refunds of this many units will never reach the ledger, or may not have.
+    LedgerDropped {
+        charged: u64,
+        refunded: u64,
+    },
+    /// The ledger lacks so many writes that it had confirmed.
+    LedgerWentBack {
+        writes: u64,
     },
     /// Charges and refunds of this many units will never reach the store, or may not have.
     Lost {

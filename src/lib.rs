@@ -26,6 +26,7 @@ mod fair_queue;
 mod front;
 mod id;
 mod key;
+mod ledger;
 mod net;
 mod policy;
 mod rules;

@@ -94,7 +94,7 @@ test("a reset keeps a billing system's bounds, which no calendar gives", async (
 test("an account whose period has ended has no row, and a reset leaves it for the invoice", async (t) => {
   await limiterWith(t).consume("acme", { cost: 5 });
   const bytes = await admin.getBuffer(ACCOUNT);
-  for (const bound of [9, 10, 21, 22])
+  for (const bound of [12, 13, 27, 28])
     bytes.writeDoubleLE(bytes.readDoubleLE(8 * bound) - 7 * DAY, 8 * bound);
   await admin.set(ACCOUNT, bytes);
   assert.deepEqual(await counts(redis.url, "reset", "acme", "--tier", "week"), []);

@@ -19,6 +19,9 @@ const LEGACY = `cooper:rl:{=acme}:api~week:${label}`;
 /** The digest is that of "abc". */
 const JOB = "cooper:rl:job:{=acme}:api~week:ba7816bf8f01cfea414140de5dae2223";
 const UNUSED = {
+  outside: 0,
+  hasLedger: 0,
+  floorSeenAt: 0,
   floor: 0,
   floorBirth: 0,
   floorVersion: 0,
@@ -84,7 +87,7 @@ test("an account has its periods, its writers and its marks, and outlives its we
     marks: [{ threshold: 5e8, max: 100, writer: id }],
   });
   assert(birth > 0 && id > 0 && isNear(wroteAt, Date.now()));
-  assert.equal(await admin.strlen(ACCOUNT), 232 + 72 + 24);
+  assert.equal(await admin.strlen(ACCOUNT), 280 + 72 + 24);
   assert(isNear(Date.now() + (await admin.pttl(ACCOUNT)), ends + 8 * DAY));
 });
 
@@ -96,11 +99,11 @@ test("a job has a key of its own for a day", async (t) => {
     await stored(),
     readJob(await admin.getBuffer(JOB)),
   ];
-  assert.deepEqual(job, { units: 9, starts, resetAt: 0, birth });
+  assert.deepEqual(job, { units: 9, starts, resetAt: 0, birth, isInLedger: 0 });
   assert(author > 0 && reservedBy < 0);
   assert.equal(writers.find(({ id }) => id === reservedBy).reserved, 9);
   await limiter.charge("acme", { cost: 4, jobId: "abc" });
-  assert.deepEqual(await admin.getBuffer(JOB), doubles([0, 4, 0, starts, 0, birth]));
+  assert.deepEqual(await admin.getBuffer(JOB), doubles([0, 4, 0, starts, 0, birth, 0]));
   assert(isNear(await admin.pttl(JOB), DAY));
 });
 
@@ -147,12 +150,7 @@ test("a job's first charge is final while Redis refuses to count", async (t) => 
 
 test("an account and a job that format 4 stored are read whole", async (t) => {
   const period = (from, limit, units, reserved) => [
-    0,
-    0,
-    0,
-    0,
-    0,
-    0,
+    ...Array(9).fill(0),
     from,
     from + 7 * DAY,
     limit,
@@ -163,7 +161,7 @@ test("an account and a job that format 4 stored are read whole", async (t) => {
   const periods = [...period(starts - 7 * DAY, 80, 31, 0), ...period(starts, 100, 65, 5)];
   const writer = [77, 1, 0, Date.now(), 55, 5, 31, 0, 0];
   await admin.set(ACCOUNT, doubles([0, 0, 1, ...periods, 12345, 9, ...writer, 5e8, 100, 77]));
-  await admin.set(JOB, doubles([78, 10, 0, starts, 0, 12345]));
+  await admin.set(JOB, doubles([78, 10, 0, starts, 0, 12345, 0]));
   const [limiter, reported] = reporting(t, [0.5, 0.6]);
   const [[present], [previous]] = [
     await limiter.usage("acme"),
@@ -222,6 +220,6 @@ test("an account stays under 4 KB and exact after a thousand short-lived writers
   }
   await inTurn(50, () => together(20, write));
   const { writers, marks } = await stored();
-  assert.deepEqual([await used(limiterWith(t, plan)), writers.length, marks.length], [2500, 48, 8]);
+  assert.deepEqual([await used(limiterWith(t, plan)), writers.length, marks.length], [2500, 47, 8]);
   assert((await admin.strlen(ACCOUNT)) < 4096);
 });

@@ -2,7 +2,7 @@
 export const DAY = 86_400_000;
 
 const PERIOD =
-  "floor floorBirth floorVersion restored restoredAt resetAt starts ends limit legacy units reserved";
+  "outside floorSeenAt floor floorBirth floorVersion restored restoredAt resetAt hasLedger starts ends limit legacy units reserved";
 const WRITER = "id joined epoch wroteAt units reserved pastUnits pastReserved jobWrites";
 
 /** Takes a field for each name from the front of `numbers`. */
@@ -25,7 +25,8 @@ export function readAccount(bytes) {
   return account;
 }
 
-export const readJob = (bytes) => take(numbersIn(bytes), "author units reservedBy starts resetAt birth");
+export const readJob = (bytes) =>
+  take(numbersIn(bytes), "author units reservedBy starts resetAt birth isInLedger");
 
 /** A week on Tokyo's clocks that began a day or two ago. The labels are those of format 3's keys. */
 export function weekInTokyo() {

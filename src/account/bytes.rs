@@ -6,7 +6,7 @@
 use super::data::{Amount, Mark, Snapshot, StoredPeriod, WriterTotals};
 
 /// Sizes, in doubles. A new field of a period goes at its start, since usual_admission.lua counts from its end.
-const PERIOD: usize = 12;
+const PERIOD: usize = 15;
 const WRITER: usize = 9;
 const MARK: usize = 3;
 const PREVIOUS_AT: usize = 3;
@@ -35,12 +35,15 @@ fn whole<const N: usize>(fields: &[[u8; 8]; N]) -> [i64; N] {
 
 fn period(fields: &[[u8; 8]; PERIOD]) -> StoredPeriod {
     let [
+        outside,
+        floor_seen_at,
         floor,
         birth,
         version,
         restored,
         restored_at,
         reset_at,
+        has_ledger,
         starts,
         ends,
         limit,
@@ -61,6 +64,8 @@ fn period(fields: &[[u8; 8]; PERIOD]) -> StoredPeriod {
         floor,
         floor_birth,
         floor_version,
+        floor_seen_at,
+        outside: (has_ledger != 0).then_some(outside),
     }
 }
 

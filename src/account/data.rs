@@ -5,8 +5,10 @@ use smallvec::SmallVec;
 
 /// The longest that a reservation stays open, and the shortest that a job is remembered.
 pub const DAY: i64 = 86_400_000;
+/// No count goes past this, so that a double holds it exactly.
+pub const LARGEST_COUNT: i64 = 2_000_000_000_000_000;
 /// With these, an account stays under 4 KB.
-pub const MOST_WRITERS: usize = 48;
+pub const MOST_WRITERS: usize = 47;
 pub const MOST_MARKS: usize = 16;
 /// In place of a fraction of `max`: the threshold that the period's first refusal reaches.
 pub const REFUSED: u64 = 0;
@@ -46,13 +48,16 @@ pub struct StoredPeriod {
     /// What format 3 has counted in a key of its own, as last read. It is no part of `count`.
     pub legacy: i64,
     pub reset_at: i64,
-    /// What `restore` has added, and when. A repair takes its place, and so never adds to it.
+    /// Set once a process with a ledger has written to it: the settled units that other processes had counted or count later.
+    pub outside: Option<i64>,
+    /// What `restore` and a ledger have added or taken, and when. A repair takes its place, and so never adds to it.
     pub restored: i64,
     pub restored_at: i64,
-    /// The count that was put back after a loss, with the birth and the version of the account that it was seen in.
+    /// The count that was put back after a loss, with the birth and the version of the account that it was seen in, and when.
     pub floor: i64,
     pub floor_birth: u64,
     pub floor_version: u64,
+    pub floor_seen_at: i64,
 }
 
 impl StoredPeriod {
@@ -63,6 +68,20 @@ impl StoredPeriod {
     /// What counts against the limit.
     pub fn used(&self) -> u64 {
         (self.count.units + self.legacy).max(0) as u64
+    }
+
+    pub fn settled(&self) -> i64 {
+        self.count.settled() + self.legacy
+    }
+
+    /// The part of the count that was not spent in this account. A ledger's figure may replace it.
+    pub fn put_back(&self) -> i64 {
+        self.floor + self.restored
+    }
+
+    /// What no ledger has been sent, apart from `legacy`.
+    pub fn outside(&self) -> i64 {
+        self.outside.unwrap_or(self.count.settled())
     }
 
     pub fn reserved(&self) -> u64 {
@@ -143,6 +162,8 @@ pub struct Stamp {
     pub epoch: u64,
     /// A check runs only on the account with this birth, so that a lost count is put back first. 0 for any.
     pub birth: u64,
+    /// Its process also writes what it charges to a ledger.
+    pub has_ledger: bool,
 }
 
 /// A change to the writer's total in the period that holds `time`.
@@ -168,6 +189,12 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// Of two sights of one account the later is the truer, since a refund or a failover may lie between them.
+    pub fn is_later_than_floor(&self, period: &StoredPeriod) -> bool {
+        self.birth == period.floor_birth
+            && (self.seen_at, self.version) > (period.floor_seen_at, period.floor_version)
+    }
+
     /// Which of an account's periods it is for. The account may have been made anew from another calendar.
     pub fn place_in(&self, periods: &[StoredPeriod; 2]) -> Option<usize> {
         let same = periods.iter().position(|period| period.starts == self.starts);
@@ -189,6 +216,19 @@ pub struct JobChange {
     pub birth: u64,
 }
 
+/// What a ledger has of the present period. Saying it twice changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LedgerCount {
+    /// It is void unless the present period still has this start, and no later reset than `reset_at`.
+    pub seen_starts: i64,
+    pub starts: i64,
+    pub ends: i64,
+    pub reset_at: i64,
+    /// The count is raised to this, or lowered towards it until only `most_put_back` of it was put back.
+    pub settled: i64,
+    pub most_put_back: i64,
+}
+
 /// What a settlement does to one account, in this order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AccountUpdate {
@@ -202,6 +242,7 @@ pub struct AccountUpdate {
     pub job: Option<JobChange>,
     /// A time, and the count that its period is raised to.
     pub restore: Option<(i64, u64)>,
+    pub ledger_count: Option<LedgerCount>,
 }
 
 impl AccountUpdate {
@@ -212,6 +253,8 @@ impl AccountUpdate {
     }
 
     pub fn may_lower_count(&self) -> bool {
-        self.job.is_some() || self.postings.iter().any(|posting| posting.change.units < 0)
+        self.job.is_some()
+            || self.ledger_count.is_some()
+            || self.postings.iter().any(|posting| posting.change.units < 0)
     }
 }

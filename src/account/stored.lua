@@ -1,24 +1,24 @@
 -- What each command does to a stored account. stored.rs is its twin, and gives the reasons. bytes.rs gives the layout's constants.
 local encode, decode, min, max = struct.pack, struct.unpack, math.min, math.max
 local DAY, SAME_START_WITHIN, LARGEST_COUNT, BIRTH_PART = 86400000, 3600000, 2000000000000000, 2 ^ 26
-local MOST_WRITERS, MOST_MARKS, PRESENT, PREVIOUS = 48, 16, 1, 2
+local MOST_WRITERS, MOST_MARKS, PRESENT, PREVIOUS = 47, 16, 1, 2
 local Account = {}
 
 local function empty(starts, ends)
-  return { floor = 0, floor_birth = 0, floor_version = 0, restored = 0, restored_at = 0, reset_at = 0,
-    starts = starts, ends = ends, limit = -1, legacy = 0, units = 0, reserved = 0 }
+  return { outside = 0, floor_seen_at = 0, floor = 0, floor_birth = 0, floor_version = 0, restored = 0, restored_at = 0, reset_at = 0,
+    has_ledger = 0, starts = starts, ends = ends, limit = -1, legacy = 0, units = 0, reserved = 0 }
 end
 
 local function read_period(bytes, at)
   local p = empty(0, 0)
-  p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
-    p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved = decode(PERIOD_FORMAT, bytes, at)
+  p.outside, p.floor_seen_at, p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
+    p.has_ledger, p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved = decode(PERIOD_FORMAT, bytes, at)
   return p
 end
 
 local function period_bytes(p)
-  return encode(PERIOD_FORMAT, p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
-    p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved)
+  return encode(PERIOD_FORMAT, p.outside, p.floor_seen_at, p.floor, p.floor_birth, p.floor_version, p.restored, p.restored_at, p.reset_at,
+    p.has_ledger, p.starts, p.ends, p.limit, p.legacy, p.units, p.reserved)
 end
 
 local function new_writer(id, joined, wrote_at)
@@ -151,6 +151,9 @@ end
 function Account.start_write(a, stamp, now)
   if a.birth == 0 then a.birth = 1 + stamp.writer % BIRTH_PART * BIRTH_PART + now % BIRTH_PART end
   a.version = a.version + 1
+  for _, period in ipairs(stamp.has_ledger and a.periods or {}) do
+    if period.has_ledger == 0 then period.has_ledger, period.outside = 1, period.units - period.reserved end
+  end
   if stamp.writer ~= 0 then
     local own = bring_forward(a, stamp.writer, now)
     own.epoch, own.wrote_at = max(own.epoch, stamp.epoch), now
@@ -166,6 +169,15 @@ local function add(a, id, place, units, reserved)
   local period, own = a.periods[place], find_writer(a, id)
   period.units, period.reserved = min(period.units + units, LARGEST_COUNT), period.reserved + reserved
   if own then own.units[place], own.reserved[place] = own.units[place] + units, own.reserved[place] + reserved end
+end
+
+local function add_outside(period, units)
+  period.outside = period.outside + units * period.has_ledger
+end
+
+local function add_to_total(a, stamp, place, units, reserved)
+  add(a, stamp.writer, place, units, reserved)
+  add_outside(a.periods[place], stamp.has_ledger and 0 or units - reserved)
 end
 
 function Account.reset(a, span, now)
@@ -210,12 +222,30 @@ function Account.take_offered_bounds(a, update)
   a.periods = { empty(last.starts, last.ends), empty(starts, last.starts) }
 end
 
-function Account.is_changed_by(a, update)
+local function change_for(period, count, now)
+  if period.starts ~= count.seen_starts or period.reset_at > count.reset_at or now < count.starts or now >= count.ends then return end
+  local settled = period.units - period.reserved + period.legacy
+  return max(min(count.most_put_back - period.floor - period.restored, 0), count.settled - settled)
+end
+
+function Account.is_changed_by(a, update, now)
+  local count, present = update.ledger_count, a.periods[PRESENT]
+  local change = count and change_for(present, count, now)
   return update.ends_doubt or #update.postings > 0 or update.job or update.restore or #offers_of(a, update) > 0
+    or change and (change ~= 0 or count.starts ~= present.starts or count.ends ~= present.ends)
+end
+
+local function follow_ledger(a, count, now)
+  local present, previous = unpack(a.periods)
+  local change = change_for(present, count, now)
+  if not change then return end
+  present.units, present.restored = present.units + change, present.restored + change
+  present.starts, present.ends, present.restored_at = count.starts, count.ends, now
+  previous.starts, previous.ends = min(previous.starts, count.starts - 1), count.starts
 end
 
 local function replace_restored(period, units)
-  local overlap = min(max(units, 0), period.restored)
+  local overlap = max(min(units, period.restored), 0)
   period.restored, period.units = period.restored - overlap, period.units - overlap
 end
 
@@ -225,6 +255,7 @@ local function take_offer(a, offer, now)
   if not place or a.periods[place].reset_at >= offer.seen_at then return nil end
   if place == PRESENT and present.floor_birth == offer.birth and offer.starts > present.starts then
     begin_period(a, offer.starts, offer.ends)
+    a.periods[PRESENT].has_ledger = present.has_ledger
   elseif place == PREVIOUS and previous.floor_birth == 0 then
     previous.starts = min(offer.starts, previous.ends - 1)
   end
@@ -237,12 +268,13 @@ local function take_offer(a, offer, now)
     previous.starts, previous.ends = min(previous.starts, present.starts - 1), present.starts
   end
   local period = a.periods[place]
+  local is_later = offer.seen_at > period.floor_seen_at or offer.seen_at == period.floor_seen_at and offer.version > period.floor_version
   local is_better = period.floor_birth == 0
-    or period.floor_birth == offer.birth and offer.version > period.floor_version
+    or period.floor_birth == offer.birth and is_later
     or period.floor_birth ~= offer.birth and offer.units > period.floor
   if is_better then
     local raise = offer.units - period.floor
-    period.floor, period.floor_birth, period.floor_version = offer.units, offer.birth, offer.version
+    period.floor, period.floor_birth, period.floor_version, period.floor_seen_at = offer.units, offer.birth, offer.version, offer.seen_at
     period.limit, period.units = period.limit < 0 and offer.limit or period.limit, period.units + raise
     replace_restored(period, raise)
   end
@@ -250,11 +282,9 @@ local function take_offer(a, offer, now)
 end
 
 -- It gives what the job's key is to hold: the same table if that is unchanged, or nil.
-local function change_job(a, job, change, now)
+local function change_job_in(a, place, job, change, now)
   if job and (job.author == 0 or change.author and change.author ~= job.author) then return job end
   if job and change.author and change.units == job.units and change.is_reserved == (job.reserved_by ~= 0) then return job end
-  local place = period_holding(a, job and job.starts or change.time)
-  if not place then return job end
   local period = a.periods[place]
   local is_no_debt = job and change.author and (change.units or 0) <= job.units
   if is_no_debt and job.reset_at ~= period.reset_at and job.birth == a.birth then return job end
@@ -273,13 +303,32 @@ local function change_job(a, job, change, now)
   return { author = author, units = units, reserved_by = reserved_by, starts = period.starts, reset_at = period.reset_at, birth = a.birth }
 end
 
+local function settled_of(job)
+  return job and job.reserved_by == 0 and job.units or 0
+end
+
+local function change_job(a, stamp, old, change, now)
+  local place = period_holding(a, old and old.starts or change.time)
+  if not place then return old end
+  local job, period = change_job_in(a, place, old, change, now), a.periods[place]
+  local enters_ledger = stamp.has_ledger and change.units and (not change.author or job ~= old)
+  if job == old and not enters_ledger then return old end
+  old = old and old.reset_at == period.reset_at and old.birth == a.birth and old or nil
+  local was_in_ledger = old and old.is_in_ledger > 0
+  local is_in_ledger = enters_ledger or stamp.has_ledger and was_in_ledger
+  local before = was_in_ledger and (stamp.has_ledger and 0 or old.units) or settled_of(old)
+  add_outside(period, (is_in_ledger and 0 or settled_of(job)) - before)
+  return job and { author = job.author, units = job.units, reserved_by = job.reserved_by, starts = job.starts, reset_at = job.reset_at,
+    birth = job.birth, is_in_ledger = is_in_ledger and 1 or 0 }
+end
+
 function Account.charge(a, stamp, units, is_reserved)
-  add(a, stamp.writer, PRESENT, units, is_reserved and units or 0)
+  add_to_total(a, stamp, PRESENT, units, is_reserved and units or 0)
 end
 
 function Account.take_job(a, stamp, job, units, is_reserved, now)
   count_job_write(a, stamp)
-  return job or change_job(a, nil, { author = stamp.serial, units = units, is_reserved = is_reserved and units > 0, time = now }, now)
+  return job or change_job(a, stamp, nil, { author = stamp.serial, units = units, is_reserved = is_reserved and units > 0, time = now }, now)
 end
 
 -- It gives the job, as change_job does.
@@ -299,15 +348,16 @@ function Account.update(a, stamp, update, job, now)
   end
   for _, posting in ipairs(update.postings) do
     local place = period_holding(a, posting.time)
-    if place then add(a, stamp.writer, place, posting.units, posting.reserved) end
+    if place then add_to_total(a, stamp, place, posting.units, posting.reserved) end
     if place and posting.late_since <= a.periods[place].restored_at then replace_restored(a.periods[place], posting.units) end
   end
-  if update.job and (update.job.birth == 0 or update.job.birth == a.birth) then job = change_job(a, job, update.job, now) end
+  if update.job and (update.job.birth == 0 or update.job.birth == a.birth) then job = change_job(a, stamp, job, update.job, now) end
   local period = update.restore and a.periods[period_holding(a, update.restore.time)]
   if period then
     local raise = max(update.restore.count - period.units - period.legacy, 0)
     period.units, period.restored, period.restored_at = period.units + raise, period.restored + raise, now
   end
+  if update.ledger_count then follow_ledger(a, update.ledger_count, now) end
   return job
 end
 

@@ -1,14 +1,11 @@
 //! What each command does to a stored account. stored.lua is its twin in Redis.
 
 use super::data::{
-    AccountUpdate, Amount, BIRTH_PART, DAY, JobChange, MOST_MARKS, MOST_WRITERS, Mark, Offer, PRESENT,
-    PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
+    AccountUpdate, Amount, BIRTH_PART, DAY, JobChange, LARGEST_COUNT, LedgerCount, MOST_MARKS, MOST_WRITERS,
+    Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp, StoredPeriod, WriterTotals, period_holding,
 };
 use crate::calendar::{SAME_START_WITHIN, Span};
 use smallvec::SmallVec;
-
-/// No count goes past this, so that a double holds it exactly.
-const LARGEST_COUNT: i64 = 2_000_000_000_000_000;
 
 /// The default is an account that is not stored.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +34,14 @@ pub struct StoredJob {
     pub starts: i64,
     pub reset_at: i64,
     pub birth: u64,
+    /// A process with a ledger has charged it, so it is no part of the period's `outside`.
+    pub is_in_ledger: bool,
+}
+
+impl StoredJob {
+    fn settled(&self) -> i64 {
+        Amount::new(self.units, self.reserved_by != 0).settled()
+    }
 }
 
 impl Account {
@@ -118,6 +123,9 @@ impl Account {
             self.birth = (1 + stamp.writer % BIRTH_PART * BIRTH_PART + now % BIRTH_PART) as u64;
         }
         self.version += 1;
+        if stamp.has_ledger {
+            self.periods.iter_mut().for_each(|period| period.outside = Some(period.outside()));
+        }
         if stamp.writer != 0 {
             let own = self.bring_forward(stamp.writer, now);
             (own.epoch, own.wrote_at) = (own.epoch.max(stamp.epoch), now);
@@ -158,6 +166,16 @@ impl Account {
         }
     }
 
+    /// For what is no job.
+    fn add_to_total(&mut self, stamp: Stamp, period: usize, change: Amount) {
+        self.add(stamp.writer, period, change);
+        self.add_outside(period, if stamp.has_ledger { 0 } else { change.settled() });
+    }
+
+    fn add_outside(&mut self, period: usize, units: i64) {
+        self.periods[period].outside.iter_mut().for_each(|outside| *outside += units);
+    }
+
     /// Clears the present count, and takes the period's end from the request's calendar. What has been reported stays so.
     pub fn reset(&mut self, span: &Span, now: i64) {
         let StoredPeriod { starts, limit, reset_at, .. } = self.periods[PRESENT];
@@ -177,11 +195,12 @@ impl Account {
     ) {
         self.count_job_write(stamp, job.is_some());
         match job {
-            None => self.add(stamp.writer, PRESENT, amount),
+            None => self.add_to_total(stamp, PRESENT, amount),
             Some(Some(_)) => {}
             Some(job) => {
                 let (units, is_reserved) = (Some(amount.units as u64), amount.reserved > 0);
                 self.change_job(
+                    stamp,
                     job,
                     JobChange { author: Some(serial), units, is_reserved, time: now, birth: 0 },
                     now,
@@ -225,8 +244,15 @@ impl Account {
     }
 
     /// False for an update that only reads.
-    pub fn is_changed_by(&self, update: &AccountUpdate) -> bool {
+    pub fn is_changed_by(&self, update: &AccountUpdate, now: i64) -> bool {
+        let present = &self.periods[PRESENT];
+        let differs = |count: LedgerCount| {
+            present.change_for(&count, now).is_some_and(|change| {
+                change != 0 || (count.starts, count.ends) != (present.starts, present.ends)
+            })
+        };
         update.ends_doubt
+            || update.ledger_count.is_some_and(differs)
             || !update.postings.is_empty()
             || update.job.is_some()
             || update.restore.is_some()
@@ -247,9 +273,9 @@ impl Account {
             let was_heard = |own: &Mark| update.marks.iter().any(|mark| mark.is_same(own));
             self.marks.retain(|mark| mark.writer != stamp.writer || was_heard(mark));
         }
-        update.postings.iter().for_each(|posting| self.post(stamp.writer, posting));
+        update.postings.iter().for_each(|posting| self.post(stamp, posting));
         if let Some(change) = update.job.filter(|change| change.birth == 0 || change.birth == self.birth) {
-            self.change_job(job, change, now);
+            self.change_job(stamp, job, change, now);
         }
         if let Some((time, count)) = update.restore
             && let Some(place) = period_holding(&self.periods, time)
@@ -259,6 +285,15 @@ impl Account {
             period.count.units += raise;
             (period.restored, period.restored_at) = (period.restored + raise, now);
         }
+        update.ledger_count.inspect(|count| self.follow_ledger(count, now));
+    }
+
+    fn follow_ledger(&mut self, count: &LedgerCount, now: i64) {
+        let [present, previous] = &mut self.periods;
+        let Some(change) = present.change_for(count, now) else { return };
+        (present.count.units, present.restored) = (present.count.units + change, present.restored + change);
+        (present.starts, present.ends, present.restored_at) = (count.starts, count.ends, now);
+        (previous.starts, previous.ends) = (previous.starts.min(count.starts - 1), count.starts);
     }
 
     /// It gives the period that the offer is for. A repair is a floor, and never a sum: one offer stands for all.
@@ -271,6 +306,7 @@ impl Account {
         // An earlier sight has put back a period that has been cut short since.
         if place == PRESENT && period.floor_birth == offer.birth && offer.starts > period.starts {
             self.begin_period(offer.starts, offer.ends, None);
+            self.periods[PRESENT].outside = period.outside.map(|_| 0);
         } else if place == PREVIOUS && period.floor_birth == 0 {
             self.periods[PREVIOUS].starts = offer.starts.min(period.ends - 1);
         }
@@ -289,15 +325,15 @@ impl Account {
             (previous.starts, previous.ends) = (previous.starts.min(ends - 1), ends);
         }
         let period = &mut self.periods[place];
-        // Of two sights of one account the later is the truer, since a refund may lie between them.
         let is_better = match period.floor_birth {
             0 => true,
-            birth if birth == offer.birth => offer.version > period.floor_version,
+            birth if birth == offer.birth => offer.is_later_than_floor(period),
             _ => offer.units > period.floor,
         };
         if is_better {
             let raise = offer.units - std::mem::replace(&mut period.floor, offer.units);
-            (period.floor_birth, period.floor_version) = (offer.birth, offer.version);
+            (period.floor_birth, period.floor_version, period.floor_seen_at) =
+                (offer.birth, offer.version, offer.seen_at);
             period.limit = if period.limit < 0 { offer.limit } else { period.limit };
             period.count.units += raise;
             period.replace_restored(raise);
@@ -305,34 +341,59 @@ impl Account {
         Some(place)
     }
 
-    fn post(&mut self, writer: i64, &Posting { time, change, late_since }: &Posting) {
+    fn post(&mut self, stamp: Stamp, &Posting { time, change, late_since }: &Posting) {
         let Some(place) = period_holding(&self.periods, time) else { return };
-        self.add(writer, place, change);
+        self.add_to_total(stamp, place, change);
         if late_since.is_some_and(|since| since <= self.periods[place].restored_at) {
             self.periods[place].replace_restored(change.units);
         }
     }
 
+    fn change_job(&mut self, stamp: Stamp, job: &mut Option<StoredJob>, change: JobChange, now: i64) {
+        let (old, place) = (*job, period_holding(&self.periods, job.map_or(change.time, |job| job.starts)));
+        let Some(place) = place else { return };
+        let is_changed = self.change_job_in(place, job, change, now) && (old, *job) != (None, None);
+        // A job that a ledger gets leaves `outside`. What a process without one does to it later is the difference.
+        let enters_ledger =
+            stamp.has_ledger && change.units.is_some() && (change.author.is_none() || is_changed);
+        if !is_changed && !enters_ledger {
+            return;
+        }
+        let old = old.filter(|old| (old.reset_at, old.birth) == (self.periods[place].reset_at, self.birth));
+        let was_in_ledger = old.is_some_and(|old| old.is_in_ledger);
+        let is_in_ledger = enters_ledger || stamp.has_ledger && was_in_ledger;
+        let before = match old {
+            Some(old) if was_in_ledger => old.units as i64 * i64::from(!stamp.has_ledger),
+            _ => old.map_or(0, |old| old.settled()),
+        };
+        job.iter_mut().for_each(|job| job.is_in_ledger = is_in_ledger);
+        self.add_outside(place, job.filter(|_| !is_in_ledger).map_or(0, |job| job.settled()) - before);
+    }
+
     /// Only the check that took a job can correct it, and nothing changes one that is final. One that is refunded whole is forgotten.
-    fn change_job(&mut self, job: &mut Option<StoredJob>, change: JobChange, now: i64) {
+    /// False if it has done nothing.
+    fn change_job_in(
+        &mut self,
+        place: usize,
+        job: &mut Option<StoredJob>,
+        change: JobChange,
+        now: i64,
+    ) -> bool {
         if job.is_some_and(|job| job.author == 0 || change.author.is_some_and(|author| author != job.author))
         {
-            return;
+            return false;
         }
         let is_said_again = |job: StoredJob| {
             change.author.is_some()
                 && (change.units, change.is_reserved) == (Some(job.units), job.reserved_by != 0)
         };
         if job.is_some_and(is_said_again) {
-            return;
+            return false;
         }
-        let Some(place) = period_holding(&self.periods, job.map_or(change.time, |job| job.starts)) else {
-            return;
-        };
         let StoredPeriod { starts, reset_at, .. } = self.periods[place];
         let is_no_debt = |old: StoredJob| change.author.is_some() && change.units <= Some(old.units);
         if job.is_some_and(|old| old.reset_at != reset_at && old.birth == self.birth && is_no_debt(old)) {
-            return;
+            return false;
         }
         // A reset has wiped what it took. A loss has wiped a reservation, which no offer includes.
         if let Some(old) =
@@ -360,14 +421,24 @@ impl Account {
             starts,
             reset_at,
             birth: self.birth,
+            is_in_ledger: false,
         });
+        true
     }
 }
 
 impl StoredPeriod {
+    /// What a ledger's figure adds to the count, unless it is void.
+    fn change_for(&self, count: &LedgerCount, now: i64) -> Option<i64> {
+        let is_void = self.starts != count.seen_starts
+            || self.reset_at > count.reset_at
+            || !(count.starts..count.ends).contains(&now);
+        (!is_void).then(|| (count.most_put_back - self.put_back()).min(0).max(count.settled - self.settled()))
+    }
+
     /// For units that have just come back. `restore` may have put them back already.
     fn replace_restored(&mut self, units: i64) {
-        let overlap = units.clamp(0, self.restored);
+        let overlap = units.min(self.restored).max(0);
         self.restored -= overlap;
         self.count.units -= overlap;
     }

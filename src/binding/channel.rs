@@ -11,6 +11,7 @@ use crate::command::{Command, Limiter, OnStoreError, Op, Request};
 use crate::engine::{Engine, Now};
 use crate::event::Event;
 use crate::key::{Name, Scope, Subject, append_wtf8};
+use crate::ledger::LedgerReply;
 use crate::policy::Policy;
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
@@ -60,6 +61,8 @@ struct ChannelState {
     holds_process: bool,
     key: Vec<u8>,
     clocks: Clocks,
+    /// It waits for the next exchange, which brings the time.
+    ledger_reply: Option<Option<LedgerReply>>,
 }
 
 /// JS reads its timers' clock for all but a plain check. Between two readings that clock runs like ours.
@@ -129,6 +132,7 @@ impl Channel {
             holds_process: false,
             key,
             clocks: Clocks::default(),
+            ledger_reply: None,
         };
         Ok(Self(Rc::new(RefCell::new(Some(state)))))
     }
@@ -201,6 +205,34 @@ impl Channel {
     #[napi(catch_unwind)]
     pub fn count_activity(&self) {
         self.with(|state| state.backend.engine.count_activity(state.hash_keys));
+    }
+
+    /// `settings` are JSON.
+    #[napi(catch_unwind)]
+    pub fn keep_ledger(&self, settings: String) -> Result<()> {
+        let settings = from_json(&settings)?;
+        self.with(|state| state.backend.engine.keep_ledger(settings));
+        Ok(())
+    }
+
+    /// As JSON, after a `ledgerDue` event.
+    #[napi(catch_unwind)]
+    pub fn ledger_batch(&self) -> Option<String> {
+        self.with(|state| serde_json::to_string(state.backend.engine.ledger_batch()?).ok())
+    }
+
+    /// The ledger's answer as JSON, or nothing if it has failed. An exchange must follow. False unless it was an answer.
+    #[napi(catch_unwind)]
+    pub fn ledger_answered(&self, reply: Option<String>) -> bool {
+        let reply = reply.and_then(|reply| from_json(&reply).ok());
+        let is_answer = reply.is_some();
+        self.with(|state| state.ledger_reply = Some(reply));
+        is_answer
+    }
+
+    #[napi(catch_unwind)]
+    pub fn hurry_ledger(&self) -> u32 {
+        self.with(|state| state.backend.engine.hurry_ledger() as u32)
     }
 
     /// Says which client a `heavy` event is about. It returns the client's id if `label_client` should follow.
@@ -332,6 +364,7 @@ impl ChannelState {
         let (head, answers) = unsafe { self.answers.as_mut() }
             .split_at_mut_checked(Head::Length as usize)
             .ok_or_else(malformed)?;
+        let keeps_alive = self.backend.engine.has_work_to_await();
         let cx = self.backend.engine.context();
         let count = if cx.answers.is_empty() { 0 } else { cx.answers.take(answers) };
         head[Head::Count as usize] = count as u32 as f64;
@@ -341,7 +374,7 @@ impl ChannelState {
             (Flag::HasEvents, !cx.events.is_empty()),
             (Flag::HasPending, is_pending),
             (Flag::HasUnsent, cx.has_unsent),
-            (Flag::HasWaiters, cx.waiters > 0),
+            (Flag::KeepsAlive, keeps_alive),
         ];
         head[Head::Flags as usize] =
             flags.into_iter().map(|(flag, is_set)| flag as u32 * u32::from(is_set)).sum::<u32>().into();
@@ -355,7 +388,12 @@ impl ChannelState {
             Reader::new(&self.requests, &self.text, cx.answers.epoch, cx.process, self.hash_keys)?;
         let op = reader.op()?;
         if op == Op::Exchange {
-            self.backend.exchange(self.clocks.read(&reader));
+            let now = self.clocks.read(&reader);
+            self.ledger_reply
+                .take()
+                .into_iter()
+                .for_each(|reply| self.backend.engine.ledger_answered(reply, now));
+            self.backend.exchange(now);
             return Some(());
         }
         let (request, subject) = reader.request(op, &mut self.limiters, &mut self.key)?;

@@ -8,7 +8,7 @@ use crate::clock;
 use crate::duration;
 use crate::engine;
 use crate::error::Invalid;
-use crate::key::append_wtf8;
+use crate::key::{Subject, append_wtf8};
 use crate::policy::{self, Policy};
 use crate::selector::{BadClient, Selector};
 use crate::store::redis::settings::{Endpoint, Settings};
@@ -56,6 +56,20 @@ pub fn parse_moment(text: String) -> Result<Moment> {
 #[napi(catch_unwind)]
 pub fn local_to_instant(time: f64, zone: u32) -> f64 {
     Anchor::Local(time as i64).instant(Zone(zone as usize)).unwrap_or_default() as f64
+}
+
+/// Each id that a store may give a key, or an address, by its `hashKeys` and its limiter's `ipv6Subnet`.
+#[napi(catch_unwind)]
+pub fn client_ids(key: Utf16String, is_address: bool) -> Vec<String> {
+    let mut text = Vec::new();
+    append_wtf8(&mut text, &key);
+    let ids: Vec<_> = match is_address {
+        true => {
+            (1..=128).map(|subnet| Subject::Address(Address::parse(&text, subnet)).client(false)).collect()
+        }
+        false => [true, false].map(|hash_keys| Subject::Text(&text).client(hash_keys)).into(),
+    };
+    ids.iter().map(|id| String::from_utf8_lossy(id).into_owned()).collect()
 }
 
 #[napi(catch_unwind)]

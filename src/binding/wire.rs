@@ -92,7 +92,8 @@ pub enum Flag {
     HasPending = 4,
     /// Requests wait for an exchange to send them.
     HasUnsent = 8,
-    HasWaiters = 16,
+    /// The deadline must keep the process alive.
+    KeepsAlive = 16,
 }
 
 #[napi]

@@ -8,6 +8,7 @@ use crate::calendar::Span;
 use crate::clock::Millis;
 use crate::decision::Reading;
 use crate::key::{ACCOUNT, Client, Id, JOB, REPORTED, SHARES, Scope, TURNS, mark_side_key};
+use crate::ledger::LedgerClient;
 use crate::policy::{PerTier, Policy};
 use serde::Deserialize;
 use std::net::IpAddr;
@@ -109,6 +110,8 @@ pub struct Request {
     pub reserves: bool,
     /// Names the piece of work that it is about, which periods count only once.
     pub job: Option<JobDigest>,
+    /// Set if it has periods, and its store has a ledger.
+    pub ledger_client: Option<Arc<LedgerClient>>,
     /// One for each tier, once the engine has sent a request with periods.
     pub stamps: PerTier<Stamp>,
     /// The whole address that it came from, whatever its key is. Rules go by it.
@@ -156,6 +159,7 @@ impl Request {
             quotas: None,
             reserves: false,
             job: None,
+            ledger_client: None,
             stamps: PerTier::new(),
             address: None,
             rules_version: None,
@@ -195,6 +199,7 @@ impl Request {
         self.address = other.address;
         if self.quotas.is_some() || other.quotas.is_some() {
             self.quotas.clone_from(&other.quotas);
+            self.ledger_client.clone_from(&other.ledger_client);
             (self.reserves, self.job, self.stamps) =
                 (other.reserves, other.job, PerTier::from_slice(&other.stamps));
         }

@@ -141,14 +141,15 @@ impl<A: Answers + ?Sized> Context<A> {
 
     #[inline]
     pub(super) fn moment(&self) -> Moment {
-        Moment { now: self.now.store, time: self.store_time().0 as i64 }
+        Moment { now: self.now.store, timers: self.now.timers, time: self.store_time().0 as i64 }
     }
 
     /// Has the hook called for the thresholds that the store has left for this process. That comes before the answer.
     #[inline]
     pub(super) fn report_thresholds(&mut self, request: &Request, reading: &Reading, is_refused: bool) {
         if reading.accounts.is_some() && self.answers.wants(request) {
-            self.accounts.report_thresholds(request, reading, is_refused, &mut self.events);
+            let at = self.moment();
+            self.accounts.report_thresholds(request, reading, is_refused, at, &mut self.events);
         }
     }
 

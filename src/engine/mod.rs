@@ -6,6 +6,7 @@
 mod accounts;
 mod answers;
 mod context;
+mod ledger;
 mod overshoot;
 mod record;
 mod rules;
@@ -78,7 +79,7 @@ impl<A: Answers + 'static> Engine<A> {
     /// Answers the request within the call if it can. Otherwise it leaves with the next `exchange`.
     #[inline]
     pub fn submit(&mut self, request: &mut Request, subject: Subject, now: Now) {
-        self.begin(request, now);
+        self.begin(request, subject, now);
         if now.store >= self.cx.rules.due && self.wait_for_rules(request, subject, Step::Submit) {
             return;
         }
@@ -135,7 +136,7 @@ impl<A: Answers + 'static> Engine<A> {
 
     /// Answers an acquire once there is room, or `timeout` from now. `number` names the waiter, and is higher than all before.
     pub fn wait(&mut self, request: &mut Request, subject: Subject, number: u64, timeout: Micros, now: Now) {
-        self.begin(request, now);
+        self.begin(request, subject, now);
         let deadline = now.timers.saturating_add(timeout);
         if now.store < self.cx.rules.due
             || !self.wait_for_rules(request, subject, Step::Wait(number, deadline))
@@ -334,8 +335,11 @@ impl<A: Answers + 'static> Engine<A> {
     /// Takes in the store's news before a request that would act on old news. If the store has restarted, the holds that stand
     /// are then written again before a new one is taken. If it has gone down, no estimate is made.
     #[inline]
-    fn begin(&mut self, request: &Request, now: Now) {
+    fn begin(&mut self, request: &mut Request, subject: Subject, now: Now) {
         self.cx.now = now;
+        if request.quotas.is_some() {
+            self.cx.accounts.name_client(request, subject);
+        }
         let Limiter { scope, overshoot, .. } = &*request.limiter;
         if (*overshoot > 0 || !scope.is_bare && scope.policy.has_holds()) && self.store.has_news() {
             self.exchange(now);
@@ -367,6 +371,9 @@ impl<A: Answers + 'static> Engine<A> {
                     Timer::LateCharges => self.cx.backlog.try_one(),
                     Timer::Repairs => self.cx.accounts.try_one(),
                     Timer::Round => self.cx.accounts.go_on_with_round(self.cx.store_time().0 as i64),
+                    Timer::Ledger => {
+                        self.cx.accounts.journal().into_iter().for_each(|journal| journal.wake())
+                    }
                     Timer::Rules => self.review_rules(),
                     Timer::EstimatedCharges => self.send_charges(),
                 }
@@ -377,7 +384,7 @@ impl<A: Answers + 'static> Engine<A> {
             } else {
                 let cx = &mut self.cx;
                 cx.backlog.review(cx.now.timers, &mut cx.timers);
-                return cx.accounts.review(cx.now.timers, &mut cx.timers, &mut cx.events);
+                return cx.accounts.review(cx.moment(), &mut cx.timers, &mut cx.events);
             }
         }
     }

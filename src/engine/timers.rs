@@ -42,6 +42,7 @@ pub enum Timer {
     /// The next try of the accounts that are to be put right, and the next step of reading all of them.
     Repairs,
     Round,
+    Ledger,
     Rules,
     EstimatedCharges,
 }

@@ -1,6 +1,7 @@
 //! Set-ups and faults, drawn from a seed.
 
 use super::data::{Evicted, RANGES, range_of};
+use super::ledger_link::LedgerCondition;
 use super::servers::{Condition, SERVERS, slot_of_call};
 use super::world::World;
 use crate::clock::{Micros, Millis};
@@ -49,10 +50,11 @@ enum Mishap {
         span: Micros,
     },
     Die,
+    Ledger(LedgerCondition),
 }
 
 impl World {
-    /// Its processes follow the rules and record activity, as they do by default.
+    /// Its processes follow the rules and record activity, as they do by default. One seed in three has a ledger.
     pub fn drawn(seed: u64) -> Self {
         let (layout, rest) = (seed as usize % 4, seed as usize / 4);
         let topologies =
@@ -71,6 +73,9 @@ impl World {
         for process in &mut world.processes {
             process.backend.share_rules(true);
             process.backend.engine.count_activity(false);
+        }
+        if seed % 3 == 1 {
+            world.add_ledger();
         }
         world
     }
@@ -105,6 +110,10 @@ impl World {
             13 => {
                 Mishap::EvictRules([Evicted::Version, Evicted::List, Evicted::ListAndChanges][rng.usize(..3)])
             }
+            14 if self.ledger.is_some() => {
+                use LedgerCondition::{Down, LosesReplies, Slow, Well};
+                Mishap::Ledger([Well, Well, Slow, Down, LosesReplies][rng.usize(..5)])
+            }
             _ => Mishap::Become(Condition::Well),
         };
         self.note(None, format_args!("server {server}: {mishap:?}"));
@@ -115,6 +124,7 @@ impl World {
     pub fn heal(&mut self) -> Micros {
         self.note(None, format_args!("the faults stop"));
         (0..SERVERS).for_each(|server| self.inject(server, Mishap::Become(Condition::Well)));
+        self.inject(0, Mishap::Ledger(LedgerCondition::Well));
         self.servers.ranges.iter_mut().for_each(|range| *range = (range.1.unwrap_or(range.0), None));
         let alive = self.processes.iter().filter(|process| !process.is_dead());
         alive.map(|process| process.stalled_until).fold(self.now, Micros::max) + RECOVERY + self.distance * 4
@@ -185,6 +195,9 @@ impl World {
             Mishap::FlushScripts => state.has_script = false,
             Mishap::Stall { process, span } => self.stall(process, span),
             Mishap::Die => self.kill(SURVIVORS),
+            Mishap::Ledger(condition) => {
+                self.ledger.iter_mut().for_each(|ledger| ledger.condition = condition)
+            }
         }
     }
 }

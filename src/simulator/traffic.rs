@@ -275,8 +275,8 @@ impl Run {
         }
         world.oracle.require_rules_put_back();
         for tickets in world.oracle.users_of_lost_accounts().chunks(READ_AT_ONCE) {
-            for &ticket in tickets {
-                let caller = world.callers[ticket].clone();
+            for &(ticket, process) in tickets {
+                let caller = world.callers[ticket].on(process);
                 world.ask(&caller, Command::Usage { claims: caller.claims(0), at: None });
             }
             world.run_for(Micros(20_000));

@@ -1,6 +1,7 @@
 //! The virtual clock, and the processes that run the product on it.
 
 use super::callers::Caller;
+use super::ledger_link::{LONGEST_WRITE, ModelledLedger};
 use super::network::Network;
 use super::oracle::{Manner, Oracle};
 use super::process::{Answered, Process, Relay, Tap, Tapped};
@@ -12,6 +13,7 @@ use crate::command::Request;
 use crate::engine::Now;
 use crate::event::Event;
 use crate::key::{Id, Subject};
+use crate::ledger::{LedgerBatch, LedgerPeriod};
 use crate::store::call::Operation;
 use crate::store::redis::dispatcher::{Input, MAX_EVENTS};
 use crate::store::redis::settings::{Settings, Topology};
@@ -50,6 +52,7 @@ pub struct World {
     pub busy_for: Micros,
     pub servers: Servers,
     pub network: Network,
+    pub ledger: Option<ModelledLedger>,
     pub processes: Vec<Process>,
     pub oracle: Oracle,
     /// By ticket.
@@ -60,6 +63,8 @@ pub struct World {
     pub outages: usize,
     /// Kept only while one seed is run by itself.
     log: Option<Vec<(Option<Id>, String)>>,
+    /// The same for the ledger, by account.
+    ledger_log: Option<Vec<(String, String)>>,
 }
 
 impl World {
@@ -75,6 +80,7 @@ impl World {
         settings.topology = topology.clone();
         let (settings, tap) =
             (Arc::new(settings), Rc::new(RefCell::new(Tap { now: START, ..Tap::default() })));
+        let is_logged = setting("SIM_SEED").is_some() && setting("SIM_COMMANDS").is_none();
         // The product draws from this one.
         fastrand::seed(seed);
         Self {
@@ -89,10 +95,12 @@ impl World {
             busy_for: Micros::ZERO,
             servers: Servers::new(topology),
             network: Network::default(),
+            ledger: None,
             callers: Vec::new(),
             results: Vec::new(),
             outages: 0,
-            log: (setting("SIM_SEED").is_some() && setting("SIM_COMMANDS").is_none()).then(Vec::new),
+            log: is_logged.then(Vec::new),
+            ledger_log: is_logged.then(Vec::new),
         }
     }
 
@@ -104,6 +112,21 @@ impl World {
                 about.map(Request::client_id),
                 format!("{:>10} µs  {label} {event}", (self.now - START).0),
             ));
+        }
+    }
+
+    pub fn note_batch(&mut self, process: usize, batch: &LedgerBatch, periods: &[LedgerPeriod]) {
+        let entries =
+            batch.accounts.iter().flat_map(|it| it.entries.iter().map(|entry| (&it.name.account, entry)));
+        for ((account, entry), period) in entries.zip(periods) {
+            let line = || {
+                format!(
+                    "{:>10} µs  ledger has {} of process {process}: {entry:?}, {period:?}",
+                    (self.now - START).0,
+                    batch.sequence
+                )
+            };
+            self.ledger_log.iter_mut().for_each(|log| log.push((account.clone(), line())));
         }
     }
 
@@ -228,6 +251,9 @@ impl World {
             let subject = Subject::Text(self.callers[ticket as usize].client.as_bytes());
             return drop(self.processes[index].backend.name_client(heavy, subject));
         }
+        if let Event::LedgerDue = event {
+            return self.send_to_ledger(index);
+        }
         self.note(None, format_args!("process {index}: {event:?}"));
         match event {
             Event::Late { .. } => self.processes[index].late_reports += 1,
@@ -253,7 +279,14 @@ impl World {
                     .into_iter()
                     .filter_map(move |(due, is_js)| Some((due?.max(process.stalled_until), index, is_js)))
             });
-            match (timers.min(), self.network.next_arrival()) {
+            let (timer, arrival) = (timers.min(), self.network.next_arrival());
+            let next = timer.map_or(end, |timer| timer.0).min(arrival.unwrap_or(end)).min(end);
+            if let Some((at, leg)) = self.next_ledger_leg().filter(|(at, _)| *at < next) {
+                self.set_clock(at.max(self.now));
+                self.take_ledger_leg(leg);
+                continue;
+            }
+            match (timer, arrival) {
                 (timer, Some(at)) if at <= end && timer.is_none_or(|timer| at < timer.0) => {
                     self.set_clock(at);
                     self.take_arrival();
@@ -325,10 +358,13 @@ impl World {
         {
             self.run_for(IDLE_AFTER);
         }
-        self.run_for(self.settings.timing.timeout);
+        self.run_for(
+            self.settings.timing.timeout + LONGEST_WRITE * if self.ledger.is_some() { 5 } else { 0 },
+        );
         assert!(self.oracle.is_all_answered());
         let time = self.oracle.time();
-        self.oracle.balance(|usage| self.servers.data.read(usage, time));
+        let tables = self.ledger.as_ref().map(|ledger| &ledger.tables);
+        self.oracle.balance(|usage| self.servers.data.read(usage, time), tables);
         for process in self.processes.iter_mut().filter(|process| !process.is_dead()) {
             let (dispatcher, in_use) = (&process.io.borrow().dispatcher, process.backend.engine.sizes().0);
             assert!(!process.backend.has_awaited_actions(), "invariant 1: an admin action never ends");
@@ -361,6 +397,12 @@ impl Drop for World {
             let lines =
                 log.iter().filter(|(client, _)| client.is_none_or(|client| client == self.oracle.focus));
             lines.for_each(|(_, line)| eprintln!("{line:.1000}"));
+            let entries = self
+                .ledger_log
+                .iter()
+                .flatten()
+                .filter(|(account, _)| *account == self.oracle.account_in_focus);
+            entries.for_each(|(_, line)| eprintln!("{line}"));
             let (at, Servers { topology, is_proxy, .. }) = ((self.now - START).0, &self.servers);
             let (distance, timeout, skew) = (self.distance, self.settings.timing.timeout, self.oracle.skew);
             eprintln!(

@@ -116,7 +116,10 @@ export function usageOf(
   { policy, tierLabels }: { policy: Policy; tierLabels: string[] },
   measures: Measure[] | false,
 ): TierUsage[] {
-  if (measures === false) throw unavailable("Usage cannot be read while Redis is down or overloaded.");
+  if (measures === false)
+    throw unavailable(
+      "Usage cannot be read while Redis is down or overloaded, or while a ledger does not answer.",
+    );
   return measures.map(({ used, reserved, limit, starts, ends, now }, place) => {
     const name = policy.tiers[place]?.name ?? String(tierLabels[place]);
     if (used < 0) throw outOfReach(name, starts > now, measures.length > 1);

@@ -9,6 +9,7 @@ import { readTls, runtimeRoots } from "./tls.js";
 
 export const DEFAULT_MAX_KEYS = 1_000_000;
 export const DEFAULT_TIMEOUT_MS = 250;
+const DEFAULT_PREFIX = "cooper:rl";
 const URL_VARIABLES = ["COOPER_VALKEY_URL", "COOPER_CACHE_URL"] as const;
 const URL_FORM = '"redis://user:password@host:6379/0"';
 
@@ -33,7 +34,7 @@ export function readTimeout(given: Given): number {
   return duration(given, "10ms", "25s");
 }
 
-function readPrefix(given: Given): string {
+export function readPrefix(given: Given): string {
   const prefix = label(given, 'prefix: "shop:rl"').replace(/:+$/, "");
   if (/^[^{}]+$/.test(prefix)) return prefix;
   return given.refuse("it is empty, or has braces, which would make a hash tag", 'Write prefix: "shop:rl"');
@@ -56,6 +57,24 @@ function readAddresses(options: Record<"url" | "cluster" | "sentinel", Given>): 
   return options.url.part("", undefined).refuse("", `Write ${URL_FORM}, or set ${URL_VARIABLES[0]}`);
 }
 
+/** All that a store knows of a ledger. Both texts are JSON, which src/ledger.rs describes. */
+export interface LedgerWriter {
+  record(batch: string): Promise<string>;
+}
+
+/** `prefix` and `hashKeys` name its accounts. */
+export interface LedgerSettings {
+  ledger: LedgerWriter;
+  prefix: string;
+  hashKeys: boolean;
+}
+
+function readLedger(given: Given): LedgerWriter {
+  const ledger = given.value as LedgerWriter;
+  if (typeof ledger.record === "function") return ledger;
+  return given.refuse("it is not a ledger", 'Give postgresLedger(pool), from "cooper-rate-limit/postgres"');
+}
+
 export interface RedisSettings {
   /** What Rust takes. Equal options give equal text. */
   json: string;
@@ -65,6 +84,7 @@ export interface RedisSettings {
   hashKeys: boolean;
   rules: boolean;
   activity: boolean;
+  ledger: LedgerSettings | undefined;
 }
 
 export function readRedisOptions(value: unknown): RedisSettings {
@@ -83,8 +103,9 @@ export function readRedisOptions(value: unknown): RedisSettings {
       "sharded",
       "rules",
       "activity",
+      "ledger",
     ],
-    secrets: ["url", "cluster", "sentinel", "username", "password", "tls"],
+    secrets: ["url", "cluster", "sentinel", "username", "password", "tls", "ledger"],
     example: `redisStore(${URL_FORM})`,
     hints: {
       host: `url: ${URL_FORM}`,
@@ -101,7 +122,7 @@ export function readRedisOptions(value: unknown): RedisSettings {
     username: options.username.or(undefined, credential),
     password: password ? undefined : options.password.or(undefined, credential),
     tls: options.tls.or(undefined, readTls),
-    prefix: options.prefix.or("cooper:rl", readPrefix),
+    prefix: options.prefix.or(DEFAULT_PREFIX, readPrefix),
     timeout: options.timeout.or(DEFAULT_TIMEOUT_MS, readTimeout),
     hashKeys: options.hashKeys.or(true, flag),
     sharded: options.sharded.or(false, flag),
@@ -113,12 +134,14 @@ export function readRedisOptions(value: unknown): RedisSettings {
   const needsRoots = suspect.parsed(() => native.checkRedisOptions(JSON.stringify(settings)), rightForm);
   const json = JSON.stringify(needsRoots ? { ...settings, runtimeRoots: runtimeRoots() } : settings);
   const { sharded, prefix, hashKeys, rules, activity } = settings;
-  return { json, password, sharded, prefix, hashKeys, rules, activity };
+  const ledger = options.ledger.or(undefined, (given) => ({ ledger: readLedger(given), prefix, hashKeys }));
+  return { json, password, sharded, prefix, hashKeys, rules, activity, ledger };
 }
 
 export interface MemorySettings {
   maxKeys: number;
   clock?: (() => number) | undefined;
+  ledger?: LedgerSettings | undefined;
 }
 
 /** Far enough for any test, and within the six bytes that the memory store keeps a time in. */
@@ -138,13 +161,21 @@ function readClock(given: Given): () => number {
 }
 
 export function readMemoryOptions(value: unknown): MemorySettings {
-  const { maxKeys, clock } = fields(new Given("", value ?? {}), {
-    names: ["maxKeys", "clock"],
+  const { maxKeys, clock, ledger, hashKeys } = fields(new Given("", value ?? {}), {
+    names: ["maxKeys", "clock", "ledger", "hashKeys"],
+    secrets: ["ledger"],
     example: "{ maxKeys: 100000 }",
   });
+  if (ledger.absent && !hashKeys.absent)
+    hashKeys.refuse("in memory it says only how a ledger names clients", "Leave it out, or give a ledger");
   return {
     maxKeys: maxKeys.or(DEFAULT_MAX_KEYS, (given) => whole(given, DEFAULT_MAX_KEYS, 1, 100_000_000)),
     clock: clock.or(undefined, readClock),
+    ledger: ledger.or(undefined, (given) => ({
+      ledger: readLedger(given),
+      prefix: DEFAULT_PREFIX,
+      hashKeys: hashKeys.or(true, flag),
+    })),
   };
 }
 

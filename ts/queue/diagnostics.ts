@@ -18,7 +18,13 @@ export type StoreEvent =
   | { type: "lost"; charged: number; refunded: number }
   | { type: "countsLost"; accounts: number; units: number }
   | DataLost
+  | LedgerEvent
   | RuleEvent;
+
+type LedgerEvent =
+  | { type: "ledgerFull"; entries: number }
+  | { type: "ledgerDropped"; charged: number; refunded: number }
+  | { type: "ledgerWentBack"; writes: number };
 
 type RuleEvent =
   | { type: "rulesUnread"; fault: Fault | null }
@@ -104,7 +110,34 @@ function announceOfRules(event: RuleEvent): void {
   }
 }
 
+function announceOfLedger(event: LedgerEvent): void {
+  if (event.type === "ledgerWentBack") {
+    const cause = "as after a failover or a restored backup. Invoices will lack what those charged";
+    report(
+      "WARN_RATE_LIMIT_DATA_LOST",
+      `The ledger has lost ${event.writes} writes of this process, ${cause}.`,
+    );
+  } else if (event.type === "ledgerFull") {
+    const message = `${event.entries} totals and jobs wait for the ledger, which is the most that a process keeps.`;
+    report(
+      "WARN_RATE_LIMIT_CHARGES_LOST",
+      `${message} Further ones are dropped until it takes writes again.`,
+    );
+  } else {
+    const refunds = event.refunded > 0 ? `, and refunds of ${event.refunded} units,` : "";
+    report(
+      "WARN_RATE_LIMIT_CHARGES_LOST",
+      `Quota charges of ${event.charged} units${refunds} were dropped before the ledger confirmed them, so invoices ` +
+        "may lack them. If you have your own records, correct the counts with restore.",
+    );
+  }
+}
+
 export function announce(event: StoreEvent): void {
+  if (event.type === "ledgerFull" || event.type === "ledgerDropped" || event.type === "ledgerWentBack") {
+    announceOfLedger(event);
+    return;
+  }
   if (event.type === "dataLost") {
     announceLoss(event);
     return;

@@ -12,7 +12,7 @@ import { type Answer, NO_TIME, wire } from "../wire/wire.js";
 import { announce, describeFault, type Fault, faultIn, type StoreEvent } from "./diagnostics.js";
 import { Timer } from "./timer.js";
 
-const { MoreAnswers, HasEvents, HasPending, HasUnsent, HasWaiters } = native.Flag;
+const { MoreAnswers, HasEvents, HasPending, HasUnsent, KeepsAlive } = native.Flag;
 const { Acquire } = Op;
 
 /** A batch this full leaves at once, so that Redis works on it while JS makes the next. */
@@ -55,7 +55,9 @@ type EngineEvent =
   | HeavyEvent
   | NoActivityEvent
   | ActionEvent
-  | ({ type: "threshold"; ticket: number } & ReachedThreshold);
+  | ({ type: "threshold"; ticket: number; claim: number | null } & ReachedThreshold)
+  | { type: "claim"; claim: number; isGranted: boolean }
+  | { type: "ledgerDue" };
 type Listener<Event> = (event: Event, request: Request | undefined) => void;
 /** An event that has no listener is announced. */
 type Listeners = { [Event in EngineEvent as Event["type"]]?: Listener<Event> };
@@ -70,7 +72,7 @@ const capture = (settle: Settle): void => {
 const nobody: Settle = () => {};
 const writeExchange = (): void => wire.writeExchange();
 
-const notCleared = (reason: string): Error =>
+export const notCleared = (reason: string): Error =>
   new RateLimitError("ERR_RATE_LIMIT_NOT_CLEARED", `The store was not cleared. ${reason}.`);
 
 const limiters = new FinalizationRegistry<[Channel, number]>(([channel, index]) =>
@@ -84,6 +86,8 @@ export class Queue {
     threshold: (event, request) => request?.target.onThreshold(request, event),
   };
   readonly #redis: RedisSettings | undefined;
+  /** In memory, a check that a ledger is to get sets a timer within its call. */
+  readonly #checksSetTimers: boolean;
   readonly #channel: Channel;
   readonly #passwords: PasswordSource | undefined;
   readonly #cross: () => void;
@@ -104,7 +108,8 @@ export class Queue {
   #leavesAtEndOfTurn = false;
 
   /** With `redis`, `maxKeys` bounds what is counted here during an outage. */
-  constructor({ maxKeys, clock }: MemorySettings, redis?: RedisSettings) {
+  constructor({ maxKeys, clock, ledger }: MemorySettings, redis?: RedisSettings) {
+    this.#checksSetTimers = ledger !== undefined && redis === undefined;
     this.clock = clock;
     this.#redis = redis;
     const passwords =
@@ -133,14 +138,15 @@ export class Queue {
   }
 
   /** For a call that leaves the engine nothing to do. */
-  setUp(work: (channel: Channel) => void): void {
-    work(this.#channel);
+  setUp<Result>(work: (channel: Channel) => Result): Result {
+    return work(this.#channel);
   }
 
   /** For any other call. */
-  use(work: (channel: Channel) => void): void {
-    work(this.#channel);
+  use<Result>(work: (channel: Channel) => Result): Result {
+    const result = work(this.#channel);
     this.#exchange();
+    return result;
   }
 
   /** By the clock of a store in memory. */
@@ -154,7 +160,8 @@ export class Queue {
     try {
       // The clock is the user's function, which may itself use the wire.
       const clock = this.clock === undefined ? NO_TIME : this.clock();
-      const time = request.op === Acquire && !request.target.hasHolds ? NO_TIME : this.timer.now();
+      const isUntimed = request.op === Acquire && !request.target.hasHolds && !this.#checksSetTimers;
+      const time = isUntimed ? NO_TIME : this.timer.now();
       const free = this.#freeTickets;
       const ticket = free.length > 0 ? (free[free.length - 1] as number) : this.#waiting.length;
       wire.write(ticket, request);
@@ -230,7 +237,7 @@ export class Queue {
     await idle;
   }
 
-  /** After the last handle has closed. It goes on sending the unconfirmed charges, and reports those that are left. */
+  /** After the last handle has closed. It goes on sending the unconfirmed charges. */
   async sendUnconfirmed(handle: number, patienceMs: number): Promise<void> {
     const until = this.timer.now() + patienceMs;
     for (let slept = 0; slept < patienceMs && this.timer.now() < until; slept += RESEND_MS) {
@@ -238,7 +245,6 @@ export class Queue {
       await sleep(RESEND_MS);
       await this.closeHandle(handle, true);
     }
-    this.giveUp();
   }
 
   /** Reports the unconfirmed charges, which will not be sent again. */
@@ -316,11 +322,11 @@ export class Queue {
   }
 
   #hasNews(flags: number): boolean {
-    const hasWaiters = (flags & HasWaiters) !== 0;
+    const keepsAlive = (flags & KeepsAlive) !== 0;
     return (
       wire.hasAnswer ||
       (flags & (MoreAnswers | HasEvents)) !== 0 ||
-      !this.timer.isSet(wire.deadline, hasWaiters)
+      !this.timer.isSet(wire.deadline, keepsAlive)
     );
   }
 
@@ -345,7 +351,7 @@ export class Queue {
       }
       const { flags, deadline } = wire;
       if ((flags & HasUnsent) === 0) this.#isOut = (flags & HasPending) !== 0;
-      this.timer.set(deadline, (flags & HasWaiters) !== 0);
+      this.timer.set(deadline, (flags & KeepsAlive) !== 0);
       if ((flags & HasPending) === 0 && this.#onIdle.length > 0) this.#notifyIdle();
       for (const deliver of events ?? []) deliver();
     } finally {

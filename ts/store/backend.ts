@@ -5,12 +5,14 @@ import { Recorder } from "../admin/activity/recorder.js";
 import { type Report, readReport } from "../admin/activity/report.js";
 import { RuleKeeper } from "../admin/rules/keeper.js";
 import type { MemorySettings, RedisSettings } from "../options/store.js";
-import { Queue } from "../queue/queue.js";
+import { notCleared, Queue } from "../queue/queue.js";
+import { LedgerLink } from "./ledger.js";
 
 export class Backend {
   readonly queue: Queue;
   readonly rules: RuleKeeper;
   readonly actions: Actions;
+  readonly ledger: LedgerLink | undefined;
   readonly #recorder: Recorder;
 
   constructor(
@@ -22,6 +24,7 @@ export class Backend {
     this.actions = new Actions(queue);
     this.#recorder = new Recorder(queue, this.actions, redis?.activity === true);
     this.rules = new RuleKeeper(this.actions);
+    this.ledger = memory.ledger && new LedgerLink(queue, memory.ledger);
     if (redis) queue.setUp((channel) => channel.shareRules(redis.rules));
     if (redis?.activity !== false) queue.setUp((channel) => channel.countActivity());
   }
@@ -36,11 +39,13 @@ export class Backend {
   }
 
   async clear(): Promise<void> {
+    if (this.ledger) throw notCleared("It has a ledger, which would put its quotas back. Use reset");
     await this.queue.clear(() => this.#recorder.forget());
   }
 
   close(): void {
     this.#recorder.stop();
+    this.ledger?.close();
     this.queue.close();
     this.actions.abandon();
   }

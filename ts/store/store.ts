@@ -32,6 +32,8 @@ const handles = new WeakMap<object, Handle>();
 const connections = new Set<{ settings: RedisSettings; backend: Backend; holders: number }>();
 let fallback: Store | undefined;
 
+/** Stores in memory that have a ledger, until they are closed. */
+const withLedgers = new Set<Backend>();
 let watchesExit = false;
 
 /** Charges that Redis has not confirmed keep no process alive, so one that ends with some warns of their total. */
@@ -40,6 +42,7 @@ export function reportUnconfirmedAtExit(): void {
   watchesExit = true;
   process.once("exit", () => {
     for (const { backend } of connections) backend.queue.giveUp();
+    for (const backend of withLedgers) backend.queue.giveUp();
   });
 }
 
@@ -63,7 +66,12 @@ function open(backend: Backend, release: () => boolean): Store {
     await queue.settled();
     const isLast = release();
     await Promise.all([queue.closeHandle(handle.id, isLast), backend.flush()]);
-    if (isLast) await queue.sendUnconfirmed(handle.id, Math.max(drainedAt - queue.timer.now(), RECONNECT_MS));
+    const patienceMs = Math.max(drainedAt - queue.timer.now(), RECONNECT_MS);
+    await Promise.all([
+      backend.ledger?.flush(queue.timer.now() + patienceMs, isLast),
+      isLast && queue.sendUnconfirmed(handle.id, patienceMs),
+    ]);
+    if (isLast) queue.giveUp();
     last = { ...queue.stats(), connection: "closed" };
     if (isLast) backend.close();
   }
@@ -88,7 +96,9 @@ function open(backend: Backend, release: () => boolean): Store {
 }
 
 export function openMemoryStore(options: unknown): Store {
-  return open(new Backend(readMemoryOptions(options)), () => true);
+  const backend = new Backend(readMemoryOptions(options));
+  if (backend.ledger) withLedgers.add(backend);
+  return open(backend, () => withLedgers.delete(backend) || true);
 }
 
 let connectionListener: ((settings: RedisSettings) => void) | undefined;
@@ -101,11 +111,13 @@ export function onConnection(listener: (settings: RedisSettings) => void): void 
 export function openRedisStore(options: unknown): Store {
   const settings = readRedisOptions(options);
   const isEqual = (other: RedisSettings): boolean =>
-    other.json === settings.json && other.password === settings.password;
+    other.json === settings.json &&
+    other.password === settings.password &&
+    other.ledger?.ledger === settings.ledger?.ledger;
   const shared = [...connections].find((connection) => isEqual(connection.settings));
   const connection = shared ?? {
     settings,
-    backend: new Backend({ maxKeys: DEFAULT_MAX_KEYS }, settings),
+    backend: new Backend({ maxKeys: DEFAULT_MAX_KEYS, ledger: settings.ledger }, settings),
     holders: 0,
   };
   connections.add(connection);

@@ -5,10 +5,11 @@
 
 use super::jobs::JobWrite;
 use crate::account::{
-    AccountUpdate, Amount, DAY, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot, Stamp,
-    StoredPeriod, period_holding,
+    AccountUpdate, Amount, DAY, LedgerCount, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot,
+    Stamp, StoredPeriod, period_holding,
 };
 use crate::calendar::Span;
+use crate::ledger::KnownPeriod;
 use smallvec::SmallVec;
 use std::num::NonZeroU64;
 use std::ops::Range;
@@ -167,8 +168,8 @@ pub struct Losses {
 /// Whether the account has yet to get the offer, or a failover has lost it again.
 fn is_lacking(offer: &Offer, shown: &Snapshot) -> bool {
     let lacks = |period: StoredPeriod| {
-        let is_older = period.floor_birth == offer.birth && period.floor_version < offer.version;
-        (period.floor_birth == 0 || is_older) && period.reset_at.max(shown.cleared_at) < offer.seen_at
+        (period.floor_birth == 0 || offer.is_later_than_floor(&period))
+            && period.reset_at.max(shown.cleared_at) < offer.seen_at
     };
     offer.birth != shown.birth
         && offer.place_in(&shown.periods).is_some_and(|place| lacks(shown.periods[place]))
@@ -208,6 +209,8 @@ pub struct KnownAccount {
     /// A check has just come back unwritten, so the offers must go ahead of it.
     must_offer_now: bool,
     pub resets_in_flight: u32,
+    /// The ledger's word, which the store has yet to get.
+    pub ledger_count: Option<Box<LedgerCount>>,
 }
 
 impl KnownAccount {
@@ -219,7 +222,7 @@ impl KnownAccount {
     #[inline]
     pub fn stamp(&self, is_guarded: bool) -> Stamp {
         let birth = if is_guarded && !self.suspects_loss { self.birth } else { 0 };
-        Stamp { writer: self.writer, epoch: self.epoch, birth }
+        Stamp { writer: self.writer, epoch: self.epoch, birth, has_ledger: false }
     }
 
     #[inline]
@@ -241,6 +244,14 @@ impl KnownAccount {
         self.totals.last().map_or(0, |total| total.ends)
     }
 
+    /// The period that holds `time`, with the version that showed it.
+    #[inline]
+    pub fn period(&self, time: i64) -> Option<(KnownPeriod, u64)> {
+        let total = self.totals.iter().rfind(|total| (total.starts..total.ends).contains(&time))?;
+        let (&Total { starts, ends, reset_at, .. }, birth) = (total, self.birth * u64::from(total.is_shown));
+        Some((KnownPeriod { starts, ends, is_given: false, birth, reset_at }, self.version))
+    }
+
     fn is_in_doubt(&self) -> bool {
         self.confirmed_epoch < self.epoch
     }
@@ -251,6 +262,7 @@ impl KnownAccount {
         self.is_in_doubt()
             || self.suspects_loss
             || self.has_unreported
+            || self.ledger_count.is_some()
             || self.totals.iter().any(|total| total.correction() != Amount::default())
     }
 
@@ -437,6 +449,7 @@ impl KnownAccount {
                 late_since: Some(self.late_since.unwrap_or(total.since)),
             }));
             update.postings.iter().for_each(|posting| self.start_posting(posting));
+            update.ledger_count = self.ledger_count.as_deref().copied();
         }
         update
     }
@@ -447,6 +460,7 @@ impl KnownAccount {
             self.confirmed_epoch = self.confirmed_epoch.max(stamp.epoch);
             self.is_freeing_marks = false;
         }
+        self.ledger_count.take_if(|count| Some(**count) == update.ledger_count);
         self.suspects_loss &= self.offers.iter().any(|offer| !update.offers.contains(offer));
         if !self.is_in_doubt() {
             self.totals.iter_mut().for_each(|total| (total.unsure_units, total.unsure_settled) = (0, 0));
@@ -628,7 +642,7 @@ impl KnownAccount {
     }
 
     /// The marks that the store has left for this writer to report.
-    pub fn unreported<'a>(&'a self, shown: &'a Snapshot) -> impl Iterator<Item = &'a Mark> {
+    fn unreported<'a>(&'a self, shown: &'a Snapshot) -> impl Iterator<Item = &'a Mark> {
         let is_news = |mark: &&Mark| {
             mark.writer == self.writer && !self.marks().iter().any(|known| known.is_same(mark))
         };
@@ -636,16 +650,20 @@ impl KnownAccount {
     }
 
     #[inline]
-    pub fn review_marks(&mut self, shown: &Snapshot) {
+    fn review_marks(&mut self, shown: &Snapshot) {
         let has_unreported = self.unreported(shown).next().is_some();
         self.has_unreported = has_unreported;
     }
 
-    pub fn note_reported(&mut self, mark: Mark) {
-        self.totals
-            .iter_mut()
-            .rfind(|total| total.is_shown)
-            .into_iter()
-            .for_each(|total| total.add_mark(mark));
+    /// True if the store has left this mark for this writer, which is now to report it.
+    pub fn take_mark(&mut self, shown: &Snapshot, threshold: u64, max: u64) -> bool {
+        let mark =
+            self.unreported(shown).find(|mark| (mark.threshold, mark.max) == (threshold, max)).copied();
+        let Some((mark, present)) = mark.zip(self.totals.iter_mut().rfind(|total| total.is_shown)) else {
+            return false;
+        };
+        present.add_mark(mark);
+        self.review_marks(shown);
+        true
     }
 }

@@ -1,11 +1,15 @@
 //! The writer's side of accounts. It sees that each period is charged what callers were answered, whatever the store does.
 //!
 //! `known` keeps one account's books, `table` the latest accounts, and `jobs` what is in no books. `repair` decides which to
-//! put right next. This file shows them every request, reply and failure.
+//! put right next. With a ledger, `ledger` makes its entries, `journal` keeps them until they are written, and `standing` compares
+//! the store with it. This file shows them every request, reply and failure.
 
 mod jobs;
+mod journal;
 mod known;
+mod ledger;
 mod repair;
+mod standing;
 mod table;
 
 use crate::account::{
@@ -18,16 +22,19 @@ use crate::command::{Command, Purpose, Receipt, Reply, Request, Sender, Settleme
 use crate::decision::{Reading, Source};
 use crate::engine::timers::Timers;
 use crate::event::Event;
+use crate::ledger::{JobStep, LedgerChange};
 use crate::store::{Failure, Finished};
 use jobs::{JobKey, Jobs};
 use known::{KnownAccount, When};
+use ledger::LedgerLink;
 use repair::{Due, Repairs};
 use table::{AccountTable, OpenAccount};
 
-/// The time on this process's clock, and in milliseconds on the store's.
+/// The time on this process's clock, on that of its timers, and in milliseconds on the store's.
 #[derive(Clone, Copy)]
 pub struct Moment {
     pub now: Micros,
+    pub timers: Micros,
     pub time: i64,
 }
 
@@ -36,6 +43,7 @@ pub struct Accounts {
     table: AccountTable,
     jobs: Jobs,
     repairs: Repairs,
+    ledger: Option<Box<LedgerLink>>,
     /// How many writers this process has been. Each account that it opens gets a new one, whose totals start at 0.
     writers: u64,
 }
@@ -91,7 +99,7 @@ impl Accounts {
         request.stamps.clear();
         for tier in 0..request.policy().tiers.len() {
             let stamp = if request.reaches_account(tier) { self.start(request, tier, at) } else { None };
-            request.stamps.push(stamp.unwrap_or_default());
+            request.stamps.push(Stamp { has_ledger: self.ledger.is_some(), ..stamp.unwrap_or_default() });
         }
         if request.sender != Sender::Engine {
             self.repairs.note_traffic(&mut self.table, at.now, at.time);
@@ -103,6 +111,8 @@ impl Accounts {
             Command::Acquire(..) | Command::Peek(_) | Command::Settle(_) | Command::Reset(_) => {
                 self.open(request, tier, at.time)?
             }
+            // The ledger may have a count that the store must get back.
+            Command::Usage { .. } if self.ledger.is_some() => self.open(request, tier, at.time)?,
             _ => self.table.get(request.id_in_tier(tier))?,
         };
         open.users += 1;
@@ -142,6 +152,9 @@ impl Accounts {
                 }
                 None => self.take_failure(finished, tier, at),
             }
+        }
+        if self.ledger.is_some() {
+            request.periods().for_each(|tier| self.record(finished, tier, at));
         }
         if request.is_repair() {
             self.repairs.end(finished.outcome.is_ok());
@@ -289,7 +302,11 @@ impl Accounts {
         &Finished { request, may_have_run, .. }: &Finished,
         is_admitted: bool,
         time: i64,
+        at: Moment,
     ) {
+        if is_admitted {
+            self.record_stand_in(request, None, time, at);
+        }
         for tier in request.periods().filter(|_| is_admitted || may_have_run && request.job.is_some()) {
             let amount = amount_of(request, tier);
             // One that may have run belongs to the writer that sent it. If that is forgotten, it bills less.
@@ -323,7 +340,12 @@ impl Accounts {
     }
 
     /// Takes back the job of a check that `onStoreError` has just admitted, and that no caller will get.
-    pub fn withdraw_job(&mut self, check: &Request, time: i64) {
+    pub fn withdraw_job(&mut self, check: &Request, time: i64, at: Moment) {
+        if let Some(job) = check.job {
+            let (step, author) = (JobStep::Settlement, check.serial);
+            let change = LedgerChange::Job { job, step, author, units: Some(0), is_reserved: false };
+            self.record_stand_in(check, Some(change), time, at);
+        }
         let change = job_of_check(check, 0, time);
         for key in check.periods().filter_map(|tier| job_key(check, tier, &change)) {
             if self.jobs.get(&key).is_some() {
@@ -347,14 +369,17 @@ impl Accounts {
         settlement: &mut Settlement,
         wiped: &[bool],
         is_sent: bool,
-        time: i64,
+        at: Moment,
     ) -> bool {
-        let mut has_changed = false;
+        let (mut has_changed, time) = (false, at.time);
         for tier in request.periods() {
             let Some(mut update) = self.update_for(request, settlement, tier, wiped[tier], time) else {
                 continue;
             };
             has_changed = true;
+            if !is_sent && self.ledger.is_some() {
+                self.record_settlement((request, tier), settlement, &update, false, at);
+            }
             let key = update
                 .job
                 .and_then(|change| job_key(request, tier, &change).filter(|key| self.keep_job(*key, change)));
@@ -427,24 +452,25 @@ impl Accounts {
         request: &Request,
         reading: &Reading,
         is_refused: bool,
+        at: Moment,
         events: &mut Vec<Event>,
     ) {
         for tier in request.reporting() {
             let Some(shown) = reading.account(tier).filter(|shown| !shown.marks.is_empty()) else { continue };
-            let Some(open) = self.stamped(request, tier) else { continue };
             let (present, max) = (shown.periods[PRESENT], request.shown_max(tier));
             for (place, &threshold) in request.thresholds(tier).iter().enumerate() {
                 let is_reached = match threshold {
                     REFUSED => is_refused && !reading.usage[tier].fits(request.terms(tier), reading.at),
                     _ => present.used() - present.reserved() >= level(threshold, max),
                 };
-                let mark = open
-                    .account
-                    .unreported(shown)
-                    .find(|mark| is_reached && (mark.threshold, mark.max) == (threshold, max))
-                    .copied();
-                if let Some(mark) = mark {
-                    open.account.note_reported(mark);
+                let open = self.stamped(request, tier).filter(|_| is_reached);
+                if open.is_some_and(|open| open.account.take_mark(shown, threshold, max))
+                    && let Some(claim) = self.claim(
+                        (request, tier),
+                        (threshold, max),
+                        Moment { time: reading.at.0 as i64, ..at },
+                    )
+                {
                     events.push(Event::Threshold {
                         ticket: request.ticket as u32,
                         tier: request.limiter.places[tier],
@@ -452,10 +478,10 @@ impl Accounts {
                         used: present.used(),
                         limit: max,
                         ends: present.ends,
+                        claim,
                     });
                 }
             }
-            open.account.review_marks(shown);
         }
     }
 
@@ -514,10 +540,11 @@ impl Accounts {
         self.repairs.go_on_with_round(&mut self.table, time);
     }
 
-    /// Sets the timers, and gives the warnings that are due. `now` is on the timers' clock.
+    /// Sets the timers, and gives the warnings that are due.
     #[inline]
-    pub fn review(&mut self, now: Micros, timers: &mut Timers, events: &mut Vec<Event>) {
-        self.repairs.review(self.table.all().len(), now, timers, events);
+    pub fn review(&mut self, at: Moment, timers: &mut Timers, events: &mut Vec<Event>) {
+        self.repairs.review(self.table.all().len(), at.timers, timers, events);
+        self.journal().into_iter().for_each(|journal| journal.review(at.timers, at.time, timers, events));
     }
 
     /// Whether the store has yet to confirm something that a caller was answered, or to show that it still has it.
@@ -532,6 +559,7 @@ impl Accounts {
         let totals = self.table.all().iter().flat_map(|open| open.account.unconfirmed());
         totals.chain(jobs).for_each(|units| self.repairs.lose(units));
         self.repairs.report_lost(events);
+        self.journal().into_iter().for_each(|journal| journal.give_up(events));
         self.forget();
     }
 }

@@ -1,11 +1,13 @@
 //! The latest accounts that this process has used, each with what it takes to make a request about it.
 
 use super::known::KnownAccount;
+use super::standing::Standing;
 use crate::algorithm::period::Quota;
 use crate::clock::Micros;
 use crate::command::{Command, Limiter, Locking, Part, Request, Sender};
 use crate::id::Id;
 use crate::key::Client;
+use crate::ledger::LedgerClient;
 use hashbrown::HashMap;
 use std::sync::Arc;
 
@@ -24,6 +26,9 @@ pub struct OpenAccount {
     pub confirmed_at: Micros,
     /// It was used since the search for one to forget last passed it.
     is_recent: bool,
+    /// These two are set if the store has a ledger.
+    pub standing: Option<Box<Standing>>,
+    pub ledger_client: Option<Arc<LedgerClient>>,
     /// From the latest request.
     pub tier: usize,
     limiter: Arc<Limiter>,
@@ -42,6 +47,8 @@ impl OpenAccount {
             is_updating: false,
             confirmed_at: Micros::ZERO,
             is_recent: true,
+            standing: None,
+            ledger_client: request.ledger_client.clone(),
             tier,
             limiter: request.limiter.clone(),
             request_id: request.id,
@@ -60,6 +67,7 @@ impl OpenAccount {
             client: self.client.clone(),
             parts: self.parts.clone(),
             quotas: self.quotas.clone(),
+            ledger_client: self.ledger_client.clone(),
             ..Request::new(0, self.limiter.clone(), self.request_id, command)
         }
     }

@@ -157,8 +157,7 @@ fn book(request: &Request, settlement: &mut Settlement, is_sent: bool, cx: &mut 
     };
     let wiped: PerTier<bool> = (0..charges.len()).map(is_wiped).collect();
     settlement.void_surplus(|tier| wiped[tier]);
-    let time = cx.moment().time;
-    let changes_periods = cx.accounts.settle(request, settlement, &wiped, is_sent, time);
+    let changes_periods = cx.accounts.settle(request, settlement, &wiped, is_sent, cx.moment());
     (changes_periods, settlement.void_surplus(|_| false))
 }
 

@@ -149,7 +149,7 @@ impl Record {
             }
         };
         if matches!(request.command, Command::Acquire(..)) {
-            cx.accounts.stand_in(finished, verdict.refusal.is_none(), now.0 as i64);
+            cx.accounts.stand_in(finished, verdict.refusal.is_none(), now.0 as i64, cx.moment());
         }
         // The store may have given it a slot.
         if request.hold != 0 && verdict.refusal.is_some() && finished.may_have_run {

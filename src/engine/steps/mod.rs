@@ -40,7 +40,11 @@ impl Record {
             Command::Usage { .. } => {
                 let reading =
                     if let Ok(Reply::Peek { reading, .. }) = finished.outcome { Some(reading) } else { None };
-                cx.answers.measured(finished.request, reading);
+                match reading.filter(|_| finished.request.ledger_client.is_some()) {
+                    None => cx.answers.measured(finished.request, reading),
+                    Some(reading) if cx.accounts.await_ledger(finished.request, reading, cx.moment()) => {}
+                    Some(_) => cx.answers.measured(finished.request, None),
+                }
             }
             Command::Renew => {
                 if self.holds.renewed(finished, cx) {

@@ -140,7 +140,7 @@ impl Record {
             let mut charged = request.clone();
             if verdict.source.is_outage() {
                 // Only the serial that took a job can correct it.
-                cx.accounts.withdraw_job(request, reading.at.0 as i64);
+                cx.accounts.withdraw_job(request, reading.at.0 as i64, cx.moment());
                 cx.stamp(&mut charged);
             }
             return self.give_back(&charged, reading, verdict.source, cx);

@@ -5,28 +5,29 @@
 
 use super::counts::TURN;
 use super::periods::{History, era_of};
-use super::{Asked, Manner, Oracle, SLOP, Trip};
+use super::{Asked, Manner, Oracle, Ran, SLOP, Trip};
 use crate::account::{PRESENT, Snapshot};
 use crate::command::{Command, Purpose, Request};
 use crate::decision::{Reading, Source};
 use crate::policy::PerTier;
+use crate::simulator::postgres::LedgerTables;
 use std::collections::BTreeMap;
 
 /// One admission with its settlement, one `charge`, or all that was said of one job.
 #[derive(Debug)]
-struct Work {
-    tickets: Vec<usize>,
+pub struct Work {
+    pub tickets: Vec<usize>,
     /// What it may cost in the end, and the most that it ever did.
-    least: i64,
-    most: i64,
-    peak: i64,
+    pub least: i64,
+    pub most: i64,
+    pub peak: i64,
     /// The periods that it may belong to.
-    eras: [bool; 2],
+    pub eras: [bool; 2],
     /// How many jobs had run, on all servers, before its first command was asked for, and when the last had been confirmed.
     began: usize,
-    confirmed: usize,
+    pub confirmed: usize,
     is_job: bool,
-    has_died: bool,
+    pub has_died: bool,
 }
 
 fn cost_of(request: &Request, tier: usize) -> i64 {
@@ -36,7 +37,7 @@ fn cost_of(request: &Request, tier: usize) -> i64 {
     }
 }
 
-fn has_purpose(request: &Request, purpose: Purpose) -> bool {
+pub fn has_purpose(request: &Request, purpose: Purpose) -> bool {
     matches!(&request.command, Command::Settle(settlement) if settlement.purpose == purpose)
 }
 
@@ -46,7 +47,7 @@ impl Oracle {
     }
 
     /// The job by which Redis has run a command, if the reply has come.
-    fn confirmation(&self, ticket: usize) -> Option<&Trip> {
+    pub(super) fn confirmation(&self, ticket: usize) -> Option<&Trip> {
         self.job_of(ticket).filter(|job| job.outcome == Some(Ok(())))
     }
 
@@ -124,7 +125,7 @@ impl Oracle {
         })
     }
 
-    fn works_of(&self, history: &History) -> Vec<Work> {
+    pub(super) fn works_of(&self, history: &History) -> Vec<Work> {
         let mut works = BTreeMap::<_, Vec<_>>::new();
         for &(ticket, tier) in &history.commands {
             let command @ Asked { request, manner, answer, .. } = &self.commands[ticket];
@@ -160,15 +161,17 @@ impl Oracle {
         history.jobs.iter().map(units).sum()
     }
 
+    /// Each job that has run, with its tier and its account as it was shown.
+    pub(super) fn runs_of(&self, history: &History) -> impl Iterator<Item = (&Trip, usize, &Ran, &Snapshot)> {
+        history.jobs.iter().filter_map(|&(number, tier)| {
+            let job = &self.jobs[number];
+            Some((job, tier, job.ran.as_ref()?, job.shown(tier)?))
+        })
+    }
+
     /// The least and the most that these periods may hold together, with the number of the invariant that says so.
     fn bill(&self, history: &History, works: &[Work], eras: &[usize]) -> (i64, i64, u8) {
-        // Each job that has run, with its account as it was shown.
-        let runs = || {
-            history.jobs.iter().filter_map(|&(number, tier)| {
-                let job = &self.jobs[number];
-                Some((job, tier, job.ran.as_ref()?, job.shown(tier)?))
-            })
-        };
+        let runs = || self.runs_of(history);
         let last_loss = history.losses.last().copied();
         // If it is lost twice before it is made anew for the last time, the offer that stands may be from before the first loss.
         let mut births = BTreeMap::new();
@@ -271,10 +274,15 @@ impl Oracle {
         })
     }
 
-    fn judge_bill(&self, history: &History, stored: &Snapshot) {
+    /// With a ledger, the present period may have its count instead, and the one before is not kept right.
+    fn judge_bill(&self, history: &History, stored: &Snapshot, in_ledger: Option<i64>) {
         let works = self.works_of(history);
         let is_in = |era: usize| stored.periods.iter().find(|period| era_of(period) == era);
-        for eras in [&[0][..], &[1], &[0, 1]] {
+        let present = stored.periods[PRESENT];
+        let is_judged = |eras: &&[usize]| {
+            in_ledger.is_none_or(|units| **eras == [era_of(&present)] && units != present.settled())
+        };
+        for eras in [&[0][..], &[1], &[0, 1]].into_iter().filter(is_judged) {
             let held: i64 = eras.iter().filter_map(|&era| is_in(era)).map(|period| period.count.units).sum();
             let (least, most, invariant) = self.bill(history, &works, eras);
             assert!(
@@ -283,24 +291,34 @@ impl Oracle {
                 history.losses
             );
         }
-        // Callers settle every reservation.
+        // Callers settle every reservation. A job's may be left behind when a ledger moves its period's bounds.
         let may_be_open = works.iter().any(|work| work.is_job && !history.losses.is_empty())
+            || in_ledger.is_some() && history.has_other_anchors
             || history.jobs.iter().any(|(job, _)| self.has_died(self.jobs[*job].process));
         let is_closed = stored.periods.iter().all(|period| period.count.reserved == 0);
         require!(13, is_closed || may_be_open, "a reservation stays open: {stored:?}");
     }
 
-    /// One command for each living process and each account of which Redis has lost something, if the process has used it.
-    pub fn users_of_lost_accounts(&self) -> Vec<usize> {
-        let lost = self.accounts.values().filter(|history| !history.losses.is_empty());
-        lost.flat_map(|history| {
+    /// One command, with its process, for each living process and each account of which Redis has lost something, if the process has
+    /// used it. With a ledger, the first process also reads those, and those that a dead process has used.
+    pub fn users_of_lost_accounts(&self) -> Vec<(usize, usize)> {
+        let users_of = |history: &History| {
             let users = history.commands.iter().map(|(ticket, _)| (self.commands[*ticket].process, *ticket));
-            users.filter(|(process, _)| !self.has_died(*process)).collect::<BTreeMap<_, _>>().into_values()
-        })
-        .collect()
+            let mut users: BTreeMap<_, _> = users.collect();
+            let has_lost =
+                !history.losses.is_empty() || self.has_ledger && users.keys().any(|it| self.has_died(*it));
+            users.extend(self.has_ledger.then_some((0, history.commands[history.commands.len() - 1].0)));
+            users.retain(|process, _| has_lost && !self.has_died(*process));
+            users.into_iter().map(|(process, ticket)| (ticket, process))
+        };
+        self.accounts.values().flat_map(users_of).collect()
     }
 
-    pub(super) fn balance_accounts(&mut self, read: &mut impl FnMut(&Request) -> Reading) {
+    pub(super) fn balance_accounts(
+        &mut self,
+        read: &mut impl FnMut(&Request) -> Reading,
+        ledger: Option<&LedgerTables>,
+    ) {
         for history in std::mem::take(&mut self.accounts).values() {
             let (ticket, tier) = history.commands[0];
             let request = &self.commands[ticket].request;
@@ -308,7 +326,9 @@ impl Oracle {
             let claims = PerTier::from_elem(Default::default(), request.policy().tiers.len());
             let reading = read(&request.follow_up(Command::Usage { claims, at: None }));
             let stored = reading.account(tier).expect("it is a period");
-            self.judge_bill(history, stored);
+            self.account_in_focus = ledger.map(|_| self.account_key(history)).unwrap_or_default();
+            let in_ledger = ledger.map(|tables| self.judge_ledger(history, stored, tables));
+            self.judge_bill(history, stored, in_ledger);
             self.judge_thresholds(history, stored);
         }
     }

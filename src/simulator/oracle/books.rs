@@ -18,6 +18,7 @@ use crate::clock::{Micros, Millis};
 use crate::command::{Command, Locking, Purpose, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
 use crate::policy::PerTier;
+use crate::simulator::postgres::LedgerTables;
 use hashbrown::{HashMap, HashSet};
 
 #[derive(Default)]
@@ -296,7 +297,7 @@ impl Oracle {
 
     /// When all is quiet: every counter is the sum of what was kept, no share is held, and no slot is taken. `read` gives what
     /// the servers have for a `usage`.
-    pub fn balance(&mut self, mut read: impl FnMut(&Request) -> Reading) {
+    pub fn balance(&mut self, mut read: impl FnMut(&Request) -> Reading, ledger: Option<&LedgerTables>) {
         let mut seen = HashSet::new();
         for Trip { request, reached, .. } in self.jobs.iter().filter(|job| job.ran.is_some()) {
             if reached.tiers.iter().filter(|&&counter| seen.insert(counter)).count() > 0 {
@@ -315,7 +316,7 @@ impl Oracle {
                 "job {job} admits nobody"
             );
         }
-        self.balance_accounts(&mut read);
+        self.balance_accounts(&mut read, ledger);
         self.balance_estimates();
         self.require_no_slot_taken();
         self.require_no_share_held();

@@ -4,6 +4,7 @@ use super::{Answered, ByCounter, Manner, Oracle, SLOP, Trip};
 use crate::clock::Micros;
 use crate::command::{Command, Sender};
 use crate::decision::{Cause, Source};
+use crate::simulator::ledger_link::LONGEST_WRITE;
 use crate::store::Failure;
 use crate::store::redis::job::Status;
 use std::collections::BTreeSet;
@@ -45,7 +46,13 @@ impl Oracle {
         // A release waits for its hold's renewal, if that is in flight.
         let trips = if command.request.command == Command::Release { 2 } else { 1 };
         if !command.is_waiter() {
-            command.due = self.now + self.timeout * trips + SLOP;
+            // `usage` also waits for the ledger: for a write that is on its way, and then for its own.
+            let writes = if self.has_ledger && matches!(command.request.command, Command::Usage { .. }) {
+                2
+            } else {
+                0
+            };
+            command.due = self.now + self.timeout * trips + LONGEST_WRITE * writes + SLOP;
         }
     }
 

@@ -15,6 +15,7 @@
 //! | `outages`   | `onStoreError` decides as it should, and the user is warned         |
 //! | `periods`   | Periods never overlap, and a threshold is reported once             |
 //! | `bills`     | Each period holds what was admitted in it                        |
+//! | `ledger`    | The ledger holds that too, whatever Redis loses, and Redis follows  |
 //! | `estimates` | `overshoot` stays within its bound                                  |
 //! | `rules`     | Checks follow the rules, and the rules outlive Redis's data         |
 //! | `activity`  | The stored totals are those of the decisions                        |
@@ -33,6 +34,7 @@ mod counts;
 mod delivery;
 mod estimates;
 mod holds;
+mod ledger;
 mod outages;
 mod periods;
 mod refusals;
@@ -53,6 +55,7 @@ use crate::store::Failure;
 pub use counts::TURN;
 use counts::{Correction, CounterId, Directory, Gauges, Reached, TrueCounts};
 use hashbrown::HashMap;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 const SECOND: Micros = Micros(1_000_000);
@@ -158,6 +161,8 @@ impl Ran {
 #[derive(Clone, Default)]
 struct Vitals {
     is_dead: bool,
+    /// If it is dead: the ledger has what it had answered by this time.
+    written_before: Micros,
     /// When its last stall ended, and when its last job did.
     awake_at: Micros,
     finished_at: Micros,
@@ -173,6 +178,10 @@ pub struct Oracle {
     timeout: Micros,
     /// The client who is being judged.
     pub focus: Id,
+    pub account_in_focus: String,
+    pub has_ledger: bool,
+    /// Until then, a write to the ledger may have been slow or have failed.
+    pub ledger_delayed_until: Micros,
     /// The longest that any job has taken, stalls included.
     longest_wait: Micros,
     /// Checks from then on must reach Redis.
@@ -193,6 +202,8 @@ pub struct Oracle {
     waiters: waiters::Waiters,
     pub shares: shares::Shares,
     accounts: periods::Accounts,
+    /// The claims of thresholds that a ledger has granted.
+    granted: BTreeSet<u64>,
     estimates: estimates::Guesses,
     knowledge: refusals::Knowledge,
     outages: Vec<outages::Outages>,
@@ -428,7 +439,9 @@ impl Oracle {
     }
 
     pub fn died(&mut self, process: usize) {
-        self.processes[process].is_dead = true;
+        if !std::mem::replace(&mut self.processes[process].is_dead, true) {
+            self.processes[process].written_before = self.written_before(process);
+        }
         self.waiters.died(process);
     }
 

@@ -39,6 +39,8 @@ struct Report {
     threshold: u64,
     max: u64,
     ends: i64,
+    /// The hook is called only if the ledger grants this.
+    claim: Option<u64>,
 }
 
 pub type Accounts = BTreeMap<CounterId, History>;
@@ -133,9 +135,12 @@ impl Oracle {
                 && (present.starts..present.ends).contains(&now);
             require!(22, is_in_order, "job {number} is shown {:?} at {now}", shown.periods);
             let History { version, written, .. } = self.accounts.entry(reached.tiers[*tier]).or_default();
-            // A repair brings back the bounds from before a loss.
+            // A repair or a ledger brings back the bounds from before a loss.
             let mut offers = request.update(*tier).into_iter().flat_map(|update| &update.offers);
-            if let Some(last) = written.filter(|_| offers.all(|offer| offer.birth == shown.birth)) {
+            let follows_ledger = request.update(*tier).is_some_and(|update| update.ledger_count.is_some());
+            if let Some(last) =
+                written.filter(|_| !follows_ledger && offers.all(|offer| offer.birth == shown.birth))
+            {
                 let is_over = now >= last.ends || request.span(*tier, now).is_given;
                 let follows = last.starts == present.starts || is_over && last.starts == previous.starts;
                 require!(22, follows, "job {number} is shown {present:?} after {last:?}");
@@ -179,10 +184,15 @@ impl Oracle {
     }
 
     pub(super) fn threshold_reported(&mut self, process: usize, event: &Event) {
-        let &Event::Threshold { ticket, tier, threshold, limit: max, ends, .. } = event else { return };
+        if let &Event::Claim { claim, is_granted: true } = event {
+            self.granted.insert(claim);
+        }
+        let &Event::Threshold { ticket, tier, threshold, limit: max, ends, claim, .. } = event else {
+            return;
+        };
         let Asked { request, reached, .. } = &self.commands[ticket as usize];
         let threshold = request.policy().tiers[tier].thresholds[threshold];
-        let report = Report { process, at: self.now, threshold, max, ends };
+        let report = Report { process, at: self.now, threshold, max, ends, claim };
         self.accounts.entry(reached.tiers[tier]).or_default().reports.push(report);
     }
 
@@ -201,7 +211,9 @@ impl Oracle {
             era_of(&shown.expect("invariant 23: a threshold is reported with no reply").periods[PRESENT])
         };
         let mut reported = Vec::new();
-        for report in &history.reports {
+        for report in
+            history.reports.iter().filter(|it| it.claim.is_none_or(|claim| self.granted.contains(&claim)))
+        {
             let each = (era(report), report.threshold, report.max);
             require!(23, !reported.contains(&each), "{each:?} is reported twice");
             reported.push(each);
@@ -211,7 +223,10 @@ impl Oracle {
                 (mark.writer as usize >> 40).checked_sub(1).is_some_and(|of| self.processes[of].is_dead);
             let is_reported =
                 reported.contains(&(era_of(&stored.periods[PRESENT]), mark.threshold, mark.max));
-            require!(23, is_reported || is_dead, "{mark:?} is never reported");
+            // A ledger grants no claim for a lower `max` than one that it has.
+            let is_passed = self.has_ledger
+                && stored.marks.iter().any(|other| other.covers(mark.threshold, mark.max + 1));
+            require!(23, is_reported || is_dead || is_passed, "{mark:?} is never reported");
         }
     }
 }

@@ -56,7 +56,7 @@ impl OpenedAccount {
             (_, Some(update)) if self.account.has_outlived(stamp) && update.restore.is_none() => {
                 return false;
             }
-            (_, Some(update)) if self.account.is_changed_by(update) => {
+            (_, Some(update)) if self.account.is_changed_by(update, now) => {
                 self.account.update(stamp, update, &mut self.job, now)
             }
             _ => is_written = false,

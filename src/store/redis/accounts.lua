@@ -14,14 +14,15 @@ local function read_list(plan, position, ...)
 end
 
 local function read_update(plan, position)
-  local update, jobs, restores = {}, nil, nil
+  local update, jobs, restores, counts = {}, nil, nil, nil
   update.ends_doubt, position = decode('<d', plan, position)
   update.offers, position = read_list(plan, position, 'birth', 'version', 'seen_at', 'starts', 'ends', 'limit', 'units')
   update.marks, position = read_list(plan, position, 'threshold', 'max')
   update.postings, position = read_list(plan, position, 'time', 'units', 'reserved', 'late_since')
   jobs, position = read_list(plan, position, 'author', 'units', 'is_reserved', 'time', 'birth')
   restores, position = read_list(plan, position, 'time', 'count')
-  update.ends_doubt, update.job, update.restore = update.ends_doubt > 0, jobs[1], restores[1]
+  counts, position = read_list(plan, position, 'seen_starts', 'starts', 'ends', 'reset_at', 'settled', 'most_put_back')
+  update.ends_doubt, update.job, update.restore, update.ledger_count = update.ends_doubt > 0, jobs[1], restores[1], counts[1]
   for _, job in ipairs(jobs) do
     job.author, job.units, job.is_reserved = job.author >= 0 and job.author, job.units >= 0 and job.units, job.is_reserved > 0
   end
@@ -31,14 +32,15 @@ end
 local function read_job(key)
   local bytes, job = call('GET', key), {}
   if not bytes then return nil end
-  if #bytes ~= 48 then error(require('foreign')) end
-  job.author, job.units, job.reserved_by, job.starts, job.reset_at, job.birth = decode('<dddddd', bytes)
+  if #bytes ~= 56 then error(require('foreign')) end
+  job.author, job.units, job.reserved_by, job.starts, job.reset_at, job.birth, job.is_in_ledger = decode('<ddddddd', bytes)
   return job
 end
 
 local function write_job(key, job)
   if not job then return call('DEL', key) end
-  call('SET', key, encode('<dddddd', job.author, job.units, job.reserved_by, job.starts, job.reset_at, job.birth), 'PX', DAY)
+  local bytes = encode('<ddddddd', job.author, job.units, job.reserved_by, job.starts, job.reset_at, job.birth, job.is_in_ledger)
+  call('SET', key, bytes, 'PX', DAY)
 end
 
 -- Format 3 has two big-endian doubles for each threshold that was reported: the threshold, and the highest `max`.
@@ -54,9 +56,9 @@ end
 -- `tier` is its place, and `cost` and `capacity` are its terms. It gives the tier's `open` and `close`, and the period.
 return function(now, command, tier, cost, capacity, entries, plan, position)
   local span, period = {}, { tier = tier }
-  local is_given, legacy_starts, kept_for, shown_max, reserves, is_guarded, legacy_key, marks_key, job_key, has_update
+  local is_given, legacy_starts, kept_for, shown_max, reserves, is_guarded, has_ledger, legacy_key, marks_key, job_key, has_update
   span.before, span.starts, span.ends, span.after, is_given, legacy_starts, kept_for, shown_max, reserves, is_guarded,
-    legacy_key, marks_key, job_key, has_update, position = decode('<dddddddddddddd', plan, position)
+    has_ledger, legacy_key, marks_key, job_key, has_update, position = decode('<ddddddddddddddd', plan, position)
   span.is_given = is_given > 0
   local thresholds, update
   thresholds, position = read_list(plan, position, 'threshold', 'level')
@@ -69,7 +71,7 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
   -- Reads the account for the `nth` entry, whose keys come after `base`. True if the check must be sent back unwritten.
   -- `period.bytes` is set if the account has just been read.
   function period.load(base, nth)
-    Account, stamp, is_full = Account or require('account'), {}, false
+    Account, stamp, is_full = Account or require('account'), { has_ledger = has_ledger > 0 }, false
     stamp.writer, stamp.epoch, stamp.birth, stamp.serial = decode('<dddd', plan, stamps_at + (nth - 1) * 32)
     account = Account.read(period.bytes or call('GET', KEYS[base + tier]))
     job = job_key > 0 and read_job(KEYS[base + job_key]) or nil
@@ -126,7 +128,7 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
       Account.reset(account, span, now)
     elseif update and not update.restore and Account.has_outlived(account, stamp) then
       return Account.bytes(account, stamp.writer)
-    elseif update and Account.is_changed_by(account, update) then
+    elseif update and Account.is_changed_by(account, update, now) then
       job = Account.update(account, stamp, update, job, now)
     else
       is_written = false
@@ -152,7 +154,7 @@ return function(now, command, tier, cost, capacity, entries, plan, position)
     for _, each in ipairs(thresholds) do
       if each.threshold ~= REFUSED then room = math.min(room, each.level - 1) end
     end
-    period.admit = usual(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
+    period.admit = usual(now, span, shown_max, has_ledger, cost, room, legacy_key, plan, stamps_at)
   end
 
   return open, close, period, stamps_at + entries * 32

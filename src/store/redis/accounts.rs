@@ -34,7 +34,7 @@ pub fn plan<'a>(
     );
     let legacy_starts = quota.calendar.at(request.time_in(tier, time), |span| span.starts);
     put(plan, [legacy_starts, period.kept_for().0 as i64, max as i64]);
-    put(plan, [request.reserves, request.command.is_check()].map(i64::from));
+    put(plan, [request.reserves, request.command.is_check(), request.stamp(tier).has_ledger].map(i64::from));
     put(plan, [PeriodKey::Legacy, PeriodKey::LegacyMarks, PeriodKey::Job].map(key_place));
     put(plan, [request.update(tier).is_some().into()]);
     put_list(plan, request.thresholds(tier).iter().map(|&each| [each as i64, level(each, max) as i64]));
@@ -69,6 +69,11 @@ fn put_update(plan: &mut Vec<u8>, update: &AccountUpdate) {
         }),
     );
     put_list(plan, update.restore.iter().map(|&(time, count)| [time, count as i64]));
+    let count = update.ledger_count.iter();
+    put_list(
+        plan,
+        count.map(|it| [it.seen_starts, it.starts, it.ends, it.reset_at, it.settled, it.most_put_back]),
+    );
 }
 
 /// The reply to the `nth` check of an entry that usual_admission.lua has admitted, from the `account` as it was before.
@@ -90,7 +95,10 @@ pub fn uncharge(request: &Request, reading: &mut Reading, later: u64) {
         let amount = Amount::new(later * request.terms(tier).cost, request.reserves);
         if let Some(account) = reading.account_mut(tier) {
             account.version -= later;
-            account.periods[PRESENT].count -= amount;
+            let present = &mut account.periods[PRESENT];
+            present.count -= amount;
+            let is_outside = !request.stamp(tier).has_ledger;
+            present.outside = present.outside.map(|units| units - amount.settled() * i64::from(is_outside));
             if account.own.writer != 0 {
                 account.own.totals[PRESENT] -= amount;
             }

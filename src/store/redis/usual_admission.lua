@@ -3,11 +3,11 @@
 --
 -- Lua hashes every byte of each string that it makes. So the reply has the account as it was read, and accounts.rs adds the charge.
 local keys, call, sub, encode, decode, tonumber = KEYS, redis.call, string.sub, struct.pack, struct.unpack, tonumber
-local PAST_RESERVED_AT, STARTS_AT, UNITS_AT = PRESENT_AT - 8, BIRTH_AT - 6 * 8, BIRTH_AT - 2 * 8
+local PAST_RESERVED_AT, HAS_LEDGER_AT, UNITS_AT = PRESENT_AT - 8, BIRTH_AT - 7 * 8, BIRTH_AT - 2 * 8
 local UNITS_OFFSET = string.format('%d', UNITS_AT - 1)
 
 -- `room` is the highest count that is admitted and reaches no threshold.
-return function(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
+return function(now, span, shown_max, has_ledger, cost, room, legacy_key, plan, stamps_at)
   local span_starts, span_ends = span.starts, span.ends
 
   -- It gives the account as it was read, and true if it has admitted the entry.
@@ -16,10 +16,10 @@ return function(now, span, shown_max, cost, room, legacy_key, plan, stamps_at)
     local bytes = call('GET', key)
     if not bytes or #bytes < WRITERS_AT + WRITER_BYTES - 1 then return bytes end
     local writer, epoch, known_birth = decode('<ddd', plan, stamps_at + (nth - 1) * 32)
-    local starts, ends, limit, legacy, units, reserved, birth, version, id, joined, own_epoch, _, own_units =
-      decode('<ddddddddddddd', bytes, STARTS_AT)
+    local ledger, starts, ends, limit, legacy, units, reserved, birth, version, id, joined, own_epoch, _, own_units =
+      decode('<dddddddddddddd', bytes, HAS_LEDGER_AT)
     local added = asked * cost
-    local is_usual = birth == known_birth and starts == span_starts and ends == span_ends and limit == shown_max
+    local is_usual = birth == known_birth and starts == span_starts and ends == span_ends and limit == shown_max and ledger == has_ledger
       and added <= room and units + legacy + added <= room and reserved == 0 and decode('<d', bytes, PAST_RESERVED_AT) == 0
     if not is_usual then return bytes end
     local counted = call('GET', keys[base + legacy_key])

@@ -1,7 +1,9 @@
 //! Random sequences on accounts. `Pair` compares all that a reply shows of one, at every step.
 
 use super::{Lua, Pair};
-use crate::account::{AccountUpdate, Amount, JobChange, Mark, Offer, PRESENT, Posting, REFUSED, Stamp};
+use crate::account::{
+    AccountUpdate, Amount, JobChange, LedgerCount, Mark, Offer, PRESENT, Posting, REFUSED, Stamp,
+};
 use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::Millis;
@@ -80,6 +82,17 @@ fn draw_update(pair: &Pair, window: i64, rng: &mut Rng) -> AccountUpdate {
         postings: (0..rng.u8(..3)).map(|_| posting(rng)).collect(),
         job: pair.job.map(|_| job(rng)),
         restore: (rng.u8(..5) == 0).then(|| (time(rng), rng.u64(..30))),
+        ledger_count: (rng.u8(..3) == 0).then(|| {
+            let (present, shift) = (shown.periods[PRESENT], rng.choice([0, 0, window / 5]).unwrap());
+            LedgerCount {
+                seen_starts: present.starts,
+                starts: present.starts - shift,
+                ends: present.ends + shift,
+                reset_at: rng.choice([0, now]).unwrap(),
+                settled: rng.i64(0..30),
+                most_put_back: rng.i64(0..20),
+            }
+        }),
     }
 }
 
@@ -88,7 +101,7 @@ fn step(pair: &mut Pair, rng: &mut Rng) {
     let (tier, cost) = (policy.tiers.len() - 1, rng.u64(..5));
     let window = policy.tiers[tier].window.0;
     let birth = if policy.tiers.len() == 1 && rng.bool() { pair.account.birth } else { 0 };
-    pair.stamp = Stamp { writer: rng.i64(0..4), epoch: rng.u64(..20) / 19, birth };
+    pair.stamp = Stamp { writer: rng.i64(0..4), epoch: rng.u64(..20) / 19, birth, has_ledger: rng.bool() };
     (pair.user, pair.serial, pair.reserves) = (Some(rng.u8(..2)), rng.u64(1..3), rng.u8(..9) == 0);
     pair.job = (rng.u8(..4) == 0).then(|| [rng.u8(..3); _]);
     let check = Command::Acquire(pair.claims(&[cost]), OnRefusal::Lock);
