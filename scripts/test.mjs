@@ -4,6 +4,7 @@ import { basename, delimiter, dirname, join, resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 import { findChromium } from "./chromium.mjs";
 import { runJob, runJobs } from "./jobs.mjs";
+import { findPgBouncer, findPostgres } from "./postgres-server.mjs";
 import { findServer, findTwemproxy } from "./redis-server.mjs";
 import { fail, install, root, run } from "./run.mjs";
 
@@ -47,6 +48,8 @@ function jobsOn(node, files, { note = "", ...extraEnv } = {}) {
 }
 
 findTwemproxy();
+findPostgres();
+findPgBouncer();
 if (isWhole) findChromium();
 run("node", ["scripts/build.mjs"]);
 install(newest);
