@@ -281,6 +281,8 @@ export interface Decision extends Omit<Tier, keyof TierMarks> {
     source: "store" | "cache" | "outage" | "overload" | "lease" | "estimate" | "rule";
     /** With `limits`: each tier's own figures, in their order. */
     tiers?: Tier[];
+    /** On a refusal: what refused it. */
+    refusedBy?: RefusedBy;
 }
 /** Text, or an address, which reaches the counter that a middleware keeps for that client. */
 export type Key = string | number | bigint | {
@@ -436,13 +438,50 @@ export interface ActiveClient {
     label?: string;
     count: number;
 }
-export interface RefusalCause {
+export interface RefusedBy {
     /** `"line"` is for a waiter who had others ahead of it, and `"outage"` for `onStoreError: "deny"`. */
     cause: "tier" | "lock" | "rule" | "line" | "outage" | "overload";
     /** The tier's name, or the rule's id. */
     tier?: string;
     rule?: string;
+}
+export interface RefusalCause extends RefusedBy {
     count: number;
+}
+export interface ExplainOptions {
+    /** A limiter's name. Default: each that activity knows. */
+    limiter?: string | undefined;
+    /** The address that the request comes from. Without it, a key meets no rule for an address. */
+    ip?: string | undefined;
+    /** For the tiers with `per`, which are otherwise left out. */
+    by?: By | undefined;
+}
+/** As in `usage`, with `null` for what cannot be known. */
+export interface ExplainedTier {
+    name: string;
+    used: number;
+    limit: number | null;
+    remaining: number | null;
+    resetsAt: Date | null;
+    /** Only a period has these two. */
+    startsAt?: Date | null;
+    reserved?: number;
+}
+/** What one limiter would answer now to a check of cost 1. */
+export interface Explanation {
+    limiter: string;
+    /** `null` if that depends on a limit that cannot be known. */
+    allowed: boolean | null;
+    /** `null` unless it would be refused, and the cause is certain. */
+    refusedBy: RefusedBy | null;
+    lockedUntil: Date | null;
+    /** The rules in force that the check meets, oldest first. */
+    rules: Rule[];
+    tiers: ExplainedTier[];
+    /** The names in `per` that `by` lacks. The verdict leaves out their tiers. */
+    missingParts: string[];
+    /** The limiter lets through what it would refuse. */
+    shadow: boolean;
 }
 export interface Activity {
     limiter: string;
@@ -454,6 +493,7 @@ export interface Activity {
     series: ActivityPoint[];
     /** The part of `series` that `onStoreError` decided, where there is any. */
     outages: ActivityPoint[];
+    /** Those refused in the last minute come first. */
     mostRefused: ActiveClient[];
     /** By checks, admitted or not. */
     busiest: ActiveClient[];
@@ -463,6 +503,8 @@ export interface Store {
     readonly rules: Rules;
     /** What each limiter has admitted and refused, over all processes. */
     activity(options?: ActivityOptions): Promise<Activity[]>;
+    /** Why a check of cost 1 would or would not be refused now, for each limiter. It changes no count. */
+    explain(client: RuleClient, options?: ExplainOptions): Promise<Explanation[]>;
     /** Ends the waiters, settles what is pending, then lets go of the connection or the memory. */
     close(options?: CloseOptions): Promise<void>;
     stats(): StoreStats;

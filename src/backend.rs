@@ -4,11 +4,13 @@
 
 use crate::activity::Heavy;
 use crate::admin::{Action, Admin, Message, Tasks};
+use crate::command::Limiter;
 use crate::engine::{Answers, Engine, Now};
 use crate::event::Event;
 use crate::key::Subject;
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub struct Backend<A> {
     /// `catch_up` must follow each use of it.
@@ -24,6 +26,14 @@ impl<A: Answers + 'static> Backend<A> {
         let mut tasks = Tasks::default();
         tasks.link.is_remote = engine.context().is_remote();
         Self { engine, admin: Rc::new(Admin::new(tasks.link.clone())), tasks, awaited: Rc::default() }
+    }
+
+    /// Every limiter is added before its first request.
+    pub fn add_limiter(&mut self, limiter: &Arc<Limiter>) {
+        self.engine.add_limiter(limiter);
+        if !self.engine.context().activity.is_on() {
+            self.admin.activity.add_unrecorded(limiter);
+        }
     }
 
     /// For a store that other processes share. Unless it `is_followed`, this process applies none of its rules.

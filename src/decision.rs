@@ -5,7 +5,8 @@ pub use crate::algorithm::ADVISED_WAIT;
 use crate::algorithm::period::Count;
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::Millis;
-use crate::policy::{Claim, PerTier, Policy};
+use crate::policy::{Claim, MAX_TIERS, PerTier, Policy};
+use serde::Serialize;
 use smallvec::SmallVec;
 use strum::VariantArray;
 
@@ -52,6 +53,42 @@ pub enum Cause {
     Overload,
     /// With the rule's id. Its reading has the ban's end as that of a lock.
     Ban(u64),
+}
+
+/// The causes that users see, apart from tiers. The last stands for any ban.
+pub const OTHER_CAUSES: [&str; 5] = ["lock", "line", "outage", "overload", "rule"];
+/// A cause's code is a tier's place, or `MAX_TIERS` and a place among `OTHER_CAUSES`, or this and a ban's id.
+pub const BAN_CODES: u64 = (MAX_TIERS + OTHER_CAUSES.len()) as u64;
+
+/// A cause as users see it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct RefusedBy {
+    cause: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tier: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<String>,
+}
+
+impl RefusedBy {
+    pub fn new(code: u64, tier_names: &[String]) -> Self {
+        Self::from_id(&Self::id(code, tier_names))
+    }
+
+    /// As activity stores it: a word such as `lock`, or `tier:<name>` or `rule:<id>`.
+    pub fn id(code: u64, tier_names: &[String]) -> String {
+        match (code.checked_sub(BAN_CODES), (code as usize).checked_sub(MAX_TIERS)) {
+            (Some(rule), _) => format!("rule:{rule:012x}"),
+            (_, Some(other)) => OTHER_CAUSES[other].into(),
+            _ => format!("tier:{}", tier_names.get(code as usize).map_or("", |name| name)),
+        }
+    }
+
+    pub fn from_id(id: &str) -> Self {
+        let (cause, which) = id.split_once(':').map_or((id, None), |(cause, which)| (cause, Some(which)));
+        let of = |kind| which.filter(|_| cause == kind).map(String::from);
+        Self { cause: cause.into(), tier: of("tier"), rule: of("rule") }
+    }
 }
 
 /// Where this process stands in the line of processes that wait for one tier.
@@ -307,6 +344,20 @@ impl Reading {
 }
 
 impl Cause {
+    #[inline]
+    pub fn code(self) -> u64 {
+        let other = |place: u64| MAX_TIERS as u64 + place;
+        match self {
+            Self::Rate(tier) | Self::Slot(tier) | Self::Turn(tier) => tier as u64,
+            Self::Shares => 0,
+            Self::Lock => other(0),
+            Self::PlaceInLine(_) | Self::LineFull => other(1),
+            Self::Outage => other(2),
+            Self::Overload => other(3),
+            Self::Ban(rule) => BAN_CODES + rule,
+        }
+    }
+
     /// Nobody counted the check, so its reading says nothing.
     pub fn is_uncounted(self) -> bool {
         matches!(self, Self::LineFull | Self::Outage | Self::Overload)

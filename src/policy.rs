@@ -15,6 +15,9 @@ pub type PerTier<T> = SmallVec<[T; 2]>;
 /// Bounds the keys that one check hands to a script.
 pub const MAX_TIERS: usize = 8;
 
+/// The largest `max` that JS takes.
+pub const LARGEST_MAX: u64 = 999_999_999_999_999;
+
 const LOCKOUT_MARK: &str = "lock";
 const MANUAL_MARK: &str = "manual";
 

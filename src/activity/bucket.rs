@@ -67,6 +67,19 @@ pub enum EntryKind {
     /// The id of these two is a client as it stands in a key.
     Refused = 2,
     Busy = 3,
+    /// Beside each `Refused`, with the same id and count. Its label is the time of that client's last refusal, and then the cause.
+    LastRefusal = 4,
+    /// Its id is that of a line in the index, and its label the time of the last check by such a limiter.
+    InUse = 5,
+}
+
+/// A label that starts with a time has it in this many digits, so that the later is the greater text.
+const TIME_DIGITS: usize = 14;
+
+impl EntryKind {
+    fn is_dated(self) -> bool {
+        matches!(self, Self::LastRefusal | Self::InUse)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,6 +98,16 @@ pub struct BucketEntry {
 impl BucketEntry {
     pub fn new(kind: EntryKind, id: impl Into<String>, count: u64) -> Self {
         Self { kind, id: id.into(), label: String::new(), count, weight: count, key: None }
+    }
+
+    pub fn dated(self, at: Millis, text: &str) -> Self {
+        Self { label: format!("{:0TIME_DIGITS$}{text}", at.0), ..self }
+    }
+
+    /// What `dated` was given. `None` if a full bucket has dropped the label.
+    pub fn date(&self) -> Option<(Millis, &str)> {
+        let (time, text) = self.label.split_at_checked(TIME_DIGITS)?;
+        Some((Millis(time.parse().ok()?), text))
     }
 }
 
@@ -106,7 +129,12 @@ impl Totals {
             };
             sum.count += entry.count;
             sum.weight += entry.weight;
-            if !entry.label.is_empty() {
+            let replaces = if kind.is_dated() {
+                entry.label.get(..TIME_DIGITS) >= sum.label.get(..TIME_DIGITS)
+            } else {
+                !entry.label.is_empty()
+            };
+            if replaces {
                 sum.label.clone_from(&entry.label);
             }
         }

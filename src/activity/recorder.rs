@@ -5,9 +5,8 @@ use super::index::{Addition, KnownLimiter, MAX_LIMITERS};
 use super::sketch::Sketch;
 use crate::clock::{Micros, Millis};
 use crate::command::{Limiter, Request};
-use crate::decision::{Cause, Source};
+use crate::decision::{BAN_CODES, Cause, RefusedBy, Source};
 use crate::key::{Id, Subject};
-use crate::policy::MAX_TIERS;
 use serde::Serialize;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,8 +24,6 @@ const UNSAMPLED: u64 = 50_000;
 const LONGEST_GAP: u32 = 63;
 /// Bans that one tally counts separately.
 const MOST_BANS: usize = 16;
-/// After the tiers, in `Tally::causes`.
-const OTHER_CAUSES: [&str; 5] = ["lock", "line", "outage", "overload", "rule"];
 
 /// The default one counts nothing.
 #[derive(Default)]
@@ -54,11 +51,14 @@ struct Tally {
     limiter: Arc<Limiter>,
     /// A time in its minute, on the store's clock.
     at: Millis,
+    /// The store's clock less this process's, in microseconds.
+    offset: i64,
     all: Stream,
     refused: Stream,
     /// What `onStoreError` has admitted and refused.
     outage: [u64; 2],
-    causes: [u64; MAX_TIERS + OTHER_CAUSES.len()],
+    /// By their codes. The last is for the bans that `bans` has no room for.
+    causes: [u64; BAN_CODES as usize],
     bans: Vec<(u64, u64)>,
     /// The clients that have been named, by id.
     clients: HashMap<String, NamedClient>,
@@ -78,6 +78,9 @@ struct Stream {
     sketch: Sketch,
     /// The ids of the named clients, by the sketch's numbers.
     ids: HashMap<u32, String>,
+    /// For each number from 1 on: when the sketch last saw that client, on this process's clock, and the code of what refused it.
+    latest: Vec<(Micros, u64)>,
+    sampled_at: Micros,
 }
 
 /// A client that may be among the heaviest. The engine has only a hash of it, so whoever made the check passes the client
@@ -91,7 +94,15 @@ pub struct Heavy {
 
 impl Stream {
     fn new() -> Self {
-        Self { seen: 0, gap: 1, left: 1, sketch: Sketch::default(), ids: HashMap::new() }
+        Self {
+            seen: 0,
+            gap: 1,
+            left: 1,
+            sketch: Sketch::default(),
+            ids: HashMap::new(),
+            latest: Vec::new(),
+            sampled_at: Micros::ZERO,
+        }
     }
 
     fn total(&self) -> u64 {
@@ -99,18 +110,25 @@ impl Stream {
     }
 
     #[inline(always)]
-    fn add(&mut self, id: Id) -> Option<u32> {
+    fn add(&mut self, id: Id, now: Micros, cause: u64) -> Option<u32> {
         self.left -= 1;
-        if self.left > 0 { None } else { self.sample(id) }
+        if self.left > 0 { None } else { self.sample(id, now, cause) }
     }
 
+    /// It gives the client's number if someone must now say who that is.
     #[inline(never)]
-    fn sample(&mut self, id: Id) -> Option<u32> {
+    fn sample(&mut self, id: Id, now: Micros, cause: u64) -> Option<u32> {
         let count = self.gap;
         self.seen += u64::from(count);
         self.gap = if self.seen < UNSAMPLED { 1 } else { fastrand::u32(1..=LONGEST_GAP) };
-        self.left = self.gap;
-        self.sketch.add(id, count)
+        (self.left, self.sampled_at) = (self.gap, now);
+        let number = self.sketch.add(id, count)?;
+        if let Some(latest) = self.latest.get_mut(number as usize - 1) {
+            *latest = (now, cause);
+            return None;
+        }
+        self.latest.push((now, cause));
+        Some(number)
     }
 }
 
@@ -123,6 +141,10 @@ impl Recorder {
             keeps_keys: is_in_memory,
             ..Self::default()
         }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.is_on
     }
 
     /// `offset` is the store's clock less this process's, in microseconds.
@@ -139,8 +161,8 @@ impl Recorder {
             place = self.is_on.then(|| self.open(limiter, key, now, offset))??;
         }
         let tally = &mut self.tallies[place];
-        let busy = tally.all.add(request.id);
-        let refused = refusal.and_then(|cause| tally.refuse(request.id, cause));
+        let busy = tally.all.add(request.id, now, 0);
+        let refused = refusal.and_then(|cause| tally.refuse(request.id, cause, now));
         if source.is_outage() {
             tally.outage[usize::from(refusal.is_some())] += 1;
         }
@@ -164,6 +186,7 @@ impl Recorder {
                 number: self.opened,
                 limiter: limiter.clone(),
                 at: self.opened_at,
+                offset,
                 all: Stream::new(),
                 refused: Stream::new(),
                 outage: [0; 2],
@@ -235,24 +258,20 @@ fn is_short(key: &[u8]) -> bool {
 
 impl Tally {
     #[inline(always)]
-    fn refuse(&mut self, id: Id, cause: Cause) -> Option<u32> {
-        match cause {
-            Cause::Rate(tier) | Cause::Slot(tier) | Cause::Turn(tier) => self.causes[tier] += 1,
-            Cause::Shares => self.causes[0] += 1,
-            Cause::Lock => self.causes[MAX_TIERS] += 1,
-            Cause::PlaceInLine(_) | Cause::LineFull => self.causes[MAX_TIERS + 1] += 1,
-            Cause::Outage => self.causes[MAX_TIERS + 2] += 1,
-            Cause::Overload => self.causes[MAX_TIERS + 3] += 1,
-            Cause::Ban(rule) => self.ban(rule),
+    fn refuse(&mut self, id: Id, cause: Cause, now: Micros) -> Option<u32> {
+        let code = cause.code();
+        match self.causes.get_mut(code as usize) {
+            Some(count) => *count += 1,
+            None => self.ban(code),
         }
-        self.refused.add(id)
+        self.refused.add(id, now, code)
     }
 
-    fn ban(&mut self, rule: u64) {
-        match self.bans.iter().position(|(other, _)| *other == rule) {
+    fn ban(&mut self, code: u64) {
+        match self.bans.iter().position(|(other, _)| *other == code) {
             Some(place) => self.bans[place].1 += 1,
-            None if self.bans.len() < MOST_BANS => self.bans.push((rule, 1)),
-            None => self.causes[MAX_TIERS + 4] += 1,
+            None if self.bans.len() < MOST_BANS => self.bans.push((code, 1)),
+            None => self.causes[BAN_CODES as usize - 1] += 1,
         }
     }
 
@@ -268,19 +287,32 @@ impl Tally {
             (bucket::ADMITTED_IN_OUTAGE, self.outage[0] + self.outage[1] - stopped_in_outage),
             (bucket::REFUSED_IN_OUTAGE, stopped_in_outage),
         ];
-        let mut tiers: Vec<_> = self.limiter.places.iter().zip(self.causes).collect();
-        tiers.sort();
-        let causes = (tiers
-            .into_iter()
-            .map(|(&place, count)| (format!("tier:{}", limiter.tiers[place]), count)))
-        .chain(OTHER_CAUSES.map(String::from).into_iter().zip(self.causes[MAX_TIERS..].iter().copied()))
-        .chain(self.bans.iter().map(|(rule, count)| (format!("rule:{rule:012x}"), *count)));
+        // Tiers come in the order of the limiter's `limits`.
+        let mut causes: Vec<_> = (0..).zip(self.causes).chain(self.bans.iter().copied()).collect();
+        causes
+            .sort_by_key(|&(code, _)| self.limiter.places.get(code as usize).copied().unwrap_or(usize::MAX));
+        let causes = causes.into_iter().map(|(code, count)| (self.cause_id(code), count));
+        let in_use = BucketEntry::new(EntryKind::InUse, limiter.id(), self.all.total());
         let entries = (totals.into_iter().map(|(id, count)| BucketEntry::new(EntryKind::Total, id, count)))
             .chain(causes.map(|(id, count)| BucketEntry::new(EntryKind::Cause, id, count)))
             .chain(self.heaviest(EntryKind::Refused, &self.refused))
-            .chain(self.heaviest(EntryKind::Busy, &self.all));
+            .chain(self.heaviest(EntryKind::Busy, &self.all))
+            .chain(self.last_refusals())
+            .chain([in_use.dated(self.all.sampled_at.shifted(self.offset).millis(), "")]);
         let totals = Totals(entries.filter(|entry| entry.count > 0).collect());
         Addition { limiter, at: self.at, totals }
+    }
+
+    fn cause_id(&self, code: u64) -> String {
+        RefusedBy::id(code, &self.limiter.scope.tier_names)
+    }
+
+    fn last_refusals(&self) -> impl Iterator<Item = BucketEntry> {
+        self.refused.sketch.heaviest().into_iter().filter_map(|(number, count)| {
+            let (id, (at, code)) = (self.refused.ids.get(&number)?, self.refused.latest[number as usize - 1]);
+            let entry = BucketEntry::new(EntryKind::LastRefusal, id, count.into());
+            Some(entry.dated(at.shifted(self.offset).millis(), &self.cause_id(code)))
+        })
     }
 
     /// A client that nobody has named is left out.

@@ -31,7 +31,7 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    /// An id does not say who the client is. If someone must now say so, this gives the number to file the name under.
+    /// An id does not say who the client is. If the client is one to be named, this gives the number that its name is filed under.
     pub fn add(&mut self, id: Id, count: u32) -> Option<u32> {
         self.pairs.resize(PAIRS, Default::default());
         let (pair, tag) = (&mut self.pairs[id as usize % PAIRS], (id >> 32) as u32);
@@ -47,7 +47,7 @@ impl Sketch {
         }
         (seat.count, seat.weight) = (seat.count.saturating_add(count), seat.weight.saturating_add(count));
         if seat.number > 0 || seat.count <= self.floor || self.named >= MOST_NAMED {
-            return None;
+            return Some(seat.number).filter(|number| *number > 0);
         }
         self.named += 1;
         seat.number = self.named;

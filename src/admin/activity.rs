@@ -1,17 +1,20 @@
 //! Adds what this process has counted to the store's activity, and reads that.
 
 use super::tasks::{Link, Message};
-use crate::activity::bucket::{BucketId, HOURS, MINUTES};
+use crate::activity::bucket::{BucketId, EntryKind, HOURS, MINUTES, Totals};
 use crate::activity::report::LimiterReport;
 use crate::activity::{Addition, KnownLimiter};
 use crate::clock::Millis;
-use crate::event::{Event, FaultKind};
+use crate::command::Limiter;
+use crate::event::{Event, Fault, FaultKind};
 use crate::policy::Policy;
 use crate::store::call::{ActivityAdded, CallError, Operation, StoredBuckets, StoredIndex};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak};
 use tokio::sync::Mutex;
 
 /// Additions that wait for the store. Past this many, the oldest is dropped.
@@ -35,13 +38,31 @@ pub struct ActivityReport {
 pub struct Activity {
     link: Link,
     unsent: RefCell<VecDeque<Addition>>,
+    /// The limiters of a process that records no activity, with the `hashKeys` of its store.
+    unrecorded: RefCell<Vec<Weak<Limiter>>>,
+    pub hash_keys: Cell<bool>,
     /// Held while additions are on their way to the store.
     writing: Mutex<()>,
 }
 
 impl Activity {
     pub fn new(link: Link) -> Self {
-        Self { link, unsent: RefCell::default(), writing: Mutex::new(()) }
+        Self {
+            link,
+            unsent: RefCell::default(),
+            unrecorded: RefCell::default(),
+            hash_keys: Cell::new(true),
+            writing: Mutex::new(()),
+        }
+    }
+
+    /// This process can then find the limiter's counters, though no other can.
+    pub fn add_unrecorded(&self, limiter: &Arc<Limiter>) {
+        let mut limiters = self.unrecorded.borrow_mut();
+        if limiters.len().is_power_of_two() {
+            limiters.retain(|each| each.strong_count() > 0);
+        }
+        limiters.push(Arc::downgrade(limiter));
     }
 
     /// Keeps it for the next `flush`. Additions of one limiter and minute are merged.
@@ -103,6 +124,31 @@ impl Activity {
         Ok(self.index().await?.known)
     }
 
+    /// The policies that are in use, of all limiters or of one. A deploy leaves the lines of the old options in the index.
+    pub async fn in_use(&self, only: Option<&str>) -> Result<Vec<KnownLimiter>, CallError> {
+        let StoredIndex { now, known } = self.index().await?;
+        let of_name = async |name: String| {
+            let lines: Vec<_> = known.iter().filter(|each| each.name.to_string() == name).cloned().collect();
+            if lines.len() == 1 {
+                return Ok(lines);
+            }
+            let ids: Vec<_> = HOURS.last(HOURS.step * (HOURS.kept - 1), now).collect();
+            Ok::<_, CallError>(latest(lines, &self.read(&name, &ids).await?.0))
+        };
+        let chosen = names(&known).into_iter().filter(|name| only.is_none_or(|only| only == name));
+        stream::iter(chosen).map(&of_name).buffered(AT_ONCE).try_concat().await
+    }
+
+    /// Why Redis cannot count, if it answers and takes no writes.
+    pub async fn probe(&self) -> Result<Option<Fault>, CallError> {
+        match self.link.call::<()>(Operation::Probe).await {
+            Err(CallError { fault: Some(fault), .. }) => {
+                Ok(Some(fault).filter(|it| it.cause == FaultKind::Refused))
+            }
+            result => result.map(|()| None),
+        }
+    }
+
     /// The key behind a client's id, if activity lists that client. Ask only a memory store: Redis keeps no keys.
     pub async fn key_of(&self, id: &str) -> Result<Option<Vec<u8>>, CallError> {
         let StoredIndex { now, known } = self.index().await?;
@@ -121,10 +167,17 @@ impl Activity {
     pub async fn report(&self, since: Millis, only: Option<&str>) -> Result<ActivityReport, CallError> {
         let scale = if since <= HOURS.step { MINUTES } else { HOURS };
         let StoredIndex { now, known } = self.index().await?;
-        let ids: Vec<_> = scale.last(since, now).collect();
+        let mut ids: Vec<_> = scale.last(since, now).collect();
+        let in_span = ids.len();
+        ids.extend(MINUTES.last(MINUTES.step, now));
         let report = async |name: String| {
-            let buckets = self.read(&name, &ids).await?;
-            Ok::<_, CallError>(LimiterReport::new(name, &known, &ids, &buckets.0))
+            let buckets: Vec<_> = ids.iter().copied().zip(self.read(&name, &ids).await?.0).collect();
+            Ok::<_, CallError>(LimiterReport::new(
+                name,
+                &known,
+                buckets.split_at(in_span.min(buckets.len())),
+                now,
+            ))
         };
         let chosen = names(&known).into_iter().filter(|name| only.is_none_or(|only| only == name));
         let reports: Vec<_> = stream::iter(chosen).map(&report).buffered(AT_ONCE).try_collect().await?;
@@ -139,7 +192,14 @@ impl Activity {
 
     async fn index(&self) -> Result<StoredIndex, CallError> {
         self.flush().await;
-        self.link.call(Operation::ReadActivityIndex).await
+        let mut index: StoredIndex = self.link.call(Operation::ReadActivityIndex).await?;
+        for limiter in self.unrecorded.borrow().iter().filter_map(Weak::upgrade) {
+            let known = KnownLimiter::new(&limiter, self.hash_keys.get());
+            if !index.known.contains(&known) {
+                index.known.insert(0, known);
+            }
+        }
+        Ok(index)
     }
 
     async fn read(&self, limiter: &str, ids: &[BucketId]) -> Result<StoredBuckets, CallError> {
@@ -147,7 +207,29 @@ impl Activity {
     }
 }
 
-/// Each name once, in the order in which JS sorts text.
+/// Of one name's lines: each policy that was used within an hour of the latest, with the limits of its last minute.
+fn latest(lines: Vec<KnownLimiter>, buckets: &[Totals]) -> Vec<KnownLimiter> {
+    let used_at = |line: &KnownLimiter| {
+        let id = line.id();
+        buckets
+            .iter()
+            .filter_map(|it| Some(it.get(EntryKind::InUse, &id)?.date()?.0))
+            .max()
+            .unwrap_or_default()
+    };
+    let mut lines: Vec<_> = lines.into_iter().map(|line| (used_at(&line), line)).collect();
+    lines.sort_by_key(|(at, _)| Reverse(*at));
+    let (newest, mut kept) = (lines[0].0, Vec::<(Millis, KnownLimiter)>::new());
+    for (at, line) in lines.into_iter().filter(|(at, _)| *at + HOURS.step >= newest) {
+        match kept.iter_mut().find(|(_, other)| other.policy == line.policy) {
+            Some((last, other)) if at + MINUTES.step >= *last => other.blur(&line),
+            Some(_) => {}
+            None => kept.push((at, line)),
+        }
+    }
+    kept.into_iter().map(|(_, line)| line).collect()
+}
+
 fn named_tiers(policy: &str) -> Vec<String> {
     Policy::from_label(policy)
         .into_iter()
@@ -156,6 +238,7 @@ fn named_tiers(policy: &str) -> Vec<String> {
         .collect()
 }
 
+/// Each name once, in the order in which JS sorts text.
 fn names(known: &[KnownLimiter]) -> Vec<String> {
     let mut names: Vec<_> = known.iter().map(|each| each.name.to_string()).collect();
     names.sort_by(|a, b| a.encode_utf16().cmp(b.encode_utf16()));

@@ -10,7 +10,7 @@ mod tasks;
 
 use crate::clock::Millis;
 use crate::selector::Selector;
-use clients::{Choice, Clients};
+use clients::{Choice, Clients, Question};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -46,6 +46,9 @@ pub enum Action {
     /// Its result is false if some activity is left for a later flush.
     FlushActivity,
     ForgetActivity,
+    Explain(Question),
+    /// Its result is why Redis cannot count, if it answers and takes no writes.
+    Probe,
     ReadCounters(Choice),
     ResetCounters(Choice),
 }
@@ -85,6 +88,14 @@ impl Admin {
                 self.activity.forget().await;
                 Ok(Value::Null)
             }
+            Action::Explain(question) => {
+                let explain = async {
+                    let lines = self.rules.about(&self.link, &question.client, question.ip.as_ref()).await?;
+                    self.clients().explain(&question, &lines).await
+                };
+                to_json(explain.await)
+            }
+            Action::Probe => to_json(self.activity.probe().await),
             Action::ReadCounters(choice) => to_json(self.clients().read(choice).await),
             Action::ResetCounters(choice) => to_json(self.clients().reset(choice).await),
         }

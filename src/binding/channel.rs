@@ -7,12 +7,13 @@ use crate::activity::Heavy;
 use crate::address::Address;
 use crate::backend::Backend;
 use crate::clock::{self, Millis};
-use crate::command::{Command, Limiter, OnStoreError, Op, Request};
+use crate::command::{Command, Limiter, OnStoreError, Op, Request, TierLimit};
+use crate::decision::RefusedBy;
 use crate::engine::{Engine, Now};
 use crate::event::Event;
 use crate::key::{Name, Scope, Subject, append_wtf8};
 use crate::ledger::LedgerReply;
-use crate::policy::Policy;
+use crate::policy::{Policy, Tier};
 use crate::store::memory::Memory;
 use crate::store::redis::Redis;
 use crate::store::redis::password::Passwords;
@@ -27,6 +28,7 @@ use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Weak: it keeps the process alive only while `exchange` says so.
 type Notifier = ThreadsafeFunction<(), UnknownReturnValue, (), Status, false, true>;
@@ -43,6 +45,7 @@ struct LimiterOptions {
     handle: u32,
     shadow: bool,
     overshoot: u16,
+    limits: Vec<TierLimit>,
 }
 
 #[napi]
@@ -119,9 +122,11 @@ impl Channel {
                 Engine::new(Box::new(redis), Some(memory), process, Writer::default())
             }
         };
+        let backend = Backend::new(engine);
+        backend.admin.activity.hash_keys.set(hash_keys);
         let (limiters, key) = (Slab::new(), Vec::new());
         let state = ChannelState {
-            backend: Backend::new(engine),
+            backend,
             limiters,
             requests,
             text,
@@ -308,9 +313,14 @@ impl Channel {
             handle,
             shadow,
             overshoot,
+            limits,
         } = from_json(&options)?;
         policy.validate()?;
         let places = policy.sort();
+        let limit_at = |(&place, tier): (&usize, &Tier)| {
+            Some(TierLimit { burst: tier.burst, ..limits.get(place)?.clone() })
+        };
+        let limits = places.iter().zip(&policy.tiers).filter_map(limit_at).collect();
         let plain = Limiter::new(Scope::new(&name, policy), on_store_error);
         let limiter = Limiter {
             places,
@@ -320,12 +330,31 @@ impl Channel {
             handle,
             is_shadow: shadow,
             overshoot,
+            limits,
             ..plain
         };
         Ok(self.with(|state| {
-            state.backend.engine.add_limiter(&limiter);
-            state.limiters.insert(Request::new(0, Arc::new(limiter), 0, Command::Renew)) as u32
+            let limiter = Arc::new(limiter);
+            state.backend.add_limiter(&limiter);
+            state.limiters.insert(Request::new(0, limiter, 0, Command::Renew)) as u32
         }))
+    }
+
+    /// A call has given the limiter another `max` than its own.
+    #[napi(catch_unwind)]
+    pub fn vary_max(&self, limiter: u32) {
+        self.with(|state| {
+            state.limiters.get(limiter as usize).map(|it| it.limiter.has_varied.store(true, Relaxed))
+        });
+    }
+
+    /// As JSON, for the code in an answer.
+    #[napi(catch_unwind)]
+    pub fn refused_by(&self, limiter: u32, code: f64) -> Option<String> {
+        self.with(|state| {
+            let names = &state.limiters.get(limiter as usize)?.limiter.scope.tier_names;
+            serde_json::to_string(&RefusedBy::new(code as u64, names)).ok()
+        })
     }
 
     #[napi(catch_unwind)]

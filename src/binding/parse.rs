@@ -58,6 +58,14 @@ pub fn local_to_instant(time: f64, zone: u32) -> f64 {
     Anchor::Local(time as i64).instant(Zone(zone as usize)).unwrap_or_default() as f64
 }
 
+/// The id of any text as a key, as admin actions take it.
+#[napi(catch_unwind)]
+pub fn key_id(key: Utf16String) -> String {
+    let mut text = Vec::new();
+    append_wtf8(&mut text, &key);
+    Selector::Key(text).id()
+}
+
 /// Each id that a store may give a key, or an address, by its `hashKeys` and its limiter's `ipv6Subnet`.
 #[napi(catch_unwind)]
 pub fn client_ids(key: Utf16String, is_address: bool) -> Vec<String> {

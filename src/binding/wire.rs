@@ -103,6 +103,8 @@ pub enum Answer {
     Source,
     /// Counted from this process's first, so that it stays a small integer.
     Serial,
+    /// Of a refusal: its cause's code, which `Channel::refused_by` reads.
+    Cause,
     /// How many numbers it has, its rows included.
     Size,
     Length,
@@ -468,6 +470,7 @@ impl Answers for Writer {
             Some(Cause::LineFull) => Kind::LineFull,
             Some(_) => Kind::Refused,
         };
+        let start = self.end;
         match &request.limiter.places[..] {
             [_] => {
                 let figures = figures(request, reading, verdict, 0);
@@ -476,6 +479,9 @@ impl Answers for Writer {
             places => self.append(request, kind, verdict.source, 1 + places.len(), |rows| {
                 put_tiers(rows, places, |tier| figures(request, reading, verdict, tier))
             }),
+        }
+        if let Some(cause) = verdict.refusal.filter(|_| self.end > start) {
+            self.numbers[start + Answer::Cause as usize] = number(cause.code());
         }
     }
 

@@ -8,7 +8,7 @@ use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::clock::Millis;
 use crate::decision::{Reading, Source};
 use crate::policy::{Claim, PerTier, Policy};
-pub use request::{JobDigest, Limiter, Locking, OnStoreError, Part, PeriodKey, Request, Sender};
+pub use request::{JobDigest, Limiter, Locking, OnStoreError, Part, PeriodKey, Request, Sender, TierLimit};
 use strum::VariantArray;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,10 +10,10 @@ use crate::decision::Reading;
 use crate::key::{ACCOUNT, Client, Id, JOB, REPORTED, SHARES, Scope, TURNS, mark_side_key};
 use crate::ledger::LedgerClient;
 use crate::policy::{PerTier, Policy};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use strum::VariantArray;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -22,6 +22,19 @@ pub enum OnStoreError {
     Local,
     Allow,
     Deny,
+}
+
+/// What a limiter's options say of one tier, for `explain`. A number is `None` if a function gives it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TierLimit {
+    pub max: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<u64>,
+    pub overage: Option<u64>,
+    /// Its periods have an anchor or a zone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_anchored: bool,
 }
 
 /// All that is constant for one limiter.
@@ -42,6 +55,9 @@ pub struct Limiter {
     pub handle: u32,
     /// Its refusals are not acted on.
     pub is_shadow: bool,
+    /// In the order of the scope's tiers. They do not hold once a call `has_varied` its `max`.
+    pub limits: Vec<TierLimit>,
+    pub has_varied: AtomicBool,
     /// Where its activity was last counted.
     pub tally: AtomicUsize,
 }
@@ -59,6 +75,8 @@ impl Limiter {
             overshoot: 0,
             handle: 0,
             is_shadow: false,
+            limits: Vec::new(),
+            has_varied: AtomicBool::new(false),
             tally: AtomicUsize::new(0),
         }
     }

@@ -8,7 +8,7 @@ use crate::address::parse_range;
 use crate::clock::Millis;
 use crate::command::Command;
 use crate::key::{Subject, secret_hash};
-use crate::policy::PerTier;
+use crate::policy::{LARGEST_MAX, PerTier};
 pub use book::Book;
 use ipnet::IpNet;
 pub use line::{Draft, RuleLine, RuleTerms};
@@ -70,9 +70,6 @@ struct Rule {
     ends: Millis,
 }
 
-/// The largest `max`.
-const LARGEST: u64 = 999_999_999_999_999;
-
 impl Rule {
     fn parse(line: &RuleLine) -> Option<(Target, Self)> {
         let RuleTerms { kind, key, range, limiter, tier, max, .. } = line.terms()?;
@@ -86,7 +83,7 @@ impl Rule {
         let effect = match (&*kind, max, &tier) {
             ("ban", None, None) => Effect::Ban,
             ("exempt", None, None) => Effect::Exempt,
-            ("override", Some(max @ ..=LARGEST), _) if limiter.is_some() => Effect::Override(max),
+            ("override", Some(max @ ..=LARGEST_MAX), _) if limiter.is_some() => Effect::Override(max),
             _ => return None,
         };
         let id = u64::from_str_radix(line.id(), 16).ok()?;

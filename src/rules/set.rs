@@ -20,7 +20,7 @@ pub struct RuleChange {
 }
 
 impl RuleChange {
-    fn in_force(&self, now: Millis) -> Option<&RuleLine> {
+    pub fn in_force(&self, now: Millis) -> Option<&RuleLine> {
         (!self.is_lift && self.line.ends > now).then_some(&self.line)
     }
 

@@ -134,7 +134,7 @@ impl World {
     pub fn submit(&mut self, caller: &Caller, mut request: Request, manner: Manner) -> usize {
         let (ticket, process) = (self.callers.len(), &mut self.processes[caller.process]);
         if !process.limiters.iter().any(|known| Arc::ptr_eq(known, &caller.limiter)) {
-            process.backend.engine.add_limiter(&caller.limiter);
+            process.backend.add_limiter(&caller.limiter);
             process.limiters.push(caller.limiter.clone());
         }
         request.ticket = ticket as u64;

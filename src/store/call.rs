@@ -23,6 +23,8 @@ pub enum Operation {
         limiter: String,
         ids: Vec<BucketId>,
     },
+    /// A write that leaves nothing behind. It fails where Redis answers and cannot count, as when it is full.
+    Probe,
     /// Reads or resets one client's counters.
     Counter(Box<Request>),
     /// The next page of the keys that have this client as their hash tag. A memory store has no keys, so it refuses this and
@@ -47,6 +49,7 @@ pub enum Output {
     ActivityAdded(ActivityAdded),
     ActivityIndex(StoredIndex),
     Activity(StoredBuckets),
+    Probed(()),
     Counter(Reply),
     Keys(KeyPage),
     LegacyCount(LegacyCount),

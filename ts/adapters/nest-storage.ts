@@ -77,7 +77,7 @@ function readOptions(value: unknown): Limit {
   const example = "{ store: redisStore(url) }";
   const own = fields(new Given("", value ?? {}), { names: OPTIONS, example, hints: HINTS });
   const rest = fields(new Given("", { window: "1m" }), { names: LIMIT_OPTIONS, example });
-  return readLimit({ ...rest, ...own }, () => 0).limit;
+  return readLimit({ ...rest, ...own }, () => undefined).limit;
 }
 
 function toRecord(decision: Decision, limit: number, ttl: number): ThrottlerStorageRecord {

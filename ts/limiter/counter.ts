@@ -8,7 +8,7 @@ import { onAbort } from "../common/signals.js";
 import { countsRequests, keyText } from "../options/amounts.js";
 import { decisions } from "../queue/diagnostics.js";
 import { type Handle, reportUnconfirmedAtExit } from "../store/store.js";
-import type { Decision, DecisionMessage, TierMarks, TierUsage } from "../types.js";
+import type { Decision, DecisionMessage, RefusedBy, TierMarks, TierUsage } from "../types.js";
 import type { TierPolicy } from "../wire/policy.js";
 import { Receipt } from "../wire/receipt.js";
 import {
@@ -50,6 +50,9 @@ export interface Patience {
   signal: AbortSignal | undefined;
 }
 
+/** Each ban is a cause of its own. */
+const MOST_CAUSES = 1000;
+
 let waiters = 0;
 
 /** Past this many names, new ones are not checked for a second policy. */
@@ -86,6 +89,9 @@ export class Counter implements Target {
   readonly hasHolds: boolean;
   readonly handle: number;
   readonly reportsMax: boolean;
+  /** By their codes. Refusals share them, so they are frozen. */
+  readonly #causes = new Map<number, RefusedBy>();
+  #hasVaried = false;
 
   constructor(
     readonly limit: Limit,
@@ -103,6 +109,7 @@ export class Counter implements Target {
       leases,
       handle: this.store.id,
       shadow,
+      limits: limit.constants,
       // A store in memory has no round trip to save.
       overshoot: this.store.backend.redis ? (limit.overshoot ?? 0) : 0,
     });
@@ -122,6 +129,22 @@ export class Counter implements Target {
     // Named tiers are meant to be reached by other policies.
     if (limit.policy.tiers.some((tier) => !tier.name)) warnOfTwoPolicies(text, limit.label);
     return new Counter(limit, { text, derived: false }, shadow);
+  }
+
+  refusedBy(code: number): RefusedBy {
+    const known = this.#causes.get(code);
+    if (known !== undefined) return known;
+    const json = this.store.queue.setUp((channel) => channel.refusedBy(this.index, code));
+    const cause: RefusedBy = Object.freeze(JSON.parse(String(json)));
+    if (this.#causes.size >= MOST_CAUSES) this.#causes.clear();
+    this.#causes.set(code, cause);
+    return cause;
+  }
+
+  /** A check gives a `max` of its own, so `explain` cannot go by the limiter's. */
+  varyMax(): void {
+    if (!this.#hasVaried) this.store.queue.setUp((channel) => channel.varyMax(this.index));
+    this.#hasVaried = true;
   }
 
   /** Called as an admission with a hold is read, before anyone has it. */

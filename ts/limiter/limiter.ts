@@ -168,6 +168,7 @@ export function publicLimiter(value: unknown): Limiter {
   function askOf(key: unknown, options: WaitOptions): Maybe<Ask> {
     const { cost = 1, max, by } = options;
     const [form, text] = readKey(key);
+    if (max !== undefined) counter.varyMax();
     const costs = isSimple && isWhole(cost) ? cost : readCosts(argument("cost", cost), limit.policy);
     const ask = { form, key: text, cost: costs, max: maxOf(max), parts: partsOf(by), quota };
     return completed(key, ask, options);

@@ -1,6 +1,12 @@
 // The options that every limiter has, checked once.
 import { native } from "../binary/native.js";
-import { inParts, PERIOD_OPTIONS, readPeriod, readPeriodSettings } from "../options/period.js";
+import {
+  inParts,
+  PERIOD_OPTIONS,
+  type PeriodSettings,
+  readPeriod,
+  readPeriodSettings,
+} from "../options/period.js";
 import {
   callback,
   choice,
@@ -72,11 +78,26 @@ export const LIMIT_HINTS: Readonly<Record<string, string>> = {
   timeout: "store: redisStore({ timeout })",
 };
 
+/** `TierLimit` of src/command/request.rs. */
+interface TierLimit {
+  max: number | null;
+  overage: number | null;
+  isAnchored: boolean;
+}
+
+function constantsOf({ max, period }: { max: unknown; period: PeriodSettings | undefined }): TierLimit {
+  const constant = (amount: unknown): number | null => (typeof amount === "number" ? amount : null);
+  const isAnchored = period !== undefined && (period.anchor !== undefined || period.zone !== undefined);
+  return { max: constant(max), overage: period ? constant(period.overage) : 0, isAnchored };
+}
+
 export interface Limit {
   policy: Policy;
   /** The policy's text in keys, and each tier's. */
   label: string;
   tierLabels: string[];
+  /** What `explain` may take for each tier. */
+  constants: TierLimit[];
   /** One for each tier with `concurrent`. */
   ttls: readonly number[];
   /** It was written with `limits`, so its decisions list their tiers. */
@@ -278,6 +299,7 @@ export function readLimit<Max>(
   const leases = options.lease.or(false, (given) => readLease(given, described.policy));
   const limit: Limit = {
     ...described,
+    constants: tiers.map(constantsOf),
     leases,
     overshoot: options.overshoot.or(0, (given) => readOvershoot(given, described.policy, leases)),
     quotas: periods.some(Boolean) ? new Quotas(periods, onThreshold) : undefined,

@@ -1,5 +1,6 @@
 // Stores as users hold them. Several handles may share one backend, and with it one connection.
 import { activityOf } from "../admin/activity/report.js";
+import { explain, explanationOf } from "../admin/explain.js";
 import { closed, warnOnce } from "../common/errors.js";
 import {
   DEFAULT_MAX_KEYS,
@@ -85,6 +86,8 @@ function open(backend: Backend, release: () => boolean): Store {
     stats: () => last ?? queue.stats(),
     clear: () => ifOpen(() => backend.clear()),
     activity: (options) => ifOpen(async () => (await backend.activity(options)).limiters.map(activityOf)),
+    explain: (client, options) =>
+      ifOpen(async () => (await explain(backend.actions, client, options)).map(explanationOf)),
     rules: {
       add: (rule) => ifOpen(async () => (await rules.add(rule)).rule),
       list: () => ifOpen(() => rules.list()),

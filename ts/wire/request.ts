@@ -1,7 +1,7 @@
 // What is asked of the engine.
 import type { KeyForm } from "../../native/binding.js";
 import { native } from "../binary/native.js";
-import type { Decision, TierMarks } from "../types.js";
+import type { Decision, RefusedBy, TierMarks } from "../types.js";
 
 const { ops, lockings } = native.names();
 
@@ -48,6 +48,8 @@ export interface Target {
   readonly reportsMax: boolean;
   /** Calls `take` with the client's label, if it has one, now or later. */
   label(request: Request, take: (label: string) => void): void;
+  /** For the code of a cause in an answer. */
+  refusedBy(code: number): RefusedBy;
   onHold(decision: Decision, check: Request): void;
   onThreshold(request: Request, reached: ReachedThreshold): void;
 }

@@ -21,7 +21,7 @@ const { Cost, Max, PartLength, Units, Ends: ChargeEnds, Length: ASK_TIER } = nat
 const { Reserves, JobLength } = native.Ask;
 const { Anchor, IsAnchorLocal, AnchorEnds, Zone, IsZoneImplied, Overage } = native.AskTier;
 const { Count, Flags, Deadline, Length: HEAD } = native.Head;
-const { Ticket: AnswerTicket, Kind, Source, Serial, Size, Length: ANSWER } = native.Answer;
+const { Ticket: AnswerTicket, Kind, Source, Serial, Cause, Size, Length: ANSWER } = native.Answer;
 const { Limit, Remaining, Reset, Wait, Refill, Ends, Max: RowMax, Length: ROW } = native.Row;
 const { Unchanged, Changed, Admitted, LineFull, Measured } = native.Kind;
 const { Used } = native;
@@ -190,7 +190,10 @@ class Wire {
       request.source = source;
       new Receipt(decision, request);
       if (target.hasHolds && decision.source !== "rule") target.onHold(decision, request);
-    } else if (kind === LineFull) turnedAway.add(decision);
+    } else if (kind !== Admitted) {
+      decision.refusedBy = target.refusedBy(this.#number(start + Cause));
+      if (kind === LineFull) turnedAway.add(decision);
+    }
     return decision;
   }
 

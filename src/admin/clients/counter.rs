@@ -9,15 +9,12 @@ use crate::clock::Millis;
 use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request};
 use crate::decision::Reading;
 use crate::key::{Client, Owner, Scope, Subject};
-use crate::policy::{Claim, Tier};
+use crate::policy::{Claim, LARGEST_MAX, Tier};
 use crate::selector::Selector;
 use crate::store::call::{CallError, LegacyCount, Operation};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-
-/// The largest `max` that JS takes. An operator does not know a limiter's, so a read asks with this.
-const LARGEST_MAX: u64 = 999_999_999_999_999;
 
 /// One client of one limiter, or one of its parts, named tiers or quotas.
 pub struct ClientCounter {
@@ -111,6 +108,7 @@ impl ClientCounter {
     }
 
     async fn reading(&self, link: &Link) -> Result<Option<Reading>, CallError> {
+        // An operator does not know the limiter's `max`.
         let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
         let usage = Command::Usage { claims: self.owner.policy.tiers.iter().map(claim).collect(), at: None };
         let mut reply: Reply = link.call(Operation::Counter(self.request(usage, None))).await?;

@@ -1,4 +1,4 @@
-//! Names one client's counters under the limiters that activity has seen. Only periods and parts need a scan.
+//! Names one client's counters under the limiters that activity has seen. Only parts need a scan.
 
 use super::counter::{ClientCounter, Unread};
 use super::{Clients, Filter};
@@ -13,21 +13,25 @@ use std::collections::HashMap;
 const MOST_PAGES: usize = 5000;
 
 impl Clients<'_> {
+    /// The key as the app gives it, where that is known. A memory store finds a counter only by this.
+    pub(super) async fn text_of(&self, client: &Selector) -> Result<Option<Vec<u8>>, CallError> {
+        match client {
+            Selector::Key(text) => Ok(Some(text.clone())),
+            Selector::Digest(_) if !self.link.is_remote => self.activity.key_of(&client.id()).await,
+            _ => Ok(None),
+        }
+    }
+
     pub(super) async fn look_up(
         &self,
         client: &Selector,
         filter: &Filter,
     ) -> Result<(Vec<ClientCounter>, Vec<Unread>), CallError> {
         let (mut owners, mut unread, mut scans) = (Vec::new(), Vec::new(), HashMap::new());
-        let text = match client {
-            Selector::Key(text) => Some(text.clone()),
-            // A memory store finds a counter only by the key as the app gives it.
-            Selector::Digest(_) if !self.link.is_remote => match self.activity.key_of(&client.id()).await? {
-                None => return Ok(Default::default()),
-                text => text,
-            },
-            _ => None,
-        };
+        let text = self.text_of(client).await?;
+        if !self.link.is_remote && text.is_none() && matches!(client, Selector::Digest(_)) {
+            return Ok(Default::default());
+        }
         for KnownLimiter { name, policy, ipv6_subnet, hash_keys, .. } in self.activity.known().await? {
             let stored =
                 client.stored(ipv6_subnet, hash_keys).filter(|_| filter.has_limiter(&name.to_string()));
@@ -39,17 +43,16 @@ impl Clients<'_> {
                 part: None,
                 legacy_label: None,
             };
-            // In Redis, a period may have a count of format 3 beside its account.
-            let (hidden, direct): (Vec<&Tier>, Vec<&Tier>) = policy
-                .tiers
-                .iter()
-                .partition(|tier| tier.period.is_some() && self.link.is_remote || tier.per.is_some());
+            let (hidden, direct): (Vec<&Tier>, Vec<&Tier>) =
+                policy.tiers.iter().partition(|tier| tier.per.is_some());
             if policy.lockout.is_some() || direct.iter().any(|tier| tier.name.is_none()) {
                 owners.push(owner(policy.clone()));
             }
             let named = direct.into_iter().filter(|tier| tier.name.is_some());
             owners.extend(named.map(|tier| owner(Policy { tiers: vec![tier.clone()], lockout: None })));
-            if !hidden.is_empty() && !scans.contains_key(&stored) {
+            // A period may have a count of format 3 beside its account, under a label that only a scan finds.
+            let has_period = policy.tiers.iter().any(|tier| tier.period.is_some());
+            if (has_period || !hidden.is_empty()) && !scans.contains_key(&stored) {
                 let found = self.scan(&stored).await?;
                 scans.insert(stored.clone(), found.is_some());
                 owners.extend(found.into_iter().flatten());

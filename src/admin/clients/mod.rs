@@ -1,6 +1,7 @@
 //! Finds, reads and resets clients' counters, for the command line and the dashboard.
 
 mod counter;
+mod explain;
 mod look_up;
 mod period;
 pub mod search;
@@ -10,6 +11,7 @@ use super::tasks::Link;
 use crate::selector::Selector;
 use crate::store::call::CallError;
 use counter::{ClientCounter, CounterReport, Unread};
+pub use explain::Question;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};

@@ -82,10 +82,6 @@ impl PresentPeriod {
         for label in labels {
             legacy.extend(Legacy::read(link, owner, period, label).await?);
         }
-        // Where the account is missing or cleared, or its period has ended, the store shows an empty period. Its bounds come
-        // from the request, and so are only a guess.
-        let is_stored =
-            |it: &StoredPeriod| StoredPeriod { legacy: 0, ..*it } != StoredPeriod::empty(it.starts, it.ends);
         let stored = reading.account(0).map(|account| account.periods[PRESENT]).filter(is_stored);
         let present = match stored {
             Some(stored) => Some(Self::of_account(stored, legacy, period, reading.at)),
@@ -130,6 +126,12 @@ impl PresentPeriod {
             stored_in: StoredIn::LegacyKeys(legacy.into_iter().map(|each| each.key).collect()),
         })
     }
+}
+
+/// Where the account is missing or cleared, or its period has ended, the store shows an empty period. Its bounds come from the
+/// request, and so are only a guess.
+pub fn is_stored(period: &StoredPeriod) -> bool {
+    StoredPeriod { legacy: 0, ..*period } != StoredPeriod::empty(period.starts, period.ends)
 }
 
 /// What a request says of each period in the policy. With no `span` it has the default calendar, which will do for a read.

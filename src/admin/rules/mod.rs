@@ -42,6 +42,12 @@ pub struct AddedRule {
     pub replaced: Option<ListedRule>,
 }
 
+/// The rules that a check of one client would meet, and those that it would have met before they ended or were lifted.
+pub struct ClientLines {
+    pub in_force: Vec<RuleLine>,
+    pub past: Vec<RuleLine>,
+}
+
 impl RuleCopy {
     /// `None` if the store has the most rules that it takes.
     pub async fn add(&self, link: &Link, rule: NewRule) -> Result<Option<AddedRule>, CallError> {
@@ -69,6 +75,24 @@ impl RuleCopy {
         let lines = self.lines(link).await?;
         let chosen = lines.iter().filter(|line| about.is_none_or(|client| review::is_about(line, client)));
         Ok(chosen.map(ListedRule::from).collect())
+    }
+
+    /// `ip` is the address that the check comes from.
+    pub async fn about(
+        &self,
+        link: &Link,
+        client: &Selector,
+        ip: Option<&Selector>,
+    ) -> Result<ClientLines, CallError> {
+        let mut contents = self.lock().await;
+        self.refresh(link, &mut contents).await?;
+        let meets = |line: &RuleLine| [client].into_iter().chain(ip).any(|each| review::meets(line, each));
+        let changes = contents.rules.changes().into_iter().filter(|change| meets(&change.line));
+        let (in_force, past): (Vec<_>, Vec<_>) =
+            changes.partition(|it| it.in_force(link.store_time()).is_some());
+        let [in_force, past] =
+            [in_force, past].map(|changes| changes.iter().map(|it| it.line.clone()).collect());
+        Ok(ClientLines { in_force, past })
     }
 
     pub async fn lines(&self, link: &Link) -> Result<Vec<RuleLine>, CallError> {

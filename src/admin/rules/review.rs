@@ -2,6 +2,7 @@
 
 use super::new_rule::NewRule;
 use crate::activity::KnownLimiter;
+use crate::address::unwrap_ipv4;
 use crate::rules::RuleLine;
 use crate::selector::Selector;
 use serde::Serialize;
@@ -15,6 +16,16 @@ fn client_of(line: &RuleLine) -> Option<Selector> {
 /// Whether the rule is for everyone, or names the client, a range that holds it, or a part of its range.
 pub fn is_about(line: &RuleLine, client: &Selector) -> bool {
     client_of(line).map_or_else(|| line.client_id().is_none(), |named| named.overlaps(client))
+}
+
+/// Whether the rule applies to every check of the client. A part of its network is not enough.
+pub fn meets(line: &RuleLine, client: &Selector) -> bool {
+    match (client_of(line), client) {
+        (Some(Selector::Range(named)), Selector::Range(own)) => {
+            named.contains(own) || named.contains(&unwrap_ipv4(own.addr()))
+        }
+        _ => is_about(line, client),
+    }
 }
 
 /// The rules of one client that activity names.

@@ -30,7 +30,8 @@ impl Archive {
         }
         for id in added.buckets().into_iter().filter(|id| id.expires() > now) {
             let Shelf { policies, buckets } = self.shelves.entry(name.clone()).or_default();
-            if policies.len() < MOST_POLICIES && !policies.contains(&added.limiter) {
+            if !policies.contains(&added.limiter) {
+                policies.drain(..policies.len().saturating_sub(MOST_POLICIES - 1));
                 policies.push(added.limiter.clone());
             }
             buckets.entry(id).or_default().merge(&added.totals);

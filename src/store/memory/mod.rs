@@ -156,6 +156,7 @@ impl Store for Memory {
             Operation::ReadActivity { limiter, ids } => {
                 Some(Output::Activity(self.activity.read(limiter, ids, now)))
             }
+            Operation::Probe => Some(Output::Probed(())),
             Operation::Counter(request) => {
                 let mut output = None;
                 self.apply(request, now, |reply| output = Some(reply.map(|reading| (*reading).clone())));

@@ -1,10 +1,12 @@
 -- Adds one limiter's figures to the activity, or reads it. docs/internals/stored-format.md has the layout, and
 -- src/activity/bucket.rs is the twin of `merge`.
 --
--- KEYS are the index, and then buckets. ARGV is "read", or "add", the limiter's name and its line in the index, the
--- figures, and when each bucket expires.
+-- ARGV is "read" or "probe", for any KEYS. Or it is "add", the limiter's name and its line in the index, the figures, and when
+-- each bucket expires. KEYS are then the index, and the buckets.
 local MOST_NAMES, MOST_LINES, INDEXED_HOURS = 200, 600, 49
-local TOP, MOST_BYTES, ENTRY = 10, 2036, '>BI5I5Bc0Bc0'
+local TOP, MOST_BYTES, ENTRY = 10, 3060, '>BI5I5Bc0Bc0'
+-- From this kind on, a label starts with a time, and the later one stands.
+local FIRST_DATED = 4
 local call, format, encode, decode = redis.call, string.format, struct.pack, struct.unpack
 
 local time = call('TIME')
@@ -17,6 +19,11 @@ if ARGV[1] == 'read' then
     values[place + 1] = encode('>I4', #value) .. value
   end
   return table.concat(values)
+end
+
+if ARGV[1] == 'probe' then
+  call('SET', KEYS[1], '', 'PX', 1)
+  return ''
 end
 
 local function is_indexed(name, line)
@@ -50,7 +57,7 @@ local function merge(stored, added)
         table.insert(kinds[kind], entry)
       end
       entry.weight, entry.count = entry.weight + weight, entry.count + count
-      if label ~= '' then entry.label = label end
+      if label ~= '' and (kind < FIRST_DATED or label:sub(1, 14) >= entry.label:sub(1, 14)) then entry.label = label end
     end
   end
   local order = {}

@@ -19,11 +19,13 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'(')
     .remove(b')');
 
-/// The index, and then these buckets of the limiter.
-pub fn keys(prefix: &str, limiter: &str, ids: &[BucketId]) -> Vec<String> {
-    let (start, limiter) = (format!("{prefix}:{ACTIVITY}:{{all}}"), utf8_percent_encode(limiter, ESCAPED));
-    let buckets = ids.iter().map(|id| format!("{start}:{limiter}:{}{}", id.scale.mark, id.number));
-    [format!("{start}:index")].into_iter().chain(buckets).collect()
+pub fn key(prefix: &str, name: &str) -> String {
+    format!("{prefix}:{ACTIVITY}:{{all}}:{name}")
+}
+
+pub fn bucket_keys(prefix: &str, limiter: &str, ids: &[BucketId]) -> Vec<String> {
+    let limiter = utf8_percent_encode(limiter, ESCAPED);
+    ids.iter().map(|id| key(prefix, &format!("{limiter}:{}{}", id.scale.mark, id.number))).collect()
 }
 
 pub fn add_arguments(added: &Addition) -> Vec<Vec<u8>> {
@@ -46,7 +48,7 @@ pub fn index(reply: &[u8]) -> Option<StoredIndex> {
 }
 
 pub fn buckets(reply: &[u8]) -> Option<StoredBuckets> {
-    Some(StoredBuckets(values(reply)?.1.skip(1).map(Totals::decode).collect()))
+    Some(StoredBuckets(values(reply)?.1.map(Totals::decode).collect()))
 }
 
 /// The reply to a read has Redis's clock, and then each key's value after its length.

@@ -7,11 +7,8 @@ use crate::clock::Millis;
 use crate::store::call::{Operation, Output};
 
 pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
-    let activity = |limiter: &str, ids: &[_], arguments| ScriptCall {
-        source: Some(ACTIVITY),
-        keys: activity::keys(prefix, limiter, ids),
-        arguments,
-    };
+    let activity = |keys, arguments| ScriptCall { source: Some(ACTIVITY), keys, arguments };
+    let index = || vec![activity::key(prefix, "index")];
     let client = |(key, arguments): (String, Vec<String>)| ScriptCall {
         source: Some(CLIENT),
         keys: vec![key],
@@ -19,10 +16,14 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
     };
     match operation {
         Operation::AddActivity(added) => {
-            activity(&added.limiter.name.to_string(), &added.buckets(), activity::add_arguments(added))
+            let buckets = activity::bucket_keys(prefix, &added.limiter.name.to_string(), &added.buckets());
+            activity([index(), buckets].concat(), activity::add_arguments(added))
         }
-        Operation::ReadActivityIndex => activity("", &[], vec!["read".into()]),
-        Operation::ReadActivity { limiter, ids } => activity(limiter, ids, vec!["read".into()]),
+        Operation::ReadActivityIndex => activity(index(), vec!["read".into()]),
+        Operation::ReadActivity { limiter, ids } => {
+            activity(activity::bucket_keys(prefix, limiter, ids), vec!["read".into()])
+        }
+        Operation::Probe => activity(vec![activity::key(prefix, "probe")], vec!["probe".into()]),
         Operation::Counter(_) => unreachable!("it is encoded as a request"),
         Operation::ScanClient { client: tag, cursor } => client(clients::scan(prefix, tag, *cursor)),
         Operation::ReadLegacyCount { key } => client((format!("{prefix}{key}"), vec!["read".into()])),
@@ -38,6 +39,7 @@ pub fn decode(operation: &Operation, reply: Vec<u8>) -> Option<(Output, Option<M
         Operation::AddActivity(_) => Some((Output::ActivityAdded(activity::added(&reply)), None)),
         Operation::ReadActivityIndex => Some((Output::ActivityIndex(activity::index(&reply)?), None)),
         Operation::ReadActivity { .. } => Some((Output::Activity(activity::buckets(&reply)?), None)),
+        Operation::Probe => Some((Output::Probed(()), None)),
         Operation::Counter(_) => None,
         Operation::ScanClient { .. } => Some((Output::Keys(clients::key_page(&reply)?), None)),
         Operation::ReadLegacyCount { .. } | Operation::DeleteLegacyCount { .. } => {

@@ -3,7 +3,8 @@
 import { unavailable } from "../../common/errors.js";
 import { displayName, type Name } from "../../common/name.js";
 import { argument, duration, fields, label } from "../../options/read.js";
-import type { ActiveClient, Activity, ActivityPoint, RefusalCause } from "../../types.js";
+import { describeFault, type Fault } from "../../queue/diagnostics.js";
+import type { ActiveClient, Activity, ActivityPoint, RefusalCause, RefusedBy } from "../../types.js";
 import { ActionFailed, type Actions } from "../actions.js";
 
 const DEFAULT_SINCE_MS = 15 * 60_000;
@@ -28,14 +29,22 @@ interface Seen {
   lastAt: Date;
 }
 
+export interface SeenClient extends ActiveClient, Seen {
+  /** Missing if it was not refused, or only by a process of format 3. */
+  lastRefusal?: { at: Date; refusedBy: RefusedBy } | undefined;
+}
+
 /** More than `store.activity()` gives, for the command line and the dashboard. */
 export interface Detail extends Totals {
   limiter: string;
   tiers: string[];
   series: Point[];
+  /** The present minute and the one before, whatever the span is. */
+  lastMinutes: Point[];
   refusedBy: (RefusalCause & Seen)[];
-  mostRefused: (ActiveClient & Seen)[];
-  busiest: (ActiveClient & Seen)[];
+  /** Those refused in the last minute come first. */
+  mostRefused: SeenClient[];
+  busiest: SeenClient[];
 }
 
 export interface Report {
@@ -58,12 +67,18 @@ function withDates(detail: Detail): Detail {
     firstAt: new Date(item.firstAt),
     lastAt: new Date(item.lastAt),
   });
+  const datedClient = ({ lastRefusal, ...client }: SeenClient): SeenClient => ({
+    ...dated(client),
+    ...(lastRefusal && { lastRefusal: { ...lastRefusal, at: new Date(lastRefusal.at) } }),
+  });
+  const datedPoint = (point: Point): Point => ({ ...point, at: new Date(point.at) });
   return {
     ...detail,
-    series: detail.series.map((point) => ({ ...point, at: new Date(point.at) })),
+    series: detail.series.map(datedPoint),
+    lastMinutes: detail.lastMinutes.map(datedPoint),
     refusedBy: detail.refusedBy.map(dated),
-    mostRefused: detail.mostRefused.map(dated),
-    busiest: detail.busiest.map(dated),
+    mostRefused: detail.mostRefused.map(datedClient),
+    busiest: detail.busiest.map(datedClient),
   };
 }
 
@@ -90,6 +105,14 @@ export async function readReport(actions: Actions, options: unknown): Promise<Re
   }
 }
 
+/** Why Redis cannot count, if it answers and takes no writes. In a cluster it asks the server that has the activity. */
+export async function probe(actions: Actions): Promise<string | undefined> {
+  const fault = await actions.perform<Fault | null>({ action: "probe" }).catch((error) => {
+    throw error instanceof ActionFailed ? unavailable(`${error.message}.`) : error;
+  });
+  return fault ? `${describeFault(fault)}.` : undefined;
+}
+
 /** The part of a report that `store.activity()` gives. */
 export function activityOf(detail: Detail): Activity {
   const { limiter, admitted, refused, wouldRefuse, series } = detail;
@@ -102,6 +125,7 @@ export function activityOf(detail: Detail): Activity {
     ...which,
     count,
   });
+  const client = ({ id, label, count }: SeenClient): ActiveClient => ({ id, ...(label && { label }), count });
   const inOutage = ({ at, outageAdmitted: admitted, outageRefused: refused }: Point): ActivityPoint[] =>
     admitted + refused > 0 ? [{ at, admitted, refused }] : [];
   return {
@@ -112,7 +136,7 @@ export function activityOf(detail: Detail): Activity {
     refusedBy: detail.refusedBy.map(plain),
     series: series.map(({ at, admitted, refused }) => ({ at, admitted, refused })),
     outages: series.flatMap(inOutage),
-    mostRefused: detail.mostRefused.map(plain),
-    busiest: detail.busiest.map(plain),
+    mostRefused: detail.mostRefused.map(client),
+    busiest: detail.busiest.map(client),
   };
 }
