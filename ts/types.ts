@@ -477,18 +477,42 @@ export interface Rule {
   tier?: string;
   max?: number;
   note?: string;
+  /** Who added it. */
+  author?: string;
   addedAt: Date;
   endsAt?: Date;
 }
 
+export interface RuleChangeOptions {
+  /** Who makes the change, in up to 200 characters. */
+  author?: string | undefined;
+}
+
+export interface AddRuleOptions extends RuleChangeOptions {
+  /** The id of the rule that must stand in its place, or `null` for none. Otherwise: `ERR_RATE_LIMIT_CONFLICT`. */
+  replaces?: string | null | undefined;
+}
+
+export interface RuleChange {
+  at: Date;
+  author: string | null;
+  action: "added" | "replaced" | "lifted";
+  /** The new rule, or the one that was lifted. */
+  rule: Rule;
+}
+
 /** Every process on the store follows a change within a second. */
 export interface Rules {
+  /** Adds all of them or none. */
+  add(rules: readonly RuleOptions[], options?: RuleChangeOptions): Promise<Rule[]>;
   /** It replaces a rule of the same type, client, limiter and tier. */
-  add(rule: RuleOptions): Promise<Rule>;
+  add(rule: RuleOptions, options?: AddRuleOptions): Promise<Rule>;
   /** Those that have not ended, oldest first. */
   list(): Promise<Rule[]>;
   /** False if there was no such rule. */
-  remove(id: string): Promise<boolean>;
+  remove(id: string, options?: RuleChangeOptions): Promise<boolean>;
+  /** The last 1,000 changes, newest first. */
+  history(): Promise<RuleChange[]>;
 }
 
 export interface ActivityOptions {

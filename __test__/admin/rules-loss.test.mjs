@@ -12,7 +12,7 @@ import {
   storeFor,
   together,
 } from "../support/kit.mjs";
-import { ACL, CHANGES, format3, LIST, underAcl, VERSION } from "../support/rules.mjs";
+import { ACL, CHANGES, format3, historyOf, LIST, oneOf, underAcl, VERSION } from "../support/rules.mjs";
 import { behindProxy, PATIENT } from "../support/scenes.mjs";
 import { startCluster, startRedis, startSentinel, startTwemproxy, until } from "../support/servers.mjs";
 
@@ -26,7 +26,8 @@ let stores = 0;
 const processOn = (t, options = { url: redis.url, ...login }) =>
   storeFor(t, { ...options, activity: false, timeout: `${20_000 + ++stores}ms` });
 
-const ban = async (store, client, more) => (await store.rules.add({ type: "ban", client, ...more })).id;
+const ban = async (store, client, more) =>
+  (await store.rules.add({ type: "ban", client, ...more }, { author: "ann" })).id;
 /** A listing brings the process's copy up to date. */
 const ids = async (store) => (await store.rules.list()).map((rule) => rule.id);
 const isBanned = async (store, key) => (await limiterOn(store).peek(key)).source === "rule";
@@ -101,7 +102,13 @@ for (const [loss, setUp] of [
       assert.equal(await isBanned(app, "kept"), true);
       return stderr.some((line) => /lost 1 rule\. This process has put that back.*DATA_LOST/.test(line));
     }, "the write-back");
-    assert.deepEqual(await ids(processOn(t, options)), [kept]);
+    const late = processOn(t, options);
+    assert.deepEqual(
+      [await ids(late), await historyOf(late)],
+      [[kept], ["lifted by null", "added by ann", "added by ann"]],
+    );
+    const [listed] = await late.rules.add([{ type: "ban", client: "kept" }]);
+    await oneOf([app, late], { type: "ban", client: "kept" }, listed.id);
   });
 }
 
@@ -130,6 +137,10 @@ test("after a Sentinel failover to before a ban and a lift, both are put back", 
     20_000,
   );
   assert.deepEqual(await format3(replica).ids(), [banned]);
+  const late = processOn(t, options);
+  assert.deepEqual(await historyOf(late), ["lifted by null", "added by ann", "added by ann"]);
+  const [listed] = await late.rules.add([{ type: "ban", client: "banned" }]);
+  await oneOf([app, late], { type: "ban", client: "banned" }, listed.id);
 });
 
 for (const evicted of [[VERSION], [LIST], [CHANGES], [VERSION, LIST], [VERSION, CHANGES]]) {
@@ -216,6 +227,48 @@ test("a change made after a loss joins the rules that are put back, and a lost r
   await goBack();
   const later = await ban(processOn(t), "later");
   assert.deepEqual([await app.rules.remove(lifted), await ids(processOn(t))], [true, [first, lost, later]]);
+});
+
+test("authors and the history come back, though a new process has rebuilt the changes from the list", async (t) => {
+  const [app, stderr] = [processOn(t), stderrOf(t)];
+  await inTurn(2, () => ban(app, "replaced"));
+  await app.rules.remove(await ban(app, "lifted"), { author: "bob" });
+  const [rules, history] = [await app.rules.list(), await historyOf(app)];
+  await redis.admin.del(CHANGES);
+  const later = await processOn(t).rules.add({ type: "ban", client: "later" });
+  await ids(app);
+  const late = processOn(t);
+  assert.deepEqual(
+    [await late.rules.list(), (await historyOf(late)).sort(), stderr],
+    [[...rules, later], [...history, "added by null"].sort(), []],
+  );
+});
+
+test("of two conditional changes right after a loss, exactly one is made", async (t) => {
+  stderrOf(t);
+  const [stores, rule] = [[processOn(t), processOn(t)], { type: "ban", client: "abc" }];
+  let replaces = await ban(stores[0], "abc");
+  for (const lost of [KEYS, [VERSION], [LIST], [CHANGES], [LIST, CHANGES], [VERSION, CHANGES]]) {
+    await Promise.all(stores.map(ids));
+    await redis.admin.del(lost);
+    replaces = (await oneOf(stores, rule, replaces)).id;
+    assert.deepEqual(await ids(processOn(t)), [replaces]);
+  }
+});
+
+test("a process that has seen a replacement undoes it by no condition or lift, though Redis has lost it", async (t) => {
+  stderrOf(t);
+  const [app, rule] = [processOn(t), { type: "ban", client: "abc" }];
+  const first = await ban(app, "abc");
+  const goBack = await snapshot();
+  const current = await app.rules.add(rule, { author: "bob" });
+  await goBack();
+  await assert.rejects(app.rules.add(rule, { replaces: first }), { current });
+  await goBack();
+  assert.equal(await app.rules.remove(first), false);
+  await redis.admin.flushall();
+  await assert.rejects(app.rules.add(rule, { replaces: null }), { current });
+  assert.deepEqual(await processOn(t).rules.list(), [current]);
 });
 
 test("a copy that is over an hour old is not written back", async (t) => {

@@ -1,5 +1,6 @@
 // The commands for an incident, against an app that is running.
 import assert from "node:assert/strict";
+import { userInfo } from "node:os";
 import { after, beforeEach, test } from "node:test";
 import { rateLimit } from "cooper-rate-limit/fetch";
 import { inTurn, LONG, storeFor } from "../support/kit.mjs";
@@ -93,13 +94,41 @@ test("each command says what it did, and its line to undo works in a shell", asy
   const { stdout } = await run("rules");
   assert.match(
     stdout,
-    /^ID +TYPE +CLIENT +LIMITER +TIER +MAX +ENDS IN +NOTE\n\w{12} +ban +#\w+ +all +- +- +(1h|59m\w*) +it's/,
+    /^ID +TYPE +CLIENT +LIMITER +TIER +MAX +ENDS IN +AUTHOR +NOTE\n\w{12} +ban +#\w+ +all +- +- +(1h|59m\w*) +\S+ +it's/,
   );
   const [id] = stdout.match(/^\w{12}/m);
   const again = await undo(await run("lift", id));
   assert.deepEqual(await rules(), [["ban", { id: ABC }, note]]);
   await undo(again);
   assert.deepEqual([(await run("rules")).stdout, (await run("lift", id)).code], ["No rules.\n", 1]);
+});
+
+test("the history names the system's user, and prints any other author as text in its column", async (t) => {
+  const [author, { username }] = ["ann\t\n\0\x1b[2J", userInfo()];
+  const { id } = await storeFor(t, redis.url).rules.add(
+    { type: "ban", client: "abc", limiter: "api" },
+    { author },
+  );
+  await run("lift", id);
+  await run("ban", "abc", "--limiter", "login");
+  const { history } = await json("rules", "--history");
+  assert.deepEqual(
+    history.map((change) => [change.action, change.author, change.rule.author]),
+    [
+      ["added", username, username],
+      ["lifted", username, author],
+      ["added", author, author],
+    ],
+  );
+  const [head, ...rows] = (await run("rules", "--history", "--limiter", "api")).stdout.trimEnd().split("\n");
+  const cells = (row) => [
+    row.slice(0, head.indexOf("ACTION")).trimEnd(),
+    row.slice(head.indexOf("ID")).slice(0, 12),
+  ];
+  assert.deepEqual(rows.map(cells), [
+    [`${history[1].at}  ${username}`, id],
+    [`${history[2].at}  ann\\u{9}\\u{a}\\u{0}\\u{1b}[2J`, id],
+  ]);
 });
 
 test("a client is taken as people type it, or refused with the cause", async () => {

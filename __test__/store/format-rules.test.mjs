@@ -51,10 +51,11 @@ test("the rules of format 3 are read whole, and each is replaced by an equal one
 
 test("the changes of format 4 are read, and one of a later kind is passed over", async (t) => {
   const changes = [
-    `1\tadd\t\t${LINES[0]}`,
-    `2\tadd\tann\t${LINES[1]}`,
-    `3\tlift\tbob\t${LINES[0]}`,
-    `4\tother\t\t${LINES[2]}`,
+    `~0\treplace\t\t\t${LINES[2]}`,
+    `1\tadd\t\t\t${LINES[0]}`,
+    `2\tadd\t\t"ann"\t${LINES[1]}`,
+    `3\tlift\t"bob"\t\t${LINES[0]}`,
+    `4\tother\t\t\t${LINES[2]}`,
   ];
   await redis.admin.mset(
     VERSION,
@@ -64,25 +65,35 @@ test("the changes of format 4 are read, and one of a later kind is passed over",
     CHANGES,
     `0\n${changes.join("\n")}\n`,
   );
-  assert.deepEqual((await otherProcess(t, redis).rules.list()).map(termsOf), [RULES[1]]);
+  const { rules } = otherProcess(t, redis);
+  assert.deepEqual((await rules.list()).map(termsOf), [{ ...RULES[1], author: "ann" }]);
+  assert.deepEqual(
+    (await rules.history()).map(({ action, author, rule }) => [action, author, rule.type]),
+    [
+      ["lifted", "bob", "ban"],
+      ["added", "ann", "override"],
+      ["added", null, "ban"],
+      ["replaced", null, "exempt"],
+    ],
+  );
 });
 
 test("a rule and its lift are written as the format says, with no TTL", async (t) => {
   const store = otherProcess(t, redis);
-  const { id, addedAt, endsAt } = await store.rules.add({ ...RULES[0], for: "1h" });
+  const { id, addedAt, endsAt } = await store.rules.add({ ...RULES[0], for: "1h" }, { author: "a\tn" });
   const [slot, , , , json] = LINES[0].split("\t");
   const line = `${slot}\t${id}\t${Number(endsAt)}\t${Number(addedAt)}\t${json}\n`;
   const changedAt = async () => /^(\d{16}):999:[\da-f]{16}$/.exec(await redis.admin.get(VERSION))[1];
-  const added = `0\n${await changedAt()}\tadd\t\t${line}`;
+  const added = `0\n${await changedAt()}\tadd\t\t"a\\tn"\t${line}`;
   assert.deepEqual(await redis.admin.mget(LIST, CHANGES), [LIST_START + line, added]);
   assert.deepEqual(
     await Promise.all([VERSION, LIST, CHANGES].map((key) => redis.admin.ttl(key))),
     [-1, -1, -1],
   );
-  await store.rules.remove(id);
+  await store.rules.remove(id, { author: "bob" });
   assert.deepEqual(await redis.admin.mget(LIST, CHANGES), [
     `${LIST_START}----------------\t${id}\t1000000000000\t${Number(addedAt)}\t${json}\n`,
-    `${added}${await changedAt()}\tlift\t\t${line}`,
+    `${added}${await changedAt()}\tlift\t"bob"\t"a\\tn"\t${line}`,
   ]);
 });
 
@@ -93,7 +104,7 @@ test("lifts are bounded, and a copy from before the oldest brings nothing back",
   const at = Number.parseInt(await redis.admin.get(VERSION), 10);
   const hex = (n, digits) => n.toString(16).padStart(digits, "0");
   const lift = (_, n) =>
-    `${at + 1 + n}\tlift\t\t${hex(n, 16)}\t${hex(n, 12)}\t0\t1\t{"type":"ban","key":"unknown"}\n`;
+    `${at + 1 + n}\tlift\t\t\t${hex(n, 16)}\t${hex(n, 12)}\t0\t1\t{"type":"ban","key":"unknown"}\n`;
   await redis.admin.append(CHANGES, Array.from({ length: 1500 }, lift).join(""));
   // With no room left, the next new rule leads to a rewrite.
   await redis.admin.set(VERSION, `${at + 1500}:0:0123456789abcdef`);

@@ -1,4 +1,5 @@
 // The rules' keys, the released ACL, and a stand-in for a process of format 3.
+import assert from "node:assert/strict";
 import { createHash, randomBytes } from "node:crypto";
 import { readFileSync } from "node:fs";
 
@@ -42,4 +43,19 @@ export function format3({ admin }) {
         .map(([, id]) => id);
     },
   };
+}
+
+export const historyOf = async (store) =>
+  (await store.rules.history()).map(({ action, author }) => `${action} by ${author}`);
+
+/** Two stores make the same conditional change at once. It asserts that exactly one is made, and gives its rule. */
+export async function oneOf(stores, rule, replaces) {
+  const adds = stores.map((store, n) => store.rules.add(rule, { author: `operator ${n}`, replaces }));
+  const results = await Promise.allSettled(adds);
+  const made = results.find(({ value }) => value)?.value;
+  assert.deepEqual(
+    results.filter(({ reason }) => reason).map(({ reason }) => [reason.code, reason.current]),
+    [["ERR_RATE_LIMIT_CONFLICT", made]],
+  );
+  return made;
 }

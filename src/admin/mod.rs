@@ -23,15 +23,24 @@ pub enum Action {
     AddRule {
         rule: rules::NewRule,
     },
+    /// All of them or none.
+    AddRules {
+        rules: Vec<rules::NewRule>,
+    },
+    PreviewRule {
+        rule: rules::NewRule,
+    },
     RemoveRule {
         id: String,
+        author_json: Option<String>,
     },
+    ReadRuleHistory,
     ListRules {
         about: Option<Selector>,
     },
-    /// Why the rule may meet nobody, by the limiters that activity knows.
-    ReviewRule {
-        rule: rules::NewRule,
+    /// Why these rules may meet nobody, by the limiters that activity knows.
+    ReviewRules {
+        rules: Vec<rules::NewRule>,
     },
     /// Joins the rules to clients and causes of refusals, which are given by their ids in activity.
     MatchRules {
@@ -69,10 +78,15 @@ impl Admin {
     pub async fn perform(&self, action: Action) -> Result<Value, Value> {
         match action {
             Action::AddRule { rule } => to_json(self.rules.add(&self.link, rule).await),
-            Action::RemoveRule { id } => to_json(self.rules.remove(&self.link, id).await),
+            Action::AddRules { rules } => to_json(self.rules.add_all(&self.link, rules).await),
+            Action::PreviewRule { rule } => to_json(self.rules.preview(&self.link, rule).await),
+            Action::RemoveRule { id, author_json } => {
+                to_json(self.rules.remove(&self.link, id, author_json.map(Into::into)).await)
+            }
+            Action::ReadRuleHistory => to_json(self.rules.history(&self.link).await),
             Action::ListRules { about } => to_json(self.rules.list(&self.link, about.as_ref()).await),
-            Action::ReviewRule { rule } => {
-                to_json(self.activity.known().await.map(|known| rules::doubt_about(&rule, &known)))
+            Action::ReviewRules { rules } => {
+                to_json(self.activity.known().await.map(|known| rules::doubts_about(&rules, &known)))
             }
             Action::MatchRules { clients, causes } => to_json(
                 self.rules

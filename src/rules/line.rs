@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use std::sync::Arc;
 
+/// A name as a JSON string, so it has no tab, newline or zero byte. Only JS decodes it.
+pub type Author = Option<Arc<str>>;
+
 /// The JSON of a line. A field from a later release may narrow a rule, so a rule that has one is passed over.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -35,21 +38,23 @@ pub struct Draft {
     /// Zero for a rule with no end.
     pub length: Millis,
     pub json: String,
+    pub author: Author,
 }
 
 impl Draft {
-    pub fn new(terms: RuleTerms, length: Millis) -> Self {
+    pub fn new(terms: RuleTerms, length: Millis, author: Author) -> Self {
         let to_json = |terms: &RuleTerms| serde_json::to_string(terms).expect("it has only text and numbers");
         let json = to_json(&terms);
         let names = to_json(&RuleTerms { max: None, note: None, ..terms });
         let slot = const_hex::encode(&digest(&SHA256, names.as_bytes()).as_ref()[..8]);
-        Self { slot, id: format!("{:012x}", fastrand::u64(..1 << 48)), length, json }
+        Self { slot, id: format!("{:012x}", fastrand::u64(..1 << 48)), length, json, author }
     }
 
     pub fn added_at(&self, now: Millis) -> RuleLine {
-        let Self { slot, id, length, json } = self;
+        let Self { slot, id, length, json, author } = self;
         let ends = if *length == Millis::ZERO { 0 } else { now.0 + length.0 };
-        RuleLine::parse(&format!("{slot}\t{id}\t{ends}\t{}\t{json}", now.0)).expect("it has every field")
+        let line = RuleLine::parse(&format!("{slot}\t{id}\t{ends}\t{}\t{json}", now.0));
+        line.expect("it has every field").by(author.clone())
     }
 }
 
@@ -60,6 +65,8 @@ pub struct RuleLine {
     /// `Millis::MAX` for a rule with no end.
     pub ends: Millis,
     pub added: Millis,
+    /// It is no part of the text, since format 3 would pass over such a rule.
+    pub author: Author,
 }
 
 impl RuleLine {
@@ -68,7 +75,11 @@ impl RuleLine {
         let mut time = || fields.next()?.parse().ok().map(Millis);
         let (ends, added) = (time()?, time()?);
         let ends = if ends == Millis::ZERO { Millis::MAX } else { ends };
-        fields.next().map(|_| Self { text: text.into(), ends, added })
+        fields.next().map(|_| Self { text: text.into(), ends, added, author: None })
+    }
+
+    pub fn by(self, author: Author) -> Self {
+        Self { author, ..self }
     }
 
     fn field(&self, place: usize) -> &str {

@@ -1,6 +1,8 @@
 //! Bans, overrides and exemptions: what one is, and what they come to for one request. src/admin/rules writes them.
 
 mod book;
+mod change;
+mod history;
 mod line;
 mod set;
 
@@ -10,11 +12,12 @@ use crate::command::Command;
 use crate::key::{Subject, secret_hash};
 use crate::policy::{LARGEST_MAX, PerTier};
 pub use book::Book;
+pub use change::{RuleAction, RuleChange};
 use ipnet::IpNet;
-pub use line::{Draft, RuleLine, RuleTerms};
+pub use line::{Author, Draft, RuleLine, RuleTerms};
 use percent_encoding::percent_decode;
 use serde::Serialize;
-pub use set::{LEAST_ROOM, LostChanges, MOST_RULES, RuleChange, RuleSet};
+pub use set::{LEAST_ROOM, LostChanges, MOST_RULES, RuleSet};
 use std::borrow::Cow;
 use std::sync::Arc;
 

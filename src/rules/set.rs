@@ -1,6 +1,8 @@
 //! The latest change of each rule. Two sets join rule by rule, which is how a process puts back what Redis has lost.
 
-use super::line::RuleLine;
+use super::change::RuleChange;
+use super::history::History;
+use super::line::{Draft, RuleLine};
 use crate::clock::{Micros, Millis};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,28 +12,6 @@ pub const MOST_RULES: usize = 10_000;
 const MOST_PAST: usize = 1000;
 /// A store takes at least this many new rules between two rewrites, if they fit. It also takes this many replacements more.
 pub const LEAST_ROOM: usize = 1000;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RuleChange {
-    /// On the store's clock, but always later than the store's previous change.
-    pub at: Micros,
-    pub is_lift: bool,
-    pub line: RuleLine,
-}
-
-impl RuleChange {
-    pub fn in_force(&self, now: Millis) -> Option<&RuleLine> {
-        (!self.is_lift && self.line.ends > now).then_some(&self.line)
-    }
-
-    /// For two changes of one slot. An id is added only once, so its lift is the later change whatever the clocks said.
-    fn follows(&self, other: &Self) -> bool {
-        if self.line.id() == other.line.id() {
-            return self.is_lift && !other.is_lift;
-        }
-        (self.at, self.line.id()) > (other.at, other.line.id())
-    }
-}
 
 /// What a store lacked, of the rules in force.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -46,11 +26,12 @@ pub struct RuleSet {
     /// A rule that was added by this time and is not in the set has been lifted, or has ended.
     horizon: Micros,
     latest: Micros,
+    pub history: History,
 }
 
 impl RuleSet {
     pub fn with_horizon(horizon: Micros) -> Self {
-        Self { by_slot: BTreeMap::new(), horizon, latest: horizon }
+        Self { horizon, latest: horizon, ..Self::default() }
     }
 
     pub fn horizon(&self) -> Micros {
@@ -86,9 +67,30 @@ impl RuleSet {
         self.by_slot.values().filter_map(|change| change.in_force(now)).find(|line| line.id() == id)
     }
 
+    pub fn latest_of(&self, slot: &str) -> Option<&RuleChange> {
+        let in_history = || self.history.newest_first().into_iter().find(|change| change.line.slot() == slot);
+        self.by_slot.get(slot).or_else(in_history)
+    }
+
+    /// The changes that only the history has, oldest first.
+    pub fn superseded(&self) -> impl Iterator<Item = &RuleChange> {
+        let changes = self.history.newest_first().into_iter().rev();
+        changes.filter(|change| self.by_slot.get(change.line.slot()) != Some(change))
+    }
+
+    /// Adds a rule, as a change that is later than all others.
+    pub fn add(&mut self, draft: &Draft, now: Micros) -> RuleChange {
+        let (at, time) = (now.max(self.latest + Micros(1)), now.millis());
+        let change =
+            RuleChange::addition(at, draft.added_at(time), self.in_slot(&draft.slot, time).is_some());
+        self.apply(change.clone());
+        change
+    }
+
     /// Makes it the latest change of its slot, and gives the one before.
     pub fn apply(&mut self, change: RuleChange) -> Option<RuleChange> {
         self.latest = self.latest.max(change.at);
+        self.history.record(change.clone());
         self.by_slot.insert(change.line.slot().into(), change)
     }
 
@@ -101,6 +103,7 @@ impl RuleSet {
     /// Takes in what `other` knows better. `None` if that is nothing.
     pub fn join(&mut self, other: &Self, now: Millis) -> Option<LostChanges> {
         let (mut lost, mut is_changed) = (LostChanges::default(), other.horizon > self.horizon);
+        is_changed |= self.history.join(&other.history);
         self.by_slot.retain(|slot, change| {
             let is_kept = change.at > other.horizon || other.by_slot.contains_key(slot);
             lost.lifts += usize::from(!is_kept && change.in_force(now).is_some());
@@ -116,6 +119,8 @@ impl RuleSet {
                 }
                 is_changed = true;
                 self.apply(change.clone());
+            } else if let Some(own) = self.by_slot.get_mut(slot) {
+                is_changed |= own.fill_in(change);
             }
         }
         (self.horizon, self.latest) = (self.horizon.max(other.horizon), self.latest.max(other.latest));
@@ -137,7 +142,8 @@ impl RuleSet {
             if self.by_slot.get(line.slot()).is_none_or(|change| change.line.id() != line.id()) {
                 // A list has only milliseconds, so this takes the end of that millisecond.
                 let at = line.added.micros().saturating_add(Micros(999)).max(self.latest + Micros(1));
-                self.apply(RuleChange { at, is_lift: false, line: line.clone() });
+                let replaces_one = self.in_slot(line.slot(), line.added).is_some();
+                self.apply(RuleChange::addition(at, line.clone(), replaces_one));
                 slots.push(line.slot().into());
             }
         }
@@ -150,7 +156,7 @@ impl RuleSet {
         let unlisted: Vec<_> =
             self.in_force(now).filter(|line| !listed.contains(line.slot())).cloned().collect();
         for line in unlisted {
-            self.apply(RuleChange { at: now.micros().max(self.latest + Micros(1)), is_lift: true, line });
+            self.apply(RuleChange::lift(now.micros().max(self.latest + Micros(1)), line, None));
         }
     }
 
@@ -161,6 +167,8 @@ impl RuleSet {
     }
 
     pub fn forget(&mut self, slot: &str) {
-        self.by_slot.remove(slot);
+        if let Some(change) = self.by_slot.remove(slot) {
+            self.history.forget(&change);
+        }
     }
 }

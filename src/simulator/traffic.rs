@@ -159,7 +159,7 @@ impl Run {
                     .flatten()
                     .filter_map(|added| added["rule"]["id"].as_str());
                 let Some(id) = rng.choice(added.take(4).collect::<Vec<_>>()) else { return };
-                Action::RemoveRule { id: id.into() }
+                Action::RemoveRule { id: id.into(), author_json: None }
             }
             10 => Action::ListRules { about: None },
             _ => Action::FlushActivity,

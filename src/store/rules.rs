@@ -1,7 +1,8 @@
 //! The admin calls about rules, and their replies.
 
 use crate::clock::{Micros, Millis};
-use crate::rules::{Draft, RuleChange, RuleLine, RuleSet, Version};
+use crate::rules::{Author, Draft, RuleChange, RuleLine, RuleSet, Version};
+use serde::Deserialize;
 
 #[derive(Debug)]
 pub enum RulesOperation {
@@ -18,14 +19,35 @@ pub enum RulesOperation {
 
 #[derive(Clone, Debug)]
 pub enum RuleEdit {
-    Add(Draft),
-    Lift { id: String },
+    Add { draft: Draft, expected: Expected },
+    Lift { id: String, lifter: Author },
+}
+
+/// What must be in force in a new rule's slot, for the rule to be added.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Expected {
+    #[default]
+    Anything,
+    Nothing,
+    Id(String),
+}
+
+impl Expected {
+    pub fn is_met_by(&self, standing: Option<&RuleLine>) -> bool {
+        match self {
+            Self::Anything => true,
+            Self::Nothing => standing.is_none(),
+            Self::Id(id) => standing.is_some_and(|line| line.id() == id),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub enum EditOutcome {
     Made(Box<MadeEdit>),
-    NoSuchRule,
+    /// The rule to lift is not in force, or the slot does not hold what was [`Expected`].
+    NotAsExpected,
     /// Nothing was changed. The store has no room left or has lost a key, or format 3 wrote to it last.
     NeedsRewrite,
 }

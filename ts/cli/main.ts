@@ -8,7 +8,7 @@ import { activity } from "./activity.js";
 import { reset, show, top } from "./commands.js";
 import { Unreachable } from "./counters.js";
 import { doctor } from "./doctor.js";
-import { addRule, lift, listRules } from "./rules.js";
+import { addRule, lift, listHistory, listRules } from "./rules.js";
 import { backendAt, storeOptions } from "./target.js";
 import { HELP, OPTIONS, readCommand } from "./usage.js";
 
@@ -42,7 +42,7 @@ async function run(args: string[]): Promise<CommandResult> {
   if (operand !== undefined && /^(rules|activity|dashboard)$/.test(command))
     throw new UsageError(`${command} takes no argument.`);
   if (command === "dashboard") return (await import("./dashboard.js")).dashboard(values);
-  if (command === "rules") return listRules(backend(), values);
+  if (command === "rules") return (values.history ? listHistory : listRules)(backend(), values);
   if (command === "activity") return activity(backend(), values);
   const filter = { limiter: values.limiter?.trim(), tier: values.tier?.trim() };
   if (command === "top") {

@@ -1,13 +1,24 @@
 // ban, override, exempt, rules and lift.
 
+import { userInfo } from "node:os";
 import { typedClient } from "../admin/clients.js";
 import { type CommandResult, Exit, span, table, UsageError } from "../common/command.js";
+import { printable } from "../common/errors.js";
 import { argument } from "../options/read.js";
 import type { Backend } from "../store/backend.js";
-import type { Rule } from "../types.js";
+import type { Rule, RuleChangeOptions } from "../types.js";
 import type { Flags } from "./target.js";
 
 type RuleFlags = Flags & Partial<Record<"limiter" | "tier" | "max" | "for" | "note", string>>;
+
+/** A container may run under a user id that has no name. Its changes then have no author. */
+function asThisUser(): RuleChangeOptions {
+  try {
+    return { author: userInfo().username };
+  } catch {
+    return {};
+  }
+}
 
 /** For a POSIX shell. */
 const quoted = (word: string): string =>
@@ -88,15 +99,18 @@ export async function addRule(
     throw new UsageError("ban needs a key, an address or a range. Quote an id that starts with #.");
   const { limiter, tier, max, note, prefix } = flags;
   const client = typed === undefined ? {} : { client: typedClient(argument("The client", typed)) };
-  const { rule, replaced, warnings } = await backend.rules.add({
-    type,
-    ...client,
-    limiter,
-    tier,
-    max,
-    note,
-    for: flags.for,
-  });
+  const { rule, replaced, warnings } = await backend.rules.add(
+    {
+      type,
+      ...client,
+      limiter,
+      tier,
+      max,
+      note,
+      for: flags.for,
+    },
+    asThisUser(),
+  );
   const hints = await hintsOn(backend, rule, client.client).catch(() => []);
   const undo = replaced ? commandToAdd(replaced, flags) : commandLine(["lift", rule.id], { prefix });
   const lines = [
@@ -113,7 +127,7 @@ export async function addRule(
 
 export async function lift(backend: Backend, id: string | undefined, flags: Flags): Promise<CommandResult> {
   if (id === undefined) throw new UsageError("lift needs a rule's id. The command rules lists them.");
-  const rule = await backend.rules.remove(id);
+  const rule = await backend.rules.remove(id, asThisUser());
   if (!rule) {
     const line = "There is no such rule. It may have ended. If the app sets a prefix, pass it as --prefix.";
     return { exit: Exit.finding, json: { rule: null }, lines: [line] };
@@ -127,24 +141,37 @@ export async function lift(backend: Backend, id: string | undefined, flags: Flag
   return { exit: Exit.done, json: { rule, undo }, lines };
 }
 
+const RULE_HEAD = ["ID", "TYPE", "CLIENT", "LIMITER", "TIER", "MAX"];
+
+function ruleCells(rule: Rule): unknown[] {
+  return [rule.id, rule.type, clientOf(rule) ?? "everyone", rule.limiter ?? "all", rule.tier, rule.max];
+}
+
+/** A cell is escaped before it is measured, so that an author's name cannot shift the columns. */
+const tableOf = (head: string[], rows: unknown[][]): string[] =>
+  table([head, ...rows.map((row) => row.map((cell) => printable(String(cell ?? "-"))))]);
+
 export async function listRules(backend: Backend, { limiter }: RuleFlags): Promise<CommandResult> {
   const rules = (await backend.rules.list()).filter((rule) => isUnder(rule, limiter));
-  const rows = rules.map((rule) =>
-    [
-      rule.id,
-      rule.type,
-      clientOf(rule) ?? "everyone",
-      rule.limiter ?? "all",
-      rule.tier,
-      rule.max,
-      timeLeft(rule) ?? "never",
-      rule.note,
-    ].map((cell) => String(cell ?? "-")),
-  );
-  const head = ["ID", "TYPE", "CLIENT", "LIMITER", "TIER", "MAX", "ENDS IN", "NOTE"];
+  const rows = rules.map((rule) => [...ruleCells(rule), timeLeft(rule) ?? "never", rule.author, rule.note]);
+  const lines = rules.length > 0 ? tableOf([...RULE_HEAD, "ENDS IN", "AUTHOR", "NOTE"], rows) : ["No rules."];
+  return { exit: Exit.done, json: { rules }, lines };
+}
+
+export async function listHistory(backend: Backend, { limiter }: RuleFlags): Promise<CommandResult> {
+  const history = (await backend.rules.history()).filter(({ rule }) => isUnder(rule, limiter));
+  const rows = history.map(({ at, author, action, rule }) => [
+    at.toISOString(),
+    author,
+    action,
+    ...ruleCells(rule),
+    rule.endsAt && span(Number(rule.endsAt) - Number(rule.addedAt)),
+    rule.note,
+  ]);
+  const head = ["AT", "AUTHOR", "ACTION", ...RULE_HEAD, "FOR", "NOTE"];
   return {
     exit: Exit.done,
-    json: { rules },
-    lines: rules.length > 0 ? table([head, ...rows]) : ["No rules."],
+    json: { history },
+    lines: history.length > 0 ? tableOf(head, rows) : ["No changes."],
   };
 }

@@ -13,6 +13,7 @@ export const OPTIONS = {
   note: { type: "string" },
   max: { type: "string" },
   since: { type: "string" },
+  history: { type: "boolean" },
   "read-only": { type: "boolean" },
   timeout: { type: "string" },
   fix: { type: "boolean" },
@@ -37,7 +38,7 @@ const COMMANDS = {
   ban: [...REDIS, "limiter", "for", "note"],
   override: [...REDIS, "limiter", "tier", "max", "for", "note"],
   exempt: [...REDIS, "limiter", "for", "note"],
-  rules: [...REDIS, "limiter"],
+  rules: [...REDIS, "limiter", "history"],
   lift: REDIS,
   top: [...REDIS, "limiter", "tier", "count"],
   show: [...REDIS, "limiter", "tier"],
@@ -110,6 +111,7 @@ Other options. A command refuses those that are not its own:
   --max <n>           ${takers("max")}: the max to give
   --for <time>        ${takers("for")}: how long the rule lasts, such as 1h. Default: until it is lifted
   --note <text>       ${takers("note")}: why the rule is there
+  --history           ${takers("history")}: the last 1,000 changes, and who made each
   --since <time>      ${takers("since")}: how far back, up to 2d. Default: 15m
   --read-only         ${takers("read-only")}: show everything, and change nothing
   --count <n>         ${takers("count")}: the clients to list for each limiter. Default: 10

@@ -1,5 +1,5 @@
 import { inspect, types } from "node:util";
-import type { Decision } from "../types.js";
+import type { Decision, Rule, RuleChange } from "../types.js";
 
 /** docs/reference/errors.md explains each. */
 export type ErrorCode =
@@ -9,6 +9,7 @@ export type ErrorCode =
   | "ERR_RATE_LIMIT_BAD_RESULT"
   | "ERR_RATE_LIMIT_TOO_LARGE"
   | "ERR_RATE_LIMIT_REFUSED"
+  | "ERR_RATE_LIMIT_CONFLICT"
   | "ERR_RATE_LIMIT_UNAVAILABLE"
   | "ERR_RATE_LIMIT_CLOSED"
   | "ERR_RATE_LIMIT_NOT_CLEARED"
@@ -55,6 +56,10 @@ export class RateLimitError extends Error {
   declare statusCode?: number;
   /** The refusal that `run` rejects with. */
   declare decision?: Decision;
+  /** On a conflict: the rule that stands in that place, or `null`. */
+  declare current?: Rule | null;
+  /** On a conflict: the latest change of that place, if one is known. */
+  declare change?: RuleChange;
 
   constructor(
     readonly code: ErrorCode,

@@ -89,9 +89,13 @@ function open(backend: Backend, release: () => boolean): Store {
     explain: (client, options) =>
       ifOpen(async () => (await explain(backend.actions, client, options)).map(explanationOf)),
     rules: {
-      add: (rule) => ifOpen(async () => (await rules.add(rule)).rule),
+      add: ((given: unknown, options: unknown) =>
+        ifOpen(async () =>
+          Array.isArray(given) ? rules.addAll(given, options) : (await rules.add(given, options)).rule,
+        )) as Store["rules"]["add"],
       list: () => ifOpen(() => rules.list()),
-      remove: (id) => ifOpen(async () => (await rules.remove(id)) !== undefined),
+      remove: (id, options) => ifOpen(async () => (await rules.remove(id, options)) !== undefined),
+      history: () => ifOpen(() => rules.history()),
     },
   };
   handles.set(store, handle);

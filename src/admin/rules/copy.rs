@@ -44,8 +44,8 @@ pub struct Contents {
     unrecorded: Vec<Box<str>>,
     /// The version that the store had when `rules` were read.
     read_version: Version,
-    /// What the store has lost, until it is put back.
-    lost: LostChanges,
+    /// What the store has lost, until it is put back. It counts nothing if that is only history or authors.
+    lost: Option<LostChanges>,
 }
 
 impl RuleCopy {
@@ -113,9 +113,9 @@ impl RuleCopy {
 
     /// Brings the copy up to date for a listing. That writes to the store only to put back what it has lost.
     pub async fn refresh(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
-        if !self.is_current(link, true).await? || contents.lost != LostChanges::default() {
+        if !self.is_current(link, true).await? || contents.lost.is_some() {
             self.read(link, contents).await?;
-            if contents.lost != LostChanges::default() {
+            if contents.lost.is_some() {
                 _ = self.rewrite(link, contents).await;
             }
         }
@@ -131,7 +131,7 @@ impl RuleCopy {
         let mut lost = rules.join(&contents.rules, time);
         if !self.is_recent(time) {
             rules = stored;
-            report(link, lost.take().unwrap_or_default(), Repair::TooOld);
+            report(link, lost.take(), Repair::TooOld);
         }
         if is_emptied && lost.is_none() && !self.is_rewrite_pending.get() {
             link.send(Message::Event(Event::DataLost {
@@ -143,13 +143,11 @@ impl RuleCopy {
             self.current_at.set(time);
         }
         self.is_rewrite_pending.set(needs_rewrite || lost.is_some());
-        let mut book = Book::default();
-        let count = rules.in_force(time).filter(|line| !book.add(line)).count();
+        let (book, count) = book_of(&rules, time);
         if count > 0 && !self.is_ignored.get() {
             link.send(Message::Event(Event::RulesUnknown { count }));
         }
-        *contents =
-            Contents { rules, unrecorded, read_version: version.clone(), lost: lost.unwrap_or_default() };
+        *contents = Contents { rules, unrecorded, read_version: version.clone(), lost };
         self.publish(link, version, |copy| *copy = book);
         Ok(())
     }
@@ -160,21 +158,14 @@ impl RuleCopy {
         if self.is_rewrite_pending.get() {
             report(link, contents.lost, Repair::Pending);
         } else {
-            report(link, std::mem::take(&mut contents.lost), Repair::Done);
+            report(link, contents.lost.take(), Repair::Done);
         }
         result
     }
 
     async fn try_rewrite(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
         for _ in 0..REWRITE_TRIES {
-            let (expected, now) = (contents.read_version.clone(), link.store_time());
-            contents.rules.trim(now);
-            let rules = contents.rules.clone();
-            let operation = RulesOperation::Rewrite { expected, rules, now, nonce: fastrand::u64(..) };
-            if let Some(version) = link.call::<Option<Version>>(Operation::Rules(operation)).await? {
-                contents.unrecorded.clear();
-                self.is_rewrite_pending.set(false);
-                self.current_at.set(now);
+            if let Some(version) = self.write(link, contents, contents.rules.clone()).await? {
                 self.publish(link, version, |_| {});
                 break;
             }
@@ -184,6 +175,41 @@ impl RuleCopy {
             }
         }
         Ok(())
+    }
+
+    /// Stores `rules` in place of the copy, which must just have been read. False if another process has written since.
+    pub async fn replace_all(
+        &self,
+        link: &Link,
+        contents: &mut Contents,
+        rules: RuleSet,
+    ) -> Result<bool, CallError> {
+        let Some(version) = self.write(link, contents, rules).await? else { return Ok(false) };
+        report(link, contents.lost.take(), Repair::Done);
+        let (book, _) = book_of(&contents.rules, link.store_time());
+        self.publish(link, version, |copy| *copy = book);
+        Ok(true)
+    }
+
+    /// Gives the new version, and the copy takes `rules`. `None` if the store has changed since the copy was read.
+    async fn write(
+        &self,
+        link: &Link,
+        contents: &mut Contents,
+        mut rules: RuleSet,
+    ) -> Result<Option<Version>, CallError> {
+        let (expected, now) = (contents.read_version.clone(), link.store_time());
+        rules.trim(now);
+        let operation =
+            RulesOperation::Rewrite { expected, rules: rules.clone(), now, nonce: fastrand::u64(..) };
+        let version: Option<Version> = link.call(Operation::Rules(operation)).await?;
+        if version.is_some() {
+            contents.rules = rules;
+            contents.unrecorded.clear();
+            self.is_rewrite_pending.set(false);
+            self.current_at.set(now);
+        }
+        Ok(version)
     }
 
     /// Takes in a change that this process has made. If the copy was not current before it, the next read finds that out.
@@ -202,7 +228,7 @@ impl RuleCopy {
         let is_current = was_current && !self.is_rewrite_pending.get();
         self.publish(link, if is_current { edit.version.clone() } else { NO_VERSION.into() }, move |book| {
             earlier.iter().chain(&removed).for_each(|line| book.remove(line));
-            if !change.is_lift {
+            if !change.is_lift() {
                 book.add(&change.line);
             }
         });
@@ -220,8 +246,15 @@ impl RuleCopy {
     }
 }
 
-fn report(link: &Link, lost: LostChanges, repair: Repair) {
-    if lost != LostChanges::default() {
+/// With the number of rules that this release does not know.
+fn book_of(rules: &RuleSet, now: Millis) -> (Book, usize) {
+    let mut book = Book::default();
+    let unknown = rules.in_force(now).filter(|line| !book.add(line)).count();
+    (book, unknown)
+}
+
+fn report(link: &Link, lost: Option<LostChanges>, repair: Repair) {
+    if let Some(lost) = lost.filter(|lost| *lost != LostChanges::default()) {
         link.send(Message::Event(Event::DataLost { lost, repair }));
     }
 }

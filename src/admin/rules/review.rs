@@ -85,7 +85,17 @@ pub enum Doubt {
     SeveralTiers(BTreeSet<String>),
 }
 
-pub fn doubt_about(rule: &NewRule, known: &[KnownLimiter]) -> Option<Doubt> {
+/// A list may have thousands of rules with a doubt, and each doubt names every known limiter.
+const MOST_DOUBTS: usize = 30;
+
+/// The first doubts, each with the place of its rule.
+pub fn doubts_about(rules: &[NewRule], known: &[KnownLimiter]) -> Vec<(usize, Doubt)> {
+    let doubts =
+        rules.iter().enumerate().filter_map(|(place, rule)| Some((place, doubt_about(rule, known)?)));
+    doubts.take(MOST_DOUBTS).collect()
+}
+
+fn doubt_about(rule: &NewRule, known: &[KnownLimiter]) -> Option<Doubt> {
     let limiter = rule.limiter.as_ref()?;
     let policies: Vec<_> = known.iter().filter(|each| each.name.to_string() == *limiter).collect();
     let tiers: BTreeSet<_> = policies.iter().flat_map(|policy| policy.tiers.clone()).collect();

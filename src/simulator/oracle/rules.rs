@@ -26,7 +26,7 @@ struct Succession {
 impl Succession {
     /// A rule that is put back after its lift was lost may be lifted again. Either lift then stands for both.
     fn place_of(&self, change: &RuleChange) -> usize {
-        let is_same = |other: &RuleChange| (other.is_lift, &other.line) == (change.is_lift, &change.line);
+        let is_same = |other: &RuleChange| (other.is_lift(), &other.line) == (change.is_lift(), &change.line);
         self.changes.iter().rposition(|(other, _)| is_same(other)).map_or(0, |place| place + 1)
     }
 
@@ -244,10 +244,10 @@ impl Oracle {
             let read = if judged_at == self.now { its.read[*process] } else { 0 };
             let oldest = its.oldest_since(self.fresh_from(command)).max(read);
             let changes = its.changes[oldest.max(1) - 1..].iter();
-            let is_over = |change: &RuleChange| change.is_lift || change.line.ends <= self.time() + slack;
+            let is_over = |change: &RuleChange| change.is_lift() || change.line.ends <= self.time() + slack;
             let may_be_none = oldest == 0 || changes.clone().any(|(change, _)| is_over(change));
             let may_hold = |change: &RuleChange| {
-                !change.is_lift && change.line.ends > time.saturating_sub(slack + Millis(1))
+                !change.is_lift() && change.line.ends > time.saturating_sub(slack + Millis(1))
             };
             let rules =
                 changes.filter(|(change, _)| may_hold(change)).map(|(_, terms)| Some(terms.max.unwrap_or(0)));

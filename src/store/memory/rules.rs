@@ -47,17 +47,20 @@ impl MemoryRules {
     fn edit(&mut self, edit: &RuleEdit, after: Micros, nonce: u64, now: Micros) -> EditOutcome {
         let (time, at) = (now.millis(), now.max(after.max(self.rules.latest()) + Micros(1)));
         let (change, removed) = match edit {
-            RuleEdit::Add(draft) => {
+            RuleEdit::Add { draft, expected } => {
                 let removed = self.rules.in_slot(&draft.slot, time).cloned();
+                if !expected.is_met_by(removed.as_ref()) {
+                    return EditOutcome::NotAsExpected;
+                }
                 if self.room + removed.as_ref().map_or(0, |_| LEAST_ROOM as i64) <= 0 {
                     return EditOutcome::NeedsRewrite;
                 }
                 self.room -= 1;
-                (RuleChange { at, is_lift: false, line: draft.added_at(time) }, removed)
+                (RuleChange::addition(at, draft.added_at(time), removed.is_some()), removed)
             }
-            RuleEdit::Lift { id } => match self.rules.with_id(id, time) {
-                Some(line) => (RuleChange { at, is_lift: true, line: line.clone() }, Some(line.clone())),
-                None => return EditOutcome::NoSuchRule,
+            RuleEdit::Lift { id, lifter } => match self.rules.with_id(id, time) {
+                Some(line) => (RuleChange::lift(at, line.clone(), lifter.clone()), Some(line.clone())),
+                None => return EditOutcome::NotAsExpected,
             },
         };
         self.rules.apply(change.clone());

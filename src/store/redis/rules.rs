@@ -5,9 +5,11 @@
 
 use super::script::{RULES, RULES_VERSION, ScriptCall};
 use crate::clock::{Micros, Millis};
-use crate::rules::{RuleChange, RuleLine, RuleSet};
+use crate::rules::{Author, Draft, RuleAction, RuleChange, RuleLine, RuleSet};
 use crate::store::call::Output;
-use crate::store::rules::{EditOutcome, MadeEdit, RuleEdit, RulesOperation, StoredRules, version_of};
+use crate::store::rules::{
+    EditOutcome, Expected, MadeEdit, RuleEdit, RulesOperation, StoredRules, version_of,
+};
 
 /// It says that a rule has ended, so format 3 counts the lines itself before it changes any.
 const LIST_HEAD: &str = "00001\t0000000000000001\t9007199254740992";
@@ -16,6 +18,12 @@ const LIST_HEAD: &str = "00001\t0000000000000001\t9007199254740992";
 /// for a time in the past. So format 3 applies and lists no such rule, but it always keeps the line, and never deletes the keys or
 /// gives them a TTL. A list that has the line has therefore lost nothing, and a rule that it lacks was lifted.
 const MARKER: &str = "format-4-marker-\t4\t01\t0\t{\"type\":\"ban\",\"range\":\"0.0.0.0\"}";
+
+/// The word for each action in the changes.
+const ACTIONS: [(&str, RuleAction); 3] =
+    [("add", RuleAction::Added), ("replace", RuleAction::Replaced), ("lift", RuleAction::Lifted)];
+/// Starts the line of a change that is kept only for the history.
+const SUPERSEDED: &str = "~";
 
 pub const KEY_NAMES: [&str; 3] = ["version", "list", "changes"];
 
@@ -38,14 +46,23 @@ pub fn encode(operation: &RulesOperation, prefix: &str) -> ScriptCall {
         }
         RulesOperation::Read => vec!["read".into()],
         RulesOperation::Edit { edit, after, nonce } => {
-            let (action, rest) = match edit.clone() {
-                RuleEdit::Lift { id } => ("lift", vec![id]),
-                RuleEdit::Add(draft) => (
-                    "add",
-                    vec![draft.id, draft.slot, draft.length.0.to_string(), draft.json, list_text([].iter())],
-                ),
+            let (action, author, rest) = match edit.clone() {
+                RuleEdit::Lift { id, lifter } => ("lift", lifter, vec![id]),
+                RuleEdit::Add { draft: Draft { slot, id, length, json, author }, expected } => {
+                    let expected = match expected {
+                        Expected::Anything => "*".into(),
+                        Expected::Nothing => String::new(),
+                        Expected::Id(id) => id,
+                    };
+                    (
+                        "add",
+                        author,
+                        vec![id, slot, length.0.to_string(), json, expected, list_text([].iter())],
+                    )
+                }
             };
-            let start = [action.into(), after.0.to_string(), format!("{nonce:016x}")];
+            let start =
+                [action.into(), after.0.to_string(), format!("{nonce:016x}"), author_text(&author).into()];
             start.into_iter().chain(rest).map(String::into_bytes).collect()
         }
         RulesOperation::Rewrite { expected, rules, now, nonce } => vec![
@@ -76,14 +93,14 @@ pub fn decode(operation: &RulesOperation, reply: &[u8]) -> Option<(Output, Optio
         (_, ["conflict"]) => Output::RulesRewritten(None),
         (_, ["rewritten", version]) => Output::RulesRewritten(Some(version.as_bytes().into())),
         (_, ["rewrite"]) => Output::RuleEdited(EditOutcome::NeedsRewrite),
-        (_, ["none"]) => Output::RuleEdited(EditOutcome::NoSuchRule),
+        (_, ["unexpected"]) => Output::RuleEdited(EditOutcome::NotAsExpected),
         (_, ["made", previous, version, change, removed]) => {
             Output::RuleEdited(EditOutcome::Made(Box::new(MadeEdit {
                 time,
                 previous: previous.as_bytes().into(),
                 version: version.as_bytes().into(),
                 change: parse_change(change)?,
-                removed: RuleLine::parse(removed),
+                removed: parse_with_author(removed),
             })))
         }
         _ => return None,
@@ -96,7 +113,12 @@ fn stored_rules(time: Millis, version: &str, changes: &str, list: Option<&str>) 
     let mut lines = changes.lines();
     let mut rules =
         RuleSet::with_horizon(Micros(lines.next().and_then(|head| head.parse().ok()).unwrap_or(0)));
-    lines.filter_map(parse_change).for_each(|change| _ = rules.apply(change));
+    for line in lines {
+        match line.strip_prefix(SUPERSEDED) {
+            Some(line) => parse_change(line).into_iter().for_each(|change| rules.history.record(change)),
+            None => parse_change(line).into_iter().for_each(|change| _ = rules.apply(change)),
+        }
+    }
     let mut stored =
         StoredRules { time, version: version.as_bytes().into(), rules, ..StoredRules::default() };
     let Some(list) = list else { return stored };
@@ -118,18 +140,41 @@ fn stored_rules(time: Millis, version: &str, changes: &str, list: Option<&str>) 
     stored
 }
 
+fn parse_author(text: &str) -> Author {
+    (!text.is_empty()).then(|| text.into())
+}
+
+fn author_text(author: &Author) -> &str {
+    author.as_deref().unwrap_or_default()
+}
+
+/// A rule's author, and then its line.
+fn parse_with_author(text: &str) -> Option<RuleLine> {
+    let (author, line) = text.split_once('\t')?;
+    Some(RuleLine::parse(line)?.by(parse_author(author)))
+}
+
 fn parse_change(text: &str) -> Option<RuleChange> {
-    let [at, action @ ("add" | "lift"), _author, line] = text.splitn(4, '\t').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    Some(RuleChange { at: Micros(at.parse().ok()?), is_lift: action == "lift", line: RuleLine::parse(line)? })
+    let [at, word, lifter, rule] = text.splitn(4, '\t').collect::<Vec<_>>()[..] else { return None };
+    let (_, action) = ACTIONS.into_iter().find(|(each, _)| *each == word)?;
+    Some(RuleChange {
+        at: Micros(at.parse().ok()?),
+        action,
+        lifter: parse_author(lifter),
+        line: parse_with_author(rule)?,
+    })
+}
+
+fn change_text(start: &str, RuleChange { at, action, lifter, line }: &RuleChange) -> String {
+    let (word, _) = ACTIONS.into_iter().find(|(_, each)| each == action).expect("each action has a word");
+    let [lifter, author] = [lifter, &line.author].map(author_text);
+    format!("{start}{}\t{word}\t{lifter}\t{author}\t{}\n", at.0, line.text())
 }
 
 fn changes_text(rules: &RuleSet) -> String {
-    let lines = rules.changes().into_iter().map(|RuleChange { at, is_lift, line }| {
-        format!("{}\t{}\t\t{}\n", at.0, if *is_lift { "lift" } else { "add" }, line.text())
-    });
-    std::iter::once(format!("{}\n", rules.horizon().0)).chain(lines).collect()
+    let superseded = rules.superseded().map(|change| change_text(SUPERSEDED, change));
+    let standing = rules.changes().into_iter().map(|change| change_text("", change));
+    std::iter::once(format!("{}\n", rules.horizon().0)).chain(superseded).chain(standing).collect()
 }
 
 fn list_text<'a>(lines: impl Iterator<Item = &'a RuleLine>) -> String {

@@ -5,7 +5,8 @@ import type { Rule } from "../../types.js";
 import { readClient } from "../clients.js";
 
 export const MOST_RULES = 10_000;
-const LONGEST_NOTE = 200;
+/** For a note, and for an author. */
+const LONGEST_TEXT = 200;
 
 /** `NewRule` of src/admin/rules. */
 export interface NewRule {
@@ -23,18 +24,20 @@ export interface ListedRule {
   id: string;
   addedAt: number;
   endsAt: number | null;
+  authorJson: string | null;
   json: string;
 }
 
-function readNote(given: Given): string {
-  const note = text(given, '"scraper"');
-  return note.length <= LONGEST_NOTE
-    ? note
-    : given.refuse(`it is over ${LONGEST_NOTE} characters`, "Shorten it");
+/** As JSON it has no tab, newline or half of a surrogate pair. Empty text counts as none. */
+export function readTextAsJson(given: Given, example: string): string | undefined {
+  const value = text(given, example);
+  if (value.length > LONGEST_TEXT) given.refuse(`it is over ${LONGEST_TEXT} characters`, "Shorten it");
+  return value ? JSON.stringify(value) : undefined;
 }
 
-export function readRule(value: unknown): NewRule {
-  const options = fields(argument("", value), {
+/** `name` is for messages about a rule in a list. */
+export function readRule(value: unknown, name = ""): NewRule {
+  const options = fields(argument(name, value), {
     names: ["type", "client", "limiter", "tier", "max", "for", "note"],
     example: '{ type: "ban", client: { ip: "10.0.0.0/8" }, for: "1h" }',
     hints: { key: "client", ip: "client: { ip }", id: "client: { id }", duration: "for", ttl: "for" },
@@ -56,20 +59,18 @@ export function readRule(value: unknown): NewRule {
     );
   for (const given of [tier, max].filter((given) => type !== "override" && !given.absent))
     given.refuse("only an override has that", "Leave it out");
-  const note = options.note.or(undefined, readNote);
   return {
     type,
     client: whom?.selector,
     limiter: limiter.or(undefined, (given) => label(given, '"api"')),
     tier: tier.or(undefined, (given) => label(given, '"quota"')),
     max: type === "override" ? whole(max, 50_000) : undefined,
-    noteJson: note ? JSON.stringify(note) : undefined,
+    noteJson: options.note.or(undefined, (given) => readTextAsJson(given, '"scraper"')),
     lengthMs: options.for.or(0, (given) => duration(given, "100ms", "366d")),
   };
 }
 
-export function readRuleId(value: unknown): string {
-  const given = argument("id", value);
+export function readRuleId(given: Given): string {
   const id = text(given, "the id of a rule").trim().toLowerCase();
   return /^[\da-f]{12}$/.test(id)
     ? id
@@ -79,20 +80,37 @@ export function readRuleId(value: unknown): string {
       );
 }
 
-function termsIn(json: string): Record<string, unknown> {
+function parsed(json: string): unknown {
   try {
-    return Object(JSON.parse(json));
+    return JSON.parse(json);
   } catch {
-    return {};
+    return undefined;
   }
 }
 
+export function authorIn(json: string | null): string | undefined {
+  const author = json && parsed(json);
+  return typeof author === "string" ? author : undefined;
+}
+
 /** A rule of a later release is listed with the fields that this one knows, so that it can be lifted. */
-export function ruleIn({ id, json, ...times }: ListedRule): Rule {
-  const { type, key, range, limiter, tier, max, note } = termsIn(json);
+export function ruleIn({ id, json, authorJson, ...times }: ListedRule): Rule {
+  const { type, key, range, limiter, tier, max, note } = Object(parsed(json));
   const client = range === undefined ? key && { id: key } : { ip: range };
   const endsAt = times.endsAt === null ? undefined : new Date(times.endsAt);
-  const rule = { id, type, client, limiter, tier, max, note, addedAt: new Date(times.addedAt), endsAt };
+  const author = authorIn(authorJson);
+  const rule = {
+    id,
+    type,
+    client,
+    limiter,
+    tier,
+    max,
+    note,
+    author,
+    addedAt: new Date(times.addedAt),
+    endsAt,
+  };
   return Object.fromEntries(
     Object.entries(rule).filter(([, value]) => value !== undefined),
   ) as unknown as Rule;
