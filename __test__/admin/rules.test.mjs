@@ -29,7 +29,8 @@ for (const [where, open] of placesWith(redis)) {
       const { store, limiter, add } = await api(t, { lockout: "1h" });
       await limiter.consume("acme");
       const rule = await add({ type: "ban", client: "acme", for: "2h", note: "scraper" });
-      const { retryAfterMs, resetMs, ...decision } = await limiter.consume("acme", { cost: 5 });
+      const { retryAfterMs, resetMs, refusedBy, ...decision } = await limiter.consume("acme", { cost: 5 });
+      assert.deepEqual(refusedBy, { cause: "rule", rule: rule.id });
       assert.deepEqual(decision, { allowed: false, limit: 5, remaining: 0, source: "rule" });
       assert(retryAfterMs > 2 * HOUR - 30_000 && retryAfterMs <= 2 * HOUR + 1000 && resetMs === retryAfterMs);
       assert.deepEqual(
