@@ -519,6 +519,12 @@ export interface Activity {
     /** By checks, admitted or not. */
     busiest: ActiveClient[];
 }
+export interface Warning {
+    /** Such as `"WARN_RATE_LIMIT_STORE_DOWN"`. docs/reference/errors.md explains each. */
+    code: string;
+    /** One line, with no password in it. */
+    message: string;
+}
 export interface Store {
     /** Bans, overrides and exemptions, for apps that are running. */
     readonly rules: Rules;
@@ -652,3 +658,5 @@ export declare function createLimiter<const Text = string>(options: GivenLimiter
 export declare function redisStore(options?: string | RedisStoreOptions): Store;
 /** Counts in this process. */
 export declare function memoryStore(options?: MemoryStoreOptions): Store;
+/** Sends warnings to `handler`, in place of stderr. It returns a function that undoes that. */
+export declare function onWarning(handler: (warning: Warning) => unknown): () => void;

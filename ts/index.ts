@@ -1,4 +1,5 @@
 import { cooperMiddleware } from "./adapters/cooper.js";
+import { addWarningHandler } from "./common/warnings.js";
 import { publicLimiter } from "./limiter/limiter.js";
 import { openMemoryStore, openRedisStore } from "./store/store.js";
 import type {
@@ -13,6 +14,7 @@ import type {
   Metered,
   RedisStoreOptions,
   Store,
+  Warning,
 } from "./types.js";
 
 export type * from "./types.js";
@@ -37,4 +39,9 @@ export function redisStore(options?: string | RedisStoreOptions): Store {
 /** Counts in this process. */
 export function memoryStore(options?: MemoryStoreOptions): Store {
   return openMemoryStore(options);
+}
+
+/** Sends warnings to `handler`, in place of stderr. It returns a function that undoes that. */
+export function onWarning(handler: (warning: Warning) => unknown): () => void {
+  return addWarningHandler(handler);
 }

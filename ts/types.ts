@@ -601,6 +601,13 @@ export interface Activity {
   busiest: ActiveClient[];
 }
 
+export interface Warning {
+  /** Such as `"WARN_RATE_LIMIT_STORE_DOWN"`. docs/reference/errors.md explains each. */
+  code: string;
+  /** One line, with no password in it. */
+  message: string;
+}
+
 export interface Store {
   /** Bans, overrides and exemptions, for apps that are running. */
   readonly rules: Rules;

@@ -1,5 +1,6 @@
 // One suite, over real HTTP, for every framework.
 import assert from "node:assert/strict";
+import { subscribe, unsubscribe } from "node:diagnostics_channel";
 import { once } from "node:events";
 import { createServer, request } from "node:http";
 import * as http2 from "node:http2";
@@ -197,6 +198,17 @@ for (const [title, framework] of Object.entries(frameworks)) {
         [replies[1].status, replies[1].headers.ratelimit, told],
         [200, undefined, [["1", false]]],
       );
+    });
+
+    test("onLimit, message and the diagnostics channel get what refused the request", async (t) => {
+      const [name, causes] = [freshName(), []];
+      const note = (_, { refusedBy }) => causes.push(refusedBy) && "No";
+      const watch = ({ limiter, decision }) => limiter === name && note(null, decision);
+      subscribe("cooper-rate-limit:decision", watch);
+      t.after(() => unsubscribe("cooper-rate-limit:decision", watch));
+      const { get } = await site(t, { name, max: 1, onLimit: note, message: note });
+      await inTurn(2, () => get());
+      assert.deepEqual(causes, [undefined, ...Array(3).fill({ cause: "tier", tier: "300d" })]);
     });
 
     test("a hook that throws or rejects harms nothing, and frees nobody", async (t) => {

@@ -1,5 +1,6 @@
 // Who was refused, by what and when.
 import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
 import { after, beforeEach, describe, test } from "node:test";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/fetch";
@@ -225,7 +226,7 @@ test("the index and a bucket are stored as the format says", async (t) => {
     { name: "wide", window: "366d", max: 50 },
     { window: LONG, max: 5 },
   ];
-  await limiterOn(store, { name, limits, ipv6Subnet: 64 }).consume("abc");
+  await limiterOn(store, { name, limits, ipv6Subnet: 64 }).consume("abc", { cost: 6 });
   await store.activity();
   const [start, escaped] = ["cooper:rl:activity:{all}:", encodeURIComponent(name)];
   const line = JSON.stringify({
@@ -234,17 +235,32 @@ test("the index and a bucket are stored as the format says", async (t) => {
     tiers: ["wide", "300d"],
     ipv6Subnet: 64,
     hashKeys: true,
+    limits: [
+      { max: 5, overage: 0 },
+      { max: 50, overage: 0 },
+    ],
   });
   assert.equal((await redis.admin.get(`${start}index`)).replace(/^\d+/, ""), `\t${escaped}\t${line}\n`);
   const minute = (await redis.admin.keys("*")).find((key) => key.startsWith(`${start}${escaped}:m`));
-  const one = "0000000001".repeat(2);
-  assert.equal(
-    (await redis.admin.getBuffer(minute)).toString("hex"),
-    `00${one}01610003${one}1123${ABC.slice(1)}00`,
-  );
+  const hex = (text) => Buffer.from(text).toString("hex");
+  const sized = (bytes) => (bytes.length / 2).toString(16).padStart(2, "0") + bytes;
+  const entry = (kind, id, label = "") => `0${kind}${"0000000001".repeat(2)}${sized(id)}${sized(label)}`;
+  const stored = await redis.admin.getBuffer(minute);
+  const time = stored.subarray(-14).toString();
+  assert(/^\d{14}$/.test(time) && Math.abs(time - Date.now()) < 30_000, time);
+  const [client, lineId] = [`23${ABC.slice(1)}`, createHash("sha256").update(line).digest("hex").slice(0, 8)];
+  const entries = [
+    entry(0, hex("r")),
+    entry(1, hex("tier:300d")),
+    entry(2, client),
+    entry(3, client),
+    entry(4, client, hex(`${time}tier:300d`)),
+    entry(5, hex(lineId), hex(time)),
+  ];
+  assert.equal(stored.toString("hex"), entries.join(""));
 });
 
-test("a limiter takes at most 250 KB, with the longest ids and labels", async (t) => {
+test("a limiter takes at most 360 KB, with the longest ids and labels", async (t) => {
   const store = storeFor(t, { url: redis.url, hashKeys: false });
   const handle = handlerOn(store, { label: () => "y".repeat(99) });
   await inTurn(300, (n) => handle(request(String(n % 30).padEnd(64, "x"))));
@@ -252,7 +268,7 @@ test("a limiter takes at most 250 KB, with the longest ids and labels", async (t
   assert.deepEqual([busiest[0].id.length, busiest[0].label.length], [65, 64]);
   const keys = await redis.admin.keys("*:activity:*");
   const largest = Math.max(...(await Promise.all(keys.map((key) => redis.admin.memory("USAGE", key)))));
-  assert(largest > 2000 && largest * (61 + 49 + 1) <= 250_000, `${largest} bytes a bucket`);
+  assert(largest > 3000 && largest * (61 + 49 + 1) <= 360_000, `${largest} bytes a bucket`);
 });
 
 test("a clock that throws rejects activity(), and leaves no promise pending", async () => {

@@ -43,7 +43,9 @@ test("activity names who is refused and by what, with labels as text", async (t)
       "m",
     ),
   );
-  assert.equal((await json("activity")).activity[0].mostRefused[0].label, "Acme\x1b[2J\n");
+  assert.match(stdout, /LAST REFUSED +BY\n.* \d\d:\d\d:\d\d +tier 300d$/m);
+  const [{ label, lastRefusal }] = (await json("activity")).activity[0].mostRefused;
+  assert.deepEqual([label, lastRefusal.refusedBy], ["Acme\x1b[2J\n", { cause: "tier", tier: "300d" }]);
   const { stderr, stdout: added } = await run("override", "abc", "--limiter", "apy", "--max", "9", "--json");
   assert.match(stderr, /no limiter named "apy". It has seen "api". The rule is stored/);
   assert.equal(JSON.parse(added).warnings.length, 1);

@@ -43,9 +43,10 @@ for (const [where, options, flags] of [
     const both = ["api 203.0.113.7 7 7", "login 203.0.113.7 3"];
     assert.deepEqual(await counters("top", "--count", "2", ...flags), [0, ...both, "login 10.0.0.9 5"]);
     assert.deepEqual(await counters("show", " ::ffff:203.0.113.7 ", ...flags), [0, ...both]);
+    await store.activity();
     assert.match(
       (await cli(["show", "203.0.113.7:443", ...flags])).stdout,
-      /^login +300d\+lock1h +203.0.113.7 +3 +\d+[dhms]\w* +(1h|59m\w*)$/m,
+      /^login: would be refused by lock\n.* for (1h|59m\w*) more\.\n.*\n {2}300d +3 of 5 +\d+[dhms]\w*$/m,
     );
     assert.deepEqual(await counters("reset", "203.0.113.7", "--limiter", "login", ...flags), [0, both[1]]);
     assert.deepEqual(

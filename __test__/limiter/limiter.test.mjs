@@ -93,7 +93,8 @@ for (const [where, store] of Object.entries(stores)) {
           [0, true],
         ],
       );
-      assert.deepEqual(overall, { ...tiers[1], allowed: false, source: "store" });
+      const refusedBy = { cause: "tier", tier: "1h.sl" };
+      assert.deepEqual(overall, { ...tiers[1], allowed: false, source: "store", refusedBy });
       assert.equal((await limiter.consume("a", { max: [1, 1] })).retryAfterMs > 3_600_000, true);
       await limiter.refund(decisions[0]);
       assert.deepEqual(

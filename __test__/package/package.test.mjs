@@ -142,7 +142,7 @@ test("the root exports only the public API, and no entry loads a framework", asy
     console.log(names.join(" "))`;
   assert.equal(
     await ok([process.execPath, "-e", source], { cwd: app }),
-    "createLimiter,memoryStore,rateLimit,redisStore rateLimit rateLimit rateLimit\n",
+    "createLimiter,memoryStore,onWarning,rateLimit,redisStore rateLimit rateLimit rateLimit\n",
   );
 });
 

@@ -27,7 +27,7 @@ test("a named tier's key has no policy in it, so any policy reads it", async (t)
   assert.equal((await other.consume("acme", { cost: 3 })).tiers[0].remaining, 54);
 });
 
-test("show gives each tier a row, and reset clears a period only by name", async (t) => {
+test("top gives each tier a row, and reset clears a period only by name", async (t) => {
   const cluster = await started(t, startCluster());
   for (const url of [redis.url, cluster.urls[0]]) {
     const limiter = limiterWith(
@@ -40,7 +40,7 @@ test("show gives each tier a row, and reset clears a period only by name", async
     await limiter.consume("acme", { cost: 7 });
     const run = async (...args) => (await cli([...args, "--url", url])).stdout;
     const used = async () => (await limiter.usage("acme")).map((tier) => tier.used);
-    const rows = (await run("show", "acme"))
+    const rows = (await run("top", "--limiter", "api"))
       .trim()
       .split("\n")
       .map((line) => line.split(/ {2,}/).slice(2, 5).join(" "));

@@ -1,5 +1,6 @@
 // Gives the same steps to a real limiter and to the plain model, and compares every answer.
 import assert from "node:assert/strict";
+import { isDeepStrictEqual } from "node:util";
 import { createLimiter } from "cooper-rate-limit";
 import { Line, Model, millis, summaryOf } from "./model.mjs";
 
@@ -7,6 +8,8 @@ import { Line, Model, millis, summaryOf } from "./model.mjs";
 const LONGEST_TICK_WITH_HOLDS_MS = 200;
 
 const fromLatest = (list, back) => list.at(-1 - (back % list.length));
+
+const isAmong = (causes, { refusedBy }) => causes.some((cause) => isDeepStrictEqual(cause, refusedBy));
 
 /**
  * `world` is where the limiter runs:
@@ -263,7 +266,12 @@ class Trial {
   }
 
   /** Its figures are its own, and were true at some time while it waited. */
-  #compareRefusedWaiter({ decision, seen }) {
+  #compareRefusedWaiter({ decision, seen, cameFirst }) {
+    const causes = [...seen.flatMap((each) => each.causes), ...(cameFirst ? [] : [{ cause: "line" }])];
+    assert(
+      isAmong(causes, decision),
+      `a refused waiter's cause is not its own: ${show(decision)}, and it had ${show(causes)}`,
+    );
     const isEndless = ({ retryAfterMs }) => retryAfterMs === Number.POSITIVE_INFINITY;
     assert(decision.retryAfterMs > 0, "a refused waiter is told to retry at once");
     assert.equal(isEndless(decision), isEndless(seen[0]), "a refused waiter's wait is endless, or should be");
@@ -309,6 +317,7 @@ class Trial {
     const isNear = (a, b) => a === b || Math.abs(a - b) <= this.world.driftMs();
     check(real.allowed === expected.allowed, "verdict");
     check(expected.isRuled ? real.source === "rule" : this.world.sources.includes(real.source), "source");
+    check(real.allowed ? !("refusedBy" in real) : isAmong(expected.causes, real), "refusedBy");
     if (expected.isRuled) {
       const isEndless = real.retryAfterMs === Number.POSITIVE_INFINITY && !real.allowed;
       return check(isEndless || isNear(real.retryAfterMs, expected.retryAfterMs), "retryAfterMs");

@@ -151,6 +151,25 @@ const isWholeRate = (tier) => !isCap(tier) && !tier.per;
 const costIn = (tier, cost) =>
   typeof cost === "number" ? (tier.unit ? undefined : cost) : cost?.[tier.unit ?? "requests"];
 
+const MARKS = { "sliding-window": ".sw", "sliding-log": ".sl", "token-bucket": ".tb" };
+
+/** A tier's name, or else its label, such as `1s.sw/tokens@user`. */
+function nameOf({ name, window, concurrent, algorithm, unit, per }) {
+  const kind = concurrent === undefined ? window + (MARKS[algorithm] ?? "") : "concurrent";
+  return name ?? `${kind}${unit ? `/${unit}` : ""}${per ? `@${per}` : ""}`;
+}
+
+/** Of several full tiers, a part's is named first, then the shortest, and a cap last. Of equals it may be any. */
+function causesAmong(full) {
+  const parts = full.filter((tier) => tier.per);
+  const first = parts.length > 0 ? parts : full;
+  const length = (tier) => (isCap(tier) ? Number.POSITIVE_INFINITY : lengthOf(tier));
+  const shortest = Math.min(...first.map(length));
+  return first
+    .filter((tier) => length(tier) === shortest)
+    .map((tier) => ({ cause: "tier", tier: nameOf(tier) }));
+}
+
 /** A decision shows its tightest tier, with the longest wait of any. Of equally tight ones, it may show any `limit`. */
 export function summaryOf(tiers) {
   const [{ remaining, resetMs }] = tiers.toSorted(
@@ -159,7 +178,10 @@ export function summaryOf(tiers) {
   return { remaining, resetMs, retryAfterMs: Math.max(...tiers.map((tier) => tier.retryAfterMs)) };
 }
 
-/** The methods are a limiter's. `now` is the clock, which the caller moves. */
+/**
+ * The methods are a limiter's. `now` is the clock, which the caller moves. In place of `refusedBy` a decision has `causes`,
+ * which lists each right value of it.
+ */
 export class Model {
   #counters = new Map();
   #locks = new Map();
@@ -360,10 +382,11 @@ export class Model {
     )?.max;
   }
 
-  #ruled(claims, { type, until }) {
+  #ruled(claims, { id, type, until }) {
     const wait = type === "exempt" ? 0 : Number.isFinite(until) ? until - this.now : millis("1h");
     const tiers = claims.map(({ limit }) => ({ limit, remaining: 0, resetMs: wait, retryAfterMs: wait }));
-    return { allowed: type === "exempt", isRuled: true, ...summaryOf(tiers), tiers };
+    const causes = type === "exempt" ? [] : [{ cause: "rule", rule: id }];
+    return { allowed: type === "exempt", causes, isRuled: true, ...summaryOf(tiers), tiers };
   }
 
   #idOf(key, tier, by) {
@@ -511,7 +534,9 @@ export class Model {
       resetMs: Math.max(lock, this.#timeToWhole(claim)),
       retryAfterMs: allowed ? 0 : Math.max(lock, this.#waitFor(claim)),
     }));
-    return { allowed, ...summaryOf(tiers), tiers };
+    const full = allowed ? [] : claims.filter((claim) => !this.fits(claim)).map(({ tier }) => tier);
+    const causes = lock > 0 ? [{ cause: "lock" }] : causesAmong(full);
+    return { allowed, causes, ...summaryOf(tiers), tiers };
   }
 }
 

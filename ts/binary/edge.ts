@@ -17,6 +17,7 @@ export {
   unsupported as createLimiter,
   unsupported as dashboard,
   unsupported as memoryStore,
+  unsupported as onWarning,
   unsupported as postgresLedger,
   unsupported as rateLimit,
   unsupported as redisStore,

@@ -1,5 +1,5 @@
 import type * as Binding from "../../native/binding.js";
-import { RateLimitError, report } from "../common/errors.js";
+import { RateLimitError, toStderr } from "../common/errors.js";
 import { explainLoadFailure } from "./explain.js";
 
 function load(): typeof Binding {
@@ -8,7 +8,7 @@ function load(): typeof Binding {
   } catch (cause) {
     const message = `${explainLoadFailure(cause)} See docs/guides/install.md.`;
     const error = new RateLimitError("ERR_RATE_LIMIT_NO_BINARY", message, { cause });
-    report(error.code, error.message);
+    toStderr(error.code, error.message);
     throw error;
   }
 }

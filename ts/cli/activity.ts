@@ -3,13 +3,10 @@ import { activityOf, type Detail, type Report } from "../admin/activity/report.j
 import { type CommandResult, Exit, table } from "../common/command.js";
 import { printable, shown } from "../common/errors.js";
 import type { Backend } from "../store/backend.js";
-import type { RefusalCause } from "../types.js";
+import { causeText, countText as count, timeText } from "./explanation.js";
 
 const NO_TRAFFIC =
   "No checks in that time. An app adds its figures every 5 seconds. If it sets a prefix, pass that as --prefix.";
-
-const count = (number: number): string => number.toLocaleString("en-US");
-const causeText = ({ cause, tier, rule }: RefusalCause): string => [cause, tier ?? rule].join(" ").trim();
 
 function section(detail: Detail, { now }: Report): string[] {
   const time = (at: Date): string =>
@@ -36,11 +33,20 @@ function section(detail: Detail, { now }: Report): string[] {
     time(each.firstAt),
     time(each.lastAt),
   ]);
+  const lastRefusals = [
+    ["LAST REFUSED", "BY"],
+    ...detail.mostRefused.map(({ lastRefusal: last }) =>
+      last ? [timeText(last.at, now), causeText(last.refusedBy)] : ["-", "-"],
+    ),
+  ];
   const refusals = [
     ["REFUSED BY", "", "COUNT", "FIRST", "LAST"],
     ...causes,
     [],
-    ...clients("MOST REFUSED", detail.mostRefused),
+    ...clients("MOST REFUSED", detail.mostRefused).map((row, place) => [
+      ...row,
+      ...(lastRefusals[place] ?? []),
+    ]),
     [],
   ];
   const inOutage = (point: (typeof outages)[number]): string =>
@@ -53,6 +59,16 @@ function section(detail: Detail, { now }: Report): string[] {
     ),
     "",
   ];
+}
+
+function asJson(detail: Detail): object {
+  const mostRefused = detail.mostRefused.map(({ id, label, count, lastRefusal }) => ({
+    id,
+    label,
+    count,
+    lastRefusal,
+  }));
+  return { ...activityOf(detail), mostRefused };
 }
 
 export async function activity(
@@ -76,5 +92,5 @@ export async function activity(
     sections.length > 0
       ? [...sections, `Times are in UTC. It is now ${figures.now.toISOString().slice(11, 16)}.`]
       : [NO_TRAFFIC];
-  return { exit: Exit.done, json: { activity: figures.limiters.map(activityOf) }, lines };
+  return { exit: Exit.done, json: { activity: figures.limiters.map(asJson) }, lines };
 }

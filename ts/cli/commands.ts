@@ -1,9 +1,8 @@
-// top, show and reset.
+// top and reset.
 
 import {
   type Entry,
   type Filter,
-  type Findings,
   isLive,
   readCounters,
   resetCounters,
@@ -22,7 +21,7 @@ const needsHeading = ({ tiers }: Pick<Usage, "tiers">): boolean =>
   tiers.length > 1 || Boolean(tiers[0]?.name);
 
 /** A row for each tier. TIER is left out where it would only repeat POLICY. */
-function usageTable(entries: Entry[]): string[] {
+export function usageTable(entries: Entry[]): string[] {
   const namesTiers = entries.some(needsHeading);
   const row = (before: string[], tier: string, after: string[]): string[] => [
     ...before,
@@ -48,7 +47,7 @@ function usageTable(entries: Entry[]): string[] {
 }
 
 /** Fields come from an action in the order of the alphabet. This order is easier to read. */
-const asJson = (entries: Entry[]): { counters: Usage[] } => ({
+export const asJson = (entries: Entry[]): { counters: Usage[] } => ({
   counters: entries.map(({ limiter, policy, client, lockedMs, tiers }) => ({
     limiter,
     policy,
@@ -65,7 +64,7 @@ const asJson = (entries: Entry[]): { counters: Usage[] } => ({
 });
 
 /** By limiter, and within one the locked out and then the heaviest. */
-function byLimiterThenWeight(a: Usage, b: Usage): number {
+export function byLimiterThenWeight(a: Usage, b: Usage): number {
   return (
     a.limiter.localeCompare(b.limiter) ||
     a.policy.localeCompare(b.policy) ||
@@ -103,45 +102,21 @@ export async function top(options: RedisStoreOptions, filter: Filter, count: num
   };
 }
 
-/** Reads or resets all of a client's counters. It gives those that were in use, and a line for each of its rules. */
-async function onClient(
-  act: typeof readCounters,
-  options: RedisStoreOptions,
-  filter: Filter,
-  client: string,
-): Promise<Findings & { rules: string[] }> {
-  const keys = [...findKeys(options, { ...filter, client })].flat();
-  const backend = backendAt(options);
-  const findings = await act(backend.actions, { keys }, filter);
-  const typed = native.readClient("word", client.trim());
-  const ids = [...("id" in typed ? [typed.id] : []), ...findings.entries.map((entry) => entry.client)];
-  // The reset has been made by now, so a failure here must not hide its result.
-  const rules = await rulesNaming(backend, ids, filter.limiter).catch(() => ["The rules could not be read."]);
-  return { ...findings, rules, entries: findings.entries.filter(isLive).sort(byLimiterThenWeight) };
-}
-
 const NO_COUNTERS = "That client has no counters. If the app sets a prefix, pass it as --prefix.";
-
-function found(entries: Entry[], heading: string[], rules: string[]): CommandResult {
-  if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS, ...rules] };
-  return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries), ...rules] };
-}
-
-export async function show(
-  options: RedisStoreOptions,
-  filter: Filter,
-  client: string,
-): Promise<CommandResult> {
-  const { entries, rules } = await onClient(readCounters, options, filter, client);
-  return found(entries, [], rules);
-}
 
 export async function reset(
   options: RedisStoreOptions,
   filter: Filter,
   client: string,
 ): Promise<CommandResult> {
-  const { entries, periodsLeft, rules } = await onClient(resetCounters, options, filter, client);
+  const keys = [...findKeys(options, { ...filter, client })].flat();
+  const backend = backendAt(options);
+  const { entries: all, periodsLeft } = await resetCounters(backend.actions, { keys }, filter);
+  const entries = all.filter(isLive).sort(byLimiterThenWeight);
+  const typed = native.readClient("word", client.trim());
+  const ids = [...("id" in typed ? [typed.id] : []), ...all.map((entry) => entry.client)];
+  // The reset has been made by now, so a failure here must not hide its result.
+  const rules = await rulesNaming(backend, ids, filter.limiter).catch(() => ["The rules could not be read."]);
   const left = periodsLeft.map(shown);
   const notes =
     left.length > 0
@@ -152,5 +127,6 @@ export async function reset(
     heading.push("Holds were left as they are. Each ends when it is released, or by its ttl.");
   if (entries.length === 0 && left.length > 0)
     return { exit: Exit.done, json: asJson([]), lines: ["There was nothing to reset.", ...notes, ...rules] };
-  return found(entries, heading, rules);
+  if (entries.length === 0) return { exit: Exit.finding, json: asJson([]), lines: [NO_COUNTERS, ...rules] };
+  return { exit: Exit.done, json: asJson(entries), lines: [...heading, ...usageTable(entries), ...rules] };
 }

@@ -5,10 +5,11 @@ import { printable, RateLimitError, reasonOf } from "../common/errors.js";
 import { argument, whole } from "../options/read.js";
 import type { Backend } from "../store/backend.js";
 import { activity } from "./activity.js";
-import { reset, show, top } from "./commands.js";
+import { reset, top } from "./commands.js";
 import { Unreachable } from "./counters.js";
 import { doctor } from "./doctor.js";
 import { addRule, lift, listHistory, listRules } from "./rules.js";
+import { show } from "./show.js";
 import { backendAt, storeOptions } from "./target.js";
 import { HELP, OPTIONS, readCommand } from "./usage.js";
 
@@ -52,7 +53,8 @@ async function run(args: string[]): Promise<CommandResult> {
     return top(storeOptions(values), filter, count);
   }
   if (!operand) throw new UsageError(`${command} needs an address or a key.`);
-  return (command === "show" ? show : reset)(storeOptions(values), filter, operand);
+  if (command === "reset") return reset(storeOptions(values), filter, operand);
+  return show(storeOptions(values), { ...filter, ip: values.ip, by: values.by }, operand);
 }
 
 function failure(error: unknown): CommandResult {
@@ -63,7 +65,7 @@ function failure(error: unknown): CommandResult {
           .replace(/(\w+:\/\/|\S*:\S*@).*/s, "(a URL)")
           .replaceAll("\n", " ")
           .replace(/ To specify a positional.*/, "")
-      : reasonOf(error).replace(/^(for|note|max|since|limiter|tier)(?= is )/, "--$1");
+      : reasonOf(error).replace(/^(for|note|max|since|limiter|tier|ip)(?= is )/, "--$1");
   const isOfRedis = error instanceof Unreachable || Object(error).code === "ERR_RATE_LIMIT_UNAVAILABLE";
   const exit = isOfRedis ? Exit.redis : Exit.usage;
   // A bad option has been written to stderr already.

@@ -67,11 +67,13 @@ function describe(rule: Rule): string {
 const undoLine = (undo: string, { url }: Flags): string =>
   `To undo${url ? ", with the same flags for Redis" : ""}: ${undo}`;
 
+export const inForce = (rule: Rule): string => `Rule ${rule.id} is in force. ${describe(rule)}`;
+
 /** The rules that name one of these clients. Counters alone do not explain why a banned client is refused. */
 export async function rulesNaming(backend: Backend, clients: string[], limiter?: string): Promise<string[]> {
   return (await backend.rules.list())
     .filter((rule) => clients.some((client) => client === clientOf(rule)) && isUnder(rule, limiter))
-    .map((rule) => `Rule ${rule.id} is in force. ${describe(rule)}`);
+    .map(inForce);
 }
 
 /** Why a rule may match nobody. */

@@ -8,6 +8,8 @@ export const OPTIONS = {
   ...FLAGS,
   limiter: { type: "string" },
   tier: { type: "string" },
+  ip: { type: "string" },
+  by: { type: "string", multiple: true },
   count: { type: "string" },
   for: { type: "string" },
   note: { type: "string" },
@@ -41,7 +43,7 @@ const COMMANDS = {
   rules: [...REDIS, "limiter", "history"],
   lift: REDIS,
   top: [...REDIS, "limiter", "tier", "count"],
-  show: [...REDIS, "limiter", "tier"],
+  show: [...REDIS, "limiter", "tier", "ip", "by"],
   reset: [...REDIS, "limiter", "tier"],
   doctor: [...REDIS, "timeout", "fix"],
   front: ["to", "port", "host"],
@@ -83,7 +85,7 @@ Commands:
   rules           The bans, overrides and exemptions in force
   lift <id>       End a ban, override or exemption. rules lists the ids
   top             The heaviest clients of each limiter
-  show <key>      One client's counters and rules, and when they end
+  show <key>      Whether a client would be refused now, and why: its usage, limits, lock and rules
   reset <key>     Clear a client's counters and lockouts. Its quotas and rules stay
   doctor [dir]    Check a store, and find what silently turns limiting off in a Cooper app
   front           Only the proxy of run, which adds the client's address and Retry-After
@@ -108,6 +110,8 @@ Other options. A command refuses those that are not its own:
   --limiter <name>    ${takers("limiter")}:
                       only this limiter, as top prints it
   --tier <name>       ${takers("tier")}: only this tier. reset clears a quota only if it is named here
+  --ip <address>      ${takers("ip")}: the address that a key calls from, to meet the rules for addresses
+  --by <part>=<key>   ${takers("by")}: a part of the key, such as user=ann. It may be repeated
   --max <n>           ${takers("max")}: the max to give
   --for <time>        ${takers("for")}: how long the rule lasts, such as 1h. Default: until it is lifted
   --note <text>       ${takers("note")}: why the rule is there

@@ -1,5 +1,5 @@
 import { inspect, types } from "node:util";
-import type { Decision, Rule, RuleChange } from "../types.js";
+import type { Decision, Rule, RuleChange, Warning } from "../types.js";
 
 /** docs/reference/errors.md explains each. */
 export type ErrorCode =
@@ -115,8 +115,20 @@ export function reasonOf(error: unknown): string {
 }
 
 /** Writes to stderr. Under Cooper, stdout is the channel to the server. */
-export function report(code: ErrorCode | WarningCode, message: string): void {
+export function toStderr(code: string, message: string): void {
   console.error("%s", `cooper-rate-limit: ${printable(message)} [${code}]`);
+}
+
+let diverted: ((warning: Warning) => void) | undefined;
+
+/** Set while `onWarning` has a handler. */
+export function divertWarnings(to: typeof diverted): void {
+  diverted = to;
+}
+
+export function report(code: ErrorCode | WarningCode, message: string): void {
+  if (diverted) diverted({ code, message: printable(message) });
+  else toStderr(code, message);
 }
 
 /** No message holds a client's text, so this is far more than an app has. */

@@ -1,7 +1,7 @@
 // Readers for single values. Each returns the clean form, or refuses with the value and a right form.
 
 import { native } from "../binary/native.js";
-import { type ErrorCode, kindOf, RateLimitError, reasonOf, report, shown } from "../common/errors.js";
+import { type ErrorCode, kindOf, RateLimitError, reasonOf, shown, toStderr } from "../common/errors.js";
 
 /** The most that a `RateLimit` header can say, and well inside what a Lua number holds exactly. */
 export const LARGEST_WHOLE = 999_999_999_999_999;
@@ -55,7 +55,7 @@ export const argument = (name: string, value: unknown): Given =>
 function refusal(code: ErrorCode, option: string, message: string): RateLimitError {
   const error = new RateLimitError(code, message);
   error.option = option;
-  if (code.endsWith("_OPTION")) report(code, message);
+  if (code.endsWith("_OPTION")) toStderr(code, message);
   return error;
 }
 
