@@ -41,7 +41,7 @@ pub enum Cause {
     Slot(usize),
     Lock,
     /// A rate, while other processes hold shares of it that may come back.
-    Shares,
+    Shares(usize),
     /// There is room, but it is kept for another process's waiters.
     Turn(usize),
     /// There is room, but earlier waiters come first. They will wait for about this long.
@@ -206,7 +206,7 @@ impl Reading {
             self.tiers(policy, claims).enumerate().filter(|(_, (usage, terms))| !usage.fits(*terms, self.at));
         match full.map(|(tier, _)| tier).min_by_key(|&tier| policy.tiers[tier].per.is_none()) {
             Some(tier) if policy.tiers[tier].is_concurrent() => Some(Cause::Slot(tier)),
-            Some(_) if self.has_shares => Some(Cause::Shares),
+            Some(tier) if self.has_shares => Some(Cause::Shares(tier)),
             Some(tier) => Some(Cause::Rate(tier)),
             None => self.places().iter().position(|place| place.is_kept).map(Cause::Turn),
         }
@@ -348,8 +348,7 @@ impl Cause {
     pub fn code(self) -> u64 {
         let other = |place: u64| MAX_TIERS as u64 + place;
         match self {
-            Self::Rate(tier) | Self::Slot(tier) | Self::Turn(tier) => tier as u64,
-            Self::Shares => 0,
+            Self::Rate(tier) | Self::Slot(tier) | Self::Turn(tier) | Self::Shares(tier) => tier as u64,
             Self::Lock => other(0),
             Self::PlaceInLine(_) | Self::LineFull => other(1),
             Self::Outage => other(2),
@@ -369,7 +368,7 @@ impl Cause {
         let wait = match self {
             Self::Rate(_) | Self::Slot(_) | Self::Lock | Self::Ban(_) => figures.wait,
             _ if figures.wait == NEVER => NEVER,
-            Self::Shares => figures.wait.min(ADVISED_WAIT),
+            Self::Shares(_) => figures.wait.min(ADVISED_WAIT),
             Self::PlaceInLine(wait) => wait,
             Self::Turn(_) | Self::LineFull | Self::Outage | Self::Overload => ADVISED_WAIT,
         };

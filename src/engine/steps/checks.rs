@@ -107,8 +107,11 @@ impl Record {
         let mut verdict = Verdict::of(request, allowed, reading, Source::Store);
         // This process's own share may be on its way back, and a peek does not send it back.
         let is_shared = || cx.remembered.is_changing(request) || self.has_share();
-        if request.limiter.leases && is_shared() && matches!(verdict.refusal, Some(Cause::Rate(_))) {
-            verdict.refusal = Some(Cause::Shares);
+        if request.limiter.leases
+            && is_shared()
+            && let Some(Cause::Rate(tier)) = verdict.refusal
+        {
+            verdict.refusal = Some(Cause::Shares(tier));
         }
         self.conclude(request, reading, verdict, cx);
     }

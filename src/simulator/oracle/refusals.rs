@@ -172,7 +172,7 @@ impl Oracle {
                     && ran.after[tier].is_cap() == (cause == Cause::Slot(tier))
             }
             Cause::Lock => lock > Millis::ZERO,
-            Cause::Shares => request.limiter.leases,
+            Cause::Shares(_) => request.limiter.leases,
             _ => false,
         };
         require!(10, is_cause, "{} is refused for {cause:?} by {:?}", name(), ran.after);
@@ -185,7 +185,7 @@ impl Oracle {
         };
         let is_true = if !can_fit(&answer.terms) {
             wait == NEVER
-        } else if cause == Cause::Shares || ran.is_due_to_shares && ran.locked_until() <= at {
+        } else if matches!(cause, Cause::Shares(_)) || ran.is_due_to_shares && ran.locked_until() <= at {
             wait <= ADVICE && lock == Millis::ZERO
         } else {
             wait > Millis::ZERO && wait != NEVER && fits_after(wait) && !fits_after(wait - Millis(1))
