@@ -254,7 +254,8 @@ test("the index and a bucket are stored as the format says", async (t) => {
     entry(1, hex("tier:300d")),
     entry(2, client),
     entry(3, client),
-    entry(4, client, hex(`${time}tier:300d`)),
+    // Without the space, format 3 would show this label as the client's.
+    entry(4, client + hex(" "), hex(`${time}tier:300d`)),
     entry(5, hex(lineId), hex(time)),
   ];
   assert.equal(stored.toString("hex"), entries.join(""));

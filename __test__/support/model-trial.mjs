@@ -9,6 +9,8 @@ const LONGEST_TICK_WITH_HOLDS_MS = 200;
 
 const fromLatest = (list, back) => list.at(-1 - (back % list.length));
 
+/** A process remembers only some of a client's counters, so a refusal from memory may name any full tier. */
+const causesOf = ({ causes, full = [] }, { source }) => (source === "cache" ? [...causes, ...full] : causes);
 const isAmong = (causes, { refusedBy }) => causes.some((cause) => isDeepStrictEqual(cause, refusedBy));
 
 /**
@@ -267,7 +269,10 @@ class Trial {
 
   /** Its figures are its own, and were true at some time while it waited. */
   #compareRefusedWaiter({ decision, seen, cameFirst }) {
-    const causes = [...seen.flatMap((each) => each.causes), ...(cameFirst ? [] : [{ cause: "line" }])];
+    const causes = [
+      ...seen.flatMap((each) => causesOf(each, decision)),
+      ...(cameFirst ? [] : [{ cause: "line" }]),
+    ];
     assert(
       isAmong(causes, decision),
       `a refused waiter's cause is not its own: ${show(decision)}, and it had ${show(causes)}`,
@@ -317,7 +322,7 @@ class Trial {
     const isNear = (a, b) => a === b || Math.abs(a - b) <= this.world.driftMs();
     check(real.allowed === expected.allowed, "verdict");
     check(expected.isRuled ? real.source === "rule" : this.world.sources.includes(real.source), "source");
-    check(real.allowed ? !("refusedBy" in real) : isAmong(expected.causes, real), "refusedBy");
+    check(real.allowed ? !("refusedBy" in real) : isAmong(causesOf(expected, real), real), "refusedBy");
     if (expected.isRuled) {
       const isEndless = real.retryAfterMs === Number.POSITIVE_INFINITY && !real.allowed;
       return check(isEndless || isNear(real.retryAfterMs, expected.retryAfterMs), "retryAfterMs");

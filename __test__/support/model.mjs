@@ -159,15 +159,15 @@ function nameOf({ name, window, concurrent, algorithm, unit, per }) {
   return name ?? `${kind}${unit ? `/${unit}` : ""}${per ? `@${per}` : ""}`;
 }
 
+const causeOf = (tier) => ({ cause: "tier", tier: nameOf(tier) });
+
 /** Of several full tiers, a part's is named first, then the shortest, and a cap last. Of equals it may be any. */
 function causesAmong(full) {
   const parts = full.filter((tier) => tier.per);
   const first = parts.length > 0 ? parts : full;
   const length = (tier) => (isCap(tier) ? Number.POSITIVE_INFINITY : lengthOf(tier));
   const shortest = Math.min(...first.map(length));
-  return first
-    .filter((tier) => length(tier) === shortest)
-    .map((tier) => ({ cause: "tier", tier: nameOf(tier) }));
+  return first.filter((tier) => length(tier) === shortest).map(causeOf);
 }
 
 /** A decision shows its tightest tier, with the longest wait of any. Of equally tight ones, it may show any `limit`. */
@@ -180,7 +180,7 @@ export function summaryOf(tiers) {
 
 /**
  * The methods are a limiter's. `now` is the clock, which the caller moves. In place of `refusedBy` a decision has `causes`,
- * which lists each right value of it.
+ * which lists each right value of it. `full` has a cause for each tier with no room.
  */
 export class Model {
   #counters = new Map();
@@ -536,7 +536,7 @@ export class Model {
     }));
     const full = allowed ? [] : claims.filter((claim) => !this.fits(claim)).map(({ tier }) => tier);
     const causes = lock > 0 ? [{ cause: "lock" }] : causesAmong(full);
-    return { allowed, causes, ...summaryOf(tiers), tiers };
+    return { allowed, causes, full: full.map(causeOf), ...summaryOf(tiers), tiers };
   }
 }
 

@@ -80,6 +80,11 @@ impl EntryKind {
     fn is_dated(self) -> bool {
         matches!(self, Self::LastRefusal | Self::InUse)
     }
+
+    /// What follows the id in Redis. Format 3 takes a client's label from an entry of any kind that has its id.
+    fn id_suffix(self) -> &'static [u8] {
+        if self == Self::LastRefusal { b" " } else { b"" }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -164,7 +169,8 @@ impl Totals {
             }
             let digest = id.strip_prefix(DIGEST_MARK).and_then(|digits| const_hex::decode(digits).ok());
             let packed = digest.map(|digest| [DIGEST_MARK.as_bytes(), &digest].concat());
-            for text in [packed.as_deref().unwrap_or(id.as_bytes()), label.as_bytes()] {
+            let id = [packed.as_deref().unwrap_or(id.as_bytes()), kind.id_suffix()].concat();
+            for text in [&id[..], label.as_bytes()] {
                 let length = u8::try_from(text.len()).unwrap_or(u8::MAX);
                 bytes.push(length);
                 bytes.extend(&text[..length.into()]);
@@ -187,6 +193,7 @@ fn take_entry(bytes: &mut &[u8]) -> Option<Option<BucketEntry>> {
     let (weight, count) = (number()?, number()?);
     let mut text = || bytes.split_off_first().and_then(|&length| bytes.split_off(..usize::from(length)));
     let (id, label) = (text()?, String::from_utf8_lossy(text()?).into_owned());
+    let id = kind.and_then(|kind| id.strip_suffix(kind.id_suffix())).unwrap_or(id);
     let id = match id.strip_prefix(DIGEST_MARK.as_bytes()) {
         Some(digest) => format!("{DIGEST_MARK}{}", const_hex::encode(digest)),
         None => String::from_utf8_lossy(id).into_owned(),
