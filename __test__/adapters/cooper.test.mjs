@@ -297,6 +297,11 @@ test("count as a function sees the handler's result", async (t) => {
   );
 });
 
+test("a hook gets what refused the request", async (t) => {
+  const { call } = worker(t, one(limit(0, "handler: (_, { refusedBy }) => refusedBy")));
+  assert.deepEqual((await call("a.x")).result, { cause: "tier", tier: "300d" });
+});
+
 test("skip sees the derived address, and a skipped request keeps no forged _rateLimit", async (t) => {
   const { call } = worker(t, one(limit(0, 'skip: (req) => req.ip === "10.0.0.1"')));
   assert.deepEqual(await call("a.x", { ip: "6.6.6.6, 10.0.0.1", input: { _rateLimit: 1 } }), {

@@ -117,7 +117,11 @@ for (const [host, isFastify] of Object.entries({ Express: false, Fastify: true }
     for (const [name, options, expected] of [
       ["message is text", { message: "Slow down." }, [429, { statusCode: 429, message: "Slow down." }]],
       ["message is an object", { message: { slow: true } }, [429, { slow: true }]],
-      ["handler returns a body", { handler: (_, __, { limit }) => ({ limit }) }, [429, { limit: 0 }]],
+      [
+        "handler returns a body",
+        { handler: (_, __, { limit, refusedBy }) => ({ limit, ...refusedBy }) },
+        [429, { limit: 0, cause: "tier", tier: "300d" }],
+      ],
       [
         "handler answers",
         { handler: (_, res) => res.status(503).send({ busy: true }) },

@@ -103,6 +103,13 @@ test("twemproxy, with sharded: true", async (t) => {
     assert.deepEqual([passed, stderr], [[20, 20, 20, 0, 0], []]);
   });
 
+  await t.test("explains a client in show", async () => {
+    await limiterOn(stores[0], { name: "shown" }).consume("acme", { cost: 5 });
+    await stores[0].activity();
+    const { stdout } = await cli(["show", "acme", "--limiter", "shown", "--sharded", "--url", url]);
+    assert.match(stdout, /^shown: would be refused by tier 300d\n.*5 of 5.*no SCAN/s);
+  });
+
   await t.test("passes doctor, and top says that it has no SCAN", async () => {
     const [doctor, top] = await together(2, (n) =>
       cli([...[["doctor", "--timeout", "9s"], ["top"]][n], "--sharded", "--url", url]),
