@@ -1,6 +1,7 @@
 // Authors, conditional changes, lists and the history, in memory and on Redis. rules-loss has what a loss does to them.
 import assert from "node:assert/strict";
 import { after, beforeEach, describe, test } from "node:test";
+import { handleOf } from "../../dist/store/store.js";
 import { codesIn, inTurn, limiterOn, stderrOf, storeFor, together } from "../support/kit.mjs";
 import { CHANGES, format3, historyOf, oneOf, underAcl } from "../support/rules.mjs";
 import { behindProxy, otherProcess, PATIENT, placesWith } from "../support/scenes.mjs";
@@ -70,6 +71,18 @@ for (const [where, open] of placesWith(redis)) {
       await assert.rejects(rules.add(BAN, { replaces: brief.id }), { current: null, message: /has ended/ });
       await rules.add(BAN, { replaces: null });
       assert.equal((await rules.history()).length, 5);
+    });
+
+    test("a preview gives the rule as it would be stored and what it would replace, and stores nothing", async (t) => {
+      const [store, stderr] = [open(t), stderrOf(t)];
+      const keeper = handleOf(store).backend.rules;
+      const standing = await store.rules.add(BAN, { author: "ann" });
+      const ofKey = await keeper.preview(BAN);
+      assert.deepEqual([ofKey.rule.client, ofKey.standing, ofKey.warnings], [standing.client, standing, []]);
+      const ofRange = await keeper.preview({ type: "ban", client: { ip: "198.51.100.0/2" }, limiter: "apy" });
+      assert.deepEqual([ofRange.rule.client, ofRange.standing], [{ ip: "192.0.0.0/2" }, null]);
+      assert.match(ofRange.warnings.join(), /no limiter named "apy". It has seen none yet.$/);
+      assert.deepEqual([await store.rules.list(), stderr], [[standing], []]);
     });
 
     test("a list is added whole, with each warning once, or is refused by name and changes nothing", async (t) => {
