@@ -1,4 +1,4 @@
-// Bundles the dashboard's page into dist/dashboard/bundle.js, as two strings. So the handler reads no file.
+// Bundles the dashboard's page into dist/dashboard/bundle.js, as one string. So the handler reads no file.
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { build } from "esbuild";
@@ -26,13 +26,14 @@ function notices() {
 }
 
 const output = (extension) => outputFiles.find((file) => file.path.endsWith(extension)).text;
+// A style that a script adopts is not inline, so no Content-Security-Policy forbids it.
+const styling = `{const sheet = new CSSStyleSheet(); sheet.replaceSync(${JSON.stringify(output(".css"))}); document.adoptedStyleSheets = [sheet];}\n`;
 // The notices are inside the string, where an app's own bundler cannot strip them.
-const [script, style] = [notices() + output(".js"), output(".css")];
-if (/<\/script|<\/style|<!--/i.test(script + style))
-  fail("The page's bundle has text that would end its element.");
+const script = notices() + styling + output(".js");
+if (/<\/script|<!--/i.test(script)) fail("The page's bundle has text that would end its element.");
 
 mkdirSync(join(root, "dist/dashboard"), { recursive: true });
 writeFileSync(
   join(root, "dist/dashboard/bundle.js"),
-  `"use strict";\nexports.script = ${JSON.stringify(script)};\nexports.style = ${JSON.stringify(style)};\n`,
+  `"use strict";\nexports.script = ${JSON.stringify(script)};\n`,
 );

@@ -18,7 +18,7 @@ import { app, startWorker } from "../support/worker.mjs";
 
 const BAN = { type: "ban", client: "203.0.113.7", for: "1h" };
 const SPAN = { span: "15m" };
-const READS = { overview: SPAN, lookUp: { client: "acme" } };
+const READS = { overview: SPAN, lookUp: { client: "acme" }, parts: { client: "acme" }, preview: BAN };
 const CHANGES = { add: BAN, lift: { id: "0123456789ab" }, reset: { client: "acme" } };
 const JSON_TYPE = { "content-type": "application/json" };
 
@@ -77,14 +77,32 @@ test("only a truthy result of authorize gets the page, data or a change", async 
   for (const authorize of [() => false, () => {}, () => 0, async () => null, fail, async () => fail()]) {
     const { store, url } = await setUp(t, { authorize });
     assert.equal((await ask(url)).status, 403);
-    assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }), Array(5).fill(403));
+    assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }), Array(7).fill(403));
     assert.deepEqual(await store.rules.list(), []);
   }
   assert.deepEqual(codesIn(stderr), ["HOOK_FAILED"]);
   assert.doesNotMatch(stderr.join(), /hunter2/);
 
   const { url } = await setUp(t, { authorize: async (req) => req.headers["x-admin"] });
-  assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }, { "x-admin": "ann" }), Array(5).fill(200));
+  assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }, { "x-admin": "ann" }), Array(7).fill(200));
+});
+
+test("an author that fails, or gives no name, does not stop a change", async (t) => {
+  const stderr = stderrOf(t);
+  const authors = [];
+  for (const author of [
+    async (req) => req.headers["x-user"],
+    () => {},
+    () => "x".repeat(201),
+    () => assert.fail("hunter2"),
+  ]) {
+    const { url } = await setUp(t, { author });
+    const { status, json } = await call(url, "add", BAN, { "x-user": "ann" });
+    authors.push([status, json.rule.author]);
+  }
+  assert.deepEqual(authors, [[200, "ann"], ...Array(3).fill([200, undefined])]);
+  assert.match(stderr.join(), /The change has no author/);
+  assert.doesNotMatch(stderr.join(), /hunter2/);
 });
 
 test("a request from another origin gets no data and changes nothing, even under the app's open CORS", async (t) => {
@@ -98,7 +116,7 @@ test("a request from another origin gets no data and changes nothing, even under
     { origin: "null" },
     { origin: "http://other.test", "x-forwarded-host": "other.test" },
   ])
-    assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }, headers), Array(5).fill(403));
+    assert.deepEqual(await statusesOf(url, { ...READS, ...CHANGES }, headers), Array(7).fill(403));
   for (const type of ["text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"])
     assert.equal((await call(url, "add", BAN, { "content-type": type })).status, 415);
   const preflight = await ask(url, { method: "OPTIONS" });
@@ -110,13 +128,11 @@ test("a request from another origin gets no data and changes nothing, even under
     assert.equal((await call(url, "add", BAN, headers)).status, 200);
 });
 
-test("the page may run only its own script and style, cannot be framed, and keeps its licences", async (t) => {
+test("the page may run only its own script, cannot be framed, and keeps its licences", async (t) => {
   const { headers, text } = await ask((await setUp(t)).url);
   const policy = headers["content-security-policy"].split("; ");
-  for (const tag of ["script", "style"]) {
-    const [, source] = new RegExp(`<${tag}>(.*?)</${tag}>`, "s").exec(text);
-    assert(policy.includes(`${tag}-src 'sha256-${createHash("sha256").update(source).digest("base64")}'`));
-  }
+  const [, source] = /<script>(.*?)<\/script>/s.exec(text);
+  assert(policy.includes(`script-src 'sha256-${createHash("sha256").update(source).digest("base64")}'`));
   for (const name of ["default-src", "frame-ancestors", "form-action", "base-uri"])
     assert(policy.includes(`${name} 'none'`));
   assert.deepEqual([headers["referrer-policy"], headers["cache-control"]], ["no-referrer", "no-store"]);
@@ -131,7 +147,7 @@ test("a read-only dashboard refuses every change, however its name is spelt", as
   const limiter = limiterOn(store, { max: 1 });
   await limiter.consume("acme");
   const rule = await store.rules.add({ type: "ban", client: "other" });
-  assert.deepEqual(await statusesOf(url, READS), [200, 200]);
+  assert.deepEqual(await statusesOf(url, READS), Array(4).fill(200));
   assert.deepEqual(
     await statusesOf(url, { ...CHANGES, lift: { id: rule.id }, " ADD": BAN }),
     Array(4).fill(403),
@@ -208,9 +224,9 @@ test("bad input gets a 400 that says what is wrong, and a missing client makes n
     assert.equal((await ask(url, { method: "POST", headers: JSON_TYPE, body })).status, 400, body);
   for (const [name, input, message] of [
     ["add", { ...BAN, client: "10.0.0.0/33" }, /not an address or a range/],
-    ["add", { ...BAN, note: "x".repeat(201) }, /over 200 characters/],
-    ["add", { type: "exempt", limiter: "api" }, /client is missing/],
-    ["add", { type: "exempt", limiter: "api", client: " ", everyone: true }, /it is empty/],
+    ["add", { ...BAN, note: "x".repeat(201) }, /^The note .* is over 200 characters/],
+    ["add", { type: "exempt", limiter: "api" }, /^Fill in the client/],
+    ["add", { type: "exempt", limiter: "api", client: " ", everyone: true }, /is empty/],
     ["lift", { id: "all" }, /not a rule's id/],
     ["overview", { span: "1y" }, /not a choice/],
   ]) {
@@ -225,7 +241,7 @@ test("bad input gets a 400 that says what is wrong, and a missing client makes n
   assert.deepEqual([status, json.error], [503, "The store is closed."]);
 });
 
-test("the overview puts those still refused first, and blames no client's ban on another", async (t) => {
+test("the overview puts those still refused first, each with the one cause", async (t) => {
   const clock = stillClock();
   const { store, url } = await setUp(t, { clock });
   const limiter = limiterOn(store, { name: "api", limits: [{ name: "quota", window: "300d", max: 1 }] });
@@ -241,14 +257,20 @@ test("the overview puts those still refused first, and blames no client's ban on
     await inTurn(times, () => limiter.consume({ ip }));
 
   const { refusals } = (await call(url, "overview", SPAN)).json.figures;
-  const bans = (causes) => causes.flatMap(({ rule }) => rule?.client ?? []);
+  const causeOf = ({ lastRefusal }) => lastRefusal.tier ?? lastRefusal.rule.client;
   assert.deepEqual(
-    refusals.map(({ client, causes }) => [client.id, client.count, client.ruleTypes, bans(causes)]),
+    refusals.map(({ client }) => [
+      client.id,
+      client.count,
+      client.ruleTypes,
+      causeOf(client),
+      client.isRefusedNow,
+    ]),
     [
-      ["192.0.2.2", 3, [], []],
-      ["10.1.2.3", 2, [], ["10.0.0.0/8"]],
-      ["192.0.2.9", 1, ["ban"], ["192.0.2.9"]],
-      ["192.0.2.1", 50, [], []],
+      ["192.0.2.2", 3, [], "quota", true],
+      ["10.1.2.3", 2, [], "10.0.0.0/8", true],
+      ["192.0.2.9", 1, ["ban"], "192.0.2.9", true],
+      ["192.0.2.1", 50, [], "quota", false],
     ],
   );
 });
@@ -269,17 +291,19 @@ test("with 200 limiters and 10,000 rules the overview stays small, and a filter 
   stderrOf(t);
   const { store, url } = await setUp(t, { clock: stillClock() });
   await inTurn(200, (n) => limiterOn(store, { name: `route-${n}` }).consume("acme"));
-  await inTurn(10_000, (n) => store.rules.add({ type: "ban", client: `key-${n}`, note: `Ticket ${n}.` }));
+  await store.rules.add(
+    Array.from({ length: 10_000 }, (_, n) => ({ type: "ban", client: `key-${n}`, note: `Ticket ${n}.` })),
+  );
   const { text, json } = await call(url, "overview", { span: "1h", rulePage: 9999 });
   assert(text.length < 100_000, `${text.length} bytes`);
   assert.deepEqual(
-    [json.figures.limiters.length, json.rules.total, json.rules.page, json.rules.rules.at(-1).note],
+    [json.figures.limiters.length, json.rules.total, json.rules.page, json.rules.rows.at(-1).note],
     [200, 10_000, 399, "Ticket 0."],
   );
   for (const ruleFilter of ["ticket 77.", "key-77"]) {
-    const { rules } = (await call(url, "overview", { ...SPAN, ruleFilter })).json.rules;
+    const { rows } = (await call(url, "overview", { ...SPAN, ruleFilter })).json.rules;
     assert.deepEqual(
-      rules.map((rule) => rule.note),
+      rows.map((rule) => rule.note),
       ["Ticket 77."],
     );
   }
@@ -301,7 +325,7 @@ test("the command prints only its URL, needs its token and a loopback name, and 
     { ...bearer, host: `127.0.0.1.other.test:${port}` },
     { ...bearer, origin: "http://other.test" },
   ])
-    assert.deepEqual(await statusesOf(origin, { ...READS, ...CHANGES }, headers), Array(5).fill(403));
+    assert.deepEqual(await statusesOf(origin, { ...READS, ...CHANGES }, headers), Array(7).fill(403));
   assert.equal((await ask(origin, { headers: { host: `other.test:${port}` } })).status, 403);
   assert.deepEqual(await storeFor(t, redis.url).rules.list(), []);
   // An SSH tunnel has its own port.
@@ -337,7 +361,7 @@ test("the command starts while Redis is down, shows no password, obeys --read-on
   const { url, origin, bearer } = command;
   const overview = await call(origin, "overview", SPAN, bearer);
   const lookUp = await call(origin, "lookUp", READS.lookUp, bearer);
-  assert.deepEqual([Object.keys(overview.json), lookUp.status], [["problem"], 503]);
+  assert.deepEqual([overview.status, lookUp.status], [503, 503]);
 
   await redis.start();
   await until(async () => (await call(origin, "overview", SPAN, bearer)).json.figures);

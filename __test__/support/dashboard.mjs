@@ -15,7 +15,9 @@ export async function serve(t, listener) {
 
 /** The running command, once it has printed. It is stopped after the test. */
 export async function startCommand(t, args) {
-  const program = start([process.execPath, join(root, "dist/cli/main.js"), "dashboard", ...args]);
+  const program = start([process.execPath, join(root, "dist/cli/main.js"), "dashboard", ...args], {
+    timeout: 600_000,
+  });
   t.after(() => program.child.kill("SIGKILL"));
   await until(() => program.stdout.endsWith("\n") || program.code !== undefined, "the dashboard's URL");
   const [url, origin, token] = /(http:[^#]+)\/#token=([\w-]+)/.exec(program.stdout) ?? [];

@@ -13,7 +13,6 @@ use crate::selector::Selector;
 use clients::{Choice, Clients, Question};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
 pub use tasks::{Link, Message, Tasks};
 
 /// What the command line, the dashboard and a store's methods can ask for.
@@ -41,11 +40,6 @@ pub enum Action {
     /// Why these rules may meet nobody, by the limiters that activity knows.
     ReviewRules {
         rules: Vec<rules::NewRule>,
-    },
-    /// Joins the rules to clients and causes of refusals, which are given by their ids in activity.
-    MatchRules {
-        clients: Vec<String>,
-        causes: BTreeSet<String>,
     },
     /// The report for a span, of all limiters or of one.
     ReadActivity {
@@ -88,12 +82,6 @@ impl Admin {
             Action::ReviewRules { rules } => {
                 to_json(self.activity.known().await.map(|known| rules::doubts_about(&rules, &known)))
             }
-            Action::MatchRules { clients, causes } => to_json(
-                self.rules
-                    .lines(&self.link)
-                    .await
-                    .map(|lines| rules::match_clients(&lines, clients, &causes)),
-            ),
             Action::ReadActivity { since_ms, limiter } => {
                 to_json(self.activity.report(since_ms, limiter.as_deref()).await)
             }

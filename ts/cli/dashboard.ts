@@ -7,6 +7,7 @@ import { type CommandResult, Exit, UsageError } from "../common/command.js";
 import { createHandler } from "../dashboard/handler.js";
 import { argument, whole } from "../options/read.js";
 import { type Handle, handleOf, openRedisStore } from "../store/store.js";
+import { asThisUser } from "./rules.js";
 import { type Flags, storeOptions } from "./target.js";
 
 type DashboardFlags = Flags & { port?: string; "read-only"?: boolean };
@@ -31,7 +32,12 @@ export async function dashboard(flags: DashboardFlags): Promise<CommandResult> {
   const [token, readOnly] = [randomBytes(24).toString("base64url"), flags["read-only"] === true];
   const store = openRedisStore(storeOptions(flags));
   const server = createServer(
-    createHandler({ store: handleOf(store) as Handle, readOnly, access: { token } }),
+    createHandler({
+      store: handleOf(store) as Handle,
+      readOnly,
+      access: { token },
+      author: () => asThisUser().author,
+    }),
   );
   const port = await listen(server, wanted);
 

@@ -12,7 +12,7 @@ import type { Flags } from "./target.js";
 type RuleFlags = Flags & Partial<Record<"limiter" | "tier" | "max" | "for" | "note", string>>;
 
 /** A container may run under a user id that has no name. Its changes then have no author. */
-function asThisUser(): RuleChangeOptions {
+export function asThisUser(): RuleChangeOptions {
   try {
     return { author: userInfo().username };
   } catch {

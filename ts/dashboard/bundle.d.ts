@@ -1,3 +1,2 @@
 // scripts/bundle-page.mjs writes this module into dist/, from the source in page/.
 export declare const script: string;
-export declare const style: string;

@@ -1,7 +1,6 @@
 // Cuts an activity report down to what the page draws: a summary of each limiter, and one limiter in full.
-import type { Detail, Point, Report } from "../admin/activity/report.js";
+import type { Detail, Point, Report, SeenClient } from "../admin/activity/report.js";
 import type {
-  Cause,
   Client,
   Counted,
   Figures,
@@ -10,10 +9,13 @@ import type {
   RefusedClient,
   Span,
 } from "./protocol.js";
+import type { Reading } from "./reports.js";
 import type { RuleIndex } from "./rule-index.js";
 
-/** As many as can be read at a glance. */
-const MOST_REFUSALS = 5;
+/** Enough for any incident that a person can read, and it keeps the overview small. */
+const MOST_REFUSALS = 50;
+/** What the page means by "now". Activity ranks its clients by the same minute. */
+const NOW_MS = 60_000;
 
 type Total = Exclude<keyof Point, "at">;
 
@@ -25,49 +27,48 @@ function counted({ count, firstAt, lastAt }: { count: number; firstAt: Date; las
   return { count, firstAt: Number(firstAt), lastAt: Number(lastAt) };
 }
 
-function clientOf(client: Detail["busiest"][number], limiter: string, rules: RuleIndex): Client {
-  const { id, label } = client;
-  return { ...counted(client), id, label, ruleTypes: rules.typesOn(id, limiter) };
+/** A process of format 3 records only the minute of a refusal, so that minute's end stands in for the time. */
+const isRefusedNow = ({ lastRefusal, lastAt }: SeenClient, now: Date): boolean =>
+  Number(now) - (lastRefusal ? Number(lastRefusal.at) : Number(lastAt) + NOW_MS) <= NOW_MS;
+
+const isRefusingNow = ({ lastMinutes, mostRefused }: Detail, now: Date): boolean =>
+  lastMinutes.some((point) => point.refused > 0) && mostRefused.some((client) => isRefusedNow(client, now));
+
+function clientOf(client: SeenClient, detail: Detail, now: Date, rules: RuleIndex): Client {
+  const { id, label, lastRefusal } = client;
+  return {
+    ...counted(client),
+    id,
+    label,
+    ruleTypes: rules.typesOn(id, detail.limiter),
+    isRefusedNow: detail.mostRefused.some((each) => each.id === id && isRefusedNow(each, now)),
+    lastRefusal: lastRefusal && rules.refusal(lastRefusal),
+  };
 }
 
-function causesOf({ refusedBy }: Detail, rules: RuleIndex): Cause[] {
-  return refusedBy.map((each) => ({
-    ...counted(each),
-    cause: each.cause,
-    tier: each.tier,
-    ruleId: each.rule,
-    rule: each.rule === undefined ? undefined : rules.withId(each.rule),
-  }));
-}
-
-/** False if the cause was at another time, or is a ban of someone else. */
-function couldApply({ firstAt, lastAt, ruleId }: Cause, client: Client, rules: RuleIndex): boolean {
-  if (firstAt > client.lastAt || lastAt < client.firstAt) return false;
-  return ruleId === undefined || rules.mayHaveMet(ruleId, client.id);
-}
-
-/** Those who are still being refused come first. The last step has only just begun, so the one before counts too. */
-function refusalsOf({ limiters, now, stepMs }: Report, rules: RuleIndex): RefusedClient[] {
-  const isRecent = ({ lastAt }: { lastAt: Date }): number =>
-    Number(Number(now) - Number(lastAt) < 2 * stepMs);
+function refusalsOf({ limiters, now }: Report, rules: RuleIndex): Pick<Figures, "refusals" | "refusalCount"> {
   const ranked = limiters
     .filter((detail) => total(detail, "refused") > 0)
-    .flatMap((detail) => detail.mostRefused.map((refused) => ({ detail, refused })))
-    .sort((a, b) => isRecent(b.refused) - isRecent(a.refused) || b.refused.count - a.refused.count);
+    .flatMap((detail) =>
+      detail.mostRefused.map((client) => ({ detail, client, isNow: isRefusedNow(client, now) })),
+    )
+    .sort((a, b) => Number(b.isNow) - Number(a.isNow) || b.client.count - a.client.count);
   // One client that many limiters refuse must not hide all the others.
-  const firstRows = new Map(ranked.toReversed().map((row) => [row.refused.id, row]));
-  const isRepeat = (row: (typeof ranked)[number]): number => Number(firstRows.get(row.refused.id) !== row);
-  return ranked
-    .toSorted((a, b) => isRecent(b.refused) - isRecent(a.refused) || isRepeat(a) - isRepeat(b))
+  const firstRows = new Map(ranked.toReversed().map((row) => [row.client.id, row]));
+  const isRepeat = (row: (typeof ranked)[number]): number => Number(firstRows.get(row.client.id) !== row);
+  const refusals = ranked
+    .toSorted((a, b) => Number(b.isNow) - Number(a.isNow) || isRepeat(a) - isRepeat(b))
     .slice(0, MOST_REFUSALS)
-    .map(({ detail, refused }) => {
-      const client = clientOf(refused, detail.limiter, rules);
-      const causes = causesOf(detail, rules).filter((cause) => couldApply(cause, client, rules));
-      return { limiter: detail.limiter, client, causes: causes.sort((a, b) => b.lastAt - a.lastAt) };
-    });
+    .map(
+      ({ detail, client }): RefusedClient => ({
+        limiter: detail.limiter,
+        client: clientOf(client, detail, now, rules),
+      }),
+    );
+  return { refusals, refusalCount: ranked.length };
 }
 
-function detailOf(detail: Detail, rules: RuleIndex): LimiterDetail {
+function detailOf(detail: Detail, now: Date, rules: RuleIndex): LimiterDetail {
   return {
     name: detail.limiter,
     tiers: detail.tiers,
@@ -76,9 +77,9 @@ function detailOf(detail: Detail, rules: RuleIndex): LimiterDetail {
     wouldRefuse: column(detail, "wouldRefuse"),
     outageAdmitted: column(detail, "outageAdmitted"),
     outageRefused: column(detail, "outageRefused"),
-    refusedBy: causesOf(detail, rules),
-    mostRefused: detail.mostRefused.map((client) => clientOf(client, detail.limiter, rules)),
-    busiest: detail.busiest.map((client) => clientOf(client, detail.limiter, rules)),
+    refusedBy: detail.refusedBy.map((each) => ({ ...counted(each), ...rules.cause(each) })),
+    mostRefused: detail.mostRefused.map((client) => clientOf(client, detail, now, rules)),
+    busiest: detail.busiest.map((client) => clientOf(client, detail, now, rules)),
   };
 }
 
@@ -96,15 +97,26 @@ function knownLimiters({ known, namedTiers }: Report): KnownLimiter[] {
   return [...byName.values()].sort((a, b) => a.name.localeCompare(b.name));
 }
 
-export function figuresOf(report: Report, rules: RuleIndex, span: Span, wanted: string | undefined): Figures {
+export function figuresOf(
+  { report, cannotCount }: Reading,
+  rules: RuleIndex,
+  span: Span,
+  wanted: string | undefined,
+): Figures {
   const more = (name: Total, a: Detail, b: Detail): number => total(b, name) - total(a, name);
+  const refusing = new Set(report.limiters.filter((detail) => isRefusingNow(detail, report.now)));
   const ranked = report.limiters.toSorted(
-    (a, b) => more("refused", a, b) || more("wouldRefuse", a, b) || more("admitted", a, b),
+    (a, b) =>
+      Number(refusing.has(b)) - Number(refusing.has(a)) ||
+      more("refused", a, b) ||
+      more("wouldRefuse", a, b) ||
+      more("admitted", a, b),
   );
   const chosen = ranked.find((detail) => detail.limiter === wanted) ?? ranked[0];
   const times = chosen?.series.map((point) => Number(point.at)) ?? [];
   const inOutage = (point: Point | undefined): number =>
     point ? point.outageAdmitted + point.outageRefused : 0;
+  const recent = ranked.flatMap((detail) => detail.lastMinutes);
   return {
     span,
     now: Number(report.now),
@@ -115,10 +127,16 @@ export function figuresOf(report: Report, rules: RuleIndex, span: Span, wanted: 
       admitted: column(detail, "admitted"),
       refused: column(detail, "refused"),
       wouldRefuse: total(detail, "wouldRefuse"),
+      isRefusingNow: refusing.has(detail),
     })),
-    detail: chosen && detailOf(chosen, rules),
-    refusals: refusalsOf(report, rules),
+    detail: chosen && detailOf(chosen, report.now, rules),
+    ...refusalsOf(report, rules),
     inOutage: times.map((_, step) => ranked.reduce((sum, { series }) => sum + inOutage(series[step]), 0)),
+    lastMinutes: {
+      checks: recent.reduce((sum, point) => sum + point.admitted + point.refused, 0),
+      inOutage: recent.reduce((sum, point) => sum + inOutage(point), 0),
+    },
+    cannotCount,
     known: knownLimiters(report),
   };
 }

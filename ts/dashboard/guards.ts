@@ -1,17 +1,24 @@
 // Checks on where a request comes from, and on the command's token.
 import { createHash, timingSafeEqual } from "node:crypto";
 import { type AnyRequest, header } from "../http/incoming.js";
+import { WRONG_ORIGIN } from "./protocol.js";
 
 const hostOf = (req: AnyRequest): string => header(req, "host") ?? header(req, ":authority") ?? "";
 
 /**
- * Browsers send Sec-Fetch-Site only over HTTPS and to loopback. Elsewhere they send Origin with each POST. A request
- * that has neither is not from a browser, so it cannot borrow a person's cookies.
+ * Why the request seems to come from another origin, if it does. Browsers send Sec-Fetch-Site only over HTTPS and to
+ * loopback. Elsewhere they send Origin with each POST. A request that has neither is not from a browser, so it cannot
+ * borrow a person's cookies.
  */
-export function isSameOrigin(req: AnyRequest): boolean {
-  const [site, origin] = [header(req, "sec-fetch-site"), header(req, "origin")];
-  if (site !== undefined) return site === "same-origin";
-  return origin === undefined || (URL.canParse(origin) && new URL(origin).host === hostOf(req).toLowerCase());
+export function originFault(req: AnyRequest): string | undefined {
+  const [site, origin, host] = [header(req, "sec-fetch-site"), header(req, "origin"), hostOf(req)];
+  if (site !== undefined) return site === "same-origin" ? undefined : WRONG_ORIGIN;
+  if (origin === undefined || (URL.canParse(origin) && new URL(origin).host === host.toLowerCase()))
+    return undefined;
+  return (
+    `${WRONG_ORIGIN} The page is at ${origin}, but the app was sent Host: ${host}. ` +
+    "A proxy must pass Host on with its port, or serve HTTPS. In nginx, write: proxy_set_header Host $http_host;"
+  );
 }
 
 /** A form cannot send this type, and a script of another origin must ask the server first. */

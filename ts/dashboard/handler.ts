@@ -1,11 +1,15 @@
 // The dashboard over HTTP. GET gives the page and POST makes a call, at whatever URL the request has.
-import { type ErrorCode, kindOf, RateLimitError, warnOnce } from "../common/errors.js";
+
+import { readTextAsJson } from "../admin/rules/rule.js";
+import { RateLimitError, warnOnce } from "../common/errors.js";
 import { type AnyRequest, type AnyResponse, send } from "../http/incoming.js";
+import { argument } from "../options/read.js";
 import type { Handle } from "../store/store.js";
 import { readJson } from "./body.js";
-import { documentOf, GUARD_HEADERS } from "./document.js";
-import { hasToken, isJson, isSameOrigin, namesLoopback } from "./guards.js";
-import type { Failure } from "./protocol.js";
+import { script } from "./bundle.js";
+import { documentOf, GUARD_HEADERS, refusalOf, SCRIPT_QUERY } from "./document.js";
+import { failureOf, nameOf } from "./failure.js";
+import { hasToken, isJson, namesLoopback, originFault } from "./guards.js";
 import { Rejection } from "./rejection.js";
 import { Service } from "./service.js";
 
@@ -14,18 +18,15 @@ export interface DashboardSettings<Req> {
   readOnly: boolean;
   /** An app decides who gets in. The command has a token. */
   access: { authorize: (req: Req) => unknown } | { token: string };
+  /** Who makes the request's change, for the history. */
+  author: ((req: Req) => unknown) | undefined;
 }
 
 interface Reply {
   status: number;
-  type: "text/html" | "application/json";
+  type: "text/html" | "text/javascript" | "application/json";
   body: string;
 }
-
-const STATUSES: Partial<Record<ErrorCode, number>> = {
-  ERR_RATE_LIMIT_UNAVAILABLE: 503,
-  ERR_RATE_LIMIT_CLOSED: 503,
-};
 
 const json = (status: number, value: unknown): Reply => ({
   status,
@@ -33,15 +34,30 @@ const json = (status: number, value: unknown): Reply => ({
   body: JSON.stringify(value),
 });
 
-/** The message of an error that is not ours may quote a credential, so only its name is shown. */
-const nameOf = (error: unknown): string => (error instanceof Error ? error.name : kindOf(error));
+const wantsPage = (req: AnyRequest): boolean => req.method === "GET" || req.method === "HEAD";
 
-function failure(error: unknown): Reply {
-  const reply = (status: number, message: string): Reply =>
-    json(status, { error: message } satisfies Failure);
-  if (error instanceof Rejection) return reply(error.status, error.message);
-  if (error instanceof RateLimitError) return reply(STATUSES[error.code] ?? 400, error.message);
-  return reply(500, `The dashboard failed, with ${nameOf(error)}.`);
+function failed(req: AnyRequest, error: unknown): Reply {
+  const { status, ...failure } = failureOf(error);
+  return wantsPage(req)
+    ? { status, type: "text/html", body: refusalOf(failure.error) }
+    : json(status, failure);
+}
+
+/** A fault in the app's function must not keep anyone from a change in an incident. The change then has no author. */
+async function authorOf<Req>(author: (req: Req) => unknown, req: Req): Promise<string | undefined> {
+  try {
+    const name = argument("author", await author(req));
+    return name.or(undefined, () => readTextAsJson(name, '"ann"') && String(name.value));
+  } catch (error) {
+    const fault =
+      error instanceof RateLimitError ? `is unusable: ${error.message}` : `threw ${nameOf(error)}.`;
+    warnOnce(
+      "WARN_RATE_LIMIT_HOOK_FAILED",
+      `The dashboard's author ${fault} The change has no author.`,
+      "author",
+    );
+    return undefined;
+  }
 }
 
 async function isAuthorized<Req>(authorize: (req: Req) => unknown, req: Req): Promise<boolean> {
@@ -70,35 +86,45 @@ const WRONG_HOST =
   "On Fastify, Koa or Hono, pass the raw objects.";
 
 /** The handler rejects only when it is given no response to write to. */
-export function createHandler<Req extends AnyRequest>({ store, readOnly, access }: DashboardSettings<Req>) {
+export function createHandler<Req extends AnyRequest>({
+  store,
+  readOnly,
+  access,
+  author,
+}: DashboardSettings<Req>) {
   const service = new Service(store, readOnly);
   const page = documentOf({ readOnly, usesToken: "token" in access });
 
   async function answer(req: Req): Promise<Reply> {
-    const wantsPage = req.method === "GET" || req.method === "HEAD";
     if ("token" in access) {
       if (!namesLoopback(req)) throw new Rejection(403, "Open the dashboard at 127.0.0.1 or localhost.");
       // The token is in the URL's fragment, which only the page can read. So the page itself needs none.
-      if (!wantsPage && !hasToken(req, access.token))
+      if (!wantsPage(req) && !hasToken(req, access.token))
         throw new Rejection(
           403,
           "The token is missing or wrong. Open the whole URL that the command printed.",
         );
     } else if (!(await isAuthorized(access.authorize, req))) {
-      throw new Rejection(403, "You may not use this dashboard. If you were signed in, sign in again.");
+      throw new Rejection(
+        403,
+        "You may not use this dashboard. Sign in to the app, and then reload this page.",
+      );
     }
-    if (wantsPage) return { status: 200, type: "text/html", body: page };
+    if (wantsPage(req) && req.url?.endsWith(SCRIPT_QUERY))
+      return { status: 200, type: "text/javascript", body: script };
+    if (wantsPage(req)) return { status: 200, type: "text/html", body: page };
     if (req.method !== "POST") throw new Rejection(405, "The dashboard takes only GET and POST.");
-    if (!isSameOrigin(req)) throw new Rejection(403, "The request came from a page of another origin.");
+    const fault = originFault(req);
+    if (fault) throw new Rejection(403, fault);
     if (!isJson(req)) throw new Rejection(415, "The request's Content-Type must be application/json.");
-    return json(200, await service.answer(await readJson(req)));
+    return json(200, await service.answer(await readJson(req), async () => author && authorOf(author, req)));
   }
 
   return async (req: Req, res: AnyResponse): Promise<void> => {
     // Under Cooper `req` is the client's own JSON, so this comes before `authorize` can see it.
     if (typeof res?.setHeader !== "function")
       throw new RateLimitError("ERR_RATE_LIMIT_INVALID_ARGUMENT", WRONG_HOST);
-    const reply = await answer(req).catch(failure);
+    const reply = await answer(req).catch((error) => failed(req, error));
     try {
       write(req, res, reply);
     } catch {

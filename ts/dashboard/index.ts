@@ -10,6 +10,8 @@ export interface DashboardOptions<Req = IncomingMessage> {
   store?: Store | undefined;
   /** Asked about every request, and may be async. Only a truthy result lets it in. A throw refuses it. */
   authorize: (req: Req) => unknown;
+  /** Names whoever makes a change, for the history of rules. It may be async. Default: changes have no author. */
+  author?: ((req: Req) => string | undefined | Promise<string | undefined>) | undefined;
   /** Show everything, and change nothing. Default false. */
   readOnly?: boolean | string | undefined;
 }
@@ -25,13 +27,16 @@ export function dashboard<Req extends IncomingMessage | Http2ServerRequest = Inc
   options: DashboardOptions<Req>,
 ): (req: Req, res: ServerResponse | Http2ServerResponse) => Promise<void> {
   const given = fields(new Given("", options ?? {}), {
-    names: ["store", "authorize", "readOnly"],
+    names: ["store", "authorize", "author", "readOnly"],
     example: `{ store, authorize: ${AUTHORIZE} }`,
     hints: { auth: "authorize", token: "authorize", password: "authorize", url: "store: redisStore(url)" },
     secrets: ["store", "authorize"],
   });
   return createHandler({
     access: { authorize: callback<(req: Req) => unknown>(given.authorize, AUTHORIZE) },
+    author: given.author.or(undefined, (author) =>
+      callback<(req: Req) => unknown>(author, "(req) => req.user.email"),
+    ),
     readOnly: given.readOnly.or(false, flag),
     store: given.store.or(undefined, readStore) ?? defaultStore(),
   });

@@ -14,7 +14,7 @@ pub use copy::RuleCopy;
 use listed::ListedChange;
 pub use listed::ListedRule;
 pub use new_rule::NewRule;
-pub use review::{doubts_about, match_clients};
+pub use review::doubts_about;
 use serde::Serialize;
 
 /// What adding a rule now would store, and what it would replace.

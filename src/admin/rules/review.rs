@@ -6,7 +6,7 @@ use crate::address::unwrap_ipv4;
 use crate::rules::RuleLine;
 use crate::selector::Selector;
 use serde::Serialize;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 /// `None` for a rule that is for everyone.
 fn client_of(line: &RuleLine) -> Option<Selector> {
@@ -25,53 +25,6 @@ pub fn meets(line: &RuleLine, client: &Selector) -> bool {
             named.contains(own) || named.contains(&unwrap_ipv4(own.addr()))
         }
         _ => is_about(line, client),
-    }
-}
-
-/// The rules of one client that activity names.
-#[derive(Debug, Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ClientRules {
-    /// The client as a rule names it. With `hashKeys: false`, activity has a key's text in place of that.
-    pub stored_id: String,
-    /// The ids of the rules that name exactly this client.
-    pub own: Vec<String>,
-    /// The ids of those `causes` that cannot have met it.
-    pub unrelated: Vec<String>,
-}
-
-/// `causes` are the ids of the rules that have refused someone.
-pub fn match_clients(
-    lines: &[RuleLine],
-    clients: Vec<String>,
-    causes: &BTreeSet<String>,
-) -> BTreeMap<String, ClientRules> {
-    let mut by_client = BTreeMap::<_, Vec<String>>::new();
-    lines.iter().for_each(|line| by_client.entry(line.client_id()).or_default().push(line.id().into()));
-    let causes: Vec<_> = lines
-        .iter()
-        .filter(|line| causes.contains(line.id()))
-        .map(|line| (line.id(), client_of(line)))
-        .collect();
-    let rules_of = |client: Selector| ClientRules {
-        stored_id: client.id(),
-        own: by_client.get(&Some(client.id())).cloned().unwrap_or_default(),
-        unrelated: causes
-            .iter()
-            .filter(|(_, named)| !may_meet(named.as_ref(), &client))
-            .map(|(id, _)| id.to_string())
-            .collect(),
-    };
-    let matched = clients.into_iter().filter_map(|id| Some((Selector::from_id(&id).ok()?.hashed(), id)));
-    matched.map(|(client, id)| (id, rules_of(client))).collect()
-}
-
-/// A rule for a key meets only that key. A rule for a range meets a request from there, whatever its key is.
-fn may_meet(named: Option<&Selector>, client: &Selector) -> bool {
-    match (named, client) {
-        (Some(named @ Selector::Range(_)), Selector::Range(_)) => named.overlaps(client),
-        (None | Some(Selector::Range(_)), _) => true,
-        (Some(named), _) => named.overlaps(client),
     }
 }
 

@@ -35,9 +35,6 @@ export interface Preview {
 
 const MOST_WAITING = 2 * MOST_RULES;
 
-/** `ClientRules` of src/admin/rules/review.rs, by each client's id. */
-export type Matches = Record<string, { storedId: string; own: string[]; unrelated: string[] }>;
-
 /** `Doubt` of src/admin/rules/review.rs. */
 interface Doubt {
   kind: "unknownLimiter" | "unknownTier" | "severalTiers";
@@ -148,11 +145,6 @@ export class RuleKeeper {
     return (
       await this.#inTurn(undefined, () => this.actions.perform<ListedRule[]>({ action: "listRules", about }))
     ).map(ruleIn);
-  }
-
-  /** `clients` and `causes` are ids from activity, of clients and of the rules that refused someone. */
-  async match(clients: string[], causes: string[]): Promise<Matches> {
-    return this.#inTurn(undefined, () => this.actions.perform({ action: "matchRules", clients, causes }));
   }
 
   /** Resolves when every call so far has ended. */

@@ -1,6 +1,6 @@
 // Calls to the handler.
-import { BODY_TAKEN, CALL_HEADER, type Calls, type Failure } from "../protocol.js";
-import { token } from "./settings.js";
+import { BODY_TAKEN, CALL_HEADER, type Calls, type Conflict, type Failure } from "../protocol.js";
+import { takeToken } from "./settings.js";
 
 /** Longer than the slowest call, which is a look-up that scans a large Redis. */
 const TIMEOUT_MS = 60_000;
@@ -10,6 +10,9 @@ export class CallFailed extends Error {
     /** 0 if there was no answer. */
     readonly status: number,
     message: string,
+    /** False if something else answered, such as a proxy. */
+    readonly isFromHandler = false,
+    readonly conflict?: Conflict,
   ) {
     super(message);
   }
@@ -18,7 +21,7 @@ export class CallFailed extends Error {
 let hostTakesBodies = false;
 
 function post(body: string): Promise<Response> {
-  const bearer = token();
+  const bearer = takeToken();
   // Not `location.href`, which fetch refuses if it has a user and a password.
   return fetch(location.origin + location.pathname + location.search, {
     method: "POST",
@@ -52,7 +55,11 @@ export async function call<Name extends keyof Calls>(
   if (response.type === "opaqueredirect") throw new CallFailed(403, "Reload the page to sign in again.");
   const answer: unknown = await response.json().catch(() => undefined);
   if (response.ok && answer) return answer as Calls[Name]["output"];
-  const { error } = Object(answer) as Partial<Failure>;
-  const fallback = `The app answered in the dashboard's place, with status ${response.status}. The handler must get both GET and POST.`;
-  throw new CallFailed(response.status, typeof error === "string" ? error : fallback);
+  const { error, conflict } = Object(answer) as Partial<Failure>;
+  const fallback = `The app or a proxy answered in the dashboard's place, with status ${response.status}.`;
+  if (typeof error === "string") throw new CallFailed(response.status, error, true, conflict);
+  throw new CallFailed(
+    response.status,
+    response.status < 500 ? `${fallback} The handler must get both GET and POST.` : fallback,
+  );
 }

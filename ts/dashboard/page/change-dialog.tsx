@@ -1,12 +1,12 @@
 // Chooses the dialog for a change.
 import type { KnownLimiter } from "../protocol.js";
-import { liftRule } from "./changes.js";
+import { liftRule, withVerdict } from "./changes.js";
 import { Confirmation, type DialogCallbacks } from "./confirmation.js";
-import { visible } from "./format.js";
+import { time, visible } from "./format.js";
 import type { Change } from "./intents.js";
 import { ResetForm } from "./reset-form.js";
 import { RuleForm } from "./rule-form.js";
-import { ruleText } from "./words.js";
+import { byText, ruleText, whoIn } from "./words.js";
 
 export function ChangeDialog({
   change,
@@ -17,13 +17,17 @@ export function ChangeDialog({
   if (change.kind !== "lift") return <RuleForm {...change} {...ending} known={known} />;
   const { rule } = change;
   const note = rule.note ? ` Its note is “${visible(rule.note)}”.` : "";
+  const banned = rule.type === "ban" ? whoIn(rule) : undefined;
+  const perform = () =>
+    liftRule(rule).then((outcome) => (banned ? withVerdict(outcome, banned, rule.limiter) : outcome));
+  const isSwitch = rule.type === "exempt" && rule.client === undefined;
   return (
     <Confirmation
       {...ending}
-      title="Lift this rule"
-      effect={`This is the ${ruleText(rule)}.${note} It will end now.`}
-      verb="Lift"
-      perform={() => liftRule(rule)}
+      title={isSwitch ? `Switch on ${visible(rule.limiter ?? "")}` : "Lift this rule"}
+      effect={`This is the ${ruleText(rule)}, added${byText(rule.author)} at ${time(rule.addedAt)}.${note} It will end now.`}
+      verb={isSwitch ? "Switch on" : "Lift"}
+      perform={perform}
     />
   );
 }

@@ -1,9 +1,9 @@
 // The parts of a client's row.
-import type { Client, Counted, Figures } from "../protocol.js";
-import { shortId } from "./format.js";
+import type { Client, Counted, Figures, Refusal } from "../protocol.js";
+import { exactTime, shortId, time } from "./format.js";
 import { type Subject, useIntents } from "./intents.js";
 import { isReadOnly } from "./settings.js";
-import { isNow, since, until } from "./steps.js";
+import { since, until } from "./steps.js";
 import { nameOf, type Who } from "./words.js";
 
 export const ACTIONS = { ban: "Ban", exempt: "Exempt", override: "Override", reset: "Reset" } as const;
@@ -35,20 +35,30 @@ export function ClientCell({ client }: { client: Client }) {
   );
 }
 
-export function When({ seen, figures }: { seen: Counted; figures: Figures }) {
+interface WhenProps {
+  seen: Counted;
+  figures: Figures;
+  isNow?: boolean;
+  last?: Refusal | undefined;
+}
+
+export function When({ seen, figures, isNow, last }: WhenProps) {
   const start = since(seen.firstAt, figures);
-  return isNow(seen.lastAt, figures) ? (
-    <span class="ongoing">Since {start}</span>
-  ) : (
-    <span class="muted">
-      {start} to {until(seen.lastAt, figures)}
-    </span>
-  );
+  if (isNow) {
+    return (
+      <span>
+        <span class="ongoing">Since {start}</span>{" "}
+        {last && <small class="last">last at {exactTime(last.at)}</small>}
+      </span>
+    );
+  }
+  const end = last ? time(last.at) : until(seen.lastAt, figures);
+  return <span class="muted">{start === end ? `At ${end}` : `From ${start} to ${end}`}</span>;
 }
 
 interface ActionsProps extends Subject {
   who: Who;
-  /** Offered only for an exemption or an override, which need a limiter. */
+  /** Offered for all but a ban, which is more often meant for every limiter. */
   likelyLimiter?: string | undefined;
 }
 
@@ -66,7 +76,7 @@ export function ClientActions({ likelyLimiter, ...subject }: ActionsProps) {
           onClick={() =>
             propose({
               kind,
-              limiter: kind === "exempt" || kind === "override" ? likelyLimiter : undefined,
+              limiter: kind === "ban" ? undefined : likelyLimiter,
               ...subject,
             })
           }

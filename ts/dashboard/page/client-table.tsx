@@ -14,7 +14,6 @@ export function ClientTable({ figures, detail }: { figures: Figures; detail: Lim
   const clients = detail[list];
   const isShadow = sum(detail.refused) === 0 && sum(detail.wouldRefuse) > 0;
   const unit = list === "busiest" ? "Checks" : isShadow ? "Would refuse" : "Refused";
-  const tier = detail.refusedBy.find((cause) => cause.tier)?.tier;
   return (
     <>
       <div class="bar ruled">
@@ -37,14 +36,18 @@ export function ClientTable({ figures, detail }: { figures: Figures; detail: Lim
             {clients.map((client) => (
               <tr key={client.id}>
                 <ClientCell client={client} />
-                <td class={list}>
-                  <When seen={client} figures={figures} />
+                <td>
+                  <When
+                    seen={client}
+                    figures={figures}
+                    {...(list === "mostRefused" && { isNow: client.isRefusedNow, last: client.lastRefusal })}
+                  />
                 </td>
                 <td class="number count" data-unit={unit.toLowerCase()}>
                   {count(client.count)}
                 </td>
                 <td class="end">
-                  <ClientActions who={client} limiter={detail.name} tier={tier} />
+                  <ClientActions who={client} limiter={detail.name} tier={client.lastRefusal?.tier} />
                 </td>
               </tr>
             ))}

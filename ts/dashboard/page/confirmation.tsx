@@ -14,6 +14,8 @@ interface ConfirmationProps extends DialogCallbacks {
   title: string;
   subtitle?: string | undefined;
   effect: string;
+  /** What else should be known first. */
+  remarks?: ComponentChildren;
   verb: string;
   isDangerous?: boolean;
   perform(): Promise<Outcome>;
@@ -21,7 +23,7 @@ interface ConfirmationProps extends DialogCallbacks {
 }
 
 export function Confirmation(props: ConfirmationProps) {
-  const { title, subtitle, effect, verb, isDangerous, perform, onDone, onClose, children } = props;
+  const { title, subtitle, effect, remarks, verb, isDangerous, perform, onDone, onClose, children } = props;
   const form = useRef<HTMLFormElement>(null);
   const [isBusy, setBusy] = useState(false);
   const [error, setError] = useState<string>();
@@ -29,7 +31,8 @@ export function Confirmation(props: ConfirmationProps) {
   function fail({ status, message }: CallFailed): void {
     const reason = status === 0 ? `${message} The change may or may not have been made.` : message;
     // The person may have closed the dialog meanwhile, and must still see the result.
-    if (!form.current) onDone({ text: `${title}: that did not succeed.`, warnings: [reason] });
+    if (!form.current)
+      onDone({ text: `${title}: that did not succeed.`, warnings: [reason], needsAttention: true });
     setError(reason);
     setBusy(false);
   }
@@ -47,6 +50,7 @@ export function Confirmation(props: ConfirmationProps) {
       <form ref={form} onSubmit={submit}>
         {children}
         <p class="effect">{effect}</p>
+        {remarks}
         {error && (
           <p class="error" role="alert">
             {error}
@@ -54,10 +58,10 @@ export function Confirmation(props: ConfirmationProps) {
         )}
         <div class="buttons">
           <button type="button" onClick={onClose}>
-            Cancel
+            {isBusy ? "Close" : "Cancel"}
           </button>
           <button type="submit" class={isDangerous ? "primary danger" : "primary"} aria-disabled={isBusy}>
-            {verb}
+            {isBusy ? "Saving…" : verb}
           </button>
         </div>
       </form>

@@ -1,6 +1,8 @@
 // Controls that several parts use.
 import type { ComponentChildren } from "preact";
 import { useId } from "preact/hooks";
+import type { Page } from "../protocol.js";
+import { count } from "./format.js";
 
 interface SegmentsProps<Value extends string> {
   label: string;
@@ -70,6 +72,7 @@ interface ValueProps extends Omit<FieldProps, "children"> {
 
 interface TextProps extends ValueProps {
   required?: boolean;
+  autofocus?: boolean;
   maxLength?: number;
   inputMode?: "numeric";
   /** Offered, and not required. */
@@ -117,5 +120,33 @@ export function SelectField(props: ValueProps & { options: [value: string, text:
         </select>
       )}
     </Field>
+  );
+}
+
+export function Pager({
+  page: { page, pageSize, matching },
+  onPage,
+}: {
+  page: Page<unknown>;
+  onPage(page: number): void;
+}) {
+  if (matching <= pageSize) return null;
+  const end = Math.min((page + 1) * pageSize, matching);
+  // A button that is `disabled` would drop the focus.
+  const turn = (text: string, to: number, isPossible: boolean) => (
+    <button type="button" aria-disabled={!isPossible} onClick={() => isPossible && onPage(to)}>
+      {text}
+    </button>
+  );
+  return (
+    <div class="bar ruled">
+      <span class="muted">
+        {count(page * pageSize + 1)} to {count(end)} of {count(matching)}
+      </span>
+      <div class="tools">
+        {turn("Newer", page - 1, page > 0)}
+        {turn("Older", page + 1, end < matching)}
+      </div>
+    </div>
   );
 }

@@ -9,6 +9,7 @@ const rounded = new Intl.NumberFormat("en-US", { notation: "compact", maximumSig
 const clock = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" } as const;
 const timeOnly = new Intl.DateTimeFormat("en-US", clock);
 const dayAndTime = new Intl.DateTimeFormat("en-US", { month: "short", day: "numeric", ...clock });
+const withSeconds = new Intl.DateTimeFormat("en-US", { ...clock, second: "2-digit" });
 
 export const sum = (numbers: number[]): number => numbers.reduce((all, number) => all + number, 0);
 export const count = (number: number): string => exact.format(number);
@@ -22,11 +23,12 @@ export function percent(part: number, whole: number): string {
   return share > 99.9 && share < 100 ? ">99.9%" : `${Number(share.toFixed(1))}%`;
 }
 
+const isToday = (at: number): boolean => new Date(at).toDateString() === new Date(storeTime()).toDateString();
+
 /** With the day, unless that is today. */
-export function time(at: number): string {
-  const isToday = new Date(at).toDateString() === new Date(storeTime()).toDateString();
-  return (isToday ? timeOnly : dayAndTime).format(at);
-}
+export const time = (at: number): string => (isToday(at) ? timeOnly : dayAndTime).format(at);
+/** The same, with the second if it is today. */
+export const exactTime = (at: number): string => (isToday(at) ? withSeconds : dayAndTime).format(at);
 
 export const zoneName = (): string => timeOnly.resolvedOptions().timeZone;
 

@@ -2,9 +2,9 @@
 import { useState } from "preact/hooks";
 import type { Span } from "../protocol.js";
 import { Search, Segments } from "./controls.js";
+import { jumpTo } from "./hooks.js";
 import { useIntents } from "./intents.js";
 import { isReadOnly } from "./settings.js";
-import type { Live } from "./use-overview.js";
 
 const SPANS: Record<Span, string> = { "15m": "15 min", "1h": "1 hour", "2d": "2 days" };
 
@@ -17,14 +17,21 @@ function LookUp() {
   }
   return (
     <form class="look-up" onSubmit={submit}>
-      <Search label="Key, address or range" value={typed} onInput={setTyped} />
+      <Search label="Key, label or address" value={typed} onInput={setTyped} />
       <button type="submit">Look up</button>
     </form>
   );
 }
 
-export function Header({ span, onSpan, live }: { span: Span; onSpan(span: Span): void; live: Live }) {
-  const state = live.trouble ? "Not live" : live.figures ? "Live" : "Connecting";
+interface HeaderProps {
+  span: Span;
+  state: "Live" | "Not live" | "Connecting";
+  isDown: boolean;
+  hasControls: boolean;
+}
+
+export function Header({ span, state, isDown, hasControls }: HeaderProps) {
+  const { show } = useIntents();
   return (
     <header>
       <div class="brand">
@@ -36,10 +43,19 @@ export function Header({ span, onSpan, live }: { span: Span; onSpan(span: Span):
         <span class={`pulse ${state === "Live" ? "good" : "warn"}`}>{state}</span>
         {isReadOnly && <span class="badge">Read-only</span>}
       </div>
-      {live.trouble?.kind !== "denied" && (
+      {hasControls && (
         <>
-          <LookUp />
-          <Segments label="Time span" options={SPANS} value={span} onChange={onSpan} />
+          <nav class="jumps" aria-label="Sections">
+            {["Limiters", "Rules", "History"].map((name) => (
+              <button type="button" key={name} class="link" onClick={() => jumpTo(name.toLowerCase())}>
+                {name}
+              </button>
+            ))}
+          </nav>
+          <fieldset disabled={isDown}>
+            <LookUp />
+            <Segments label="Time span" options={SPANS} value={span} onChange={(span) => show({ span })} />
+          </fieldset>
         </>
       )}
     </header>

@@ -2,6 +2,7 @@
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import type { RuleType, ShownRule } from "../protocol.js";
+import type { Place } from "./place.js";
 import type { Who } from "./words.js";
 
 export interface Subject {
@@ -14,14 +15,15 @@ export interface Subject {
 
 /** Each change is confirmed in a dialog. */
 export type Change =
-  | ({ kind: RuleType } & Subject)
+  | ({ kind: RuleType | "switchOff" } & Subject)
   | ({ kind: "reset" } & Subject & { who: Who })
   | { kind: "lift"; rule: ShownRule };
 
-interface Intents {
+export interface Intents {
   lookUp(who: Who): void;
   propose(change: Change): void;
+  show(place: Partial<Place>): void;
 }
 
-export const IntentContext = createContext<Intents>({ lookUp() {}, propose() {} });
+export const IntentContext = createContext<Intents>({ lookUp() {}, propose() {}, show() {} });
 export const useIntents = (): Intents => useContext(IntentContext);

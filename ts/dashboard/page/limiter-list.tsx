@@ -1,8 +1,9 @@
 // Every limiter with traffic, each with a small chart.
 import { useState } from "preact/hooks";
-import type { Figures, LimiterSummary } from "../protocol.js";
+import type { Figures, LimiterSummary, ShownRule } from "../protocol.js";
 import { Search } from "./controls.js";
 import { shortCount, sum, visible } from "./format.js";
+import { useIntents } from "./intents.js";
 
 /** A shorter list is read faster than it is filtered. */
 const FILTER_FROM = 8;
@@ -41,16 +42,17 @@ function moveFocus(event: KeyboardEvent): void {
 
 interface LimiterListProps {
   figures: Figures;
+  switchedOff: ShownRule[];
   chosen: string;
-  onChoose(name: string): void;
 }
 
-export function LimiterList({ figures: { limiters }, chosen, onChoose }: LimiterListProps) {
+export function LimiterList({ figures: { limiters }, switchedOff, chosen }: LimiterListProps) {
+  const { show } = useIntents();
   const [filter, setFilter] = useState("");
   const shown = limiters.filter(({ name }) => name.toLowerCase().includes(filter.trim().toLowerCase()));
   const tabStop = shown.find(({ name }) => name === chosen) ?? shown[0];
   return (
-    <nav class="card limiter-list" aria-label="Limiters" tabindex={-1}>
+    <nav id="limiters" class="card limiter-list" aria-label="Limiters" tabindex={-1}>
       <div class="bar">
         <h2>
           Limiters <span class="tally">{limiters.length}</span>
@@ -66,11 +68,15 @@ export function LimiterList({ figures: { limiters }, chosen, onChoose }: Limiter
             key={limiter.name}
             aria-current={limiter.name === chosen}
             tabindex={limiter === tabStop ? 0 : -1}
-            title={limiter.name}
-            onClick={() => onChoose(limiter.name)}
+            onClick={() => show({ limiter: limiter.name })}
             onKeyDown={moveFocus}
           >
-            <bdi>{visible(limiter.name)}</bdi>
+            <span>
+              <bdi>{visible(limiter.name)}</bdi>{" "}
+              {switchedOff.some((rule) => rule.limiter === limiter.name) && (
+                <span class="badge off">off</span>
+              )}
+            </span>
             <Totals {...limiter} />
             <Sparkline {...limiter} />
           </button>

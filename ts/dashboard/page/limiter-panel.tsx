@@ -1,10 +1,12 @@
 // One limiter in full: its totals, its chart, what refused, and its clients.
-import type { Figures, LimiterDetail } from "../protocol.js";
+import type { Figures, LimiterDetail, ShownRule } from "../protocol.js";
 import { Chart } from "./chart.js";
 import { When } from "./client-cells.js";
 import { ClientTable } from "./client-table.js";
 import { count, visible } from "./format.js";
-import { causeText } from "./words.js";
+import { useIntents } from "./intents.js";
+import { isReadOnly } from "./settings.js";
+import { causeText, endText } from "./words.js";
 
 interface LimiterPanelProps {
   figures: Figures;
@@ -12,21 +14,30 @@ interface LimiterPanelProps {
 }
 
 function Causes({ figures, detail }: LimiterPanelProps) {
+  const present = detail.mostRefused.flatMap(({ isRefusedNow, lastRefusal }) =>
+    isRefusedNow && lastRefusal ? causeText(lastRefusal) : [],
+  );
   return (
     <ul class="causes" aria-label="Refused by">
-      {detail.refusedBy.map((cause) => (
-        <li key={`${cause.cause}:${cause.tier ?? cause.ruleId}`}>
+      {detail.refusedBy.map((cause, place) => (
+        <li key={place}>
           <span>
             <strong>{count(cause.count)}</strong> by <bdi>{causeText(cause)}</bdi>
           </span>
-          <When seen={cause} figures={figures} />
+          <When seen={cause} figures={figures} isNow={present.includes(causeText(cause))} />
         </li>
       ))}
     </ul>
   );
 }
 
-export function LimiterPanel({ figures, detail }: LimiterPanelProps) {
+export function LimiterPanel({
+  figures,
+  detail,
+  switchedOff,
+}: LimiterPanelProps & { switchedOff: ShownRule[] }) {
+  const { propose } = useIntents();
+  const rule = switchedOff.find(({ limiter }) => limiter === detail.name);
   return (
     <section id="limiter" class="card limiter" aria-label={`Limiter ${detail.name}`} tabindex={-1}>
       <div class="bar">
@@ -38,6 +49,17 @@ export function LimiterPanel({ figures, detail }: LimiterPanelProps) {
             </span>
           ))}
         </div>
+        {rule && <span class="badge off">Switched off, {endText(rule)}</span>}
+        {!isReadOnly && (
+          <button
+            type="button"
+            onClick={() =>
+              propose(rule ? { kind: "lift", rule } : { kind: "switchOff", limiter: detail.name })
+            }
+          >
+            {rule ? "Switch on" : "Switch off"}
+          </button>
+        )}
       </div>
       <Chart figures={figures} detail={detail} />
       {detail.refusedBy.length > 0 && <Causes figures={figures} detail={detail} />}

@@ -1,4 +1,7 @@
 import { render } from "preact";
 import { App } from "./app.js";
 
-render(<App />, document.getElementById("app") as HTMLElement);
+// The document has this script twice. The first copy to run takes the placeholder away.
+const placeholder = document.getElementById("unstarted");
+placeholder?.remove();
+if (placeholder) render(<App />, document.body.appendChild(document.createElement("div")));

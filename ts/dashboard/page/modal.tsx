@@ -22,8 +22,10 @@ export function Modal({ title, subtitle, isWide, onClose, children }: ModalProps
       (opener.isConnected ? opener : section)?.focus({ preventScroll: true });
     };
   }, []);
+  // The event also follows the `close()` above, when another dialog may have taken this one's place.
+  const closed = (): unknown => dialog.current && onClose();
   return (
-    <dialog ref={dialog} class={isWide ? "wide" : undefined} aria-labelledby={titleId} onClose={onClose}>
+    <dialog ref={dialog} class={isWide ? "wide" : undefined} aria-labelledby={titleId} onClose={closed}>
       <div class="title">
         <h2 id={titleId}>{title}</h2>
         {subtitle && <code>{subtitle}</code>}

@@ -1,28 +1,30 @@
 // Rules, each with a way to lift it.
 import type { ShownRule } from "../protocol.js";
 import { ActionsHeading, ClientLink, RuleBadge } from "./client-cells.js";
-import { storeTime } from "./clock.js";
-import { count, length, time, visible } from "./format.js";
+import { count, time, visible } from "./format.js";
 import { useIntents } from "./intents.js";
 import { isReadOnly } from "./settings.js";
-import { ruleText, whoIn } from "./words.js";
+import { byText, ruleText, whoIn } from "./words.js";
 
 function Row({ rule }: { rule: ShownRule }) {
   const { propose } = useIntents();
-  const { type, limiter, tier, max, note, addedAt, endsAt } = rule;
+  const { type, limiter, tier, max, note, author, addedAt, endsAt } = rule;
   const who = whoIn(rule);
   return (
     <tr>
       <th scope="row">{who ? <ClientLink who={who} /> : "Everyone"}</th>
       <td class="wide">
-        <RuleBadge type={type ?? "unknown"} /> {max !== undefined && <strong>max {count(max)} </strong>}
+        <RuleBadge type={type ?? "unknown"} /> {max !== undefined && <strong>limit {count(max)} </strong>}
         <span class="muted">under</span> {limiter ? <bdi>{visible(limiter)}</bdi> : "every limiter"}
         {tier && <span class="muted">, tier {visible(tier)}</span>}
       </td>
       <td class="wide note">{note && <bdi>{visible(note)}</bdi>}</td>
-      <td class="time" title={`Rule ${rule.id}, added at ${time(addedAt)}`}>
-        {endsAt ? `Ends in ${length(endsAt - storeTime())}` : "Until lifted"}
+      <td class="wide muted" title={`Rule ${rule.id}`}>
+        <span class="narrow">Added at </span>
+        {time(addedAt)}
+        <bdi>{byText(author)}</bdi>
       </td>
+      <td class="time">{endsAt ? `Until ${time(endsAt)}` : "Until lifted"}</td>
       <td class="corner">
         {!isReadOnly && (
           <div class="actions">
@@ -48,6 +50,7 @@ export function RuleTable({ rules }: { rules: ShownRule[] }) {
           <th>Who</th>
           <th>Rule</th>
           <th>Note</th>
+          <th>Added</th>
           <th>End</th>
           <ActionsHeading />
         </tr>

@@ -6,21 +6,20 @@ export const isReadOnly = dataset.readOnly === "true";
 
 const STORED_AS = "cooper-rate-limit:token";
 
+let lastGiven: string | undefined;
+
 /**
- * Moves the token out of the address bar, where a shared screen would show it. Session storage lasts through a reload
- * and belongs to one port. A cookie would go to every server on this machine.
+ * The command prints its token in the URL's fragment, which the page then rewrites. Session storage lasts through a
+ * reload and belongs to one port. A cookie would go to every server on this machine.
  */
-export function token(): string | null {
-  if (dataset.usesToken !== "true") return null;
-  const given = /^#token=([\w-]+)/.exec(location.hash)?.[1];
+export function takeToken(): string | undefined {
+  if (dataset.usesToken !== "true") return undefined;
+  lastGiven = /^#token=([\w-]+)/.exec(location.hash)?.[1] ?? lastGiven;
   try {
-    if (given) {
-      sessionStorage.setItem(STORED_AS, given);
-      history.replaceState(null, "", location.pathname);
-    }
-    return sessionStorage.getItem(STORED_AS);
+    if (lastGiven) sessionStorage.setItem(STORED_AS, lastGiven);
+    return sessionStorage.getItem(STORED_AS) ?? undefined;
   } catch {
-    // The browser has storage turned off, so the token stays in the URL.
-    return given ?? null;
+    // The browser has storage turned off, so the token lasts only until a reload.
+    return lastGiven;
   }
 }

@@ -1,64 +1,102 @@
-// What one client has used of each tier.
-import type { ClientUsage, UsageRow } from "../protocol.js";
-import { count, length, plural, visible } from "./format.js";
+// What `explain` says of one client under each limiter, and the counts of its parts.
+import { useState } from "preact/hooks";
+import type { Calls, ClientView, ShownTier, Verdict } from "../protocol.js";
+import { call } from "./api.js";
+import { storeTime } from "./clock.js";
+import { count, exactTime, length, plural, visible } from "./format.js";
+import { usageText, verdictText } from "./words.js";
 
-/** A client has a row under every limiter. Past this many rows, the unused ones would bury the rest. */
-const MOST_ROWS = 12;
+/** A client has a verdict under every limiter. Among more than this many, those that it has not used would bury the rest. */
+const FEW_LIMITERS = 2;
 
-const isUsed = ({ used, lockedMs }: UsageRow): boolean => used > 0 || lockedMs > 0;
-
-function Row({ limiter, tier, part, isPeriod, used, resetMs, lockedMs }: UsageRow) {
+function TierRow({ tier }: { tier: ShownTier }) {
+  const { name, used, resetsAt, isPeriod, isFull } = tier;
   return (
     <tr>
-      <th scope="row">{visible(limiter)}</th>
-      <td class="wide">
-        {visible(tier)} {part && <code>{visible(part)}</code>} {isPeriod && <span class="badge">period</span>}
-        {lockedMs > 0 && <span class="badge ban">locked for {length(lockedMs)}</span>}
+      <td>
+        {visible(name)} {isPeriod && <span class="badge">period</span>}{" "}
+        {isFull && <span class="badge ban">full</span>}
       </td>
-      <td class="time muted">{used > 0 && resetMs > 0 && `Resets in ${length(resetMs)}`}</td>
-      <td class="number count" data-unit="used">
-        {count(used)}
+      <td class="time muted">
+        {used > 0 && resetsAt && resetsAt > storeTime() && `Resets in ${length(resetsAt - storeTime())}`}
       </td>
+      <td class="number count">{usageText(tier)}</td>
     </tr>
   );
 }
 
-export function UsageTable({ usage: { tiers, isRange, unread } }: { usage: ClientUsage }) {
-  if (isRange) return <p class="empty">A range has no counters. Look up one address to see its usage.</p>;
-  const rows = tiers
-    .filter((tier) => tiers.length <= MOST_ROWS || isUsed(tier))
-    .sort((a, b) => a.limiter.localeCompare(b.limiter));
-  const hidden = tiers.length - rows.length;
+export function UsageTable({ view: { verdicts, refusals } }: { view: ClientView }) {
+  const matters = ({ limiter, allowed, tiers }: Verdict): boolean =>
+    allowed === false ||
+    tiers.some(({ used }) => used > 0) ||
+    refusals.some((each) => each.limiter === limiter);
+  const shown = verdicts.length <= FEW_LIMITERS ? verdicts : verdicts.filter(matters);
+  const hidden = verdicts.length - shown.length;
   return (
     <>
-      {tiers.length === 0 && <p class="empty">No limiter has a counter for this client.</p>}
-      {rows.length > 0 && (
-        <table class="rows" aria-label="Usage">
-          <thead>
+      <table class="rows usage" aria-label="Usage">
+        {shown.map((verdict, place) => (
+          <tbody key={place}>
             <tr>
-              <th>Limiter</th>
-              <th>Tier</th>
-              <th>Reset</th>
-              <th class="number">Used</th>
+              <th scope="rowgroup" colSpan={3} class="wide">
+                {visible(verdict.limiter)}{" "}
+                <span class={verdict.allowed === false && !verdict.shadow ? "refuses" : "muted"}>
+                  {verdictText(verdict)}
+                </span>
+              </th>
             </tr>
-          </thead>
-          <tbody>
-            {rows.map((row, place) => (
-              <Row key={place} {...row} />
+            {verdict.tiers.map((tier) => (
+              <TierRow key={tier.name} tier={tier} />
             ))}
           </tbody>
-        </table>
-      )}
+        ))}
+      </table>
       {hidden > 0 && (
-        <p class="aside">It has used nothing of {plural(hidden, rows.length > 0 ? "other tier" : "tier")}.</p>
-      )}
-      {unread.length > 0 && (
         <p class="aside">
-          Not shown: {unread.map(({ limiter, tier }) => visible(`${limiter} (${tier})`)).join(", ")}. Periods
-          and tiers with <code>per</code> are found with <code>SCAN</code>, which needs Redis and an ACL that
-          allows it.
+          It has used nothing under {plural(hidden, shown.length > 0 ? "other limiter" : "limiter")}.
         </p>
       )}
+    </>
+  );
+}
+
+/** It reads only when asked, since it scans Redis. */
+export function Parts({ client }: { client: string }) {
+  const [read, setRead] = useState<Partial<Calls["parts"]["output"]> & { text?: string }>({});
+  const list = () =>
+    call("parts", { client }).then(
+      (found) =>
+        setRead({
+          ...found,
+          text: `${plural(found.parts.length, "part")} had a count at ${exactTime(storeTime())}.`,
+        }),
+      ({ message }: Error) => setRead({ text: message }),
+    );
+  return (
+    <>
+      <p class="aside">
+        <button type="button" class="link" onClick={list}>
+          List its parts
+        </button>{" "}
+        {read.unread?.length
+          ? `Not found: ${visible(read.unread.map(({ limiter, tier }) => `${limiter} (${tier})`).join(", "))}. That needs a store in Redis, and +scan in its ACL.`
+          : read.text}
+      </p>
+      <table class="rows" aria-label="Parts">
+        <tbody>
+          {read.parts?.map(({ limiter, tier, part = "", used }, place) => (
+            <tr key={place}>
+              <td>
+                <code>{visible(part)}</code>
+              </td>
+              <td class="wide muted">{visible(`${limiter}, tier ${tier}`)}</td>
+              <td class="number count" data-unit="used">
+                {count(used)}
+              </td>
+            </tr>
+          ))}
+        </tbody>
+      </table>
     </>
   );
 }

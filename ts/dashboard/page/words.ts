@@ -1,6 +1,6 @@
-// Causes and rules in plain words.
-import type { Cause, ShownRule } from "../protocol.js";
-import { count, shortId, time, visible } from "./format.js";
+// Causes, verdicts and rules in plain words.
+import type { Blindness, Cause, Conflict, ShownRule, ShownTier, Verdict } from "../protocol.js";
+import { count, exactTime, shortId, time, visible } from "./format.js";
 
 /** A client as a row or a person names it. */
 export interface Who {
@@ -31,16 +31,68 @@ export function causeText({ cause, tier, rule }: Cause): string {
 export const scopeText = (limiter: string | undefined): string =>
   limiter ? `the limiter ${visible(limiter)}` : "every limiter";
 
+export const endText = ({ endsAt }: ShownRule): string => (endsAt ? `until ${time(endsAt)}` : "with no end");
+export const byText = (author: string | undefined): string => (author ? ` by ${visible(author)}` : "");
+
 /** Such as "ban of Acme under the limiter api, until 14:05". */
 export function ruleText(rule: ShownRule): string {
-  const { type, max = 0, limiter, tier, endsAt } = rule;
+  const { type, max = 0, limiter, tier } = rule;
   const kinds: Record<string, string> = {
     ban: "ban of",
     exempt: "exemption of",
-    override: `max of ${count(max)} for`,
+    override: `limit of ${count(max)} for`,
   };
   const who = whoIn(rule);
   const scope = scopeText(limiter) + (tier ? `, tier ${visible(tier)}` : "");
-  const end = endsAt ? `until ${time(endsAt)}` : "with no end";
-  return `${kinds[type] ?? "rule for"} ${who ? nameOf(who) : "everyone"} under ${scope}, ${end}`;
+  return `${kinds[type] ?? "rule for"} ${who ? nameOf(who) : "everyone"} under ${scope}, ${endText(rule)}`;
 }
+
+/** Who changed a rule, and what stands now. */
+export function conflictText({ current, change }: Conflict, label: string | undefined): string {
+  const who = (author: string | undefined): string => (author ? visible(author) : "Someone");
+  if (current)
+    return `${who(current.author)} added the ${ruleText({ ...current, label })}, at ${exactTime(current.addedAt)}.`;
+  return change?.action === "lifted"
+    ? `${who(change.author)} lifted that rule at ${exactTime(change.at)}.`
+    : "That rule has ended.";
+}
+
+export const usageText = ({ used, limit }: ShownTier): string =>
+  `${count(used)} of ${limit === null ? "an unknown limit" : count(limit)}`;
+
+function reasonText({ refusedBy, lockedUntil }: Verdict): string {
+  if (!refusedBy) return "a full tier";
+  return (
+    causeText(refusedBy) +
+    (refusedBy.cause === "lock" && lockedUntil ? ` until ${exactTime(lockedUntil)}` : "")
+  );
+}
+
+/** What follows a limiter's name. */
+export function verdictText(verdict: Verdict): string {
+  if (verdict.allowed === null) return "may or may not have room: only the app knows";
+  if (verdict.allowed)
+    return verdict.rules.some((rule) => rule.type === "exempt") ? "exempts it" : "has room";
+  return `${verdict.shadow ? "is a shadow, and would refuse" : "refuses"} it: ${reasonText(verdict)}`;
+}
+
+/** A ban refuses under every limiter, and a sentence can name only a few. */
+const MOST_NAMED = 3;
+
+/** Such as "api (tier quota)". It is empty if no limiter refuses. */
+export function refusalsText(verdicts: Verdict[]): string {
+  const refusing = verdicts.filter(({ allowed, shadow }) => allowed === false && !shadow);
+  const named = refusing
+    .slice(0, MOST_NAMED)
+    .map((verdict) => `${visible(verdict.limiter)} (${reasonText(verdict)})`);
+  return (
+    named.join(", ") + (refusing.length > named.length ? ` and ${refusing.length - named.length} more` : "")
+  );
+}
+
+export const BLINDNESS: Record<Blindness, string> = {
+  noLimiters:
+    "This dashboard knows no limiter, so it cannot find counts. If the apps set activity: false, use the commands show and reset, or mount the dashboard in the app.",
+  needsKey:
+    "Some counts are stored under the key itself, and this is only its id. Look up the key to reach them.",
+};
