@@ -419,6 +419,14 @@ test("on a cluster, it finds a client by its label, and an override lifts the ba
   await rowOf(client, "History", /ann\s*Lifted the ban of Acme Corp/).waitFor();
   await button(client, "Undo").click();
   await bothAnswer("key-1", 429, pair);
+
+  // Activity and rules are on one shard, so the others can fail while the page still reads.
+  await closeDialog();
+  for (const node of cluster.primaries)
+    if ((await node.admin.keys("*{all}*")).length === 0) await node.admin.config("SET", "maxmemory", 1);
+  await inTurn(12, (n) => send(pair[0], `other-${n}`));
+  await flush(pair);
+  await refreshedTo(page.getByText(/Redis was not deciding.*of them in the last two minutes/));
 });
 
 test("whoever is refused now comes first in every span, and a reload or a link keeps the place", async (t) => {
@@ -556,6 +564,21 @@ test("a limiter is switched off for ten minutes, and a slow save leaves the next
   assert.equal((await api.consume("acme")).allowed, true);
   clock.now += 600_001;
   assert.equal((await api.consume("acme")).allowed, false);
+});
+
+test("a ban can be made when the client's counts cannot be read", async (t) => {
+  const { own, url } = await inMemory(t);
+  await open(t, url);
+  const failure = { status: 503, json: { error: "Redis does not answer in time." } };
+  await page.route(`${url}/`, (route) =>
+    route.request().postDataJSON().call === "lookUp" ? route.fulfill(failure) : route.continue(),
+  );
+  t.after(() => page.unrouteAll({ behavior: "ignoreErrors" }));
+  await button(page, "New rule").click();
+  await page.getByLabel("Client", { exact: true }).fill("acme");
+  await page.getByText("What else may refuse this client is not known.").waitFor();
+  await confirm("Ban", "Added the ban of acme");
+  assert.equal((await own.rules.list()).length, 1);
 });
 
 test("when its server hangs, the page is marked as old within ten seconds", async (t) => {

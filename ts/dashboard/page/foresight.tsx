@@ -8,11 +8,16 @@ export type Foresight = Calls["preview"]["output"] & { view: ClientView | undefi
 
 /** A limit, a duration and a note change nothing that is foreseen, so `rule` needs none. */
 export async function foresee(rule: RuleInput): Promise<Foresight> {
+  const warnings: string[] = [];
+  function unread({ message }: Error): undefined {
+    warnings.push(`What else may refuse this client is not known. ${message}`);
+  }
   const [preview, view] = await Promise.all([
     call("preview", rule.type === "override" ? { ...rule, max: 0 } : rule),
-    rule.client === undefined ? undefined : call("lookUp", { client: rule.client }),
+    // A rule can still be made when the client's counts cannot be read, as when one shard is down.
+    rule.client === undefined ? undefined : call("lookUp", { client: rule.client }).catch(unread),
   ]);
-  return { ...preview, view };
+  return { ...preview, warnings: [...preview.warnings, ...warnings], view };
 }
 
 export const verdictsUnder = (view: ClientView | undefined, limiter: string | undefined): Verdict[] =>

@@ -26,8 +26,8 @@ function TierRow({ tier }: { tier: ShownTier }) {
 }
 
 export function UsageTable({ view: { verdicts, refusals } }: { view: ClientView }) {
-  const matters = ({ limiter, allowed, tiers }: Verdict): boolean =>
-    allowed === false ||
+  const matters = ({ limiter, allowed, refusedBy, tiers }: Verdict): boolean =>
+    (allowed === false && refusedBy?.cause !== "rule") ||
     tiers.some(({ used }) => used > 0) ||
     refusals.some((each) => each.limiter === limiter);
   const shown = verdicts.length <= FEW_LIMITERS ? verdicts : verdicts.filter(matters);

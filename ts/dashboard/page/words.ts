@@ -1,6 +1,6 @@
 // Causes, verdicts and rules in plain words.
 import type { Blindness, Cause, Conflict, ShownRule, ShownTier, Verdict } from "../protocol.js";
-import { count, exactTime, shortId, time, visible } from "./format.js";
+import { count, exactTime, plural, shortId, time, visible } from "./format.js";
 
 /** A client as a row or a person names it. */
 export interface Who {
@@ -76,18 +76,15 @@ export function verdictText(verdict: Verdict): string {
   return `${verdict.shadow ? "is a shadow, and would refuse" : "refuses"} it: ${reasonText(verdict)}`;
 }
 
-/** A ban refuses under every limiter, and a sentence can name only a few. */
-const MOST_NAMED = 3;
-
-/** Such as "api (tier quota)". It is empty if no limiter refuses. */
+/** Such as "api (tier quota)", with each cause once. It is empty if no limiter refuses. */
 export function refusalsText(verdicts: Verdict[]): string {
   const refusing = verdicts.filter(({ allowed, shadow }) => allowed === false && !shadow);
-  const named = refusing
-    .slice(0, MOST_NAMED)
-    .map((verdict) => `${visible(verdict.limiter)} (${reasonText(verdict)})`);
-  return (
-    named.join(", ") + (refusing.length > named.length ? ` and ${refusing.length - named.length} more` : "")
-  );
+  const withLimiters = (reason: string): string => {
+    const [first, ...others] = refusing.filter((verdict) => reasonText(verdict) === reason);
+    const more = others.length > 0 ? ` and ${plural(others.length, "other limiter")}` : "";
+    return `${visible(first?.limiter ?? "")}${more} (${reason})`;
+  };
+  return [...new Set(refusing.map(reasonText))].map(withLimiters).join(", ");
 }
 
 export const BLINDNESS: Record<Blindness, string> = {
