@@ -113,6 +113,8 @@ type ShownAccounts = SmallVec<[(usize, Snapshot); 1]>;
 pub struct Reading {
     pub at: Millis,
     pub locked_until: Millis,
+    /// The place in a `lockout` list of the client's last lock, from 1. It is 0 if the list starts again, and in an admission.
+    pub lock_step: u8,
     pub usage: PerTier<Usage>,
     /// Set in a refusal if another process may hold a share.
     pub has_shares: bool,
@@ -144,7 +146,15 @@ impl Reading {
 
     #[inline]
     pub fn new(at: Millis, usage: PerTier<Usage>) -> Self {
-        Self { at, locked_until: Millis::ZERO, usage, has_shares: false, places: None, accounts: None }
+        Self {
+            at,
+            locked_until: Millis::ZERO,
+            lock_step: 0,
+            usage,
+            has_shares: false,
+            places: None,
+            accounts: None,
+        }
     }
 
     #[inline]
@@ -188,7 +198,7 @@ impl Reading {
     /// An admitted check was not kept from anything.
     #[inline]
     pub fn admit(&mut self) {
-        self.has_shares = false;
+        (self.locked_until, self.lock_step, self.has_shares) = (Millis::ZERO, 0, false);
         self.places.iter_mut().flat_map(|places| places.iter_mut()).for_each(|place| place.is_kept = false);
     }
 

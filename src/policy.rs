@@ -1,5 +1,6 @@
 //! What a limiter counts by, and the text that stands for it in keys.
 
+use crate::algorithm::lockout::{self, Lockout};
 use crate::algorithm::sliding_log::LARGEST_LOG;
 use crate::algorithm::{Algorithm, LONGEST_WAIT, Terms, holds, period};
 use crate::calendar::Period;
@@ -17,9 +18,6 @@ pub const MAX_TIERS: usize = 8;
 
 /// The largest `max` that JS takes.
 pub const LARGEST_MAX: u64 = 999_999_999_999_999;
-
-const LOCKOUT_MARK: &str = "lock";
-const MANUAL_MARK: &str = "manual";
 
 /// What one check asks of one tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,8 +77,8 @@ impl Tier {
         (window, self.algorithm, &self.unit, &self.per, &self.name)
     }
 
-    /// `1m` for a fixed window, `1m.sw`, `1m.sl` or `1m.tb` for the others, `month`, or `concurrent`. Then `/tokens` for
-    /// a unit, and `@user` for a part. A name goes first, as in `quota=month`, unless it is the period's own.
+    /// `1m` for a fixed window, `1m.sw`, `1m.sl`, `1m.tb` or `1m.fr` for the others, `month`, or `concurrent`. Then
+    /// `/tokens` for a unit, and `@user` for a part. A name goes first, as in `quota=month`, unless it is the period's own.
     pub fn label(&self) -> String {
         let window = match self.period {
             Some(period) => period.to_string(),
@@ -136,8 +134,7 @@ impl Tier {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct Policy {
     pub tiers: Vec<Tier>,
-    /// Zero for `"manual"`, with which only `block` locks.
-    pub lockout: Option<Millis>,
+    pub lockout: Option<Lockout>,
 }
 
 impl Policy {
@@ -148,7 +145,9 @@ impl Policy {
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
-        let sound = (1..=MAX_TIERS).contains(&self.tiers.len()) && self.tiers.iter().all(Tier::is_sound);
+        let sound = (1..=MAX_TIERS).contains(&self.tiers.len())
+            && self.tiers.iter().all(Tier::is_sound)
+            && self.lockout.iter().all(Lockout::is_sound);
         sound.then_some(()).ok_or_else(|| Invalid::new("a policy needs 1 to 8 tiers, each with a window"))
     }
 
@@ -165,19 +164,15 @@ impl Policy {
     pub fn label(&self) -> String {
         let mut sorted = self.clone();
         sorted.sort();
-        let lockout = self.lockout.map(|span| match span {
-            Millis::ZERO => MANUAL_MARK.to_owned(),
-            span => format!("{LOCKOUT_MARK}{}", duration::label(span)),
-        });
+        let lockout = self.lockout.iter().map(Lockout::label);
         sorted.tiers.iter().map(Tier::label).chain(lockout).collect::<Vec<_>>().join("+")
     }
 
     pub fn from_label(label: &str) -> Option<Self> {
         let mut policy = Self { tiers: Vec::new(), lockout: None };
         for part in label.split('+') {
-            match part.strip_prefix(LOCKOUT_MARK).filter(|_| !part.contains('=')) {
-                Some(span) => policy.lockout = Some(duration::parse(span).ok()?),
-                None if part == MANUAL_MARK => policy.lockout = Some(Millis::ZERO),
+            match Lockout::from_label(part) {
+                Some(lockout) => policy.lockout = Some(lockout),
                 None => policy.tiers.push(Tier::from_label(part)?),
             }
         }
@@ -205,10 +200,16 @@ impl Policy {
         self.ttls().next().is_some()
     }
 
+    /// The lockout that going over starts, if any.
+    #[inline]
+    pub fn automatic_lockout(&self) -> Option<&Lockout> {
+        self.lockout.as_ref().filter(|lockout| !lockout.is_manual())
+    }
+
     /// How long after it starts a lock is kept: until every tier has cleared. That takes two windows at most,
     /// or for a token bucket the time to refill its burst.
     pub fn lock_kept_for(&self, claims: &[Claim]) -> Millis {
-        let Some(lockout) = self.lockout else { return Millis::ZERO };
+        let Some(lockout) = &self.lockout else { return Millis::ZERO };
         let windows = |terms: Terms| terms.capacity.div_ceil(terms.max.max(1)).max(2);
         let rates = self
             .terms(claims)
@@ -216,7 +217,7 @@ impl Policy {
             .filter(|(_, tier)| tier.is_whole_rate())
             .map(|(terms, _)| terms);
         let spans = rates.map(|terms| Millis(terms.window.0.saturating_mul(windows(terms))));
-        spans.fold(lockout, Millis::max).min(LONGEST_WAIT)
+        spans.fold(lockout.length_after(0), Millis::max).min(LONGEST_WAIT)
     }
 
     /// How many Redis keys one check touches.
@@ -226,6 +227,6 @@ impl Policy {
 
     /// What tells this policy's keys apart when it has several, in the order that the script takes them.
     pub fn key_names(&self) -> impl Iterator<Item = String> {
-        self.tiers.iter().map(Tier::label).chain(self.lockout.map(|_| LOCKOUT_MARK.to_owned()))
+        self.tiers.iter().map(Tier::label).chain(self.lockout.iter().map(|_| lockout::MARK.to_owned()))
     }
 }

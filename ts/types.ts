@@ -4,7 +4,8 @@ export type Duration = string;
 /** A whole number. Digits in a string, as from an environment variable, are read as one. */
 export type Whole = number | string;
 
-export type Algorithm = "fixed-window" | "sliding-window" | "sliding-log" | "token-bucket";
+export type Algorithm =
+  "fixed-window" | "sliding-window" | "sliding-log" | "token-bucket" | "first-request-window";
 
 /**
  * An algorithm as a function takes it. TypeScript widens a name in a plain object to `string`, so a tier that is
@@ -135,8 +136,8 @@ export interface TierList<Max = Whole, Name = Algorithm, Args extends unknown[] 
 }
 
 export interface LimitOptions {
-  /** How long a key stays refused once it has gone over. With `"manual"`, only `block` locks. */
-  lockout?: Duration | undefined;
+  /** How long a key stays refused once it has gone over. With a list, each new lock takes the next length. With `"manual"`, only `block` locks. */
+  lockout?: Duration | readonly Duration[] | undefined;
   /** Limiters with one name and one policy share a budget, whatever their `max`. */
   name?: string | undefined;
   /** Decides a busy key from a share of its budget, with no round trip. For fixed windows. Default false. */
@@ -576,6 +577,8 @@ export interface Explanation {
   /** `null` unless it would be refused, and the cause is certain. */
   refusedBy: RefusedBy | null;
   lockedUntil: Date | null;
+  /** The place of the client's last lock in a `lockout` list, from 1. It outlasts the lock, and is `null` once the list starts again. */
+  lockStep: number | null;
   /** The rules in force that the check meets, oldest first. */
   rules: Rule[];
   tiers: ExplainedTier[];

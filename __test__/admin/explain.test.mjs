@@ -13,7 +13,16 @@ after(redis.stop);
 const onRedis = {
   url: redis.url,
   timeout: "10s",
-  ...(await underAcl([redis], "+zadd", "+zrem", "+zcard", "+zcount", "+zrange", "+zremrangebyscore", "+pttl")),
+  ...(await underAcl(
+    [redis],
+    "+zadd",
+    "+zrem",
+    "+zcard",
+    "+zcount",
+    "+zrange",
+    "+zremrangebyscore",
+    "+pttl",
+  )),
 };
 const START = Date.UTC(2030, 0, 10);
 

@@ -30,6 +30,14 @@ for (const [key, options, storeOptions, ...expected] of [
   [ip, { name: "@a b:~/é" }, {}, `cooper:rl:203.0.113.7:%40a%20b%3A%7E/%C3%A9~300d:${bucket}`],
   [ip, { name: "sw", window: "1m", algorithm: "sliding-window" }, {}, "cooper:rl:203.0.113.7:sw~1m.sw"],
   [ip, { name: "sl", window: "90.5s", algorithm: "sliding-log" }, {}, "cooper:rl:203.0.113.7:sl~90500ms.sl"],
+  [ip, { name: "fr", window: "1m", algorithm: "first-request-window" }, {}, "cooper:rl:203.0.113.7:fr~1m.fr"],
+  [
+    ip,
+    { lockout: ["30m", "240m", "1d"] },
+    {},
+    `cooper:rl:{203.0.113.7}:v~300d+lock30m-4h-1d~300d:${bucket}`,
+    "cooper:rl:{203.0.113.7}:v~300d+lock30m-4h-1d~lock",
+  ],
   [
     ip,
     { name: "api", limits: tiers, lockout: "15m" },
@@ -123,9 +131,17 @@ test("it reads each algorithm's stored value", async (t) => {
   await redis.admin.set(key("sliding-window~300d.sw"), doubles(bucket, 1, 1));
   await redis.admin.rpush(key("sliding-log~300d.sl"), now - LONG_MS, now - 5, now - 5);
   await redis.admin.set(key("token-bucket~300d.tb"), doubles(now - LONG_MS / 5, 3, 0, 5, now + LONG_MS));
+  await redis.admin.set(key("first-request-window~300d.fr"), doubles(2, now + 50_000));
   await redis.admin.set("cooper:rl:{203.0.113.7}:locked~300d+lock1m~lock", now + 50_000);
+  await redis.admin.set("cooper:rl:{203.0.113.7}:list~1m+lock1m-1h-1d~lock", `${now - 50_000} 1 0`);
   const store = storeFor(t, redis.url);
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of [
+    "fixed-window",
+    "sliding-window",
+    "sliding-log",
+    "token-bucket",
+    "first-request-window",
+  ]) {
     assert.equal(
       (await limiterOn(store, { name: algorithm, algorithm }).consume(ip)).remaining,
       2,
@@ -134,6 +150,8 @@ test("it reads each algorithm's stored value", async (t) => {
   }
   const { retryAfterMs } = await limiterOn(store, { name: "locked", lockout: "1m" }).consume(ip);
   assert(retryAfterMs > 30_000 && retryAfterMs <= 50_000);
+  const list = limiterOn(store, { name: "list", window: "1m", lockout: ["1m", "1h", "1d"] });
+  assert.equal((await list.consume(ip, { cost: 6 })).resetMs, 3_600_000);
 });
 
 test("the key ends with its window even if the process is killed after one request", async () => {

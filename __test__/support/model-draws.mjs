@@ -44,6 +44,7 @@ function policies({ windows, locks, ttls, anchors, leases }) {
     record({ ...common, algorithm: maybe(fc.constant("fixed-window")) }),
     record({ ...common, algorithm: fc.constant("sliding-window") }),
     record({ ...common, algorithm: fc.constant("sliding-log") }),
+    record({ ...common, algorithm: fc.constant("first-request-window") }),
     record({ ...common, algorithm: fc.constant("token-bucket"), burst: maybe(between(1, 10)) }),
     record({ concurrent: between(1, 3), ttl: maybe(oneOf(...ttls)), per }),
   );
@@ -70,12 +71,14 @@ function policies({ windows, locks, ttls, anchors, leases }) {
     shapes(leasable).map((policy) => ({ ...policy, lease: true })),
   );
   return fc
-    .tuple(counting, maybe(oneOf("manual", ...locks)), oneOf(0, 1, 5, 5))
+    .tuple(counting, maybe(oneOf("manual", ...locks, locks, locks.slice(0, 2))), oneOf(0, 1, 5, 5))
     .map(([policy, lockout, overshoot]) => {
       // A refusal that shares may have caused locks nobody, and only the limiter knows which those are.
       const isUncertain = leases && policy.lease && lockout;
       const mayOvershoot =
-        !lockout && !policy.lease && (policy.limits ?? [policy]).every((tier) => tier.window);
+        !lockout &&
+        !policy.lease &&
+        (policy.limits ?? [policy]).every((tier) => tier.window && tier.algorithm !== "first-request-window");
       return withoutGaps({
         ...policy,
         lockout: isUncertain ? "manual" : lockout,

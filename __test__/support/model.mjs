@@ -58,6 +58,17 @@ class FixedWindow extends Ledger {
   }
 }
 
+/** Each charge names the start of its window. A window with nothing left in it is over. */
+class FirstRequestWindow extends Ledger {
+  used(now, charges = this.charges) {
+    return sum(charges.filter(({ at }) => now < at + this.window));
+  }
+
+  charge(units, now) {
+    return super.charge(units, this.charges.find((charge) => this.used(now, [charge]) > 0)?.at ?? now);
+  }
+}
+
 class SlidingWindow extends Ledger {
   used(now, charges = this.charges) {
     const covered = this.window - (now % this.window);
@@ -143,6 +154,7 @@ const ALGORITHMS = {
   "sliding-window": SlidingWindow,
   "sliding-log": SlidingLog,
   "token-bucket": TokenBucket,
+  "first-request-window": FirstRequestWindow,
 };
 
 const isCap = (tier) => tier.concurrent !== undefined;
@@ -197,6 +209,7 @@ export class Model {
   constructor(options, now) {
     this.tiers = options.limits ?? [options];
     this.lockout = options.lockout;
+    this.lengths = options.lockout === "manual" ? [] : [options.lockout ?? []].flat().map(millis);
     this.now = now;
   }
 
@@ -216,7 +229,7 @@ export class Model {
       if (claim.tier.period) this.#chargePeriod(claim);
       else if (claim.cost > 0) claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
     }
-    if (!decision.isRuled) this.#locks.delete(key);
+    if (!decision.isRuled && this.#locks.has(key)) this.#locks.get(key).keptUntil = 0;
     if (!decision.isRuled || claims.some(({ cost }) => cost > 0)) this.#report(key, claims);
     const admission = decision.isRuled ? decision : this.#decision(key, claims, true);
     this.#receipts.set(admission, { key, claims, settled: false });
@@ -452,12 +465,12 @@ export class Model {
     const isChange = trueCost > cost || (this.#stands(claim) && (trueCost < cost || (reserves && cost > 0)));
     const isAnothers = job && this.#jobs.has(job) && this.#jobs.get(job).charge !== charge;
     if (!isChange || isAnothers || this.#jobs.get(job)?.isFinal) return isChange;
-    if (charge && this.#stands(claim)) Object.assign(charge, { units: trueCost, isReserved: false });
-    else {
-      const counter = this.#counter(id, tier, claim.counter.ends);
-      const debt = counter.charge(job ? trueCost : trueCost - cost, this.now);
-      if (job) this.#jobs.set(job, { ...claim, counter, charge: debt });
-    }
+    const counter = this.#counter(id, tier, claim.counter.ends);
+    const corrected =
+      charge && this.#stands(claim)
+        ? Object.assign(charge, { units: trueCost, isReserved: false })
+        : counter.charge(job ? trueCost : trueCost - cost, this.now);
+    if (job) this.#jobs.set(job, { ...claim, counter, charge: corrected });
     if (trueCost === 0) this.#jobs.delete(job);
     return true;
   }
@@ -501,8 +514,15 @@ export class Model {
 
   #startLock(key, claims) {
     const isRemembered = this.#locks.get(key)?.keptUntil > this.now;
-    if (this.lockout && this.lockout !== "manual" && !isRemembered)
-      this.#lock(key, millis(this.lockout), claims);
+    if (this.lengths.length === 0 || isRemembered) return;
+    this.#lock(key, this.lengths[this.#stepsOf(key)] ?? this.lengths.at(-1), claims);
+    this.#locks.get(key).steps++;
+  }
+
+  /** The list starts again once the key has gone unlocked for a day, or for its longest length. */
+  #stepsOf(key) {
+    const { until, steps } = this.#locks.get(key) ?? {};
+    return this.now < until + Math.max(millis("1d"), ...this.lengths) ? steps : 0;
   }
 
   /** No new lock starts until the client is admitted again, or every tier has had time to clear. */
@@ -510,9 +530,8 @@ export class Model {
     const timesToClear = claims
       .filter(({ tier }) => isWholeRate(tier))
       .map(({ tier, limit, max }) => lengthOf(tier) * Math.max(2, Math.ceil(limit / Math.max(max, 1))));
-    const lockout = this.lockout === "manual" ? 0 : millis(this.lockout);
-    const keptUntil = this.now + Math.max(span, lockout, ...timesToClear);
-    this.#locks.set(key, { until: this.now + span, keptUntil });
+    const keptUntil = this.now + Math.max(span, this.lengths[0] ?? 0, ...timesToClear);
+    this.#locks.set(key, { until: this.now + span, keptUntil, steps: this.#stepsOf(key) });
   }
 
   #waitFor(claim) {

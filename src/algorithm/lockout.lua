@@ -1,27 +1,54 @@
--- A lock is a string with the time at which it ends. lockout.rs says why it is kept past that.
-local call, format = redis.call, string.format
+-- A lock is a string with the time at which it ends. lockout.rs says why it is kept past that. A lock that has taken a
+-- step of a list is kept longer still, so the step follows, and then the time before which no other lock starts.
+local call, format, decode, max = redis.call, string.format, struct.unpack, math.max
 
-return function(now, kept_for)
-  local function lock(key, span)
-    call('SET', key, format('%d', now + span), 'PX', format('%d', math.max(span, kept_for)))
-    return now + span
-  end
+return function(now, plan, position)
+  -- `count` lengths follow, or none if this command may not start a lock.
+  local kept_for, steps_kept_for, blocks_for, count, lengths = decode('<dddd', plan, position)
+  -- `ends` is 0 if a refusal may start a lock.
+  local ends, last_ends, step
 
   local function read(key)
-    return (call('GET', key) or 0) + 0
+    local stored = call('GET', key) or 0
+    ends, step = tonumber(stored), 0
+    if ends then return ends end
+    local stored_ends, stored_step, kept_until = string.match(stored, '^(%d+) (%d) (%d+)$')
+    if not stored_ends then error(require('foreign')) end
+    last_ends = stored_ends + 0
+    ends = now < kept_until + 0 and last_ends or 0
+    if now < last_ends + steps_kept_for then step = stored_step + 0 end
+    return ends
   end
 
-  -- `span` is 0 unless a check was refused, and may start a lock.
-  local function after_checks(key, ends, any_admitted, span)
-    if span > 0 and (ends == 0 or any_admitted) then return lock(key, span) end
-    if not any_admitted or ends == 0 then return ends end
-    call('DEL', key)
-    return 0
+  local function save(key, kept_until)
+    local text, expires = format('%d', last_ends), kept_until
+    if step > 0 then
+      text, expires = format('%s %d %d', text, step, kept_until), max(kept_until, last_ends + steps_kept_for)
+    end
+    if expires > now then call('SET', key, text, 'PX', format('%d', expires - now)) else call('DEL', key) end
   end
 
-  local function block(key, ends, span)
-    return now + span > ends and lock(key, span) or ends
+  local function lock(key, span)
+    ends, last_ends = now + span, now + span
+    save(key, now + max(span, kept_for))
   end
 
-  return read, after_checks, block
+  local function block(key)
+    if now + blocks_for > ends then lock(key, blocks_for) end
+    return ends
+  end
+
+  local function after_checks(key, any_admitted, is_over)
+    if is_over and count > 0 and (ends == 0 or any_admitted) then
+      local place = math.min(step + 1, count)
+      if count > 1 then step = place end
+      lock(key, (decode('<d', plan, lengths + 8 * (place - 1))))
+    elseif any_admitted and ends > 0 then
+      ends, last_ends = 0, ends
+      save(key, 0)
+    end
+    return ends, step
+  end
+
+  return read, block, after_checks, lengths + 8 * count
 end

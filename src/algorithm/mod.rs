@@ -3,6 +3,7 @@
 //! Each is a `.rs` file beside a `.lua` file. Both decide and charge, one in memory and one in Redis. Both
 //! then report a [`Usage`], and the figures of a decision are worked out from that here, once.
 
+pub mod first_request_window;
 pub mod fixed_window;
 pub mod holds;
 pub mod lockout;
@@ -28,11 +29,18 @@ pub enum Algorithm {
     TokenBucket = 4,
     Concurrent = 5,
     Period = 6,
+    FirstRequestWindow = 7,
 }
 
 impl Algorithm {
     /// Those that count a rate in a window.
-    pub const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket];
+    pub const ALL: [Self; 5] = [
+        Self::FixedWindow,
+        Self::SlidingWindow,
+        Self::SlidingLog,
+        Self::TokenBucket,
+        Self::FirstRequestWindow,
+    ];
 
     /// Follows the window in a key, or stands in its place.
     pub fn mark(self) -> &'static str {
@@ -41,6 +49,7 @@ impl Algorithm {
             Self::SlidingWindow => ".sw",
             Self::SlidingLog => ".sl",
             Self::TokenBucket => ".tb",
+            Self::FirstRequestWindow => ".fr",
             Self::Concurrent => "concurrent",
         }
     }
@@ -53,6 +62,7 @@ pub enum Usage {
     Sliding(sliding_window::Counters),
     Log(sliding_log::Summary),
     Bucket(token_bucket::Bucket),
+    FirstRequest(first_request_window::Window),
     Holds(holds::Held),
     Period(period::Count),
 }
@@ -64,6 +74,7 @@ macro_rules! each {
             Usage::Sliding($meter) => $body,
             Usage::Log($meter) => $body,
             Usage::Bucket($meter) => $body,
+            Usage::FirstRequest($meter) => $body,
             Usage::Holds($meter) => $body,
             Usage::Period($meter) => $body,
         }
@@ -77,6 +88,7 @@ impl Usage {
             Algorithm::SlidingWindow => Self::Sliding(Default::default()),
             Algorithm::SlidingLog => Self::Log(Default::default()),
             Algorithm::TokenBucket => Self::Bucket(Default::default()),
+            Algorithm::FirstRequestWindow => Self::FirstRequest(Default::default()),
             Algorithm::Concurrent => Self::Holds(Default::default()),
             Algorithm::Period => Self::Period(Default::default()),
         }

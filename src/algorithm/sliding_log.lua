@@ -60,7 +60,7 @@ return function(now, window, _, capacity)
     return count, oldest, newest, blocker
   end
 
-  -- An estimate knows its entries' time only roughly, so it takes the first ones from about then.
+  -- For entries that are not found at their own time. sliding_log.rs says why.
   local function remove_near(key, units, time)
     local length, removed = call('LLEN', key), 0
     local first, past = 0, length
@@ -74,10 +74,10 @@ return function(now, window, _, capacity)
     return removed
   end
 
-  local function refund(key, units, ends, is_estimate)
+  local function refund(key, units, ends)
     if ends <= now then return false end
-    local removed = is_estimate and remove_near(key, units, ends - window)
-      or call('LREM', key, -units, format('%d', ends - window))
+    local removed = call('LREM', key, -units, format('%d', ends - window))
+    if removed < units then removed = removed + remove_near(key, units - removed, ends - window) end
     if removed == 0 then return false end
     -- The list may be gone, and while its slot migrates it is an error to touch it then.
     redis.pcall('PEXPIRE', key, ttl)

@@ -48,19 +48,14 @@ impl Log {
         self.0.drain(..self.0.len().saturating_sub(LONGEST_LOG));
     }
 
-    /// For an estimate, whose charge Redis stamped a little after the time that its caller was given.
-    pub fn refund_near(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
-        let first = self.0.partition_point(|time| {
-            *time + window < ends.saturating_sub(EARLIEST_CHARGE).max(now + Millis(1))
-        });
-        self.0.drain(first..self.0.len().min(first + units as usize)).count() > 0
-    }
-
-    /// `ends` is when the refunded entries would have left by themselves.
-    pub fn refund(&mut self, units: u64, ends: Millis, window: Millis) -> bool {
-        let first = self.0.partition_point(|time| *time + window < ends);
-        let past = self.0.partition_point(|time| *time + window <= ends);
-        self.0.drain(first..past.min(first + units as usize)).count() > 0
+    /// `ends` is when the refunded entries would have left by themselves. An estimate knows that only roughly, and so may
+    /// take another check's entries. Whatever is not found at its own time is therefore the first from about then.
+    pub fn refund(&mut self, units: u64, ends: Millis, window: Millis, now: Millis) -> bool {
+        let leaving_from = |log: &Self, from: Millis| log.0.partition_point(|time| *time + window < from);
+        let (first, past) = (leaving_from(self, ends), leaving_from(self, ends + Millis(1)));
+        let own = self.0.drain(first..past.min(first + units as usize)).count();
+        let first = leaving_from(self, ends.saturating_sub(EARLIEST_CHARGE).max(now + Millis(1)));
+        own + self.0.drain(first..self.0.len().min(first + units as usize - own)).count() > 0
     }
 }
 

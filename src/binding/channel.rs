@@ -434,7 +434,10 @@ impl ChannelState {
         match op {
             Op::Wait => self.backend.engine.wait(request, subject, reader.number(), reader.timeout(), now),
             Op::Leave => self.backend.engine.leave(request, reader.number()),
-            Op::Confirm => self.backend.engine.confirm(request, subject, now),
+            Op::Confirm => {
+                let failure = request.locking.is_provisional().then(|| request.process + reader.number());
+                self.backend.engine.confirm(request, subject, failure, now)
+            }
             Op::Abandon => self.backend.engine.abandon(request),
             _ => self.backend.engine.submit(request, subject, now),
         }

@@ -277,7 +277,7 @@ impl<'a> Reader<'a> {
         match &mut request.command {
             // Most checks are like the one before.
             Command::Acquire(claims, on_refusal @ (OnRefusal::Lock | OnRefusal::Charge))
-                if op == Op::Acquire && limiter.scope.is_bare && request.locking != Locking::Never =>
+                if op == Op::Acquire && limiter.scope.is_bare && request.locking == Locking::AtOnce =>
             {
                 claims[0] = claim(self.tiers.first()?);
                 if matches!(on_refusal, OnRefusal::Charge) {
@@ -297,8 +297,8 @@ impl<'a> Reader<'a> {
             self.read_quotas(limiter, &mut request.quotas, &mut claims);
         }
         request.command = match op {
-            Op::Acquire if request.locking != Locking::Never => Command::Acquire(claims, OnRefusal::Lock),
-            Op::Acquire | Op::Wait | Op::Leave | Op::Confirm => Command::Acquire(claims, OnRefusal::Nothing),
+            Op::Acquire => Command::Acquire(claims, request.locking.on_refusal()),
+            Op::Wait | Op::Leave | Op::Confirm => Command::Acquire(claims, OnRefusal::Nothing),
             Op::Peek => Command::Peek(claims),
             Op::Block => Command::Block { span: Millis(self.get(Ask::Span)), claims },
             Op::Usage => Command::Usage { claims, at: time(self.ask[Ask::Span as usize]) },

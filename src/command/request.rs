@@ -2,6 +2,7 @@
 
 use super::{Command, OnRefusal, Purpose};
 use crate::account::{AccountUpdate, Stamp};
+use crate::algorithm::lockout::Lockout;
 use crate::algorithm::period::{Count, Quota};
 use crate::algorithm::{Terms, Usage};
 use crate::calendar::Span;
@@ -94,13 +95,29 @@ pub enum Sender {
     Engine,
 }
 
-/// Whether a caller who is refused by a rate of the whole key starts the lockout.
+/// When a caller's check starts the lockout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub enum Locking {
     Never,
+    /// When a rate of the whole key refuses it.
     AtOnce,
-    /// Its charge may be refunded until it is confirmed. No lock starts while the key has such charges.
+    /// When it has spent the last of such a rate, and is confirmed as a failure. Until then its charge may be refunded, and no
+    /// lock starts while the key has such charges.
+    OnFailure,
+    /// The same, and also when it is refused. That is for a budget that no failure may be seen to spend.
     Provisional,
+}
+
+impl Locking {
+    #[inline]
+    pub fn is_provisional(self) -> bool {
+        matches!(self, Self::OnFailure | Self::Provisional)
+    }
+
+    #[inline]
+    pub fn on_refusal(self) -> OnRefusal {
+        if matches!(self, Self::AtOnce | Self::Provisional) { OnRefusal::Lock } else { OnRefusal::Nothing }
+    }
 }
 
 /// A command about one client of one limiter.
@@ -330,12 +347,10 @@ impl Request {
         self.command == Command::Reset(None) && self.parts.is_none()
     }
 
-    /// How long a refusal of it locks the client out for, if at all.
-    pub fn lockout(&self) -> Option<Millis> {
-        self.policy().lockout.filter(|span| {
-            *span > Millis::ZERO
-                && matches!(self.command, Command::Acquire(_, OnRefusal::Lock) | Command::Lock(_))
-        })
+    /// The lockout that the store starts if it refuses this.
+    pub fn lockout(&self) -> Option<&Lockout> {
+        let may_lock = matches!(self.command, Command::Acquire(_, OnRefusal::Lock) | Command::Lock(_));
+        self.policy().automatic_lockout().filter(|_| may_lock)
     }
 
     pub fn terms(&self, tier: usize) -> Terms {

@@ -16,7 +16,7 @@ mod timers;
 
 use crate::activity::Recorder;
 use crate::clock::Micros;
-use crate::command::{Command, Limiter, Locking, Reply, Request, Sender};
+use crate::command::{Command, Limiter, Reply, Request, Sender};
 use crate::decision::Cause;
 use crate::event::Event;
 use crate::key::Subject;
@@ -187,18 +187,19 @@ impl<A: Answers + 'static> Engine<A> {
         }
     }
 
-    /// One of the key's provisional charges is final, or its refund has been submitted.
-    pub fn confirm(&mut self, request: &mut Request, subject: Subject, now: Now) {
+    /// One of the key's provisional charges is final, or its refund has been submitted. `failure` is the serial of its check, if that
+    /// counts as one.
+    pub fn confirm(&mut self, request: &mut Request, subject: Subject, failure: Option<u64>, now: Now) {
         self.cx.now = now;
-        if !self.wait_for_rules(request, subject, Step::Confirm) {
-            self.finish_provisional(request);
+        if !self.wait_for_rules(request, subject, Step::Confirm(failure)) {
+            self.finish_provisional(request, failure);
         }
     }
 
-    fn finish_provisional(&mut self, request: &Request) {
+    fn finish_provisional(&mut self, request: &Request, failure: Option<u64>) {
         #[cfg(test)]
         self.cx.answers.started(request);
-        self.visit(RecordId::of(request), Record::confirm);
+        self.visit(RecordId::of(request), |record, cx| record.confirm(failure, cx));
         self.run();
     }
 
@@ -435,7 +436,7 @@ fn is_blank<A: ?Sized>(records: &Records, cx: &Context<A>) -> bool {
 #[inline]
 fn is_plain_check(request: &Request) -> bool {
     matches!(request.command, Command::Acquire(..))
-        && request.locking != Locking::Provisional
+        && !request.locking.is_provisional()
         && (request.limiter.scope.is_bare || !request.policy().has_holds())
 }
 

@@ -56,7 +56,7 @@ impl<A: Answers + 'static> Engine<A> {
     #[cold]
     pub(super) fn wait_for_rules(&mut self, request: &mut Request, subject: Subject, step: Step) -> bool {
         let now = self.cx.now.store;
-        let needs_rules = step != Step::Confirm && is_ruled(request);
+        let needs_rules = !matches!(step, Step::Confirm(_)) && is_ruled(request);
         let is_stale = needs_rules && self.cx.rules.is_stale(now);
         if is_stale && step == Step::Submit && self.send_guarded(request, subject) {
             return true;
@@ -108,7 +108,7 @@ impl<A: Answers + 'static> Engine<A> {
                 Step::Wait(number, deadline) => {
                     self.start_wait(&mut request, Subject::Stored(&client), number, deadline)
                 }
-                Step::Confirm => self.finish_provisional(&request),
+                Step::Confirm(failure) => self.finish_provisional(&request, failure),
                 Step::Left => {}
             }
         }

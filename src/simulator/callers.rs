@@ -99,8 +99,7 @@ impl World {
     }
 
     pub fn consume(&mut self, caller: &Caller, cost: u64) -> usize {
-        let on_refusal = if caller.locking == Locking::Never { OnRefusal::Nothing } else { OnRefusal::Lock };
-        self.ask(caller, Command::Acquire(caller.claims(cost), on_refusal))
+        self.ask(caller, Command::Acquire(caller.claims(cost), caller.locking.on_refusal()))
     }
 
     pub fn wait(&mut self, caller: &Caller, cost: u64, timeout: Micros) -> usize {
@@ -158,10 +157,14 @@ impl World {
     }
 
     /// A provisional charge is final.
-    pub fn confirm(&mut self, ticket: usize) {
+    pub fn confirm(&mut self, ticket: usize, is_failure: bool) {
+        self.oracle.commands[ticket].is_failure = is_failure;
+        let failure = is_failure.then(|| self.answer(ticket).serial);
         let (caller, mut request) =
             (self.callers[ticket].clone(), self.oracle.commands[ticket].request.clone());
-        self.call(caller.process, |backend, now| backend.engine.confirm(&mut request, caller.subject(), now));
+        self.call(caller.process, |backend, now| {
+            backend.engine.confirm(&mut request, caller.subject(), failure, now)
+        });
     }
 
     /// It panics if there is none yet.

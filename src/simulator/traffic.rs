@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::panic::catch_unwind;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use strum::VariantArray;
 
 const FAULTS_FOR: Micros = Micros(8_000_000);
 /// Each process is quiet for this long now and then, after which its copy of the rules is stale.
@@ -86,8 +87,7 @@ impl Run {
         let (now, rng, limiter) = (self.world.now, &mut self.world.rng, caller.limiter.clone());
         let (policy, cost) =
             (&limiter.scope.policy, if rng.u8(..50) == 0 { rng.u64(..40) } else { rng.u64(..4) });
-        caller.locking =
-            rng.choice([Locking::AtOnce, Locking::AtOnce, Locking::Never, Locking::Provisional]).unwrap();
+        caller.locking = *rng.choice([&[Locking::AtOnce], Locking::VARIANTS].concat().as_slice()).unwrap();
         let has_periods = policy.tiers.iter().any(|tier| tier.period.is_some());
         let is_one_of = |clients: &[&str]| has_periods && clients.contains(&&*caller.client);
         let (may_reset, may_restore) = (!has_periods || is_one_of(&WITH_RESETS), is_one_of(&WITH_RESTORES));
@@ -182,7 +182,7 @@ impl Run {
             if request.reserves {
                 later.push((ends, Later::Settle(answer.clone(), rng.choice([0, 1, 2, 12]).unwrap())));
             }
-            if request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
+            if request.locking.is_provisional() && answer.source != Some(Source::Rule) {
                 later.push((ends, Later::Confirm(answer, !request.reserves && rng.bool())));
             } else if !request.reserves && rng.u8(..8) == 0 {
                 later.push((ends, Later::Settle(answer, rng.choice([0, 0, 1, 12]).unwrap())));
@@ -195,7 +195,7 @@ impl Run {
                 Later::Release(answer) => _ = world.release(&answer),
                 Later::Confirm(answer, is_refunded) => {
                     is_refunded.then(|| world.settle(&answer, 0));
-                    world.confirm(answer.ticket);
+                    world.confirm(answer.ticket, !is_refunded);
                 }
             }
         }

@@ -113,7 +113,7 @@ export function throttlerStorage(options?: ThrottlerStorageOptions): ThrottlerSt
     if (known) return known;
     const policy = describePolicy({
       tiers: [{ ...tier, window: readSpan(throttler, "ttl", ttl) }],
-      lockout: blockDuration <= 0 ? undefined : readSpan(throttler, "blockDuration", blockDuration),
+      lockout: blockDuration <= 0 ? undefined : [readSpan(throttler, "blockDuration", blockDuration)],
     });
     const text = readName(argument("The throttler's name", `nest-${throttler}`));
     // Not `Counter.named`, which warns of a second policy: `@Throttle` gives one name many.

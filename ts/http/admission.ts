@@ -61,8 +61,9 @@ export class Admission<Req, Outcome> {
   }
 
   #correct(outcome: Outcome, reachedClient: boolean): void {
-    const { counts, settle } = this.options;
+    const { counts, countsFailures, settle } = this.options;
     const { decision } = this;
+    let isFailure = countsFailures;
     const settleAt = (cost: unknown): unknown =>
       cost === undefined ||
       Counter.settle(decision, ({ policy }, charged) =>
@@ -70,13 +71,17 @@ export class Admission<Req, Outcome> {
       );
     const keep = (): unknown =>
       settle && guarded("settle", undefined, () => after(settle(this.view(), outcome), settleAt));
+    const refund = (): unknown => {
+      isFailure = false;
+      return Counter.refund(decision);
+    };
     const counted = (): unknown =>
       after(!reachedClient || counts === undefined || counts(this.view(), outcome), (kept) =>
-        kept ? keep() : Counter.refund(decision),
+        kept ? keep() : refund(),
       );
     void guarded("count", undefined, counted).then(() => {
       void Counter.closeReservation(decision);
-      Counter.confirm(decision);
+      Counter.confirm(decision, isFailure);
     });
   }
 }

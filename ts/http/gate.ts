@@ -56,6 +56,14 @@ const askOf = (
   quota,
 });
 
+/** A refusal may be due to right passwords that other processes still work on. So it locks only where no failure is sure to. */
+function lockingOf<Req, Outcome>(options: RequestSettings<Req, Outcome>): number {
+  const { counts, countsFailures, cost, settle, limit } = options;
+  if (!counts || !limit.policy.lockout?.length) return Locking.AtOnce;
+  const seesLastAttempt = !isDerived(cost) && !settle && !limit.leases;
+  return countsFailures && seesLastAttempt ? Locking.OnFailure : Locking.Provisional;
+}
+
 /** A closed socket has no address. Counting it as "unknown" would give a client that hangs up a second budget. */
 export class HungUp extends Error {}
 
@@ -102,7 +110,7 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
     const quota = this.#reserving(limit.quotas?.fixed);
     const isFixed = constant && skip === undefined && (quota !== undefined || limit.quotas === undefined);
     this.#fixed = isFixed ? { cost, parts: undefined, terms: { max, quota } } : undefined;
-    this.#locking = counts && limit.policy.lockout ? Locking.Provisional : Locking.AtOnce;
+    this.#locking = lockingOf(this.options);
   }
 
   /** A counter under the user's name, or else under `derived`. */

@@ -93,6 +93,8 @@ export interface RequestSettings<Req, Outcome> {
   handler: ((...args: unknown[]) => unknown) | undefined;
   /** Whether a request keeps its charge. `undefined` when all do. */
   counts: ((req: Req, outcome: Outcome) => unknown) | undefined;
+  /** `count` is `"failures"`, or a function, which is taken to pick failures. */
+  countsFailures: boolean;
   shadow: boolean;
   onLimit: ((req: Req, decision: Decision) => unknown) | undefined;
   headers: HeaderStyle[];
@@ -165,10 +167,15 @@ function readMessage<Req>(given: Given): Message<Req> {
 
 function readCount<Req, Outcome extends { failed: boolean }>(
   given: Given,
-): RequestSettings<Req, Outcome>["counts"] {
-  if (typeof given.value === "function") return callback(given, "a function");
-  const word = choice(given, ["all", "failures", "successes"], " or a function");
-  return word === "all" ? undefined : (_, outcome) => outcome.failed === (word === "failures");
+): Pick<RequestSettings<Req, Outcome>, "counts" | "countsFailures"> {
+  if (typeof given.value === "function")
+    return { counts: callback(given, "a function"), countsFailures: true };
+  const word = given.or("all", () => choice(given, ["all", "failures", "successes"], " or a function"));
+  const countsFailures = word === "failures";
+  return {
+    counts: word === "all" ? undefined : (_, { failed }) => failed === countsFailures,
+    countsFailures,
+  };
 }
 
 function readHeaders(given: Given): HeaderStyle[] {
@@ -221,7 +228,7 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
     skipped: skipsByFunction ? undefined : options.skip.or(undefined, readSkipped),
     message: options.message.or(undefined, readMessage<Req>),
     handler: hook<(...args: unknown[]) => unknown>(options.handler, "a function that answers the refusal"),
-    counts: options.count.or(undefined, readCount<Req, Outcome>),
+    ...readCount<Req, Outcome>(options.count),
     shadow: options.shadow.or(false, flag),
     onLimit: hook<(req: Req, decision: Decision) => unknown>(
       options.onLimit,

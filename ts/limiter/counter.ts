@@ -276,17 +276,19 @@ export class Counter implements Target {
     return target.#send({ ...receipt, op: Op.Release, locking: Never });
   }
 
-  /** A provisional charge is final, or its refund is on its way. */
-  static confirm(decision: Decision): void {
+  /** A provisional charge is final, or its refund is on its way. Only a failure may start a lock. */
+  static confirm(decision: Decision, isFailure: boolean): void {
     const receipt = Receipt.of(decision);
-    if (receipt?.locking === Locking.Provisional && decision.source !== "rule")
-      (receipt.target as Counter).#notify({ ...receipt, op: Op.Confirm });
+    const isProvisional = receipt?.locking === Locking.OnFailure || receipt?.locking === Locking.Provisional;
+    if (!isProvisional || decision.source === "rule") return;
+    const locking = isFailure ? receipt.locking : Never;
+    (receipt.target as Counter).#notify({ ...receipt, op: Op.Confirm, locking });
   }
 
   /** Gives back an admission that came too late for its caller. */
   static #undo(decision: Decision): void {
     Promise.all([Counter.refund(decision), Counter.release(decision)]).catch(() => {});
-    Counter.confirm(decision);
+    Counter.confirm(decision, false);
   }
 
   #request(op: number, { form, key, from, cost, max, parts, quota }: Ask, locking: number): Request {

@@ -24,7 +24,13 @@ import { defaultStore, type Handle, handleOf } from "../store/store.js";
 import type { Policy, TierPolicy } from "../wire/policy.js";
 import { type OnThreshold, Quotas } from "./quotas.js";
 
-const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"] as const;
+const ALGORITHMS = [
+  "fixed-window",
+  "sliding-window",
+  "sliding-log",
+  "token-bucket",
+  "first-request-window",
+] as const;
 const TIER_OPTIONS = [
   "window",
   "max",
@@ -51,7 +57,7 @@ export const LIMIT_OPTIONS = [
   ] as const),
 ];
 
-const { DEFAULT_TTL_MS, LARGEST_LOG, MAX_TIERS } = native;
+const { DEFAULT_TTL_MS, LARGEST_LOG, MAX_LOCK_STEPS, MAX_TIERS } = native;
 /** The memory store looks at each of a key's holds in every check. */
 const MOST_CONCURRENT = 10_000;
 const MOST_OVERSHOOT = 10_000;
@@ -161,6 +167,10 @@ function readOvershoot(given: Given, { tiers, lockout }: Policy, leases: boolean
       "concurrent is set too, and only Redis can give a slot",
     ],
     [tiers.some((tier) => tier.period), "period is set too, and a quota must be exact"],
+    [
+      tiers.some((tier) => tier.algorithm === "first-request-window"),
+      "the algorithm is first-request-window, and only Redis knows when a window began",
+    ],
     [lockout !== undefined, "lockout is set too, and an estimate would not see a lock"],
   ];
   const [, reason] = conflicts.find(([isSet]) => isSet) ?? [];
@@ -190,10 +200,23 @@ function readConcurrent(options: TierFields): TierPolicy {
   return { window, algorithm: "concurrent", per: options.per.or(undefined, readWord) };
 }
 
-function readLockout(given: Given): number {
-  return typeof given.value === "string" && /^\s*manual\s*$/i.test(given.value)
-    ? 0
-    : duration(given, ...SPANS);
+function readLockout(given: Given): number[] {
+  const { value } = given;
+  if (typeof value === "string" && /^\s*manual\s*$/i.test(value)) return [];
+  // A comma in one duration, as in "1h, 30m", is no list.
+  if (!Array.isArray(value)) return [duration(given, ...SPANS)];
+  const example = 'lockout: ["30m", "4h", "1d"]';
+  const steps = list(given, example);
+  if (steps.length > MAX_LOCK_STEPS)
+    given.refuse(
+      "it has too many lengths",
+      `Give at most ${MAX_LOCK_STEPS}, such as ${example}. The last one repeats`,
+    );
+  const lengths = steps.map((step) => duration(step, ...SPANS));
+  const shorter = steps.find((_, place) => (lengths[place] ?? 0) < (lengths[place - 1] ?? 0));
+  return (
+    shorter?.refuse("it is shorter than the lock before it", `Put the shortest first: ${example}`) ?? lengths
+  );
 }
 
 /** How a tier counts: a cap, a period or a window. */

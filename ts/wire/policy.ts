@@ -17,6 +17,6 @@ export interface TierPolicy {
 
 export interface Policy {
   tiers: TierPolicy[];
-  /** 0 for "manual". */
-  lockout?: number | null | undefined;
+  /** The length of each lock in turn, or none for "manual". */
+  lockout?: number[] | null | undefined;
 }

@@ -26,7 +26,7 @@ export const Op = numbered<
   | "Abandon"
   | "Exchange"
 >(ops);
-export const Locking = numbered<"Never" | "AtOnce" | "Provisional">(lockings);
+export const Locking = numbered<"Never" | "AtOnce" | "OnFailure" | "Provisional">(lockings);
 
 export const Form = {
   text: native.KeyForm.Text,

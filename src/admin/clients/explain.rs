@@ -40,6 +40,8 @@ pub struct Explanation {
     allowed: Option<bool>,
     refused_by: Option<RefusedBy>,
     locked_until: Option<Millis>,
+    /// It outlasts the lock, until the list starts again.
+    lock_step: Option<u8>,
     rules: Vec<ListedRule>,
     tiers: Vec<ExplainedTier>,
     /// The parts that the question does not name. Their tiers are left out.
@@ -206,7 +208,7 @@ impl Case<'_> {
         }
         // The refusal by a rate starts the lockout, and so already has that for its cause.
         let starts_lock =
-            |place: &&usize| policy.lockout > Some(Millis::ZERO) && policy.tiers[**place].is_whole_rate();
+            |place: &&usize| policy.automatic_lockout().is_some() && policy.tiers[**place].is_whole_rate();
         let cause = match doubtful.iter().filter(starts_lock).map(is_full).max() {
             Some(is_sure) => is_sure.then_some(Cause::Lock),
             None => is_full(&first).then_some(Cause::Rate(first)),
@@ -230,6 +232,7 @@ impl Case<'_> {
             allowed,
             refused_by: cause.map(|cause| RefusedBy::new(cause.code(), names)),
             locked_until: reading.is_locked().then_some(reading.locked_until),
+            lock_step: Some(reading.lock_step).filter(|step| *step > 0),
             rules: self.lines.in_force.iter().filter(|line| self.is_its_own(line)).map(Into::into).collect(),
             tiers,
             missing_parts: (0..names.len()).filter_map(missing_part).collect(),

@@ -24,12 +24,14 @@ pub struct Record {
     pub line: Option<Box<Line>>,
 }
 
-/// With `count`, a charge is provisional until its request has ended. Such charges may all be refunded, so a refusal
-/// starts its lock only once they are confirmed.
+/// With `count`, a charge is provisional until its request has ended. Such charges may all be refunded, so a lock
+/// starts only once they are confirmed.
 #[derive(Default)]
 pub struct Provisional {
     pub in_flight: u32,
     pub admitted: u32,
+    /// What becomes `lock` if the check that has spent the last of the budget fails. It has that check's serial.
+    pub last_attempt: Option<Box<Request>>,
     /// Starts the lock, if the client is still over its rate then.
     pub lock: Option<Box<Request>>,
 }

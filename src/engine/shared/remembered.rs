@@ -50,6 +50,7 @@ pub struct Reset {
 struct Known {
     usage: Usage,
     locked_until: Millis,
+    lock_step: u8,
     has_shares: bool,
     /// The largest cost that was refused, and the lowest `max` or `burst`. The note is kept for as long as it refuses that.
     refused: Claim,
@@ -105,11 +106,12 @@ fn join(request: &Request, notes: &[Option<&Known>], now: Micros) -> Reading {
         }));
         reading.has_shares |= known.is_some_and(|known| known.has_shares);
     }
-    if let Some(Some(lock)) =
-        notes.get(tiers.len()).filter(|lock| lock.is_some_and(|lock| lock.locked_until > Millis::ZERO))
-    {
-        // A block that the store never got is timed by this process's clock.
-        reading.locked_until = (lock.locked_until + reading.at).saturating_sub(lock.store_time(now));
+    if let Some(Some(lock)) = notes.get(tiers.len()) {
+        reading.lock_step = lock.lock_step;
+        if lock.locked_until > Millis::ZERO {
+            // A block that the store never got is timed by this process's clock.
+            reading.locked_until = (lock.locked_until + reading.at).saturating_sub(lock.store_time(now));
+        }
     }
     request.align(&mut reading);
     reading
@@ -267,6 +269,7 @@ impl Remembered {
                 _ => Usage::none(Algorithm::Concurrent),
             },
             locked_until: reading.locked_until,
+            lock_step: reading.lock_step,
             has_shares: reading.has_shares,
             refused: policy
                 .terms(request.command.claims())
@@ -330,7 +333,7 @@ impl Remembered {
         self.forget_tiers(request, |tier| request.resets(tier));
         if request.lifts_lock() {
             self.each(request, |_, known| {
-                (known.locked_until, known.standing) = (Millis::ZERO, Standing::Under)
+                (known.locked_until, known.lock_step, known.standing) = (Millis::ZERO, 0, Standing::Under)
             });
         }
     }

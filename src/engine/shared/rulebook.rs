@@ -26,7 +26,7 @@ pub enum Step {
     Submit,
     /// With the waiter's number, and its deadline on the timers' clock.
     Wait(u64, Micros),
-    Confirm,
+    Confirm(Option<u64>),
     /// A wait that was ended while it was held.
     Left,
 }

@@ -1,7 +1,7 @@
 //! A check's way: a share or a remembered refusal answers it, else the store, else `onStoreError`.
 
-use crate::clock::Millis;
-use crate::command::{Command, Locking, OnRefusal, OnStoreError, Reply, Request, Sender};
+use super::locks::missed_lock;
+use crate::command::{Command, OnStoreError, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
 use crate::engine::answers::Verdict;
 use crate::engine::context::Context;
@@ -16,7 +16,7 @@ impl Record {
         self.put_off_lock(request);
         if let Some(reading) = self.lease.as_mut().and_then(|lease| lease.spend(request, cx)) {
             let verdict = Verdict { source: Source::Lease, refusal: None };
-            if request.sender == Sender::Caller && request.locking != Locking::Provisional {
+            if request.sender == Sender::Caller && !request.locking.is_provisional() {
                 cx.answer(request, reading, verdict);
             } else {
                 let reading = reading.clone();
@@ -30,7 +30,7 @@ impl Record {
             && !(request.quotas.is_some() && cx.accounts.may_be_first_refusal(request, &reading))
         {
             let verdict = Verdict::of(request, false, &reading, Source::Cache);
-            if request.sender != Sender::Caller || request.locking == Locking::Provisional {
+            if request.sender != Sender::Caller || request.locking.is_provisional() {
                 self.conclude(request, &reading, verdict, cx);
                 return false;
             }
@@ -42,16 +42,6 @@ impl Record {
         }
         self.note_sent(request);
         true
-    }
-
-    /// No lock starts while some of the key's count may still come back.
-    #[inline(always)]
-    fn put_off_lock(&self, check: &mut Request) {
-        if let Command::Acquire(_, on_refusal @ OnRefusal::Lock) = &mut check.command
-            && (!self.provisional.is_empty() || self.has_share())
-        {
-            *on_refusal = OnRefusal::Nothing;
-        }
     }
 
     /// Sends a check to the store, whatever is known here.
@@ -74,7 +64,7 @@ impl Record {
 
     #[inline]
     fn note_sent(&mut self, request: &mut Request) {
-        self.provisional.in_flight += u32::from(request.locking == Locking::Provisional);
+        self.provisional.in_flight += u32::from(request.locking.is_provisional());
         let takes_slot = request.policy().has_holds() && matches!(request.command, Command::Acquire(..));
         request.hold = if takes_slot { request.serial } else { 0 };
     }
@@ -82,7 +72,7 @@ impl Record {
     #[inline]
     pub fn checked(&mut self, finished: &Finished, cx: &mut Context) {
         let request = finished.request;
-        self.provisional.in_flight -= u32::from(request.locking == Locking::Provisional);
+        self.provisional.in_flight -= u32::from(request.locking.is_provisional());
         let (allowed, reading) = match finished.outcome {
             Ok(Reply::Acquire { admitted: allowed, reading } | Reply::Peek { fits: allowed, reading }) => {
                 (allowed, reading)
@@ -176,48 +166,4 @@ impl Record {
             _ => {}
         }
     }
-
-    /// Answers a caller. If its refusal should have started a lock and has not, a command is sent to start it.
-    #[inline(always)]
-    pub fn answer(&mut self, request: &Request, reading: &Reading, verdict: Verdict, cx: &mut Context) {
-        self.provisional.admitted +=
-            u32::from(request.locking == Locking::Provisional && verdict.refusal.is_none());
-        let Some(span) = missed_lock(request, reading, verdict) else {
-            return cx.answer(request, reading, verdict);
-        };
-        let claims = request.command.claims().into();
-        self.provisional.lock = Some(Box::new(request.follow_up(Command::Lock(claims))));
-        let locked_until = if self.start_lock(cx) { reading.at + span } else { Millis::ZERO };
-        cx.answer(request, &Reading { locked_until, ..reading.clone() }, verdict);
-    }
-
-    pub fn confirm(&mut self, cx: &mut Context) {
-        self.provisional.admitted = self.provisional.admitted.saturating_sub(1);
-        self.start_lock(cx);
-    }
-
-    fn start_lock(&mut self, cx: &mut Context) -> bool {
-        let Some(mut check) = self.provisional.lock.take_if(|_| self.provisional.admitted == 0) else {
-            return false;
-        };
-        // A share that was taken since the refusal must not count against the client.
-        self.end_lease(cx);
-        cx.stamp(&mut check);
-        cx.remembered.outdate(&check);
-        self.send(*check, cx);
-        true
-    }
-}
-
-/// The lock that a caller's refusal calls for, if its check was not sent to start one.
-#[inline]
-fn missed_lock(request: &Request, reading: &Reading, verdict: Verdict) -> Option<Millis> {
-    request.policy().lockout.filter(|span| {
-        matches!(verdict.refusal, Some(Cause::Rate(_) | Cause::Slot(_)))
-            && *span > Millis::ZERO
-            && request.locking != Locking::Never
-            && request.lockout().is_none()
-            && reading.locked_until == Millis::ZERO
-            && reading.is_over_rate(request.policy(), request.command.claims())
-    })
 }

@@ -4,6 +4,7 @@
 mod changes;
 mod checks;
 mod leases;
+mod locks;
 mod waiting;
 
 use super::context::Context;

@@ -15,7 +15,7 @@ use super::counts::{Correction, CounterId};
 use super::{Answered, Asked, ByCounter, Manner, Oracle, Ran, Trip, terms_of};
 use crate::algorithm::{Meter, Terms};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking, Purpose, Reply, Request, Sender};
+use crate::command::{Command, OnRefusal, Purpose, Reply, Request, Sender};
 use crate::decision::{Cause, Reading, Source};
 use crate::policy::PerTier;
 use crate::simulator::postgres::LedgerTables;
@@ -132,7 +132,7 @@ impl Oracle {
             job.filter(|&job| self.jobs[job].request.serial == answer.serial).unwrap_or(self.jobs.len());
         let command = &mut self.commands[ticket];
         (command.precedes, command.ends) = (precedes, ends);
-        if command.request.locking == Locking::Provisional && answer.source != Some(Source::Rule) {
+        if command.request.locking.is_provisional() && answer.source != Some(Source::Rule) {
             let (count, since) =
                 self.books.provisional.entry((command.process, command.reached.key)).or_default();
             (*since, *count) = (if *count == 0 { self.now } else { *since }, *count + 1);
@@ -150,7 +150,8 @@ impl Oracle {
         let Trip { process, request, reached, .. } = &self.jobs[number];
         let provisional = self.books.provisional.get(&(*process, reached.key));
         let may_be_refunded = provisional.is_some_and(|(count, since)| *count > 0 && *since < self.now);
-        let is_asked_to = self.commands[request.ticket as usize].request.locking != Locking::Never;
+        let Asked { request: check, is_failure, .. } = &self.commands[request.ticket as usize];
+        let is_asked_to = check.locking.on_refusal() == OnRefusal::Lock || *is_failure;
         require!(10, is_asked_to && !may_be_refunded, "job {number} would start a lock, though it may not");
     }
 
@@ -171,8 +172,8 @@ impl Oracle {
                 || units < 0
                     && request.quota(place).is_none()
                     && self.is_reset_since(command.process, counter, *precedes);
-            let (ends, is_of_estimate) = ((units < 0).then_some(ends[place]), source == Source::Estimate);
-            Correction { units: if is_void { 0 } else { units }, ends, max: 0, is_of_estimate }
+            let ends = (units < 0).then_some(ends[place]);
+            Correction { units: if is_void { 0 } else { units }, ends, max: 0 }
         };
         command.reached.tiers.iter().enumerate().map(correction).collect()
     }
@@ -191,7 +192,7 @@ impl Oracle {
                     (units, (units < 0).then_some(charge.ends))
                 }
             };
-            Correction { units, ends, max: claim.max, is_of_estimate: false }
+            Correction { units, ends, max: claim.max }
         };
         (0..settlement.claims.len()).map(correction).collect()
     }
@@ -256,7 +257,16 @@ impl Oracle {
         let earlier = self.counts.get(reached.key).locked_until;
         if locked_until > earlier.max(at) && !matches!(request.command, Command::Block { .. }) {
             require!(10, !ran.is_due_to_shares, "job {number} is locked out by units that shares hold");
-            require!(10, request.lockout().is_some(), "job {number} starts a lock, though it may not");
+            let key = self.counts.edit(reached.key);
+            let due = request
+                .lockout()
+                .map(|lockout| at + lockout.0[usize::from(key.locks).min(lockout.0.len() - 1)]);
+            require!(
+                10,
+                due == Some(locked_until),
+                "job {number} locks until {locked_until:?}, and not {due:?}"
+            );
+            key.locks = key.locks.saturating_add(1);
         }
         if locked_until != earlier {
             self.counts.edit(reached.key).locked_until = locked_until;

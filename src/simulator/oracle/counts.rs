@@ -164,7 +164,6 @@ pub struct Correction {
     /// The end of the charge that is refunded. A debt is charged now.
     pub ends: Option<Millis>,
     pub max: u64,
-    pub is_of_estimate: bool,
 }
 
 /// What leaves a counter at one time.
@@ -190,12 +189,24 @@ pub struct Gauge {
     rate: u64,
     /// Only a key's gauge has a lock, and it has nothing else.
     pub locked_until: Millis,
+    /// How many locks going over has started. No run is long enough for a list to start again by itself.
+    pub locks: u8,
 }
 
 impl Gauge {
     fn new(tier @ &Tier { algorithm, window, .. }: &Tier) -> Self {
         let (is_part, lots, never) = (tier.per.is_some(), SmallVec::new(), Millis::ZERO);
-        Self { algorithm, is_part, window, lots, spent: 0, spent_at: never, rate: 1, locked_until: never }
+        Self {
+            algorithm,
+            is_part,
+            window,
+            lots,
+            spent: 0,
+            spent_at: never,
+            rate: 1,
+            locked_until: never,
+            locks: 0,
+        }
     }
 
     pub fn is_cap(&self) -> bool {
@@ -245,6 +256,10 @@ impl Gauge {
             Algorithm::FixedWindow => self.window * (now.bucket(self.window) + 1),
             Algorithm::SlidingWindow => self.window * (now.bucket(self.window) + 2),
             Algorithm::SlidingLog | Algorithm::Concurrent => now + self.window,
+            Algorithm::FirstRequestWindow => {
+                let open = self.lots.iter().find(|lot| lot.ends > now && lot.units > 0);
+                open.map_or(now + self.window, |lot| lot.ends)
+            }
             Algorithm::Period => end_of_period(now),
             Algorithm::TokenBucket => now + Millis(self.spent(now).div_ceil(self.rate)),
         }
@@ -283,11 +298,14 @@ impl Gauge {
                 (self.spent, self.spent_at) = (self.spent(now).saturating_sub(due), now);
             }
             _ => {
-                let is_near =
-                    correction.is_of_estimate && self.algorithm == Algorithm::SlidingLog && ends > now;
-                let is_its = |lot: &&mut Lot| lot.ends == ends || is_near && lot.ends + CLOCK_ERROR >= ends;
-                for lot in self.lots.iter_mut().filter(|lot| lot.ends > now).filter(is_its) {
-                    (lot.units, units) = (lot.units.saturating_sub(units), units.saturating_sub(lot.units));
+                // What a log lacks at the charge's own time, it takes from about then.
+                let near_from =
+                    (self.algorithm == Algorithm::SlidingLog && ends > now).then(|| ends - CLOCK_ERROR);
+                for span in [ends..=ends].into_iter().chain(near_from.map(|from| from..=Millis::MAX)) {
+                    for lot in self.lots.iter_mut().filter(|lot| lot.ends > now && span.contains(&lot.ends)) {
+                        (lot.units, units) =
+                            (lot.units.saturating_sub(units), units.saturating_sub(lot.units));
+                    }
                 }
             }
         }
@@ -295,7 +313,7 @@ impl Gauge {
 
     fn clear(&mut self) {
         self.lots.clear();
-        (self.spent, self.locked_until) = (0, Millis::ZERO);
+        (self.spent, self.locked_until, self.locks) = (0, Millis::ZERO, 0);
     }
 
     /// Takes a hold, or renews it.

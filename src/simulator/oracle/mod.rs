@@ -90,6 +90,8 @@ pub struct Asked {
     /// Its latest job.
     job: Option<usize>,
     has_left: bool,
+    /// For a provisional charge: its caller has confirmed it as a failure.
+    pub is_failure: bool,
     /// For an admission: jobs from this number on came after its charge was asked for, and when each tier's charge leaves.
     precedes: usize,
     ends: PerTier<Millis>,
@@ -283,6 +285,7 @@ impl Oracle {
             due,
             job: None,
             has_left: false,
+            is_failure: false,
             precedes: usize::MAX,
             ends: PerTier::new(),
             corrections: Vec::new(),

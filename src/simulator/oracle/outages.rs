@@ -5,7 +5,7 @@ use super::refusals::ADVICE;
 use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking, OnStoreError, Purpose, Sender};
+use crate::command::{Command, OnRefusal, OnStoreError, Purpose, Sender};
 use crate::decision::{Cause, NEVER};
 use crate::engine::MAX_PENDING;
 use crate::event::Event;
@@ -130,10 +130,10 @@ impl Oracle {
             outages.failed_tries.insert(reached.key, self.now);
             outages.show_waiters(job);
         }
-        if let Some(span) =
+        if let Some(lockout) =
             request.lockout().filter(|_| !outages.counts.fits(reached, &terms_of(request), now))
         {
-            outages.lock(reached.key, now + span);
+            outages.lock(reached.key, now + lockout.length_after(u8::MAX));
         }
         match &request.command {
             Command::Block { span, .. } => {
@@ -257,7 +257,7 @@ impl Oracle {
                     == figures.remaining
         });
         let may_start_lock =
-            request.policy().lockout > Some(Millis::ZERO) && request.locking != Locking::Never;
+            request.policy().automatic_lockout().is_some() && request.locking.on_refusal() == OnRefusal::Lock;
         // A period may hold more than the local count has, and so may have started a lock.
         let is_by_period = request
             .periods()

@@ -4,7 +4,7 @@ use super::counts::{CounterId, Gauge};
 use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, can_fit, terms_of};
 use crate::algorithm::{Algorithm, Terms};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking, Request};
+use crate::command::{Command, OnRefusal, Request};
 use crate::decision::{Cause, NEVER, Source};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -130,10 +130,18 @@ impl Oracle {
     fn promised_lock(&self, answer: &Answered) -> Option<Millis> {
         let request = &self.commands[answer.ticket].request;
         let is_over = matches!(answer.cause, Some(Cause::Rate(_) | Cause::Slot(_)))
-            && request.locking != Locking::Never;
+            && request.locking.on_refusal() == OnRefusal::Lock;
         let is_shown =
             |span: &Millis| answer.tiers.iter().all(|tier| tier.remaining == 0 && tier.wait >= *span);
-        request.policy().lockout.filter(|span| is_over && is_shown(span))
+        let lockout = request.policy().automatic_lockout().filter(|_| is_over)?;
+        let ran = self
+            .job_of(answer.ticket)
+            .and_then(|job| job.ran.as_ref())
+            .filter(|_| answer.source == Some(Source::Store));
+        match ran.and_then(|ran| ran.after.last()) {
+            Some(key) => Some(lockout.length_after(key.locks)).filter(is_shown),
+            None => lockout.0.iter().copied().rfind(is_shown),
+        }
     }
 
     /// Redis has lost holds, and this process's own fill a cap.

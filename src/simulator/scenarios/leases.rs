@@ -136,7 +136,7 @@ fn a_lock_that_was_put_off_does_not_count_a_share_that_was_taken_meanwhile() {
         world.run_for(SECOND / 100);
     }
     assert!(world.stored_remaining(&caller)[0] < 987);
-    world.confirm(open);
+    world.confirm(open, false);
     world.run_for(SECOND / 100);
     let next = world.consume(&caller, 1);
     world.run_for(SECOND / 100);

@@ -2,6 +2,7 @@
 
 mod leases;
 mod load;
+mod logins;
 mod outages;
 mod quotas;
 mod rules;

@@ -123,7 +123,7 @@ fn a_check_that_only_starts_a_lock_is_not_counted_here_though_a_reset_follows_it
     assert!(!decide(&mut world, &counting, 1).0);
     world.servers.each[0].condition = Condition::BlackHole;
     // This sends the check for the lock that was put off.
-    world.confirm(first);
+    world.confirm(first, false);
     let next = world.consume(&login, 2);
     world.ask(&login, Command::Reset(None));
     world.run_for(ms(300));

@@ -120,7 +120,10 @@ impl Lines {
             }
             for other in &mut line.others {
                 other.is_passed = line.tiers.iter().any(|&tier| {
-                    policy.tiers[tier].algorithm == Algorithm::FixedWindow && other.costs[tier] > rooms[tier]
+                    matches!(
+                        policy.tiers[tier].algorithm,
+                        Algorithm::FixedWindow | Algorithm::FirstRequestWindow
+                    ) && other.costs[tier] > rooms[tier]
                 });
             }
             if let Some((n, tier)) =

@@ -6,7 +6,7 @@ use crate::algorithm::sliding_log::Log;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, Meter, Terms, Usage, fixed_window};
 use crate::clock::Millis;
 use crate::command::{Charge, Command, Reply, Request, Settlement};
-use crate::decision::{Reading, Source};
+use crate::decision::Reading;
 use crate::policy::{Claim, Policy, Tier};
 use crate::table::{Priority, Standing};
 
@@ -55,6 +55,7 @@ impl State {
         self.reading.advance(policy, now);
         // A test's clock may have been set back.
         let now = self.reading.at;
+        policy.lockout.iter().for_each(|lockout| self.lock.advance(lockout, now));
         let reply = match &request.command {
             Command::Acquire(claims, _) => {
                 Reply::Acquire { admitted: self.acquire(request, claims, now), reading: () }
@@ -108,15 +109,15 @@ impl State {
             .lists
             .iter()
             .map(|list| if let List::Holds(holds) = list { holds.last_ends() } else { Millis::ZERO });
-        self.expires =
-            holds.fold(self.lock.kept_until.max(self.reading.at + self.reading.reset(policy)), Millis::max);
+        let lock = policy.lockout.as_ref().map_or(Millis::ZERO, |lockout| self.lock.expires(lockout));
+        self.expires = holds.fold(lock.max(self.reading.at + self.reading.reset(policy)), Millis::max);
     }
 
     /// Brings the reading up to date for these claims, and says whether it has room for them.
     #[inline]
     fn admits(&mut self, policy: &Policy, claims: &[Claim]) -> bool {
         self.sum_up_lists(policy, claims);
-        self.reading.locked_until = self.lock.until;
+        self.show_lock();
         self.reading.admits(policy, claims)
     }
 
@@ -142,10 +143,20 @@ impl State {
     #[inline]
     fn end_check(&mut self, request: &Request, claims: &[Claim], admitted: bool, now: Millis) {
         let policy = request.policy();
-        let lockout = request.lockout().filter(|_| !admitted && self.reading.is_over_rate(policy, claims));
-        self.lock.after_check(admitted, lockout, || policy.lock_kept_for(claims), now);
-        self.reading.locked_until = self.lock.until;
+        if admitted {
+            self.lock.admit();
+            self.reading.admit();
+        } else if let Some(lockout) = request.lockout().filter(|_| self.reading.is_over_rate(policy, claims))
+        {
+            self.lock.go_over(lockout, policy.lock_kept_for(claims), now);
+            self.show_lock();
+        }
         self.rank(policy, claims, admitted);
+    }
+
+    #[inline]
+    fn show_lock(&mut self) {
+        (self.reading.locked_until, self.reading.lock_step) = (self.lock.ends(), self.lock.step);
     }
 
     fn settle(&mut self, policy: &Policy, settlement: &Settlement, now: Millis) -> Reply<()> {
@@ -160,13 +171,11 @@ impl State {
                 (_, Some(List::Log(log))) if debt > 0 => log.charge(debt, now),
                 (usage, _) if debt > 0 => usage.charge(Terms { cost: debt, ..terms }, now),
                 _ if units == 0 => {}
-                (_, Some(List::Log(log))) if settlement.receipt.source == Source::Estimate => {
-                    returned |= ends > now && log.refund_near(units, ends, window, now)
-                }
-                (_, Some(List::Log(log))) => returned |= ends > now && log.refund(units, ends, window),
+                (_, Some(List::Log(log))) => returned |= ends > now && log.refund(units, ends, window, now),
                 (Usage::Fixed(counter), _) => returned |= counter.refund(units, ends, window, now),
                 (Usage::Sliding(counters), _) => returned |= counters.refund(units, ends, window, now),
                 (Usage::Bucket(bucket), _) => returned |= bucket.refund(units, ends, window, now),
+                (Usage::FirstRequest(counter), _) => returned |= counter.refund(units, ends),
                 (Usage::Log(_) | Usage::Holds(_) | Usage::Period(_), _) => {}
             }
         }

@@ -8,6 +8,7 @@
 local floor, byte, decode = math.floor, string.byte, struct.unpack
 local keys, plan, repeats = KEYS, ARGV[1], ARGV[2]
 local UNTOUCHED, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG, TOKEN_BUCKET, CONCURRENT, PERIOD = 0, 1, 2, 3, 4, 5, 6
+local FIRST_REQUEST_WINDOW = 7
 local STALE, FAILED, REFUSED, OLD_STAMP, IN_PLACE = -1, -2, -3, -4, -5
 
 -- Time is Redis's, read once, so processes with wrong clocks agree.
@@ -19,9 +20,9 @@ local out, written, texts, texts_kept = { now }, 1, { '' }, 1
 local entry, new_period = 0, nil
 
 while position <= #plan do
-  local command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold
-  command, entries, tier_count, key_count, has_lock, has_marker, has_lines, kept_for, span, hold, position =
-    decode('<dddddddddd', plan, position)
+  local command, entries, tier_count, key_count, has_lock, has_marker, has_lines, hold
+  command, entries, tier_count, key_count, has_lock, has_marker, has_lines, hold, position =
+    decode('<dddddddd', plan, position)
   local charges = command == ACQUIRE or command == SHARE
   local first_entry, last_entry = entry, entry + entries
   local tiers, stale, opened, periods = {}, false, 0, nil
@@ -40,6 +41,7 @@ while position <= #plan do
         or kind == SLIDING_WINDOW and require('sliding_window')
         or kind == SLIDING_LOG and require('sliding_log')
         or kind == TOKEN_BUCKET and require('token_bucket')
+        or kind == FIRST_REQUEST_WINDOW and require('first_request_window')
         or kind == CONCURRENT and require('holds')
         or error('unknown algorithm')
       open, close, give_back, renew = algorithm(now, window, max, capacity, hold)
@@ -47,7 +49,7 @@ while position <= #plan do
     -- A list, since that is quicker to read than named fields: open, close, the capacity, the cost, what is charged,
     -- and whether a refusal by it can start a lock. `max: 0` refuses even a free check.
     tiers[t] = { open, close, capacity > 0 and capacity or -1, cost, charges and cost or 0, can_lock > 0 }
-    if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW or kind == PERIOD end
+    if has_lines > 0 then tiers[t].is_fixed = kind == FIXED_WINDOW or kind == FIRST_REQUEST_WINDOW or kind == PERIOD end
     if command >= SETTLE then
       local tier = tiers[t]
       tier.give_back, tier.renew, tier.surplus, tier.ends = give_back, renew, surplus, ends
@@ -56,10 +58,9 @@ while position <= #plan do
   end
   stale = stale and command ~= PLACE and command ~= RENEW and command ~= RELEASE
 
-  local share, held, clears_lock, line_tier, turns_had, was_estimate
+  local share, held, clears_lock, line_tier, turns_had
   if command == SHARE then share, held, position = decode('<dd', plan, position) end
   if command == PLACE then line_tier, turns_had, position = decode('<dd', plan, position) end
-  if command == SETTLE then was_estimate, position = decode('<d', plan, position) end
   if command == RESET then
     clears_lock, position = decode('<d', plan, position)
     for _, tier in ipairs(tiers) do tier.is_cleared, position = decode('<d', plan, position) end
@@ -67,8 +68,8 @@ while position <= #plan do
 
   -- After its tiers' keys an entry has its lock, its marker, its lines and its periods' other keys, as far as it has any.
   local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
-  local read_lock, lock_after_checks, block
-  if has_lock > 0 then read_lock, lock_after_checks, block = require('lockout')(now, kept_for) end
+  local read_lock, block, lock_after_checks
+  if has_lock > 0 then read_lock, block, lock_after_checks, position = require('lockout')(now, plan, position) end
   local shares, turns = has_marker > 0 and require('shares')(process), false
   if has_lines > 0 then turns, position = require('turns')(now, process, tiers, plan, position) end
   local rooms = (share or turns) and {}
@@ -99,7 +100,7 @@ while position <= #plan do
       local granted, ends, within_rate = asked, nil, asked
       if read_lock then
         ends = read_lock(keys[base + lock_key])
-        if command == BLOCK then ends = block(keys[base + lock_key], ends, span) end
+        if command == BLOCK then ends = block(keys[base + lock_key]) end
         if ends > now then granted = 0 end
       end
       for t = 1, tier_count do
@@ -129,10 +130,9 @@ while position <= #plan do
         if d then out[n + 1], n = d, n + 1 end
       end
       if ends then
-        n = n + 1
-        local lock_for = granted < asked and within_rate == granted and not has_shares and span or 0
-        local may_lock = charges or command == LOCK
-        out[n] = may_lock and lock_after_checks(keys[base + lock_key], ends, charges and granted > 0, lock_for) or ends
+        local is_over = granted < asked and within_rate == granted and not has_shares
+        out[n + 1], out[n + 2] = lock_after_checks(keys[base + lock_key], charges and granted > 0, is_over)
+        n = n + 2
       end
       if asks_of_shares then out[n + 1], n = has_shares and 1 or 0, n + 1 end
       if turns then n = turns.report(out, n) end
@@ -162,7 +162,7 @@ while position <= #plan do
       local returned, charged = false, false
       if periods then load_accounts() end
       for t, tier in ipairs(tiers) do
-        local gave, took = apply(tier, keys[first_key + t], was_estimate == 1)
+        local gave, took = apply(tier, keys[first_key + t])
         returned, charged = returned or gave, charged or took
       end
       if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end

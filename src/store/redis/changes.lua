@@ -2,9 +2,9 @@
 local DEEPEST_DEBT = 2000000000000000
 
 -- Says whether it returned anything, and whether it charged anything.
-local function settle(tier, key, was_estimate)
+local function settle(tier, key)
   local open, close, debt = tier[1], tier[2], tier[4]
-  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends, was_estimate), false end
+  if tier.surplus > 0 then return tier.give_back(key, tier.surplus, tier.ends), false end
   if debt > 0 then debt = math.min(debt, DEEPEST_DEBT - open(key, 0)) end
   if debt <= 0 then return false, false end
   open(key, debt)

@@ -5,7 +5,7 @@
 //! has a byte for each entry that says for how many. A third is the version for rules_guard.lua.
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
-//! of the entry's checks were granted, and then by the usage. After the usage come the lock, a refusal's word on
+//! of the entry's checks were granted, and then by the usage. After the usage come the lock's end and step, a refusal's word on
 //! shares, and the places in line, each only if the request has such keys. A settlement gives what it did. After all the
 //! numbers come texts, in the order of the entries: each account that was reached, or the error of a `FAILED`.
 //! `IN_PLACE` is an admission by usual_admission.lua, whose account is shown as it was before.
@@ -20,11 +20,12 @@ use super::settings::Endpoint;
 use crate::account::Snapshot;
 use crate::algorithm::period::Count;
 use crate::algorithm::{
-    Algorithm, DEEPEST_DEBT, Meter, Usage, fixed_window, holds, sliding_log, sliding_window, token_bucket,
+    Algorithm, DEEPEST_DEBT, Meter, Usage, first_request_window, fixed_window, holds, sliding_log,
+    sliding_window, token_bucket,
 };
 use crate::clock::Millis;
 use crate::command::{Command, OnRefusal, Reply, Request};
-use crate::decision::{Place, Reading, Source};
+use crate::decision::{Place, Reading};
 use crate::policy::{Claim, PerTier};
 use crate::store::call::Operation;
 use redis::{Cmd, RedisWrite, ServerError, Value};
@@ -210,10 +211,6 @@ impl Encoder {
             let ends = time + fixed_window::left(window, time);
             return self.put([(ends - window).0, ends.0]);
         }
-        let span = match request.command {
-            Command::Block { span, .. } => span,
-            _ => request.lockout().unwrap_or_default(),
-        };
         self.put([
             request.command.op() as u64,
             entries,
@@ -223,7 +220,7 @@ impl Encoder {
         self.put(
             [policy.lockout.is_some(), request.has_marker(), request.command.turn().is_some()].map(u64::from),
         );
-        self.put([policy.lock_kept_for(claims).0, span.0, request.hold]);
+        self.put([request.hold]);
         for (place, tier) in policy.tiers.iter().enumerate() {
             let (claim, surplus) = match &request.command {
                 Command::Settle(settlement) => (
@@ -256,8 +253,18 @@ impl Encoder {
                 (0..policy.tiers.len()).for_each(|place| self.put([is_deleted(place).into()]));
             }
             Command::Place(placing) => self.put([placing.tier as u64 + 1, placing.turns]),
-            Command::Settle(settlement) => self.put([(settlement.receipt.source == Source::Estimate).into()]),
             _ => {}
+        }
+        if let Some(lockout) = &policy.lockout {
+            let blocks_for = if let Command::Block { span, .. } = request.command { span.0 } else { 0 };
+            let lengths = request.lockout().map_or(&[][..], |lockout| &lockout.0);
+            self.put([
+                policy.lock_kept_for(claims).0,
+                lockout.steps_kept_for().0,
+                blocks_for,
+                lengths.len() as u64,
+            ]);
+            lengths.iter().for_each(|length| self.put([length.0]));
         }
         if let Some(turn) = request.command.turn() {
             self.put([turn.lasts.0, turn.stays.into()]);
@@ -479,6 +486,10 @@ fn reading(
             Algorithm::TokenBucket => {
                 Usage::Bucket(token_bucket::Bucket { spent: number()?, credit: number()?, rate: number()? })
             }
+            Algorithm::FirstRequestWindow => Usage::FirstRequest(first_request_window::Window {
+                count: number()?,
+                ends: Millis(number()?),
+            }),
             Algorithm::Concurrent => Usage::Holds(holds::Held { count: number()? }),
             Algorithm::Period => Usage::Period(Count { is_repeat: number()? > 0, ..Count::default() }),
             Algorithm::SlidingLog => {
@@ -497,7 +508,7 @@ fn reading(
         });
     }
     if policy.lockout.is_some() {
-        reading.locked_until = Millis(number()?);
+        (reading.locked_until, reading.lock_step) = (Millis(number()?), number()? as u8);
     }
     reading.has_shares = is_refused && limiter.leases && number()? > 0;
     if command.turn().is_some() {
@@ -522,7 +533,6 @@ fn reading(
 fn unmerge(request: &Request, mut reading: Reading, place: usize, granted: usize) -> Reply {
     let (admitted, claims) = (place < granted, request.command.claims());
     if admitted {
-        reading.locked_until = Millis::ZERO;
         reading.admit();
         let later = (granted - place - 1) as u64;
         for (usage, claim) in reading.usage.iter_mut().zip(claims).filter(|_| later > 0) {

@@ -170,7 +170,7 @@ fn weight(request: &Request) -> u64 {
     let (policy, claims) = (request.policy(), request.command.claims());
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
         Algorithm::FixedWindow => 1,
-        Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
+        Algorithm::SlidingWindow | Algorithm::TokenBucket | Algorithm::FirstRequestWindow => 2,
         Algorithm::Concurrent | Algorithm::Period => 5,
         Algorithm::SlidingLog => match &request.command {
             Command::Settle(settlement) => {

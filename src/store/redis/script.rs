@@ -5,13 +5,14 @@ use crate::command::Op;
 use std::sync::LazyLock;
 use strum::VariantArray;
 
-const MODULES: [(&str, &str); 14] = [
+const MODULES: [(&str, &str); 15] = [
     ("changes", include_str!("changes.lua")),
     ("foreign", include_str!("../../algorithm/foreign.lua")),
     ("fixed_window", include_str!("../../algorithm/fixed_window.lua")),
     ("sliding_window", include_str!("../../algorithm/sliding_window.lua")),
     ("sliding_log", include_str!("../../algorithm/sliding_log.lua")),
     ("token_bucket", include_str!("../../algorithm/token_bucket.lua")),
+    ("first_request_window", include_str!("../../algorithm/first_request_window.lua")),
     ("account", include_str!("../../account/stored.lua")),
     ("accounts", include_str!("accounts.lua")),
     ("usual_admission", include_str!("usual_admission.lua")),

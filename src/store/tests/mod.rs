@@ -13,6 +13,7 @@ use super::memory::Memory;
 use super::redis::script::{GENERAL, PLAIN};
 use super::{LocalStore, Store};
 use crate::account::{Snapshot, Stamp};
+use crate::algorithm::lockout::Lockout;
 use crate::algorithm::period::Quota;
 use crate::algorithm::{Algorithm, DEEPEST_DEBT, LONGEST_WAIT, Meter, Usage, sliding_log};
 use crate::clock::Millis;
@@ -161,8 +162,11 @@ impl<'a> Pair<'a> {
         let (policy, claims) = (request.policy(), request.command.claims());
         let resets =
             reading.tiers(policy, claims).map(|(usage, terms)| usage.reset(terms.window, reading.at));
-        let lock =
-            if reading.is_locked() { reading.lock().max(policy.lock_kept_for(claims)) } else { Millis::ZERO };
+        let steps = policy.lockout.as_ref().filter(|_| reading.lock_step > 0).map(Lockout::steps_kept_for);
+        let lock = match reading.lock() {
+            Millis::ZERO => Millis::ZERO,
+            lock => (lock + steps.unwrap_or_default()).max(policy.lock_kept_for(claims)),
+        };
         for (until, span) in
             self.needed_until.iter_mut().zip(resets.chain([lock])).filter(|(_, span)| *span > Millis::ZERO)
         {
@@ -241,12 +245,13 @@ impl<'a> Pair<'a> {
 
 #[test]
 fn the_scripts_have_the_numbers_that_rust_has() {
-    let [fixed, sliding, log, bucket] = Algorithm::ALL.map(|algorithm| algorithm as u8);
+    let [fixed, sliding, log, bucket, first_request] = Algorithm::ALL.map(|algorithm| algorithm as u8);
     assert!(GENERAL.source.contains(&format!(
         "PERIOD = 0, {fixed}, {sliding}, {log}, {bucket}, {}, {}\n",
         Algorithm::Concurrent as u8,
         Algorithm::Period as u8
     )));
+    assert!(GENERAL.source.contains(&format!("FIRST_REQUEST_WINDOW = {first_request}\n")));
     assert!(GENERAL.source.contains(&format!("DEEPEST_DEBT = {DEEPEST_DEBT}\n")));
     assert!(GENERAL.source.contains(&format!("LONGEST_LOG = {}\n", sliding_log::LONGEST_LOG)));
     assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));

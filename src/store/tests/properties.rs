@@ -2,6 +2,7 @@
 
 use super::{Command, EPOCH, Lua, OnRefusal, Pair, Seen};
 use crate::algorithm::Algorithm;
+use crate::algorithm::lockout::Lockout;
 use crate::clock::Millis;
 use crate::decision::{Figures, NEVER};
 use crate::policy::{Policy, Tier};
@@ -133,11 +134,12 @@ fn play(pair: &mut Pair, steps: &[Step]) -> Vec<Seen> {
 fn holds(algorithms: &'static [Algorithm], most_tiers: usize, lockouts: bool) {
     let lua = Lua::start();
     let tiers = prop::collection::vec(tier(algorithms), 1..=most_tiers);
-    let cases = (tiers, prop::option::of(100..20_000u64), steps(true));
+    let cases = (tiers, prop::option::of(prop::collection::btree_set(100..20_000u64, 1..4)), steps(true));
     let result = TestRunner::new(seeded(150)).run(&cases, |(tiers, lockout, steps)| {
         let (tiers, max): (Vec<Tier>, Vec<u64>) = tiers.into_iter().unzip();
         prop_assume!(tiers.iter().all(|a| tiers.iter().filter(|b| a.label() == b.label()).count() == 1));
-        let policy = Policy { tiers, lockout: lockout.filter(|_| lockouts).map(Millis) };
+        let lockout = lockout.filter(|_| lockouts).map(|all| Lockout(all.into_iter().map(Millis).collect()));
+        let policy = Policy { tiers, lockout };
         play(&mut Pair::new(&lua, policy, &max), &steps);
         Ok(())
     });
@@ -162,6 +164,11 @@ fn sliding_log() {
 #[test]
 fn token_bucket() {
     holds(&[Algorithm::TokenBucket], 1, false);
+}
+
+#[test]
+fn first_request_window() {
+    holds(&[Algorithm::FirstRequestWindow], 1, false);
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn play(policy: &str, burst: Option<u64>, max: &[u64], steps: &[Step]) {
     }
 }
 
-const SINGLES: [&str; 4] = ["10s", "10s.sw", "10s.sl", "10s.tb"];
+const SINGLES: [&str; 5] = ["10s", "10s.sw", "10s.sl", "10s.tb", "10s.fr"];
 
 #[test]
 #[rustfmt::skip]
@@ -140,8 +140,44 @@ fn a_lockout_starts_once_and_early_retries_do_not_extend_it() {
 }
 
 #[test]
+#[rustfmt::skip]
+fn each_lock_takes_the_next_length_until_the_list_starts_again() {
+    const DAY: u64 = 86_400_000;
+    play("1s+lock10s-20s-40s", None, &[1], &[
+        Pass(1, 0, 1_000), Fail(1, 0, 10_000), At(9_000), Fail(1, 0, 1_000),
+        At(10_000), Pass(1, 0, 1_000), Fail(1, 0, 20_000),
+        At(30_000), Block(5_000), At(35_000), Pass(1, 0, 1_000), Fail(1, 0, 40_000),
+        At(75_000), Pass(1, 0, 1_000), Fail(1, 0, 40_000),
+        At(114_000 + DAY), Pass(1, 0, 1_000), At(114_999 + DAY), Fail(1, 0, 40_000),
+        At(154_999 + 2 * DAY), Pass(1, 0, 1), Fail(1, 0, 10_000),
+        Reset, Keys(0), Pass(1, 0, 1), Fail(1, 0, 10_000),
+    ]);
+    // A block takes no step, though the time until the list starts again counts from its end.
+    play("1s+lock10s-3d", None, &[1], &[
+        Block(5_000), At(5_000), Pass(1, 0, 1_000), Fail(1, 0, 10_000), Block(DAY),
+        At(4 * DAY), Pass(1, 0, 1_000), Fail(1, 0, 3 * DAY),
+        At(10 * DAY), Keys(0), Pass(1, 0, 1_000), Fail(1, 0, 10_000),
+    ]);
+    play("1m+lock10s-20s", None, &[1], &[
+        Pass(1, 0, 60_000), Fail(1, 0, 60_000), At(30_000), Fail(1, 0, 30_000),
+        At(115_000), Pass(1, 0, 5_000), Fail(1, 0, 20_000),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_first_request_window_starts_with_its_first_charge() {
+    play("10s.fr", None, &[3], &[
+        At(1_000), Peek(&[3]), Fail(4, 3, NEVER), At(7_000), Pass(2, 1, 10_000), At(12_000), Fail(2, 1, 5_000),
+        Pass(1, 0, 5_000), At(16_999), Fail(1, 0, 1), At(17_000), Peek(&[3]), Refund(1, false),
+        At(18_000), Pass(1, 2, 10_000), Refund(0, false), At(19_000), Pass(2, 0, 9_000), Refund(3, true), Peek(&[2]),
+        Refund(2, true), Keys(0), At(20_000), Pass(1, 2, 10_000),
+    ]);
+}
+
+#[test]
 fn a_changed_max_applies_to_what_is_spent() {
-    for (policy, reset) in SINGLES.into_iter().zip([10_000, 20_000, 10_000, 5_000]) {
+    for (policy, reset) in SINGLES.into_iter().zip([10_000, 20_000, 10_000, 5_000, 10_000]) {
         play(policy, None, &[10], &[Pass(5, 5, reset), Max(20), Peek(&[15]), Max(4), Peek(&[0])]);
     }
 }
