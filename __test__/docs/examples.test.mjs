@@ -15,7 +15,7 @@ const pages = [
 ];
 
 const LANGUAGES = ["js", "ts"];
-const NOT_CODE = ["", "console", "http", "ini", "json", "sh", "text", "yaml"];
+const NOT_CODE = ["", "console", "http", "ini", "json", "sh", "sql", "text", "yaml"];
 
 function blocksOf(page, text) {
   return [...text.matchAll(/^( *)```(\S*).*\n([\s\S]*?)^\1```$/gm)].map((match) => ({
