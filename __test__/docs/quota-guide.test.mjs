@@ -1,13 +1,14 @@
 // The files of docs/guides/quotas.md run as they are printed, on Express and under Cooper.
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { readFileSync } from "node:fs";
+import { readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
-import { test } from "node:test";
+import { after, test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import express from "express";
 import { codesIn, started, storeFor } from "../support/kit.mjs";
+import { queryAt, startPostgres } from "../support/postgres.mjs";
 import { project, root, startScript, writeFiles } from "../support/programs.mjs";
 import { dropLink, startProxy } from "../support/proxy.mjs";
 import { cooperApp, serve } from "../support/run.mjs";
@@ -18,22 +19,32 @@ const files = Object.fromEntries(
   [...guide.matchAll(/```js\n\/\/ (\S+)\n(.*?)```/gs)].map(([, ...file]) => file),
 );
 
-/** A new copy of the guide's app. It counts in memory, on a clock that the test moves, and has one customer. */
+const postgres = await startPostgres();
+after(postgres.stop);
+const STORE = "redisStore({ ";
+
+/** A new copy of the guide's app, with one customer. It counts in memory, on a clock that the test moves, and has an empty ledger. */
 async function startApp(t, day) {
   const clock = { now: Date.parse(day) };
-  const [store, mails] = [memoryStore({ clock: () => clock.now }), []];
+  const [mails, invoices] = [[], new Map()];
+  process.env.DATABASE_URL = await postgres.createDatabase();
   const tenant = { id: "acme", plan: "free", period: null };
   Object.assign(globalThis, {
-    guideStore: store,
-    findTenant: async (id) => ({ acme: tenant })[id],
+    guideStore: (options) => memoryStore({ ...options, clock: () => clock.now }),
+    async saveInvoice({ tenantId, startsAt, used, overage }) {
+      const id = `${tenantId} ${startsAt.toISOString().slice(5, 10)}`;
+      if (!invoices.has(id)) invoices.set(id, `${id} ${used} ${overage}`);
+    },
+    findTenant: async (id) => ({ acme: tenant, globex: { plan: "free", period: "2027-01-28" } })[id],
     saveTenant: async (id, changes) => Object.assign(await findTenant(id), changes),
     mail: (id, { threshold, used, limit }) => mails.push(`${id} ${threshold} ${used} ${limit}`),
     estimate: (body) => body.estimate,
   });
-  const folder = project({ ...files, "plan.js": files["plan.js"].replace("redisStore()", "guideStore") });
+  const folder = project({ ...files, "plan.js": files["plan.js"].replace(STORE, "guideStore({ ") }, ["pg"]);
   const app = {};
   for (const name of Object.keys(files).filter((name) => !name.startsWith("services/")))
     Object.assign(app, await import(pathToFileURL(join(folder, name))));
+  t.after(() => app.store.close().then(() => app.pool.end()));
 
   const site = express().use(express.json(), (req, _, next) => Object.assign(req, { tenant }) && next());
   site.use("/v1", app.metered, (req, res) => res.json(Object.assign(res.locals, req.body)));
@@ -59,7 +70,13 @@ async function startApp(t, day) {
     const [current_period_start, current_period_end] = days.map((day) => Date.parse(day) / 1000);
     return app.onSubscription("acme", { items: { data: [{ current_period_start, current_period_end }] } });
   }
-  return { ...app, tenant, mails, post, page, goTo, subscribe };
+  /** Runs the invoice job once the ledger has all that was charged, which `usage` waits for. */
+  async function bill() {
+    await Promise.all(["acme", "globex"].map((id) => app.plan.usage(id)));
+    await app.sendInvoices(clock.now);
+    return [...invoices.values()];
+  }
+  return { ...app, tenant, mails, post, page, goTo, subscribe, bill };
 }
 
 test("requests are billed as they are settled, with one mail at 80% and one at the cut-off, until an upgrade", async (t) => {
@@ -69,6 +86,7 @@ test("requests are billed as they are settled, with one mail at 80% and one at t
     [await post(100, 7900), await post(1500), await post(600), await post(600)],
     [200, 200, 429, 429],
   );
+  await until(() => mails.length >= 2, "the mails, which wait for the ledger");
   assert.deepEqual(mails, ["acme 0.8 8000 10000", "acme refused 9500 10000"]);
   tenant.plan = "pro";
   assert.equal(await post(600), 200);
@@ -112,12 +130,12 @@ test("a late webhook gives no second quota, a new cycle begins a period, and a y
   assert.deepEqual([await post(1), await period()], [200, [1, "03-29", "04-29"]]);
 });
 
-test("the invoice waits for the period's jobs, and reads its limit as it was, an override included", async (t) => {
-  const app = await startApp(t, "2027-02-27T23:00Z");
+test("the invoice job bills every customer once, waits for a period's jobs, and reads its limit as it was", async (t) => {
+  // Reservations lapse by Postgres's own clock, so these days are far ahead.
+  const app = await startApp(t, "2087-02-27T23:00Z");
   const job = { id: "export-1", tenantId: "acme", tokens: 10 };
-  await app.subscribe("2027-01-31", "2027-02-28");
+  await app.subscribe("2087-01-31", "2087-02-28");
   app.tenant.plan = "pro";
-  assert.equal(await app.lastPeriodsOverage("acme"), 0);
   const rule = await app.store.rules.add({
     type: "override",
     client: "acme",
@@ -127,28 +145,30 @@ test("the invoice waits for the period's jobs, and reads its limit as it was, an
   });
   await app.post(100, 1_200_200);
   await app.acceptJob(job);
-  app.goTo("2027-02-28T01:00Z");
+  await app.plan.consume("globex", { cost: { tokens: 30 } });
+  assert.deepEqual(await app.bill(), []);
+  const [, query] = /```sql\n(.*?)```/s.exec(guide);
+  assert.deepEqual((await app.pool.query(query)).rows, [{ key: "acme", overage: "210" }]);
+
+  app.goTo("2087-02-28T01:00Z");
   await app.store.rules.remove(rule.id);
-  await app.subscribe("2027-02-28", "2027-03-31");
+  await app.subscribe("2087-02-28", "2087-03-31");
   app.tenant.plan = "free";
   await app.post(7);
-  await assert.rejects(app.lastPeriodsOverage("acme"), /has not ended/);
+  assert.deepEqual(await app.bill(), ["globex 01-28 30 0"]);
   await app.finishJob(job, 50);
-  assert.deepEqual([await app.lastPeriodsOverage("acme"), (await app.page()).used], [250, 7]);
+  const both = ["globex 01-28 30 0", "acme 01-31 1200250 250"];
+  assert.deepEqual([await app.bill(), await app.bill(), (await app.page()).used], [both, both, 7]);
 });
 
 test("a saved count is put back once, into its own period, and a fresh start clears the present one", async (t) => {
-  const { recover, startAfresh, post, page, goTo, store, lastPeriodsOverage } = await startApp(
-    t,
-    "2027-02-10",
-  );
-  await post(1, 10_250);
-  const saved = await page();
+  const { recover, startAfresh, post, page, goTo, bill } = await startApp(t, "2027-02-10");
+  await post(1, 100);
+  const saved = { ...(await page()), used: 10_250 };
   goTo("2027-03-02");
-  await store.clear();
   await post(42);
   assert.deepEqual([await recover("acme", saved), await recover("acme", saved)], [true, true]);
-  assert.deepEqual([await lastPeriodsOverage("acme"), (await page()).used], [250, 42]);
+  assert.deepEqual([await bill(), (await page()).used], [["acme 02-01 10250 250"], 42]);
   assert.deepEqual([await startAfresh("acme"), (await page()).used], [true, 0]);
 });
 
@@ -161,7 +181,7 @@ const OWN = `Object.assign(globalThis, {
   mail: (id, { threshold }) => console.error("mail", id, threshold),
 });`;
 
-test("after SIGTERM in an outage, the process stays until Redis has its charges", async (t) => {
+test("after SIGTERM in an outage, the process stays until Redis and the ledger have its charges", async (t) => {
   const redis = await started(t, startRedis());
   const proxy = await started(t, startProxy(redis.port, { request: dropLink }));
   const source = `${OWN}
@@ -170,7 +190,8 @@ test("after SIGTERM in an outage, the process stays until Redis has its charges"
     closeOnSigterm(createServer().listen(0, "127.0.0.1").on("close", () => console.log("closing")));
     await finishJob({ id: "export-1", tenantId: "acme" }, 812);
     console.log("charged");`;
-  const app = startScript(source, { files, env: { COOPER_VALKEY_URL: proxy.url } });
+  const env = { COOPER_VALKEY_URL: proxy.url, DATABASE_URL: await postgres.createDatabase() };
+  const app = startScript(source, { files, env, packages: ["pg"] });
   t.after(() => app.child.kill("SIGKILL"));
   await until(() => app.stdout.includes("charged"), "the charge");
   app.child.kill("SIGTERM");
@@ -182,10 +203,10 @@ test("after SIGTERM in an outage, the process stays until Redis has its charges"
   const { code, stderr } = await app.ended;
   assert.deepEqual([code, codesIn(stderr).includes("CHARGES_LOST")], [0, false]);
   const limits = [{ name: "quota", period: "month", unit: "tokens", max: 0 }];
-  const [{ used }] = await createLimiter({ name: "api", limits, store: storeFor(t, redis.url) }).usage(
-    "acme",
-  );
-  assert.equal(used, 812);
+  const store = storeFor(t, { url: redis.url, hashKeys: false });
+  const [{ used }] = await createLimiter({ name: "api", limits, store }).usage("acme");
+  const rows = await queryAt(env.DATABASE_URL, "select key, used from cooper_rate_limit.quota_periods");
+  assert.deepEqual([used, rows], [812, [{ key: "acme", used: "812" }]]);
 });
 
 test("under `run`, a route is billed to its credential's customer, whose handler reads that by its principal", async (t) => {
@@ -194,9 +215,13 @@ test("under `run`, a route is billed to its credential's customer, whose handler
     ${OWN}
     authHandler(async (token) => ({ tenantId: await tenantIdOf("Bearer " + token) }));`;
   // A long timeout, so that a busy machine is no outage.
-  const plan = files["plan.js"].replace("redisStore()", 'redisStore({ timeout: "10s" })');
+  const plan = files["plan.js"]
+    .replace(STORE, `${STORE}timeout: "10s", `)
+    .replace("DATABASE_URL", "COOPER_DB_MAIN_URL");
   const folder = cooperApp({ ...files, "plan.js": plan, "services/auth.js": auth });
-  const run = await serve(t, folder, { env: { STAND_IN_VALKEY_URL: redis.url } });
+  symlinkSync(join(root, "node_modules/pg"), join(folder, "node_modules/pg"), "junction");
+  const env = { STAND_IN_VALKEY_URL: redis.url, COOPER_DB_MAIN_URL: await postgres.createDatabase() };
+  const run = await serve(t, folder, { env });
   const as = (token, body) => ({
     headers: { authorization: `Bearer ${token}` },
     body: body && JSON.stringify(body),

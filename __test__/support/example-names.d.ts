@@ -59,6 +59,7 @@ declare function fetchContacts(): Promise<string[]>;
 declare function findTenant(id: unknown): Promise<Tenant>;
 declare function planOf(id: string): Promise<Record<"max" | "burst" | "tokens", number>>;
 declare function saveTenant(id: string, changes: Partial<Tenant>): Promise<void>;
+declare function saveInvoice(invoice: object): Promise<void>;
 declare function tenantIdOf(credential: string | undefined): Promise<string | undefined>;
 declare function mail(tenantId: string, facts: object): Promise<void>;
 declare function answer(input: unknown): Promise<{ tokens: number }>;
@@ -81,6 +82,10 @@ declare const signer: {
 };
 declare class DefaultAzureCredential {
   getToken(scope: string): Promise<{ token: string }>;
+}
+
+declare module "cooper-stack/db" {
+  export function database(name: string): object;
 }
 
 declare module "cooper-stack/api" {
