@@ -35,9 +35,25 @@ async function bunRedis({ urls }) {
   return client;
 }
 
-function storeFor({ urls, keys, store }) {
+/** The batches that Postgres has answered, one for each statement. They are read after a round, so that it does not pay for that. */
+export const batches = [];
+
+function ledgerAt(connectionString) {
+  const { Pool } = product("pg");
+  // A busy app's connection is never idle, but this one waits through the other contenders' rounds.
+  const ledger = product("cooper-rate-limit/postgres").postgresLedger(
+    new Pool({ connectionString, idleTimeoutMillis: 0 }),
+  );
+  return { record: (batch) => ledger.record(batch).finally(() => batches.push(batch)) };
+}
+
+function storeFor({ urls, keys, store, ledgerUrl }) {
   if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
-  return redisStore({ ...(urls.length > 1 ? { cluster: urls } : { url: urls[0] }), ...store });
+  return redisStore({
+    ...(urls.length > 1 ? { cluster: urls } : { url: urls[0] }),
+    ledger: ledgerUrl && ledgerAt(ledgerUrl),
+    ...store,
+  });
 }
 
 /** Half are for keys, and half for ranges of four lengths. None is about a client of the benchmark. */

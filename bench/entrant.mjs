@@ -6,6 +6,7 @@ import { serverVersion, startCluster, until } from "../__test__/support/servers.
 import { program, start } from "./children.mjs";
 import { startRedisAt } from "./distance.mjs";
 import { viaFront } from "./front.mjs";
+import { startLedger } from "./ledger.mjs";
 import { CEILING, NO_LIMITER } from "./loads.mjs";
 import { onCooper } from "./preload.mjs";
 import { warmUp, wrk } from "./wrk.mjs";
@@ -61,11 +62,13 @@ function sharesBack(name, [server], admitted) {
 }
 
 async function inProcess(name, load, servers) {
-  const worker = start("worker.mjs", { name, load }, load.runtime);
+  const ledger = load.ledger ? await startLedger() : undefined;
+  const worker = start("worker.mjs", { name, load: { ...load, ledgerUrl: ledger?.url } }, load.runtime);
   const { bytesPerKey } = await worker.next();
+  await ledger?.caughtUp((await worker.ask()).admitted);
   async function round(seconds) {
     const [before, callsBefore] = [await redisCpu(servers), await redisCalls(servers)];
-    const result = await worker.ask({ seconds });
+    const result = await (ledger ? ledger.measure(worker, seconds) : worker.ask({ seconds }));
     await chargesIn(load);
     const cpu = (await redisCpu(servers)) - before;
     const calls = load.distanceMs && ((await redisCalls(servers)) - callsBefore) / result.checks;
@@ -76,7 +79,8 @@ async function inProcess(name, load, servers) {
     assertCounted(name, load, counted, admitted);
     return { ...result, calls, redisCpu: cpu / result.checks, scriptMs: await scriptMs(servers[0]) };
   }
-  return { round, admitted: async () => (await worker.ask()).admitted, stop: worker.stop };
+  const stop = () => Promise.all([worker.stop(), ledger?.stop()]);
+  return { round, admitted: async () => (await worker.ask()).admitted, stop };
 }
 
 async function overHttp(name, load, servers) {

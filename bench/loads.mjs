@@ -198,6 +198,19 @@ export const loads = {
   quota: { ...base, title: "A monthly quota, 256 in flight", ...MONTHLY },
   "quota-one": { ...base, title: "A monthly quota, 1 in flight", inFlight: 1, ...MONTHLY },
   "quota-memory": { ...lone, title: "A monthly quota, in memory", ...MONTHLY },
+  ledger: {
+    ...base,
+    title: "A monthly quota, 10,000 clients",
+    isNew: true,
+    // A ledger is written once a second, so a shorter round could miss its cost.
+    leastSeconds: 4,
+    peeks: true,
+    against: "no ledger",
+    run: [
+      { label: "ours, with a ledger", name: "ours, monthly", ledger: true },
+      { label: "no ledger", name: "ours, monthly" },
+    ],
+  },
   // Four processes on one key, each with this many callers.
   waiting: {
     shared: true,

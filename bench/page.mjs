@@ -2,7 +2,7 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { run } from "../scripts/run.mjs";
 import { loads } from "./loads.mjs";
-import { ratioTable } from "./report.mjs";
+import { detailTable, ratioTable } from "./report.mjs";
 
 const PAGE = new URL("../docs/reference/performance.md", import.meta.url);
 /** These are only in the benchmark's own output. */
@@ -32,6 +32,8 @@ export function writePage(results, tables, setting) {
   const latest = new Map(rows.map((row) => [titleOf(row).replace(/^-+$/, "-"), row]));
   const shown = [...latest].filter(([title]) => !DETAILS.test(title)).map(([, row]) => row);
   if (results.length > 0) fill("ratios", [setting, shown.join("\n")]);
+  const ledger = results.find(({ title }) => title === loads.ledger.title);
+  if (ledger) fill("ledger", [detailTable(ledger)]);
   writeFileSync(PAGE, page);
   run("biome", ["format", "--write", "docs/reference/performance.md"]);
 }

@@ -29,6 +29,7 @@ if (unknown)
 if (values.write && (values.only || values.baseline))
   throw new Error("--write needs every contender of a load, and no others. Leave out --only and --baseline.");
 const warmUpSeconds = Number(values["warm-up"]);
+const secondsOf = (load) => Math.max(Number(values.seconds), load.leastSeconds ?? 0);
 
 async function measure(load) {
   const entrants = [];
@@ -45,7 +46,7 @@ async function measure(load) {
   for (let turn = 0; turn < Number(values.rounds); turn++) {
     // Rounds are short and interleaved, so that a machine's slow spells fall on all alike.
     for (const { round, rounds } of entrants.map((_, place) => entrants[(place + turn) % entrants.length]))
-      rounds.push(await round(Number(values.seconds)));
+      rounds.push(await round(secondsOf(load)));
   }
   await Promise.all(entrants.map(({ leave }) => leave()));
   return summarise(load, entrants);
@@ -59,7 +60,7 @@ for (const load of chosen.map((id) => loads[id])) {
     continue;
   }
   const result = await measure(load);
-  const seconds = load.http || load.front ? Math.ceil(values.seconds) : values.seconds;
+  const seconds = load.http || load.front ? Math.ceil(values.seconds) : secondsOf(load);
   const note = `Medians of ${values.rounds} rounds of ${seconds} s. ${distanceNote(result.roundTripMs)}`;
   results.push(result);
   console.log(`${detailTable(result)}\n\n${note.trim()}\n`);

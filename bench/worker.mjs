@@ -1,6 +1,6 @@
 // One contender under one load. It runs a round when the parent asks, which reads Redis in between.
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { contenders } from "./contenders.mjs";
+import { batches, contenders } from "./contenders.mjs";
 
 /** One check in this many is timed, so that the clock costs every contender little. */
 const SAMPLE = 61;
@@ -81,7 +81,15 @@ async function peekAll() {
 
 const audit = async () => ({ asked: checks, admitted, counted: load.peeks ? await peekAll() : undefined });
 
+/** What has gone to the ledger since the last call. */
+function written() {
+  const sizes = batches.splice(0).map((batch) => JSON.parse(batch).accounts.length);
+  return { admitted, statements: sizes.length, accounts: sizes.reduce((sum, size) => sum + size, 0) };
+}
+
 const empty = load.weigh && (await footprint());
 await drive(load.warmUpSeconds * 1000, keys.length);
 process.send({ bytesPerKey: load.weigh ? ((await footprint()) - empty) / keys.length : undefined });
-process.on("message", async ({ seconds }) => process.send(await (seconds ? measure(seconds) : audit())));
+process.on("message", async (ask) =>
+  process.send(await (ask.seconds ? measure(ask.seconds) : ask.written ? written() : audit())),
+);
