@@ -128,6 +128,38 @@ begin
   where account = p.account and starts = p.starts;
 end $$;
 
+-- A period as a process is answered it.
+create function cooper_rate_limit.quota_reply(p cooper_rate_limit.quota_totals, is_stored boolean, now bigint) returns json
+language sql stable as $$
+  select json_build_array(
+    p.starts, p.ends, greatest(p.used, 0),
+    case when p.reserved = '{}' then 0 else cooper_rate_limit.quota_reserved(p.reserved, p.used, now) end,
+    case when is_stored then p.reset_at end, p.quota, p.first_birth, p.marks
+  )
+$$;
+
+-- A shortcut for the usual account, whose one entry adds units to a period that is just as its process knows it. It does for all of
+-- those at once what the loop of quota_record would do, and gives their places in the batch.
+-- It is planned for each call, since a plan that was made for a small table might read all of a large one.
+create function cooper_rate_limit.quota_add_usual(accounts jsonb, now bigint) returns table (place bigint, reply json)
+language sql set plan_cache_mode = force_custom_plan set enable_hashjoin = off set enable_mergejoin = off as $$
+  update cooper_rate_limit.quota_totals as p set
+    used = least(p.used + (e -> 'units')::bigint, 9007199254740991),
+    version = greatest(p.version, (e -> 'version')::bigint),
+    quota = case when (e -> 'is_check')::boolean and (e -> 'until')::bigint >= p.quota_at or p.quota is null
+      then (e ->> 'quota')::bigint else p.quota end,
+    quota_at = case when (e -> 'is_check')::boolean then greatest(p.quota_at, (e -> 'until')::bigint) else p.quota_at end
+  from (
+    select place, a ->> 'account' as account, a #> '{entries, 0}' as e
+    from jsonb_array_elements(accounts) with ordinality as each (a, place) where a #> '{entries, 1}' is null
+    offset 0
+  ) as usual
+  where p.account = usual.account and p.starts = (e -> 'starts')::bigint and e ->> 'kind' = 'units' and e -> 'reserved' = '0'
+    and (p.ends, p.birth, p.reset_at) = ((e -> 'ends')::bigint, (e -> 'birth')::bigint, (e -> 'reset_at')::bigint)
+    and p.birth <> 0 and p.first_birth <> 0 and p.restored_at < (e -> 'since')::bigint
+  returning place, cooper_rate_limit.quota_reply(p, true, now)
+$$;
+
 -- Takes one batch of a process, and gives each entry's period as it then is. src/ledger.rs says what the fields mean.
 create function cooper_rate_limit.quota_record(batch jsonb) returns text
 language plpgsql set lock_timeout = '8s' set enable_seqscan = off set jit = off as $$
@@ -135,6 +167,8 @@ declare
   hour constant bigint := 3600000;
   made_at constant bigint := batch -> 'now';
   number constant bigint := batch -> 'sequence';
+  accounts constant jsonb := batch -> 'accounts';
+  names text[];
   since bigint;
   last bigint;
   is_new boolean := false;
@@ -146,7 +180,9 @@ declare
   is_newer boolean;
   is_upgrade boolean;
   is_wiped boolean;
-  replies json[] := '{}';
+  -- Each reply, and the place of its account in the batch.
+  replies json[];
+  places bigint[];
 begin
   select extract(epoch from created_at) * 1000 into strict since from cooper_rate_limit.quota_ledger where version = 1;
   select sequence into last from cooper_rate_limit.quota_writers where writer = (batch -> 'writer')::bigint;
@@ -158,25 +194,29 @@ begin
 
   if is_new then
     -- An account's row is the lock for all that it has. Every process takes these in one order, so none deadlocks.
-    insert into cooper_rate_limit.quota_accounts
-    select a.account, batch ->> 'prefix', a.limiter, a.tier, a.unit, a.client, a.key, a.per, a.part, a.exact
-    from jsonb_to_recordset(batch -> 'accounts')
-      as a (account text, limiter text, tier text, unit text, client text, key text, per text, part text, exact text, entries jsonb)
-    where a.entries @? '$[*] ? (@.kind != "read")'
-    order by a.account collate "C" on conflict do nothing;
-    perform from cooper_rate_limit.quota_accounts
-    where account = any (array(select jsonb_array_elements(batch -> 'accounts') ->> 'account')) order by account for no key update;
+    names := array(select jsonb_array_elements(accounts) ->> 'account');
+    if (select count(*) from cooper_rate_limit.quota_accounts where account = any (names)) < cardinality(names) then
+      insert into cooper_rate_limit.quota_accounts
+      select a.account, batch ->> 'prefix', a.limiter, a.tier, a.unit, a.client, a.key, a.per, a.part, a.exact
+      from jsonb_to_recordset(accounts)
+        as a (account text, limiter text, tier text, unit text, client text, key text, per text, part text, exact text, entries jsonb)
+      where a.entries @? '$[*] ? (@.kind != "read")'
+      order by a.account collate "C" on conflict do nothing;
+    end if;
+    perform from cooper_rate_limit.quota_accounts where account = any (names) order by account for no key update;
+    select array_agg(place), array_agg(reply) into places, replies from cooper_rate_limit.quota_add_usual(accounts, made_at);
   end if;
 
   for e in
-    select a.account collate "C" as account, each.*
-    from rows from (jsonb_to_recordset(batch -> 'accounts') as (account text, entries jsonb)) with ordinality as a,
+    select rest.place, a.account collate "C" as account, each.*
+    from (select generate_series(1, jsonb_array_length(accounts)) except select unnest(places)) as rest (place),
+      jsonb_to_record(accounts -> (rest.place::integer - 1)) as a (account text, entries jsonb),
       rows from (jsonb_to_recordset(a.entries) as (
         starts bigint, ends bigint, is_given boolean, birth bigint, reset_at bigint, version bigint, time bigint, since bigint,
         until bigint, quota bigint, is_check boolean, kind text, units bigint, reserved bigint, legacy bigint, job uuid, step text,
         author bigint, is_reserved boolean, threshold bigint, max bigint, claim bigint
       )) with ordinality as each
-    order by a.ordinality, each.ordinality
+    order by rest.place, each.ordinality
   loop
     -- Find the period: the one with the entry's start, or else the last that began by its time.
     moment := greatest(e.starts, least(e.time, e.ends - 1));
@@ -282,11 +322,8 @@ begin
       end if;
     end if;
 
-    replies := array_append(replies, json_build_array(
-      p.starts, p.ends, greatest(p.used, 0),
-      case when p.reserved = '{}' then 0 else cooper_rate_limit.quota_reserved(p.reserved, p.used, made_at) end,
-      case when exists_now then p.reset_at end, p.quota, p.first_birth, p.marks
-    ));
+    replies := array_append(replies, cooper_rate_limit.quota_reply(p, exists_now, made_at));
+    places := array_append(places, e.place);
   end loop;
 
   if is_new then
@@ -299,5 +336,7 @@ begin
       select writer from cooper_rate_limit.quota_writers where written_at < now() - interval '7 days' for update skip locked
     ));
   end if;
-  return json_build_object('since', since, 'missing', greatest((batch -> 'confirmed')::bigint - last, 0), 'periods', replies);
+  return json_build_object('since', since, 'missing', greatest((batch -> 'confirmed')::bigint - last, 0), 'periods', array(
+    select reply from unnest(places, replies) with ordinality as each (place, reply, turn) order by place, turn
+  ));
 end $$;
