@@ -204,6 +204,8 @@ export const loads = {
     isNew: true,
     // A ledger is written once a second, so a shorter round could miss its cost.
     leastSeconds: 4,
+    // Postgres shares the cores, and a Redis that it has slowed must not count as down.
+    store: { timeout: "10s" },
     peeks: true,
     against: "no ledger",
     run: [
