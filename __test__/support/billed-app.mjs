@@ -7,7 +7,9 @@ import fc from "fast-check";
 import { LANES, MOST_COST, planOf } from "./plan.mjs";
 
 const { place, seed, customers, anchor, onStoreError, jobs, ...options } = JSON.parse(process.argv[2]);
-const store = redisStore(options.store);
+const pool = options.database && new (await import("pg")).Pool({ connectionString: options.database });
+const ledger = pool && (await import("cooper-rate-limit/postgres")).postgresLedger(pool);
+const store = redisStore({ ...options.store, ledger });
 const limiter = createLimiter({ ...planOf(anchor), store, onStoreError });
 
 /** A job stands in the books by its id, since several processes may run it. */
@@ -114,4 +116,5 @@ process.once("SIGTERM", async () => {
   process.stdin.destroy();
   console.log("null");
   await store.close({ drain: "20s" });
+  await pool?.end();
 });

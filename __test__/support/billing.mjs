@@ -32,13 +32,18 @@ function startApp(t, settings) {
   return { program, call, terminate: () => program.child.kill("SIGTERM") && result() };
 }
 
-/** `store` is the apps' options. `usage` is read through `reader`, by a store that never writes and so repairs nothing. */
-export function startBilling(t, { store, reader = store, onStoreError, jobs = "shared" }) {
+/**
+ * `store` is the apps' options, and `database` the URL of their ledger, if any.
+ * `usage` is read through `reader`, by a store that never writes and so repairs nothing.
+ */
+export function startBilling(t, { store, reader = store, onStoreError, jobs = "shared", database }) {
   const anchor = new Date(Date.now() - 86_400_000).toISOString();
-  const settings = { seed: SEED, customers: CUSTOMERS, anchor, onStoreError, jobs };
-  const apps = Array.from({ length: PROCESSES }, (_, place) =>
-    startApp(t, { ...settings, place, store: { timeout: "10s", ...store } }),
-  );
+  const settings = { seed: SEED, customers: CUSTOMERS, anchor, onStoreError, jobs, database };
+  let places = 0;
+  const nextApp = () => startApp(t, { ...settings, place: places++, store: { timeout: "10s", ...store } });
+  const apps = Array.from({ length: PROCESSES }, nextApp);
+  /** The processes that were replaced, each with its books. */
+  const retired = [];
   const all = (...line) => Promise.all(apps.map((app) => app.call(...line)));
   const counts = async (source) => (await all("sources")).map((sources) => sources[source] ?? 0);
   const limiter = createLimiter({ ...planOf(anchor), store: storeFor(t, { ...reader, timeout: "10s" }) });
@@ -53,7 +58,7 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
 
   /** Ends the load. It gives the units that each customer's callers were answered. */
   async function stop() {
-    const books = await all("stop");
+    const books = [...retired.map((app) => app.books), ...(await all("stop"))];
     const answered = books[0].units.map((_, customer) => sum(books.map(({ units }) => units[customer])));
     for (const [customer, units] of Object.values(Object.assign({}, ...books.map(({ jobs }) => jobs))))
       answered[customer] += units;
@@ -69,9 +74,20 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
   /** Resolves once every process has begun to close its store. */
   const terminate = () => Promise.all(apps.map((app) => app.terminate()));
 
+  /** A deploy: each process finishes its work, closes its store, and is followed by a new one. */
+  async function replaceAll() {
+    await together(PROCESSES, async (place) => {
+      const old = apps[place];
+      retired.push({ ...old, books: await old.call("stop") });
+      await old.terminate();
+      apps[place] = nextApp();
+      await Promise.all([apps[place].call("start"), old.program.ended]);
+    });
+  }
+
   /** Waits for the processes to end. Each customer's usage must then be short by no more than `mayLack` in all. */
   async function assertBilled(answered, mayLack = 0) {
-    const ended = await Promise.all(apps.map(({ program }) => program.ended));
+    const ended = await Promise.all([...retired, ...apps].map(({ program }) => program.ended));
     const [stderr, usage] = [ended.map((program) => program.stderr).join(""), await read()];
     const short = usage.map(({ used }, customer) => answered[customer] - used);
     assert(
@@ -90,6 +106,9 @@ export function startBilling(t, { store, reader = store, onStoreError, jobs = "s
     counts,
     stop,
     terminate,
+    replaceAll,
+    read,
+    useAll: () => all("useAll"),
     assertBilled,
     start: () => all("start").then(() => decidedBy("store")),
     burst: (count) => all("burst", count),

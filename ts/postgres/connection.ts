@@ -5,7 +5,7 @@ import { reasonOf } from "../common/errors.js";
 interface QueryConfig {
   text: string;
   values?: unknown[];
-  types: { getTypeParser(): (text: string) => string };
+  types: { getTypeParser(): (value: unknown) => string };
 }
 
 interface Client {
@@ -28,7 +28,7 @@ export type Query = <Row>(text: string, values?: unknown[]) => Promise<Row[]>;
 const TIMEOUT_MS = 10_000;
 /** A pool has no timeout of its own, and cannot cancel a wait. After this many that never ended, no more are started. */
 const MOST_STUCK = 2;
-const AS_TEXT = { getTypeParser: () => (text: string) => text };
+const AS_TEXT = { getTypeParser: () => String };
 
 /** Held as they are now, so that fake timers do not stop them. */
 const [realSetTimeout, realClearTimeout] = [setTimeout, clearTimeout];

@@ -70,7 +70,11 @@ export function postgresLedger(pool: Pool, options?: PostgresLedgerOptions): Led
   }
 
   const ledger: Ledger & LedgerWriter = {
-    periods: (filter) => listPeriods(run, readFilter(filter)),
+    periods(filter) {
+      // A later release may have changed the tables since the last look. A write checks their version by itself.
+      isPrepared = false;
+      return listPeriods(run, readFilter(filter));
+    },
     async record(batch) {
       const [row] = await run<{ reply: string }>("select cooper_rate_limit.quota_record($1) as reply", [
         batch,

@@ -9,6 +9,13 @@ const sleep = setTimeout;
 /** While a store closes, a write that has failed is tried again this often. */
 const RETRY_MS = 200;
 
+function reportRedisLoss(loss: string): void {
+  report(
+    "WARN_RATE_LIMIT_DATA_LOST",
+    `${loss}. That changes no invoice, and the ledger puts back what Redis lacks at each client's next use.`,
+  );
+}
+
 export class LedgerLink {
   /** The write that is on its way. It says whether the ledger has answered, and never rejects. */
   #writing: Promise<boolean> | undefined;
@@ -35,6 +42,11 @@ export class LedgerLink {
       if (isGranted) this.#held.get(claim)?.();
       this.#held.delete(claim);
     };
+    // With a ledger, what Redis has missed or lost is still billed, and needs no `restore`.
+    queue.listeners.lost = ({ charged, refunded }) =>
+      reportRedisLoss(`Redis may have missed quota charges of ${charged} units, and refunds of ${refunded}`);
+    queue.listeners.countsLost = ({ accounts }) =>
+      reportRedisLoss(`Redis has lost the count of ${accounts === 1 ? "1 quota" : `${accounts} quotas`}`);
   }
 
   /** Writes what was charged before this call. If that fails it tries again until `deadline`, which is on the queue's timer. */
