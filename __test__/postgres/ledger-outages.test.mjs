@@ -37,6 +37,18 @@ test("no check waits for a Postgres that hangs, and nothing is lost", async (t) 
   await becomes(total, 401);
 });
 
+test("usage gives up on a pool that has no free connection, and the totals are written later", async (t) => {
+  const warnings = stderrOf(t);
+  // With no timeout of the pool's own, this waits for the ledger's, which is 10 s.
+  const pool = poolAt(postgres.url, { max: 1, connectionTimeoutMillis: sweep(1500, 0) });
+  const [taken, { open, used }] = [await pool.connect(), scene(t, { pool })];
+  const { limiter, store } = open();
+  await limiter.consume("acme");
+  await assert.rejects(limiter.usage("acme"), { code: "ERR_RATE_LIMIT_UNAVAILABLE" }).finally(taken.release);
+  await store.close({ drain: "1m" });
+  assert.deepEqual([await used(), codesIn(warnings)], [[1], ["LEDGER_DOWN", "LEDGER_UP"]]);
+});
+
 test("with Postgres down, checks go on, usage rejects, and totals wait with one warning", async (t) => {
   const warnings = stderrOf(t);
   const { open, proxy, total, stop } = await behindProxy(t);
@@ -59,7 +71,7 @@ test("with Postgres down, checks go on, usage rejects, and totals wait with one 
 });
 
 test("totals reach the ledger while Redis is down", async (t) => {
-  stderrOf(t);
+  const warnings = stderrOf(t);
   const [{ open, used }, redis] = [scene(t), await started(t, startRedis())];
   const { limiter, store } = open({ onStoreError: "allow" }, { url: redis.url });
   await limiter.consume("acme", { cost: 5 });
@@ -68,6 +80,8 @@ test("totals reach the ledger while Redis is down", async (t) => {
   await limiter.charge("acme", { cost: 1 });
   await becomes(used, [13]);
   await store.close();
+  assert.deepEqual(codesIn(warnings), ["STORE_DOWN", "DATA_LOST"]);
+  assert.match(warnings[1], /missed quota charges of 8 units.*changes no invoice/);
 });
 
 test("a ledger that has lost writes, as after a restored backup, gets a warning", async (t) => {
