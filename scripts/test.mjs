@@ -19,6 +19,7 @@ const SLOWEST = [
   "dashboard-browser",
   "outage",
   "quotas-load",
+  "ledger-load",
   "run",
 ];
 /** These run a second time, on the newest Node, Hono and Nest. */

@@ -113,7 +113,7 @@ test("what waits is bounded, and the warnings say how much was dropped", async (
   // To write all that has waited takes long.
   const comesBack = sweep(false, true);
   if (comesBack) delete proxy.hooks.request;
-  await store.close({ drain: comesBack ? "2m" : 0 });
+  await store.close(comesBack ? { drain: "5m" } : {});
   const dropped = [...warnings.join("\n").matchAll(/charges of (\d+) units/g)].map((match) =>
     Number(match[1]),
   );
