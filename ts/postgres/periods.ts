@@ -25,16 +25,24 @@ const OF_CLIENTS = `(select t.* from cooper_rate_limit.quota_accounts join coope
   where client = any ($6) offset 0)`;
 
 /**
- * Each page must cost the same, whatever the planner's statistics say. So a page is cut before the other filters apply, and a row
- * that they leave out has no `limiter`. Its size is a subquery, since a planner that expects under a page of rows would read and
- * sort all that remain. `limit 1` keeps it to one look-up for each row. Numbers are cast for a pool that asks for binary results.
+ * Each page must cost the same, whatever the planner's statistics say:
+ * - A page is cut before the other filters apply. A row that they leave out has no `limiter`.
+ * - The inner limit is a subquery, since a planner that expects under a page of rows would read and sort all that remain.
+ * - The outer limit gives it the true size. Otherwise it expects a tenth of the table, and compiles each query with JIT.
+ * - `limit 1` keeps it to one look-up for each row.
+ *
+ * Numbers are cast to text for a pool that asks for binary results.
  */
 const pageOf = (totals: string): string => `
   select t.account, starts::text, ends::text, greatest(used, 0)::text as used, quota::text,
     prefix, limiter, tier, unit, client, key, per, part, exact,
     case when reserved = '{}' then 0
       else cooper_rate_limit.quota_reserved(reserved, used, (extract(epoch from now()) * 1000)::bigint) end::text as reserved
-  from (select * from ${totals} t where (ends, account) > ($1, $2) and ends <= $3 order by ends, account limit (select ${PAGE})) t
+  from (
+    select * from (
+      select * from ${totals} t where (ends, account) > ($1, $2) and ends <= $3 order by ends, account limit (select ${PAGE})
+    ) t limit ${PAGE}
+  ) t
   left join lateral (
     select * from cooper_rate_limit.quota_accounts a
     where a.account = t.account and limiter = coalesce($4, limiter) and prefix = coalesce($5, prefix) limit 1
