@@ -6,7 +6,7 @@ import { detailTable, ratioTable } from "./report.mjs";
 
 const PAGE = new URL("../docs/reference/performance.md", import.meta.url);
 /** These are only in the benchmark's own output. */
-const DETAILS = /headers off|by address|^Ten times|^Bun, memory|^A monthly quota, 1/;
+const DETAILS = /headers off|by address|^Ten times|^Bun, memory|^A monthly quota, 1 in/;
 
 const marked = (section) => new RegExp(`(?<=<!-- ${section} -->\\n).*?(?=<!-- end -->)`, "s");
 const titleOf = (row) => row.split("|")[1]?.trim();
