@@ -104,7 +104,8 @@ test("what waits is bounded, and the warnings say how much was dropped", async (
   stop();
   const limiter = createLimiter({ ...QUOTA, max: 1e12, store });
   proxy.hooks.request = dropLink;
-  const rounds = 205;
+  // A new client takes two entries: its charge, and a read of what the ledger has.
+  const rounds = 102;
   await inTurn(rounds, (round) =>
     together(1000, (n) => limiter.consume(`${round}-${n}`, { cost: 2 })).then(() => {}),
   );
