@@ -163,6 +163,14 @@ impl Jobs {
     }
 }
 
+/// Whether usual_admission.lua is likely to decide it.
+fn is_usual_admission(request: &Request) -> bool {
+    matches!(request.command, Command::Acquire(..))
+        && request.first_period_key() == 1
+        && !request.reserves
+        && request.job.is_none()
+}
+
 fn weight(request: &Request) -> u64 {
     if request.limiter.scope.is_bare && request.command.turn().is_none() {
         return 1;
@@ -171,6 +179,7 @@ fn weight(request: &Request) -> u64 {
     let tiers = policy.tiers.iter().enumerate().map(|(place, tier)| match tier.algorithm {
         Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow | Algorithm::TokenBucket => 2,
+        Algorithm::Period if is_usual_admission(request) => 2,
         Algorithm::Concurrent | Algorithm::Period => 5,
         Algorithm::SlidingLog => match &request.command {
             Command::Settle(settlement) => {
