@@ -187,7 +187,10 @@ pub struct LedgerEntry {
     pub period: KnownPeriod,
     /// The account's, when it showed that period.
     pub version: u64,
-    /// Of the admission. It names the period if the ledger has other bounds, and says when a reservation lapses.
+    /// It names the period if the ledger has other bounds. All the units of one writer's total have the same, so that a refund finds
+    /// its charge. For any other change it is `time`.
+    pub moment: i64,
+    /// Of the admission. It says when a reservation lapses.
     pub time: i64,
     /// When its first change was made, which a later `restore` may include.
     pub since: i64,

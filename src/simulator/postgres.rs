@@ -132,7 +132,7 @@ impl AccountRows {
     /// The entry's period, and whether it is stored. A period that it cuts short is stored so if the entry `is_written`.
     fn find(&mut self, entry: &LedgerEntry, is_written: bool) -> (TotalRow, bool) {
         let KnownPeriod { starts, ends, is_given, birth, .. } = entry.period;
-        let moment = entry.time.min(ends - 1).max(starts);
+        let moment = entry.moment.min(ends - 1).max(starts);
         let same = self.totals.get(&starts).filter(|row| moment < row.open_until);
         let mut found = same.or(self.totals.range(..=moment).next_back().map(|(_, row)| row)).cloned();
         let after = found.as_ref().map_or(moment, |row| row.starts);
@@ -243,6 +243,11 @@ impl LedgerTables {
             periods.extend(account.entries.iter().map(|entry| rows.take(entry, is_new, batch.now)));
         }
         LedgerReply { since: 0, missing: 0, periods }
+    }
+
+    /// What each period of each account is billed.
+    pub fn bills(&self) -> Vec<i64> {
+        self.accounts.values().flat_map(|rows| rows.totals.values()).map(|row| row.used.max(0)).collect()
     }
 
     /// Oldest first.

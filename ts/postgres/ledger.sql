@@ -212,14 +212,14 @@ begin
     from (select generate_series(1, jsonb_array_length(accounts)) except select unnest(places)) as rest (place),
       jsonb_to_record(accounts -> (rest.place::integer - 1)) as a (account text, entries jsonb),
       rows from (jsonb_to_recordset(a.entries) as (
-        starts bigint, ends bigint, is_given boolean, birth bigint, reset_at bigint, version bigint, time bigint, since bigint,
-        until bigint, quota bigint, is_check boolean, kind text, units bigint, reserved bigint, legacy bigint, job uuid, step text,
-        author bigint, is_reserved boolean, threshold bigint, max bigint, claim bigint
+        starts bigint, ends bigint, is_given boolean, birth bigint, reset_at bigint, version bigint, moment bigint, time bigint,
+        since bigint, until bigint, quota bigint, is_check boolean, kind text, units bigint, reserved bigint, legacy bigint, job uuid,
+        step text, author bigint, is_reserved boolean, threshold bigint, max bigint, claim bigint
       )) with ordinality as each
     order by rest.place, each.ordinality
   loop
-    -- Find the period: the one with the entry's start, or else the last that began by its time.
-    moment := greatest(e.starts, least(e.time, e.ends - 1));
+    -- Find the period: the one with the entry's start, or else the last that began by its moment.
+    moment := greatest(e.starts, least(e.moment, e.ends - 1));
     select * into p from cooper_rate_limit.quota_totals where account = e.account and starts = e.starts;
     if not found or moment >= p.open_until then
       select * into p from cooper_rate_limit.quota_totals where account = e.account and starts <= moment order by starts desc limit 1;

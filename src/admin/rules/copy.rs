@@ -89,7 +89,6 @@ impl RuleCopy {
             Some(_) => warning(error),
             None => self.pause(link),
         })?;
-        self.list_failures.set(0);
         Ok(Some(contents))
     }
 
@@ -126,6 +125,8 @@ impl RuleCopy {
     pub async fn read(&self, link: &Link, contents: &mut Contents) -> Result<(), CallError> {
         let StoredRules { time, version, rules: stored, needs_rewrite, is_emptied, unrecorded } =
             link.call(Operation::Rules(RulesOperation::Read)).await?;
+        self.list_failures.set(0);
+        self.list_paused_until.set(Micros::ZERO);
         contents.unrecorded.iter().for_each(|slot| contents.rules.forget(slot));
         let mut rules = stored.clone();
         let mut lost = rules.join(&contents.rules, time);

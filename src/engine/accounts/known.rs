@@ -16,6 +16,8 @@ use std::ops::Range;
 
 /// How far this process's idea of the store's clock may be ahead, in milliseconds.
 const CLOCK_ERROR: i64 = 5000;
+/// How long before its failure a check may have run, in milliseconds.
+const LONGEST_CHECK: i64 = 60_000;
 
 /// This writer's dealings with one period.
 #[derive(Clone, Default)]
@@ -244,12 +246,16 @@ impl KnownAccount {
         self.totals.last().map_or(0, |total| total.ends)
     }
 
-    /// The period that holds `time`, with the version that showed it.
+    /// The period that holds `time`, with the version that showed it and the time by which this writer's units name it.
     #[inline]
-    pub fn period(&self, time: i64) -> Option<(KnownPeriod, u64)> {
+    pub fn period(&self, time: i64) -> Option<(KnownPeriod, u64, i64)> {
         let total = self.totals.iter().rfind(|total| (total.starts..total.ends).contains(&time))?;
         let (&Total { starts, ends, reset_at, .. }, birth) = (total, self.birth * u64::from(total.is_shown));
-        Some((KnownPeriod { starts, ends, is_given: false, birth, reset_at }, self.version))
+        Some((
+            KnownPeriod { starts, ends, is_given: false, birth, reset_at },
+            self.version,
+            total.posting_time().max(reset_at),
+        ))
     }
 
     fn is_in_doubt(&self) -> bool {
@@ -280,6 +286,10 @@ impl KnownAccount {
                     When::At(time) => total.booked.contains(&time),
                 }
         })
+    }
+
+    pub fn posting_time_of(&self, when: When, serial: u64) -> Option<i64> {
+        self.place_of_admission(when, serial).map(|place| self.totals[place].posting_time())
     }
 
     /// The total for what happens at `time`. `span` gives the period of the request's calendar that holds a time.
@@ -400,6 +410,16 @@ impl KnownAccount {
         total.unsure_settled += change.settled().max(0);
     }
 
+    /// A check has failed at `time`. If a period has only just begun, the store may have run it in the one before.
+    pub fn doubt_check(&mut self, time: i64, span: impl Fn(i64) -> Span, change: Amount) {
+        self.doubt(time, &span, change);
+        let earliest = self.seen_at.max(self.opened_at).max(time - LONGEST_CHECK);
+        let starts = self.total_at(time, &span).starts;
+        if earliest < starts {
+            self.doubt(starts - 1, &span, change);
+        }
+    }
+
     /// For a doubt that concerns no total.
     pub fn raise_epoch(&mut self) {
         self.epoch += 1;
@@ -424,22 +444,18 @@ impl KnownAccount {
         })
     }
 
+    /// What every update starts from. One that finds the account lost then makes it anew with the bounds and the count that it had.
+    pub fn offering(&self) -> AccountUpdate {
+        let earlier = self.offers.iter().filter(|_| self.suspects_loss).copied();
+        let mut offers: Vec<_> = earlier.chain(self.present_offers()).collect();
+        offers.sort_by_key(|offer| offer.starts);
+        AccountUpdate { offers, marks: self.marks().to_vec(), ..AccountUpdate::default() }
+    }
+
     /// All that the store should be sent now. While a reply is in doubt, the totals are read before they are corrected.
     pub fn next_update(&mut self) -> AccountUpdate {
         self.epoch += u64::from(std::mem::take(&mut self.has_unreported));
-        let mut update = AccountUpdate {
-            offers: self
-                .offers
-                .iter()
-                .filter(|_| self.suspects_loss)
-                .copied()
-                .chain(self.present_offers())
-                .collect(),
-            marks: self.marks().to_vec(),
-            ends_doubt: self.is_in_doubt(),
-            ..AccountUpdate::default()
-        };
-        update.offers.sort_by_key(|offer| offer.starts);
+        let mut update = AccountUpdate { ends_doubt: self.is_in_doubt(), ..self.offering() };
         self.is_freeing_marks |= update.ends_doubt;
         if !update.ends_doubt && self.resets_in_flight == 0 {
             let corrections = self.totals.iter().filter(|total| total.correction() != Amount::default());

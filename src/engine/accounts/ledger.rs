@@ -77,12 +77,17 @@ impl Accounts {
     ) -> LedgerEntry {
         let known = self.table.get(request.id_in_tier(tier)).and_then(|open| open.account.period(time));
         let of_calendar = |span: &Span| {
-            let unshown = (KnownPeriod { starts: span.starts, ends: span.ends, ..KnownPeriod::default() }, 0);
-            let (period, version) =
-                known.filter(|(it, _)| is_current || !span.begins_after(it.starts)).unwrap_or(unshown);
-            (KnownPeriod { is_given: span.is_given && span.starts == period.starts, ..period }, version)
+            let unshown =
+                (KnownPeriod { starts: span.starts, ends: span.ends, ..KnownPeriod::default() }, 0, time);
+            let (period, version, moment) =
+                known.filter(|(it, ..)| is_current || !span.begins_after(it.starts)).unwrap_or(unshown);
+            (
+                KnownPeriod { is_given: span.is_given && span.starts == period.starts, ..period },
+                version,
+                moment,
+            )
         };
-        let (period, version) =
+        let (period, version, moment) =
             request.quota(tier).map(|it| it.calendar.at(time, of_calendar)).unwrap_or_default();
         let is_check = matches!(request.command, Command::Acquire(..));
         let quota = (is_check
@@ -91,6 +96,7 @@ impl Accounts {
         LedgerEntry {
             period,
             version,
+            moment,
             time,
             since: at.time,
             until: time,
@@ -105,10 +111,13 @@ impl Accounts {
     fn write(
         &mut self,
         (request, tier): (&Request, usize),
-        entry: LedgerEntry,
+        mut entry: LedgerEntry,
         pace: Pace,
         at: Moment,
     ) -> bool {
+        if !matches!(entry.change, LedgerChange::Units { .. }) {
+            entry.moment = entry.time;
+        }
         self.journal().is_some_and(|journal| journal.add(request, tier, entry, pace, at.timers))
     }
 
@@ -137,7 +146,10 @@ impl Accounts {
     fn record_news(&mut self, request: &Request, tier: usize, shown: &Snapshot, at: Moment) {
         let Some(open) = self.table.get(request.id_in_tier(tier)) else { return };
         let standing = open.standing.get_or_insert_default();
-        let news = standing.take(shown);
+        let mut news = standing.take(shown);
+        // In doubt a correction bills less, where the ledger knows better.
+        news.needs_read |=
+            request.is_repair() && request.update(tier).is_some_and(|it| !it.postings.is_empty());
         if news.needs_read || request.sender != Sender::Engine {
             standing.note_use();
         }
@@ -200,7 +212,10 @@ impl Accounts {
         is_current: bool,
         at: Moment,
     ) {
-        let posted = update.postings.first().map(|posting| posting.time);
+        // An upgrade may have cut the admission's period short since the posting was made.
+        let admission = self.table.get(request.id_in_tier(tier)).zip(admitted_when(receipt, tier));
+        let booked = admission.and_then(|(open, when)| open.account.posting_time_of(when, receipt.serial));
+        let posted = update.postings.first().map(|posting| booked.unwrap_or(posting.time));
         let in_period = posted.or(update.job.map(|job| job.time)).or(update.restore.map(|(time, _)| time));
         let mut entry = self.entry(of, in_period.unwrap_or(at.time), is_current, LedgerChange::NOTHING, at);
         let named = receipt.charges[tier].ends.0.checked_sub(1).map(|time| time as i64);

@@ -243,7 +243,7 @@ impl Accounts {
             (_, Some(update))
                 if request.is_repair() && update.postings.is_empty() && update.job.is_none() => {}
             (Command::Acquire(..), _) if request.job.is_none() => {
-                account.doubt(at.time, &span, amount_of(request, tier))
+                account.doubt_check(at.time, &span, amount_of(request, tier))
             }
             (_, Some(update)) if !update.postings.is_empty() => {
                 update.postings.iter().for_each(|posting| account.doubt(posting.time, &span, posting.change))
@@ -417,9 +417,10 @@ impl Accounts {
         let Settlement { receipt, claims, purpose, unnamed, .. } = settlement;
         let (charge, cost) = (receipt.charges[tier], claims[tier].cost);
         let time = charge.ends.0.checked_sub(1).map_or(now, |time| time as i64);
+        let known = self.table.get(request.id_in_tier(tier));
+        let offering = known.map(|open| open.account.offering()).unwrap_or_default();
         if *purpose == Purpose::Restore {
-            return (cost > 0)
-                .then(|| AccountUpdate { restore: Some((time, cost)), ..AccountUpdate::default() });
+            return (cost > 0).then(|| AccountUpdate { restore: Some((time, cost)), ..offering });
         }
         // A reservation that a reset has wiped is not open. To close it would close a later one.
         let taken = Amount::new(charge.units, receipt.is_reserved && !is_wiped);
@@ -433,7 +434,7 @@ impl Accounts {
             let serial = if request.sender == Sender::Exemption { request.serial } else { receipt.serial };
             let (author, units) = ((!is_final).then_some(serial), (unnamed >> tier & 1 == 0).then_some(cost));
             let job = JobChange { author, units, is_reserved: request.reserves, time, birth: 0 };
-            return Some(AccountUpdate { job: Some(job), ..AccountUpdate::default() });
+            return Some(AccountUpdate { job: Some(job), ..offering });
         }
         let posting = match open {
             Some(open) => match admitted_when(receipt, tier) {
@@ -443,7 +444,7 @@ impl Accounts {
             // It is in no writer's totals, and so is sent only once.
             None => Posting { time, change: Amount { reserved: 0, ..change }, late_since: None },
         };
-        Some(AccountUpdate { postings: [posting].into(), ..AccountUpdate::default() })
+        Some(AccountUpdate { postings: [posting].into(), ..offering })
     }
 
     /// Has the hook called for each threshold that the store has left for this process, and that this request has reached.
@@ -517,7 +518,7 @@ impl Accounts {
                     self.table.get(id).filter(|open| open.is_updating).map(repair::request_for)
                 }
                 Due::Job(key) => self.table.get(key.0).zip(self.jobs.get(&key)).map(|(open, change)| {
-                    let update = AccountUpdate { job: Some(change), ..AccountUpdate::default() };
+                    let update = AccountUpdate { job: Some(change), ..open.account.offering() };
                     Request { job: Some(key.1), ..repair::request_with(open, update) }
                 }),
             };

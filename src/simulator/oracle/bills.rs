@@ -143,10 +143,11 @@ impl Oracle {
         works.values().map(|commands| self.work_of(history, commands)).collect()
     }
 
-    /// The units of the jobs that may have run and got no reply.
-    fn units_in_doubt(&self, history: &History) -> i64 {
+    /// The units of the jobs that may have run and got no reply. A check that failed after the turn is in doubt in each of the `periods`.
+    fn units_in_doubt(&self, history: &History, periods: usize) -> i64 {
         let units = |&(number, tier): &(usize, usize)| {
-            let Trip { request, outcome, is_in_doubt, .. } = &self.jobs[number];
+            let Trip { request, outcome, is_in_doubt, finished_at, .. } = &self.jobs[number];
+            let is_after_turn = *finished_at >= (TURN - self.skew).micros();
             match request.update(tier) {
                 _ if outcome.is_some() && !is_in_doubt => 0,
                 Some(update) => update
@@ -154,7 +155,9 @@ impl Oracle {
                     .iter()
                     .map(|each| each.change.units.abs().max(each.change.settled()))
                     .sum(),
-                None if matches!(request.command, Command::Acquire(..)) => cost_of(request, tier),
+                None if matches!(request.command, Command::Acquire(..)) => {
+                    cost_of(request, tier) * if is_after_turn { periods as i64 } else { 1 }
+                }
                 None => 0,
             }
         };
@@ -227,9 +230,9 @@ impl Oracle {
             self.has_died(job.process) || is_lost_again || job.request.job.is_some() && last_loss.is_some()
         });
         most += phantoms.map(|(job, tier)| cost_of(&job.request, tier)).sum::<i64>();
-        // In doubt, bill less: after a loss or a reset nobody can tell whether these ran.
+        // In doubt, bill less: after a loss or a reset nobody can tell whether these ran, or in which period.
         if last_loss.is_some() || !resets.is_empty() {
-            least -= self.units_in_doubt(history);
+            least -= self.units_in_doubt(history, eras.len());
         }
         // A `restore` raises the count to its figure. Only what Redis had not been asked for by then adds to that.
         let mut restores = [0; 2];

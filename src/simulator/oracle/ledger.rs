@@ -7,6 +7,7 @@ use super::{Oracle, SECOND, SLOP};
 use crate::account::{PRESENT, Snapshot};
 use crate::clock::Micros;
 use crate::command::{Command, Purpose};
+use crate::decision::Source;
 use crate::key::Subject;
 use crate::ledger::{AccountName, LedgerClient};
 use crate::simulator::ledger_link::{USUAL_WRITE, ledger_settings};
@@ -25,6 +26,15 @@ impl Oracle {
     fn may_differ_in_bounds(&self, history: &History) -> bool {
         let has_failed = |&(job, _): &(usize, usize)| self.jobs[job].outcome != Some(Ok(()));
         history.has_other_anchors && (!history.losses.is_empty() || history.jobs.iter().any(has_failed))
+    }
+
+    /// Whether its admission went by bounds that the ledger may not have. Its settlement may then find the other period.
+    fn may_be_settled_apart(&self, history: &History, work: &Work) -> bool {
+        let admission = &self.commands[work.tickets[0]];
+        let is_guessed = admission.answer.as_ref().is_none_or(|it| it.source != Some(Source::Store));
+        work.tickets.len() > 1
+            && admission.request.job.is_none()
+            && (is_guessed || !history.losses.is_empty())
     }
 
     /// The least and the most that the ledger may have of one piece of work.
@@ -89,7 +99,10 @@ impl Oracle {
             let (mut least, mut most) = (0, restored.unwrap_or(0) * eras.len() as i64);
             for work in &works {
                 let may_be = work.eras.map(|may| may || may_differ);
-                let (low, high) = self.cost_in_ledger(history, work);
+                let (mut low, mut high) = self.cost_in_ledger(history, work);
+                if may_differ && eras.len() == 1 && self.may_be_settled_apart(history, work) {
+                    (low, high) = (low.min(work.least - work.peak), high.max(work.peak));
+                }
                 let is_sure = (0..2).all(|era| !may_be[era] || eras.contains(&era));
                 let is_possible = eras.iter().any(|&era| may_be[era]);
                 least += if is_sure { low } else { low.min(0) * i64::from(is_possible) };

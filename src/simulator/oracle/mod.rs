@@ -317,7 +317,7 @@ impl Oracle {
     pub fn submitted(&mut self, process: usize, request: Rc<Request>) {
         let (job, reached) = (self.jobs.len(), self.reach(&request));
         let serves = request.sender != Sender::Engine || request.command.is_charge();
-        let command = serves.then_some(request.ticket as usize);
+        let command = serves.then(|| self.served_by(&request));
         self.jobs.push(Trip {
             process,
             request: request.clone(),

@@ -11,6 +11,7 @@ use crate::engine::MAX_PENDING;
 use crate::event::Event;
 use crate::store::Failure;
 use hashbrown::HashMap;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 /// Lateness is reported at most this often, so one report covers this long.
@@ -19,6 +20,9 @@ const LATENESS_COVERS: Micros = Micros(60_000_000);
 const BACKLOG: usize = 64;
 /// How long a slow reply may shape what a process expects of the next.
 const SLOWNESS_LASTS: Micros = Micros(6_000_000);
+
+/// Each with its time, oldest first.
+type Seen = VecDeque<(Micros, Rc<Gauge>)>;
 
 /// One process's.
 #[derive(Default)]
@@ -36,8 +40,8 @@ pub struct Outages {
     pub counts: TrueCounts,
     /// By key: when a waiter's try last failed.
     failed_tries: HashMap<CounterId, Micros>,
-    /// By key and counter: the local count as the last such try left it. Waiters who give up get their figures from it.
-    seen_by_waiters: HashMap<(CounterId, CounterId), Rc<Gauge>>,
+    /// By key and counter: the local count as each such try of the last second left it. Waiters who give up get their figures from one.
+    seen_by_waiters: HashMap<(CounterId, CounterId), Seen>,
 }
 
 impl Outages {
@@ -70,9 +74,12 @@ impl Outages {
         lock.locked_until = lock.locked_until.max(until);
     }
 
-    fn show_waiters(&mut self, job: &Trip) {
-        let gauges = job.reached.all().zip(self.counts.copy(&job.reached));
-        self.seen_by_waiters.extend(gauges.map(|(counter, gauge)| ((job.reached.key, counter), gauge)));
+    fn show_waiters(&mut self, job: &Trip, now: Micros) {
+        for (counter, gauge) in job.reached.all().zip(self.counts.copy(&job.reached)) {
+            let seen = self.seen_by_waiters.entry((job.reached.key, counter)).or_default();
+            while seen.pop_front_if(|(at, _)| *at + SECOND < now).is_some() {}
+            seen.push_back((now, gauge));
+        }
     }
 }
 
@@ -128,7 +135,7 @@ impl Oracle {
         let outages = &mut self.outages[*process];
         if request.sender == Sender::Line {
             outages.failed_tries.insert(reached.key, self.now);
-            outages.show_waiters(job);
+            outages.show_waiters(job, self.now);
         }
         if let Some(span) =
             request.lockout().filter(|_| !outages.counts.fits(reached, &terms_of(request), now))
@@ -232,7 +239,7 @@ impl Oracle {
             command.ends = outages.counts.charge(&command.reached, &answer.terms, answer.hold, now);
         }
         if let Some(job) = command.job.filter(|_| command.is_waiter()) {
-            outages.show_waiters(&self.jobs[job]);
+            outages.show_waiters(&self.jobs[job], self.now);
         }
         fits
     }
@@ -241,12 +248,12 @@ impl Oracle {
         let (command, now) = (&self.commands[answer.ticket], self.now.millis());
         let (request, outages) = (&command.request, &self.outages[command.process]);
         let (key, tiers) = (command.reached.key, || command.reached.tiers.iter().zip(&answer.terms));
-        let seen =
-            |counter: CounterId| outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
-        let is_locked =
-            seen(key).into_iter().chain([outages.counts.get(key)]).any(|lock| lock.locked_until > now);
-        let was_full =
-            tiers().any(|(&counter, &terms)| seen(counter).is_some_and(|seen| !seen.fits(terms, now)));
+        let seen = |counter: CounterId| {
+            let seen = outages.seen_by_waiters.get(&(key, counter)).filter(|_| command.is_waiter());
+            seen.into_iter().flatten().map(|(_, gauge)| gauge)
+        };
+        let is_locked = seen(key).chain([outages.counts.get(key)]).any(|lock| lock.locked_until > now);
+        let was_full = tiers().any(|(&counter, &terms)| seen(counter).any(|seen| !seen.fits(terms, now)));
         let is_own = tiers().zip(&answer.tiers).all(|((&counter, &terms), figures)| {
             outages.counts.get(counter).is_period()
                 || outages

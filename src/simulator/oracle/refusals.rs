@@ -65,8 +65,10 @@ impl Knowledge {
         known.blocked_until = known.blocked_until.max(until);
     }
 
-    pub(super) fn has_full_part(&self, command: &Asked) -> bool {
+    /// An override may have lowered its `max` to `lowest`.
+    pub(super) fn has_full_part(&self, command: &Asked, lowest: u64) -> bool {
         command.reached.tiers.iter().zip(terms_of(&command.request)).any(|(&counter, terms)| {
+            let terms = Terms { capacity: terms.capacity.min(lowest), ..terms };
             let last = self.0.get(&(command.process, counter)).and_then(|known| known.sights.back());
             last.is_some_and(|last| last.gauge.is_part && !last.gauge.fits(terms, last.at))
         })

@@ -4,7 +4,7 @@
 
 use super::{Answered, Asked, Oracle, SECOND, SLOP, Trip};
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Sender};
+use crate::command::{Command, Request, Sender};
 use crate::decision::{Cause, Source};
 use crate::rules::{RuleChange, RuleSet, RuleTerms};
 use crate::store::Failure;
@@ -110,6 +110,18 @@ impl RuleHistory {
             );
             succession.stored.push((now, place));
         }
+    }
+
+    /// The lowest `max` that any override has given the request's client in its limiter.
+    pub(super) fn lowest_max(&self, request: &Request) -> u64 {
+        let changes = self
+            .successions
+            .iter()
+            .filter(|each| each.client == *request.client)
+            .flat_map(|each| &each.changes);
+        let its =
+            changes.filter(|(_, terms)| terms.limiter.as_ref() == Some(&request.limiter.scope.name.text));
+        its.filter_map(|(_, terms)| terms.max).min().unwrap_or(u64::MAX)
     }
 
     pub fn call_sent(&mut self, process: usize) {

@@ -3,7 +3,7 @@
 use super::counts::CounterId;
 use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, terms_of};
 use crate::clock::Micros;
-use crate::command::{Command, OnRefusal};
+use crate::command::{Command, OnRefusal, Request, Sender};
 use crate::decision::{Cause, Source};
 use crate::engine::MAX_WAITERS_OF_KEY;
 use hashbrown::HashMap;
@@ -45,6 +45,8 @@ pub struct Waiters {
     first_left_at: HashMap<usize, Micros>,
     /// The last waiter whose admission went to an earlier one, and when.
     last_trade: Option<(usize, Micros)>,
+    /// The job of the try that ended last.
+    last_try: Option<usize>,
 }
 
 impl Waiters {
@@ -86,7 +88,8 @@ impl Oracle {
             .or_insert_with(|| Waiting { active_at: self.now, ..Waiting::default() });
         let has_same_part = |other: &usize| self.commands[*other].request.parts == command.request.parts;
         let may_be_passed = command.request.parts.is_some()
-            && (self.knowledge.has_full_part(command) || line.waiters.keys().rev().any(has_same_part));
+            && (self.knowledge.has_full_part(command, self.rules.lowest_max(&command.request))
+                || line.waiters.keys().rev().any(has_same_part));
         let deadline = command.asked_at.saturating_add(timeout);
         line.waiters
             .insert(ticket, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });
@@ -104,6 +107,15 @@ impl Oracle {
             "{} makes a second trip after its timeout",
             self.describe(ticket)
         );
+    }
+
+    /// Whom a new job serves. A try that goes again keeps its ticket, though a trade has made it another waiter's.
+    pub(super) fn served_by(&self, request: &Request) -> usize {
+        let ticket = request.ticket as usize;
+        let is_traded = request.sender == Sender::Line && self.commands[ticket].answer.is_some();
+        let is_same = |last: &&Trip| (last.request.ticket, last.finished_at) == (request.ticket, self.now);
+        let last = self.waiters.last_try.filter(|_| is_traded).map(|job| &self.jobs[job]).filter(is_same);
+        last.and_then(|last| last.command).unwrap_or(ticket)
     }
 
     pub(super) fn try_goes_again(&mut self, earlier: usize, job: usize) {
@@ -126,6 +138,7 @@ impl Oracle {
     pub(super) fn try_finished(&mut self, number: usize) {
         let job = &self.jobs[number];
         self.waiters.tries.insert(job.request.serial, number);
+        self.waiters.last_try = Some(number);
         let is_part_full = job.ran.as_ref().filter(|_| job.outcome == Some(Ok(()))).is_none_or(|ran| {
             let mut tiers = ran.after.iter().zip(terms_of(&job.request));
             ran.is_kept || tiers.any(|(gauge, terms)| gauge.is_part && !gauge.fits(terms, ran.at))

@@ -59,3 +59,32 @@ fn a_waiter_is_freed_when_a_rule_ends_again_after_redis_s_clock_went_back() {
     world.run_for(ms(1000));
     assert!(world.answer(waiter).yes && world.took(waiter) > ms(200));
 }
+
+#[test]
+fn a_listing_that_succeeds_ends_the_pause_after_failed_reads_of_the_rules() {
+    let (mut world, plain) =
+        (World::new(0, Topology::Single, 2, ms(1), Millis(250)), Caller::new(&limiter_of("1d"), "key", &[2]));
+    world.call(0, |backend, _| backend.share_rules(true));
+    let ban = |client: &str| {
+        let (note_json, client) =
+            (Some(format!("\"={client}\"")), Some(Selector::Key(client.to_string().into())));
+        Action::AddRule { rule: NewRule { kind: "ban".into(), client, note_json, ..NewRule::default() } }
+    };
+    world.run_for(ms(10));
+    world.start(1, ban("other"));
+    // Each time the version comes, and the connection drops before the list does.
+    for _ in 0..3 {
+        world.run_for(ms(1200));
+        world.consume(&plain, 0);
+        world.run_for(Micros(1400));
+        world.cut(0, false);
+    }
+    world.run_for(ms(300));
+    world.start(0, Action::ListRules { about: None });
+    world.run_for(ms(50));
+    world.start(1, ban("key"));
+    world.run_for(ms(1100));
+    let check = world.consume(&plain, 1);
+    world.run_for(ms(100));
+    assert!(!world.answer(check).yes);
+}
