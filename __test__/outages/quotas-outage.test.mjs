@@ -123,8 +123,12 @@ test("what an outage admitted goes to the period that it fell in", async (t) => 
 test("each of thousands of charges at once is recorded once, whatever it resolves to", async (t) => {
   const { limiter, proxy, billed } = await setUp(t);
   // The connection drops in the middle of them.
-  let replies = 0;
-  proxy.hooks.reply = (chunk, link) => (++replies === 3 ? dropLink(chunk, link) : undefined);
+  let bytes = 0;
+  proxy.hooks.reply = (chunk, link) => {
+    const before = bytes;
+    bytes += chunk.length;
+    return before < CHARGES * 20 && bytes >= CHARGES * 20 ? dropLink(chunk, link) : undefined;
+  };
   const results = await together(CHARGES, (n) =>
     limiter.charge(n % 2, { cost: 3, ...(n % 25 === 0 && { jobId: `job${n}` }) }),
   );
