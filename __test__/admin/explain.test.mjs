@@ -42,6 +42,7 @@ const kinds = [
   { window: LONG, algorithm: "sliding-log", name: "log" },
   { window: LONG, algorithm: "sliding-window" },
   { window: LONG, algorithm: "token-bucket", burst: 3 },
+  { window: LONG, algorithm: "first-request-window" },
   { window: "299d", per: "user" },
   { period: "year" },
   { period: "year", name: "anchored", anchor: "2020-02-29", overage: 1 },
@@ -71,7 +72,7 @@ const step = fc.record({
 });
 const cases = fc.record({
   tiers,
-  lockout: maybe(fc.constantFrom("1h", "manual")),
+  lockout: maybe(fc.constantFrom("1h", "manual", ["1h", "2h"])),
   steps: fc.array(step, { minLength: 5, maxLength: 25 }),
 });
 

@@ -140,7 +140,7 @@ test("a list or a pair of options that cannot work is refused, with the right fo
     [{ lockout: ["1h", "2h", "30m"] }, String.raw`lockout\[2\].*shorter.*${example}`],
     [{ lockout: ["1h", "manual"] }, String.raw`lockout\[1\]`],
     [{ lockout: ["1h", 60] }, String.raw`lockout\[1\].*unit`],
-    [{ lockout: "30m, 4h, 1d" }, "lockout"],
+    [{ lockout: "1h, 30m" }, "lockout.*shorter"],
     [{ lockout: undefined, overshoot: 5 }, "overshoot.*first-request-window"],
     [{ lease: true }, "lease.*first-request-window"],
     [{ burst: 5 }, "burst.*token bucket"],

@@ -15,7 +15,9 @@ const chosen = ({ tiers }: Explanation, only: string | undefined): ExplainedTier
   tiers.filter(({ name }) => !only || name === only);
 
 export const isInUse = (explanation: Explanation, tier: string | undefined): boolean =>
-  explanation.lockedUntil !== null || chosen(explanation, tier).some(({ used }) => used > 0);
+  explanation.lockedUntil !== null ||
+  explanation.lockStep !== null ||
+  chosen(explanation, tier).some(({ used }) => used > 0);
 
 function verdictText({ allowed, refusedBy, tiers, shadow }: Explanation): string {
   if (allowed) return "would be admitted";
@@ -40,11 +42,12 @@ function details(explanation: Explanation, now: Date, tier: string | undefined):
     `${countText(used)} of ${limit === null ? "an unknown limit" : countText(limit)}${reserved ? `, ${countText(reserved)} of them reserved` : ""}`,
     resetsAt && used > 0 ? left(resetsAt) : "-",
   ]);
-  const { lockedUntil } = explanation;
+  const { lockedUntil, lockStep } = explanation;
   return [
     ...(lockedUntil
       ? [`Locked until ${timeText(lockedUntil, now)} UTC, for ${left(lockedUntil)} more.`]
       : []),
+    ...(lockStep ? [`Its last lockout was step ${lockStep} of the list.`] : []),
     ...(rows.length > 0 ? table([["TIER", "USED", "ENDS IN"], ...rows]) : []),
     ...leftOut(explanation),
   ];

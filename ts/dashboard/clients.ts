@@ -31,12 +31,13 @@ function countsOf({ limiter, client, lockedMs, tiers, headings }: Entry): Count[
 }
 
 function verdictOf(explanation: FullExplanation, index: RuleIndex): Verdict {
-  const { limiter, allowed, refusedBy, lockedUntil, missingParts, shadow, fullTiers } = explanation;
+  const { limiter, allowed, refusedBy, lockedUntil, lockStep, missingParts, shadow, fullTiers } = explanation;
   return {
     limiter,
     allowed,
     refusedBy: refusedBy ? index.cause(refusedBy) : undefined,
     lockedUntil: lockedUntil && Number(lockedUntil),
+    lockStep,
     rules: explanation.rules.map(index.shown),
     tiers: explanation.tiers.map(({ name, used, limit, resetsAt, reserved }) => ({
       name,
@@ -107,7 +108,9 @@ export class Clients {
       label: places.findLast((each) => each.label)?.label,
       isAddress: client.isAddress,
       isRange: client.isAddress && explanations.length === 0 && id.includes("/"),
-      isSeen: places.length > 0 || explanations.some((each) => usedBy(each) > 0 || each.lockedUntil),
+      isSeen:
+        places.length > 0 ||
+        explanations.some((each) => usedBy(each) > 0 || each.lockedUntil || each.lockStep),
       blindness,
       namesakes: namesakes.filter((each) => !isOwn(each)).slice(0, MOST_NAMESAKES),
       verdicts: explanations.map((each) => verdictOf(each, index)),

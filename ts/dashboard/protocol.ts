@@ -152,6 +152,7 @@ export interface Verdict {
   allowed: boolean | null;
   refusedBy: Cause | undefined;
   lockedUntil: number | null;
+  lockStep: number | null;
   rules: ShownRule[];
   tiers: ShownTier[];
   missingParts: string[];

@@ -203,8 +203,8 @@ function readConcurrent(options: TierFields): TierPolicy {
 function readLockout(given: Given): number[] {
   const { value } = given;
   if (typeof value === "string" && /^\s*manual\s*$/i.test(value)) return [];
-  // A comma in one duration, as in "1h, 30m", is no list.
-  if (!Array.isArray(value)) return [duration(given, ...SPANS)];
+  if (!Array.isArray(value) && !(typeof value === "string" && value.includes(",")))
+    return [duration(given, ...SPANS)];
   const example = 'lockout: ["30m", "4h", "1d"]';
   const steps = list(given, example);
   if (steps.length > MAX_LOCK_STEPS)

@@ -60,12 +60,10 @@ export function conflictText({ current, change }: Conflict, label: string | unde
 export const usageText = ({ used, limit }: ShownTier): string =>
   `${count(used)} of ${limit === null ? "an unknown limit" : count(limit)}`;
 
-function reasonText({ refusedBy, lockedUntil }: Verdict): string {
+function reasonText({ refusedBy, lockedUntil, lockStep }: Verdict): string {
   if (!refusedBy) return "a full tier";
-  return (
-    causeText(refusedBy) +
-    (refusedBy.cause === "lock" && lockedUntil ? ` until ${exactTime(lockedUntil)}` : "")
-  );
+  if (refusedBy.cause !== "lock" || !lockedUntil) return causeText(refusedBy);
+  return `${causeText(refusedBy)}${lockStep ? ` (step ${lockStep})` : ""} until ${exactTime(lockedUntil)}`;
 }
 
 /** What follows a limiter's name. */
