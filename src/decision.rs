@@ -99,7 +99,7 @@ pub struct Place {
     /// How many waiters the line has this process down for, and how many turns it has had.
     pub waiting: u64,
     pub turns: u64,
-    /// How many other processes are in the line, and how many of them wait and have had fewer turns.
+    /// How many other processes are in the line, and how many of them wait and go first, by priority or by turns.
     pub others: u64,
     pub ahead: u64,
     /// How long ago anyone last joined the line, or was served.

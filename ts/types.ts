@@ -201,6 +201,8 @@ export interface RequestOptions<Req, Outcome, Handler = never> extends LimitOpti
   by?: By<FromRequest<Req, string | number | bigint | null | undefined | string[]>> | undefined;
   /** Delays a request for up to this long, rather than refusing it. */
   wait?: Duration | undefined;
+  /** With `wait`: who goes first. Default `"normal"`. */
+  priority?: Priority | FromRequest<Req, Priority | undefined> | undefined;
   /** Gives the true cost once the handler has ended, or `undefined` to leave the charge. */
   settle?: ((req: Req, outcome: Outcome) => Cost | undefined | PromiseLike<Cost | undefined>) | undefined;
   /** Addresses and ranges that are not counted, or a function that is true for such a request. */
@@ -373,7 +375,12 @@ export interface ConsumeOptions extends Omit<ChargeOptions, "cost"> {
   reserve?: boolean | undefined;
 }
 
+/** A waiter goes before all of a lower priority, in every process. */
+export type Priority = "high" | "normal" | "low";
+
 export interface WaitOptions extends ConsumeOptions {
+  /** Default `"normal"`. */
+  priority?: Priority | undefined;
   /** It resolves to a refusal then, or at once if the wait is known to be longer. */
   timeout?: Duration | undefined;
   /** An abort rejects with the signal's reason, and leaves nothing charged. */

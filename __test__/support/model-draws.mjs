@@ -121,6 +121,7 @@ function steps(policy, hasRules, { locks, timeouts, moves, leases }) {
     options: record({ cost, by, max, reserve }),
     timeout: maybe(oneOf(...timeouts)),
     signal: fc.boolean(),
+    priority: rarely(oneOf("high", "low")),
   };
   /** Which of the earlier decisions, waiters or jobs, counted back from the latest. */
   const back = fc.nat(5);

@@ -215,7 +215,7 @@ class Trial {
     for (const waiter of line.waiters) waiter.isNew = false;
   }
 
-  #join({ key, options, timeout, signal }, call) {
+  #join({ key, options, timeout, signal, priority }, call) {
     const { model, line, world } = this;
     const cameFirst = !line.waiters.some((waiter) => waiter.key === key);
     // On a real clock, nothing shows when a limiter has chosen not to pass a waiter over.
@@ -224,9 +224,9 @@ class Trial {
     if (new Set(model.tiers.flatMap((tier) => tier.per ?? [])).size > 1 && line.waiters.length > 1) return;
     const deadline = model.now + (timeout ? millis(timeout) : Number.POSITIVE_INFINITY);
     const controller = signal ? new AbortController() : undefined;
-    const waiter = { key, options, deadline, isNew: true, cameFirst, controller, seen: [] };
-    line.waiters.push(waiter);
-    waiter.ended = call(waiter, { ...options, timeout, signal: controller?.signal }).then(
+    const waiter = { key, options, priority, deadline, isNew: true, cameFirst, controller, seen: [] };
+    line.add(waiter);
+    waiter.ended = call(waiter, { ...options, timeout, priority, signal: controller?.signal }).then(
       (result) => ({ result }),
       (error) => ({ error }),
     );

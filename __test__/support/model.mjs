@@ -560,15 +560,21 @@ export class Model {
 }
 
 /**
- * The callers who wait, oldest first. The docs leave a limiter some freedom, such as when it knows that a wait is too
+ * The callers who wait, by priority and then oldest first. The docs leave a limiter some freedom, such as when it knows that a wait is too
  * long. So the line does not predict: it is told what the real limiter did, and asserts that the docs allow it.
- * A waiter is `{ key, options, deadline, isNew, cameFirst }`.
+ * A waiter is `{ key, options, priority, deadline, isNew, cameFirst }`.
  */
 export class Line {
   waiters = [];
 
   constructor(model) {
     this.model = model;
+  }
+
+  add(waiter) {
+    const rank = ({ priority = "normal" }) => ["high", "normal", "low"].indexOf(priority);
+    this.waiters = [...this.waiters, waiter].sort((a, b) => rank(a) - rank(b));
+    for (const each of this.waiters) each.cameFirst &&= this.#ahead(each).length === 0;
   }
 
   /** Gives the decision that the waiter should have got. */

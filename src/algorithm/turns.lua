@@ -3,6 +3,7 @@
 --
 -- Whoever is there may take the room, except what is kept for processes that have had fewer turns. Say A has had 12
 -- turns and B 10, and B has five waiters that cost 3 each. Then A must leave room for two of them, which is 6.
+-- That is among equals. Room is kept for all waiters of a higher priority, and for none of a lower one.
 local call, min, max, encode, decode = redis.call, math.min, math.max, struct.pack, struct.unpack
 -- A place is these numbers, and then what its first waiter costs in each tier.
 local PROCESS, LAPSES, SINCE, TURNS, WAITING = 1, 2, 3, 4, 5
@@ -10,11 +11,13 @@ local PROCESS, LAPSES, SINCE, TURNS, WAITING = 1, 2, 3, 4, 5
 -- it has not been served for PATIENCE milliseconds.
 local SLACK, PATIENCE = 4, 100
 local MOST_PLACES = 128
+-- A place's priority is the fraction of its LAPSES, so a release that knows no priority keeps it, and writes "normal".
+local FRACTIONS, PRIORITIES = { [0] = 0.25, 0, 0.5 }, { [0.25] = 0, [0] = 1, [0.5] = 2 }
 
 return function(now, process, tiers, plan, position)
   local fields = WAITING + #tiers
-  local layout, behind, is_part, lasts, stays = '>' .. string.rep('d', fields), {}, {}
-  lasts, stays, position = decode('<dd', plan, position)
+  local layout, behind, is_part, lasts, stays, priority = '>' .. string.rep('d', fields), {}, {}
+  lasts, stays, priority, position = decode('<ddd', plan, position)
   for t = 1, #tiers do behind[t], is_part[t], position = decode('<dd', plan, position) end
 
   -- The other processes' places, with this one's as `own`.
@@ -23,20 +26,23 @@ return function(now, process, tiers, plan, position)
     if #stored % (8 * fields) ~= 0 then error(require('foreign')) end
     for at = 1, #stored, 8 * fields do
       local place = { decode(layout, stored, at) }
-      if place[LAPSES] > now then line[place[PROCESS] == process and 'own' or #line + 1] = place end
+      -- Below 0 if it goes before this check, and above if after.
+      place.rank = (PRIORITIES[place[LAPSES] % 1] or 1) - priority
+      if place[LAPSES] >= now + 1 then line[place[PROCESS] == process and 'own' or #line + 1] = place end
     end
     line.is_stored = line.own or #line > 0
-    line.own = line.own or { process, 0, now, 0, 0 }
+    -- Turns count only among equals, so with another priority this process starts anew.
+    line.own = line.own and line.own.rank == 0 and line.own or { process, 0, now, 0, 0 }
     return line
   end
 
   local function write(line, waiting)
     local own = line.own
-    own[LAPSES], own[WAITING] = now + lasts, waiting
+    own[LAPSES], own[WAITING] = now + lasts + FRACTIONS[priority], waiting
     if #line == 0 and waiting == 0 then return call('DEL', line.key) end
     for t, tier in ipairs(tiers) do own[WAITING + t] = tier[4] end
-    -- In a full line, whoever has had the most turns gives way.
-    if #line >= MOST_PLACES then table.sort(line, function(a, b) return a[TURNS] < b[TURNS] end) end
+    -- In a full line, whoever has the lowest priority and the most turns gives way.
+    if #line >= MOST_PLACES then table.sort(line, function(a, b) return a.rank < b.rank or a.rank == b.rank and a[TURNS] < b[TURNS] end) end
     local pieces, lapses = { encode(layout, unpack(own, 1, fields)) }, own[LAPSES]
     for i = 1, min(#line, MOST_PLACES - 1) do
       pieces[i + 1], lapses = encode(layout, unpack(line[i], 1, fields)), max(lapses, line[i][LAPSES])
@@ -48,8 +54,8 @@ return function(now, process, tiers, plan, position)
   local function join(line)
     local least, most = math.huge, 0
     for _, place in ipairs(line) do
-      most = max(most, place[TURNS])
-      if place[WAITING] > 0 then least = min(least, place[TURNS]) end
+      if place.rank == 0 then most = max(most, place[TURNS]) end
+      if place.rank == 0 and place[WAITING] > 0 then least = min(least, place[TURNS]) end
     end
     line.own[TURNS], line.own[SINCE] = max(line.own[TURNS], min(least, most)), now
   end
@@ -67,6 +73,7 @@ return function(now, process, tiers, plan, position)
       local kept, cost = 0, tiers[t][4]
       for _, place in ipairs(line) do
         local lag = line.own[TURNS] + n - 1 - place[TURNS] - (now - place[SINCE] < PATIENCE and SLACK or 0)
+        if place.rank ~= 0 then lag = place.rank < 0 and place[WAITING] or 0 end
         if lag > 0 and not place.is_passed then kept = kept + min(lag, place[WAITING]) * place[WAITING + t] end
       end
       if cost > 0 and rooms[t] - n * cost < kept then return t end
@@ -113,7 +120,7 @@ return function(now, process, tiers, plan, position)
         own[TURNS], own[SINCE] = own[TURNS] + granted, now
         -- One that was passed stays a turn behind. With more, it would take whole windows to catch up.
         for _, place in ipairs(line) do
-          if place.is_passed then place[TURNS] = max(place[TURNS], own[TURNS] - 1) end
+          if place.is_passed and place.rank == 0 then place[TURNS] = max(place[TURNS], own[TURNS] - 1) end
         end
       end
       local is_news = line == refuser or granted > 0
@@ -128,7 +135,8 @@ return function(now, process, tiers, plan, position)
       local own, ahead, moved = line.own, 0, line.own[SINCE]
       for _, place in ipairs(line) do
         moved = max(moved, place[SINCE])
-        if place[WAITING] > 0 and place[TURNS] < own[TURNS] then ahead = ahead + 1 end
+        local is_ahead = place.rank < 0 or place.rank == 0 and place[TURNS] < own[TURNS]
+        if is_ahead and place[WAITING] > 0 then ahead = ahead + 1 end
       end
       for _, number in ipairs({ t == kept_in and 1 or 0, own[WAITING], own[TURNS], #line, ahead, max(now - moved, 0) }) do
         out[n + 1], n = number, n + 1

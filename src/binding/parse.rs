@@ -20,6 +20,8 @@ use napi_derive::napi;
 #[napi]
 pub const MAX_TIERS: u32 = policy::MAX_TIERS as u32;
 #[napi]
+pub const PRIORITY_STEP: f64 = crate::command::WaitPriority::STEP as f64;
+#[napi]
 pub const MAX_LOCK_STEPS: u32 = crate::algorithm::lockout::MAX_LOCK_STEPS as u32;
 #[napi]
 pub const MAX_WAITERS_OF_KEY: u32 = engine::MAX_WAITERS_OF_KEY as u32;

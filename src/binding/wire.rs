@@ -40,7 +40,7 @@ pub enum Ask {
     AddressLength,
     HasParts,
     Locking,
-    /// A waiter's number, the serial in a receipt, or the tier that a reset names, counted from 1.
+    /// A waiter's number, which has its priority in it, the serial in a receipt, or the tier that a reset names, counted from 1.
     Number,
     /// A wait's timeout, a block's length, or the time that `usage` asks about.
     Span,

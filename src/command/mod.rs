@@ -82,6 +82,24 @@ pub enum OnRefusal {
     Charge,
 }
 
+/// A waiter goes before all of a lower priority, which here compare as greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
+pub enum WaitPriority {
+    High,
+    #[default]
+    Normal,
+    Low,
+}
+
+impl WaitPriority {
+    /// A waiter's number is its priority times this, and its place in the order of arrival. So numbers are in the order of serving.
+    pub const STEP: u64 = 1 << 50;
+
+    pub fn of(number: u64) -> Self {
+        Self::VARIANTS.get((number / Self::STEP) as usize).copied().unwrap_or(Self::Low)
+    }
+}
+
 /// What a waiter's check reports to other processes. algorithm/turns.lua has the rules.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Turn {
@@ -89,7 +107,8 @@ pub struct Turn {
     pub lasts: Millis,
     /// Whether this waiter goes on waiting if it is refused.
     pub stays: bool,
-    /// For each tier, how many more of this process's waiters are queued for it.
+    pub priority: WaitPriority,
+    /// For each tier, how many more of this process's waiters of that priority are queued for it.
     pub behind: PerTier<u64>,
 }
 

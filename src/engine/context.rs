@@ -6,7 +6,7 @@ use super::shared::{Backlog, Estimates, Remembered, Rulebook, Sightings};
 use super::timers::{Now, RecordId, Timers};
 use crate::activity::Recorder;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnStoreError, Reply, Request, Sender};
+use crate::command::{Command, OnStoreError, Reply, Request, Sender, WaitPriority};
 use crate::decision::{Cause, Reading, Source};
 use crate::event::Event;
 use crate::stats::Counts;
@@ -35,8 +35,8 @@ pub struct Context<A: ?Sized = dyn Answers> {
     /// The latest serial, and the one at the last `clear`.
     pub(super) serial: u64,
     pub(super) cleared: u64,
-    /// How many waiters each key has.
-    pub(super) lines: KeyedPriorityQueue<RecordId, usize>,
+    /// For each key, the lowest priority among its waiters and how many they are. The greatest gives way first.
+    pub(super) lines: KeyedPriorityQueue<RecordId, (WaitPriority, usize)>,
     /// How many releases wait for the store.
     pub(super) releases: usize,
     /// How long the store took over a waiter's latest try.

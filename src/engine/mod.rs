@@ -16,7 +16,7 @@ mod timers;
 
 use crate::activity::Recorder;
 use crate::clock::Micros;
-use crate::command::{Command, Limiter, Reply, Request, Sender};
+use crate::command::{Command, Limiter, Reply, Request, Sender, WaitPriority};
 use crate::decision::Cause;
 use crate::event::Event;
 use crate::key::Subject;
@@ -155,7 +155,7 @@ impl<A: Answers + 'static> Engine<A> {
         self.end_other_leases(request);
         self.name_for_rules(request, subject);
         self.cx.stamp(request);
-        match self.make_room_in_line(request) {
+        match self.make_room_in_line(request, WaitPriority::of(number)) {
             true => self.visit(RecordId::of(request), |record, cx| {
                 record.wait(request.clone(), asked, number, deadline, cx)
             }),
@@ -165,16 +165,18 @@ impl<A: Answers + 'static> Engine<A> {
         self.watch_for_waiters();
     }
 
-    /// When a bound is reached, whoever has the most in line is refused first. False if that is the newcomer.
-    fn make_room_in_line(&mut self, request: &Request) -> bool {
-        let own = self.cx.lines.get_priority(&RecordId::of(request)).copied().unwrap_or(0);
+    /// When a bound is reached, the lowest priority is refused first, and then whoever has the most in line. False if that is the newcomer.
+    fn make_room_in_line(&mut self, request: &Request, priority: WaitPriority) -> bool {
+        let own = self.cx.lines.get_priority(&RecordId::of(request)).map_or(0, |(_, length)| *length);
         let crowded = match self.cx.lines.peek() {
-            Some((&id, &most)) if self.cx.waiters >= MAX_WAITERS => Some(id).filter(|_| most > own + 1),
-            _ if own < MAX_WAITERS_OF_KEY => return true,
-            _ => None,
+            _ if own >= MAX_WAITERS_OF_KEY => None,
+            Some((&id, &most)) if self.cx.waiters >= MAX_WAITERS => {
+                Some(id).filter(|_| most > (priority, own + 1))
+            }
+            _ => return true,
         };
         let displaced = self.visit(crowded.unwrap_or(RecordId::of(request)), |record, cx| {
-            record.line.as_mut()?.displace_for(request, cx)
+            record.line.as_mut()?.displace_for(request, priority, cx)
         });
         displaced.inspect(|waiter| self.cx.refuse_uncounted(waiter, Cause::LineFull)).is_some()
     }

@@ -7,7 +7,7 @@ use crate::algorithm::period::Quota;
 use crate::calendar::{Anchor, Calendar, Zone};
 use crate::clock::Micros;
 use crate::command::{
-    Charge, Command, Limiter, Locking, OnRefusal, Part, Purpose, Receipt, Request, Settlement,
+    Charge, Command, Limiter, Locking, OnRefusal, Part, Purpose, Receipt, Request, Settlement, WaitPriority,
 };
 use crate::key::{Subject, digest_of};
 use crate::policy::{Claim, PerTier, Tier};
@@ -28,6 +28,7 @@ pub struct Caller {
     pub max: PerTier<u64>,
     /// For `consume`, `Never` is only for a limiter that starts no lock.
     pub locking: Locking,
+    pub priority: WaitPriority,
     /// These three matter only to periods.
     pub anchor: Anchor,
     pub reserves: bool,
@@ -40,7 +41,18 @@ impl Caller {
         let max = (0..limiter.scope.policy.tiers.len()).map(|tier| max[tier.min(max.len() - 1)]).collect();
         let (limiter, client) = (limiter.clone(), client.to_string().into());
         let (locking, anchor) = (Locking::AtOnce, Anchor::Instant(TURN.0 as i64));
-        Self { process: 0, limiter, client, user: None, max, locking, anchor, reserves: false, job: None }
+        Self {
+            process: 0,
+            limiter,
+            client,
+            user: None,
+            max,
+            locking,
+            priority: WaitPriority::Normal,
+            anchor,
+            reserves: false,
+            job: None,
+        }
     }
 
     pub fn on(&self, process: usize) -> Self {
@@ -153,7 +165,8 @@ impl World {
     pub fn leave(&mut self, ticket: usize) {
         self.oracle.left(ticket);
         let request = self.oracle.commands[ticket].request.clone();
-        self.call(self.callers[ticket].process, |backend, _| backend.engine.leave(&request, ticket as u64));
+        let number = self.oracle.number(ticket) as u64;
+        self.call(self.callers[ticket].process, |backend, _| backend.engine.leave(&request, number));
     }
 
     /// A provisional charge is final.

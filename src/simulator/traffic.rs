@@ -9,7 +9,7 @@ use crate::admin::Action;
 use crate::admin::rules::NewRule;
 use crate::calendar::Anchor;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, Locking};
+use crate::command::{Command, Locking, WaitPriority};
 use crate::decision::Source;
 use crate::selector::Selector;
 use std::collections::BTreeSet;
@@ -126,6 +126,7 @@ impl Run {
                 };
                 let leaves_at =
                     (rng.u8(..6) == 0).then(|| now + Micros(rng.u64(..1_000_000) >> rng.u8(..12)));
+                caller.priority = WaitPriority::VARIANTS.get(rng.usize(..8)).copied().unwrap_or_default();
                 let ticket = self.world.wait(&caller, cost, timeout);
                 self.later[caller.process].extend(leaves_at.map(|at| (at, Later::Leave(ticket))));
             }

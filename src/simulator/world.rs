@@ -147,12 +147,13 @@ impl World {
                 caller.process
             ),
         );
-        self.oracle.asked(caller.process, request.clone(), manner);
+        self.oracle.asked(caller.process, caller.priority, request.clone(), manner);
+        let number = self.oracle.number(ticket) as u64;
         // The binding leaves it to the engine to name the client.
         request.client.clear();
         self.call(caller.process, |backend, now| match manner {
             Manner::Wait(timeout) => {
-                backend.engine.wait(&mut request, caller.subject(), ticket as u64, timeout, now)
+                backend.engine.wait(&mut request, caller.subject(), number, timeout, now)
             }
             Manner::Plain | Manner::Settles(_) => backend.engine.submit(&mut request, caller.subject(), now),
         });

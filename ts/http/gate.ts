@@ -153,12 +153,14 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
 
   /** A client that hangs up leaves the line. */
   async #wait(req: Req, counter: Counter, ask: Ask, timeout: number): Promise<Decision> {
+    const given = this.options.priority;
+    const priority = isDerived(given) ? await amountFor(given, this.view(req), this.#ip(req)) : given;
     const controller = new AbortController();
     const leave = (): void => controller.abort(new HungUp("The connection is closed."));
     const stop = this.#host.onHangUp?.(req, leave);
     if (this.#host.hungUp?.(req)) leave();
     try {
-      return await counter.wait(ask, { timeout, signal: controller.signal }, this.#locking);
+      return await counter.wait(ask, { timeout, signal: controller.signal, priority }, this.#locking);
     } finally {
       stop?.();
     }
@@ -188,7 +190,11 @@ export class Gate<Req, Outcome extends { failed: boolean }> {
   }
 
   view(req: Req): Req {
-    return this.#host.view?.(req, exactAddress(clientAddress(this.#host, req, this.#rules))) ?? req;
+    return this.#host.view?.(req, this.#ip(req)) ?? req;
+  }
+
+  #ip(req: Req): string {
+    return exactAddress(clientAddress(this.#host, req, this.#rules));
   }
 
   async #priced(req: Req, address: string): Promise<Ask | undefined> {

@@ -9,6 +9,7 @@ import {
   readMax,
   readName,
   readPatience,
+  readPriority,
 } from "../limiter/options.js";
 import {
   type Amount,
@@ -20,7 +21,7 @@ import {
   takesOneCost,
 } from "../options/amounts.js";
 import { callback, choice, fields, flag, Given, list, text, whole } from "../options/read.js";
-import type { Decision, FromRequest, HeaderStyle } from "../types.js";
+import type { Decision, FromRequest, HeaderStyle, Priority } from "../types.js";
 import type { Policy } from "../wire/policy.js";
 import type { PerTier } from "../wire/request.js";
 
@@ -39,6 +40,7 @@ const REQUEST_OPTIONS = [
   "ipHeader",
   "by",
   "wait",
+  "priority",
   "settle",
   "label",
 ] as const;
@@ -81,6 +83,7 @@ export interface RequestSettings<Req, Outcome> {
   by: (Amount<Req, string> | undefined)[] | undefined;
   /** How long a request may be delayed. */
   wait: number | undefined;
+  priority: Amount<Req, Priority>;
   settle: ((req: Req, outcome: Outcome) => unknown) | undefined;
   key: FromRequest<Req, unknown> | undefined;
   label: ((req: Req) => unknown) | undefined;
@@ -216,9 +219,12 @@ export function readRequestOptions<Req, Outcome extends { failed: boolean }>(
   const hasLimiter =
     !options.limiter.absent ||
     ("limiter" in (value as object) && LIMIT_OPTIONS.every((name) => options[name].absent));
+  if (options.wait.absent && !options.priority.absent)
+    options.priority.refuse("only a request that waits has one", 'Add wait: "5s", or leave it out');
   const read = {
     hasLimiter,
     wait: options.wait.or(undefined, readPatience),
+    priority: amount<Req, Priority>(options.priority, readPriority),
     settle: hook<(req: Req, outcome: Outcome) => unknown>(options.settle, "(req, outcome) => ({ tokens })"),
     key: hook<FromRequest<Req, unknown>>(options.key, '(req) => req.headers["x-api-key"]'),
     label: hook<(req: Req) => unknown>(options.label, "(req) => req.tenant.name"),

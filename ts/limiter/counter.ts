@@ -1,5 +1,6 @@
 // One named limiter on one store. `createLimiter`, every middleware and the command line count through it.
 
+import { native } from "../binary/native.js";
 import { closed, shown, tooLarge, warnOnce } from "../common/errors.js";
 import { guarded } from "../common/hooks.js";
 import { after, andThen, type Maybe } from "../common/maybe.js";
@@ -8,7 +9,7 @@ import { onAbort } from "../common/signals.js";
 import { countsRequests, keyText } from "../options/amounts.js";
 import { decisions } from "../queue/diagnostics.js";
 import { type Handle, reportUnconfirmedAtExit } from "../store/store.js";
-import type { Decision, DecisionMessage, RefusedBy, TierMarks, TierUsage } from "../types.js";
+import type { Decision, DecisionMessage, Priority, RefusedBy, TierMarks, TierUsage } from "../types.js";
 import type { TierPolicy } from "../wire/policy.js";
 import { Receipt } from "../wire/receipt.js";
 import {
@@ -21,6 +22,7 @@ import {
   ofTier,
   type Parts,
   type PerTier,
+  PRIORITIES,
   type Quota,
   type ReachedThreshold,
   type Request,
@@ -46,6 +48,7 @@ export interface Ask {
 }
 
 export interface Patience {
+  priority: Priority;
   timeout: number | undefined;
   signal: AbortSignal | undefined;
 }
@@ -169,13 +172,13 @@ export class Counter implements Target {
   }
 
   /** The engine answers `false` if the wait was ended early, by an abort or by `close`. */
-  wait(ask: Ask, { timeout, signal }: Patience, locking: number = Never): Maybe<Decision> {
+  wait(ask: Ask, { timeout, signal, priority }: Patience, locking: number = Never): Maybe<Decision> {
     if (signal?.aborted) return Promise.reject(signal.reason);
     if (this.store.state !== "open") return Promise.reject(closed());
     // A timer may fire a millisecond early, and a wait must not end before its time.
     const request = {
       ...this.#request(Op.Wait, ask, locking),
-      number: ++waiters,
+      number: PRIORITIES.indexOf(priority) * native.PRIORITY_STEP + ++waiters,
       span: timeout && timeout + 1,
     };
     const stopListening = signal && onAbort(signal, () => this.#notify({ ...request, op: Op.Leave }));

@@ -32,13 +32,14 @@ import {
   readMax,
   readName,
   readPatience,
+  readPriority,
   SPANS,
 } from "./options.js";
 import { readAt, readJobId, withLimits } from "./quotas.js";
 
 const CHARGE_OPTIONS = ["cost", "max", "by", "jobId"];
 const CONSUME_OPTIONS = [...CHARGE_OPTIONS, "reserve"];
-const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal"];
+const WAIT_OPTIONS = [...CONSUME_OPTIONS, "timeout", "signal", "priority"];
 type CallOptions = WaitOptions & UsageOptions & { tier?: unknown };
 const NO_OPTIONS: CallOptions = {};
 
@@ -234,7 +235,10 @@ export function publicLimiter(value: unknown): Limiter {
       const options = callOptions(given, WAIT_OPTIONS);
       const timeout = argument("timeout", options.timeout).or(undefined, readPatience);
       const signal = argument("signal", options.signal).or(undefined, readSignal);
-      return Promise.resolve(andThen(askOf(key, options), (ask) => counter.wait(ask, { timeout, signal })));
+      const priority = readPriority(argument("priority", options.priority));
+      return Promise.resolve(
+        andThen(askOf(key, options), (ask) => counter.wait(ask, { timeout, signal, priority })),
+      );
     } catch (error) {
       return Promise.reject(error);
     }

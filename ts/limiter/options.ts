@@ -21,7 +21,9 @@ import {
   whole,
 } from "../options/read.js";
 import { defaultStore, type Handle, handleOf } from "../store/store.js";
+import type { Priority } from "../types.js";
 import type { Policy, TierPolicy } from "../wire/policy.js";
+import { PRIORITIES } from "../wire/request.js";
 import { type OnThreshold, Quotas } from "./quotas.js";
 
 const ALGORITHMS = [
@@ -131,6 +133,10 @@ export function readMax(given: Given, tier: TierPolicy): number {
 /** How long to wait at most. A timer takes no more than 24 days. */
 export function readPatience(given: Given): number {
   return duration(given, "0ms", "24d");
+}
+
+export function readPriority(given: Given): Priority {
+  return given.or("normal" as const, () => choice(given, PRIORITIES));
 }
 
 export function readName(given: Given): string {

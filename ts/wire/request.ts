@@ -28,6 +28,9 @@ export const Op = numbered<
 >(ops);
 export const Locking = numbered<"Never" | "AtOnce" | "OnFailure" | "Provisional">(lockings);
 
+/** In the order of `WaitPriority` in src/command/mod.rs. */
+export const PRIORITIES = ["high", "normal", "low"] as const;
+
 export const Form = {
   text: native.KeyForm.Text,
   address: native.KeyForm.Address,
@@ -123,7 +126,7 @@ export interface Request {
   readonly max: readonly number[];
   quota: Quota | undefined;
   readonly locking: number;
-  /** A waiter's place in the order of arrival, the serial in a receipt, or the tier that a reset names, from 1. */
+  /** A waiter's place in the order of serving, the serial in a receipt, or the tier that a reset names, from 1. */
   number: number;
   /** In a receipt: when the charge leaves each tier by itself, and the engine's number for who decided. */
   ends: PerTier;

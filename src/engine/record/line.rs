@@ -3,20 +3,19 @@
 use super::queue::{Queue, WHOLE, could_pass, queue_of, queues_of};
 use super::turns;
 use crate::clock::Micros;
-use crate::command::{Command, OnRefusal, Request, Sender};
+use crate::command::{Command, OnRefusal, Request, Sender, WaitPriority};
 use crate::decision::{ADVISED_WAIT, Cause};
 use crate::engine::context::Context;
 use crate::engine::timers::{QueueId, RecordId, Timer};
 use crate::key::Id;
 use keyed_priority_queue::KeyedPriorityQueue;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::hash::Hash;
 use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Line {
     pub id: RecordId,
-    /// By number, which is the order of arrival.
+    /// By number, which is the order of serving.
     pub waiters: BTreeMap<u64, Waiter>,
     pub queues: BTreeMap<QueueId, Queue>,
     /// In the order of sending.
@@ -68,35 +67,35 @@ fn would_serve(waiter: &Waiter, admitted: &Request, tried: Option<&Waiter>) -> b
         && (own.reserves, own.job) == (admitted.reserves, admitted.job)
 }
 
-fn add_to<K: Copy + Hash + Eq>(counts: &mut KeyedPriorityQueue<K, usize>, id: K, step: isize) {
-    let count = counts.remove(&id).unwrap_or(0).saturating_add_signed(step);
-    if count > 0 {
-        counts.push(id, count);
-    }
-}
-
 impl Line {
     pub fn add(&mut self, number: u64, request: Request, asked: Command, deadline: Micros, cx: &mut Context) {
         self.id = RecordId::of(&request);
         self.members.insert((group_of(&request), number));
-        self.count(&request, 1, cx);
+        let group = group_of(&request);
         let deadline = deadline_of(&request, deadline);
         let waiter =
             Waiter { request, asked, deadline, queue: None, has_passed_parts: false, is_closing: false };
         self.waiters.insert(number, waiter);
+        self.count(group, 1, cx);
     }
 
     pub fn remove(&mut self, number: u64, cx: &mut Context) -> Option<Request> {
         self.shift(number, None, false, cx);
         let request = self.waiters.remove(&number)?.request;
         self.members.remove(&(group_of(&request), number));
-        self.count(&request, -1, cx);
+        self.count(group_of(&request), -1, cx);
         Some(request)
     }
 
-    fn count(&mut self, request: &Request, step: isize, cx: &mut Context) {
-        add_to(&mut self.groups, group_of(request), step);
-        add_to(&mut cx.lines, self.id, step);
+    fn count(&mut self, group: Id, step: isize, cx: &mut Context) {
+        let size = self.groups.remove(&group).unwrap_or(0).saturating_add_signed(step);
+        if size > 0 {
+            self.groups.push(group, size);
+        }
+        match self.waiters.last_key_value() {
+            Some((&last, _)) => cx.lines.push(self.id, (WaitPriority::of(last), self.waiters.len())),
+            None => cx.lines.remove(&self.id),
+        };
         cx.waiters = cx.waiters.saturating_add_signed(step);
     }
 
@@ -187,15 +186,18 @@ impl Line {
         self.find_queue(request, |id, queue| {
             queue.has_earlier_than(number)
                 || is_new
-                    && (queue.is_saturated(id, request) || id == WHOLE && self.could_pass_last_try(request))
+                    && (queue.is_saturated(id, request)
+                        || id == WHOLE && self.could_pass_last_try(number, request))
         })
     }
 
     /// Whether the request could fit where the latest try does not. It would then be admitted before that earlier waiter.
-    fn could_pass_last_try(&self, request: &Request) -> bool {
-        let last =
-            self.tries.back().filter(|last| !last.is_peek).and_then(|last| self.waiters.get(&last.number));
-        last.is_some_and(|last| could_pass(request, &last.request))
+    fn could_pass_last_try(&self, number: u64, request: &Request) -> bool {
+        let Some(last) = self.tries.back().filter(|last| !last.is_peek && last.number < number) else {
+            return false;
+        };
+        let is_lower = WaitPriority::of(number) > WaitPriority::of(last.number);
+        self.waiters.get(&last.number).is_some_and(|last| is_lower || could_pass(request, &last.request))
     }
 
     /// Makes the waiter's next check: an acquire, or a peek that only gets its figures.
@@ -208,8 +210,9 @@ impl Line {
         let mut check = request.follow_up(Command::Peek(claims.into()));
         if !is_peek {
             let queues = (0..claims.len()).map(|tier| self.queues.get(&queue_of(request, tier)));
-            let behind = queues.map(|queue| queue.map_or(0, |queue| queue.waiters.len() as u64)).collect();
-            let turn = turns::turn(request, *deadline > cx.now.timers, behind, cx.round_trip);
+            let priority = WaitPriority::of(number);
+            let behind = queues.map(|queue| queue.map_or(0, |queue| queue.count(priority))).collect();
+            let turn = turns::turn(request, priority, *deadline > cx.now.timers, behind, cx.round_trip);
             let command = Command::Acquire(claims.into(), OnRefusal::TakePlace(Box::new(turn)));
             check = Request { command, ..request.clone() };
         }
@@ -236,12 +239,27 @@ impl Line {
         Cause::PlaceInLine(wait.millis().max(ADVISED_WAIT))
     }
 
-    /// Removes the last waiter of the largest group, to make room for `newcomer`, unless the newcomer's is as large.
-    pub fn displace_for(&mut self, newcomer: &Request, cx: &mut Context) -> Option<Request> {
+    /// Removes a waiter to make room for `newcomer`. That is one of the lowest priority, and if possible the last of the largest
+    /// group. Among equals it is nobody if the newcomer's group is as large.
+    pub fn displace_for(
+        &mut self,
+        newcomer: &Request,
+        priority: WaitPriority,
+        cx: &mut Context,
+    ) -> Option<Request> {
+        let (&last, _) =
+            self.waiters.last_key_value().filter(|(last, _)| WaitPriority::of(**last) >= priority)?;
         let own = self.groups.get_priority(&group_of(newcomer)).copied().unwrap_or(0);
-        let (&group, _) =
-            self.groups.peek().filter(|(_, size)| self.id != RecordId::of(newcomer) || **size > own + 1)?;
-        let &(_, number) = self.members.range(..=(group, u64::MAX)).next_back()?;
+        let (&group, &size) = self.groups.peek()?;
+        let &(_, of_group) = self.members.range(..=(group, u64::MAX)).next_back()?;
+        let is_lowest = WaitPriority::of(of_group) == WaitPriority::of(last);
+        if WaitPriority::of(last) == priority
+            && self.id == RecordId::of(newcomer)
+            && !(is_lowest && size > own + 1)
+        {
+            return None;
+        }
+        let number = if is_lowest { of_group } else { last };
         self.remove(number, cx)
     }
 }

@@ -4,7 +4,7 @@
 
 use crate::algorithm::{Meter, Terms, Usage};
 use crate::clock::{Micros, Millis};
-use crate::command::Request;
+use crate::command::{Request, WaitPriority};
 use crate::decision::{ADVISED_WAIT, Cause, Place, Reading, Source};
 use crate::engine::answers::Verdict;
 use crate::engine::shared::TRUSTED_FOR;
@@ -53,6 +53,10 @@ pub struct TryResult {
 }
 
 impl TryResult {
+    pub fn priority(&self) -> Option<WaitPriority> {
+        self.request.command.turn().map(|turn| turn.priority)
+    }
+
     /// Another anchor may begin another period, and another limiter of the same policy may have another `onStoreError`.
     fn applies_to(&self, request: &Request) -> bool {
         self.request.quotas == request.quotas
@@ -91,9 +95,9 @@ impl TryResult {
     }
 }
 
-/// The window in which a queue has reserved a place, for how many waiters, and after how many turns.
+/// The window and the priority for which a queue has reserved a place, for how many waiters, and after how many turns.
 #[derive(Default)]
-pub struct Reservation(pub u64, pub u64, pub u64);
+pub struct Reservation(pub (u64, WaitPriority), pub u64, pub u64);
 
 /// The pause before the next try, for room that another process frees or is kept.
 fn poll_after(place: Place) -> Micros {
@@ -105,8 +109,10 @@ fn poll_after(place: Place) -> Micros {
 
 #[derive(Default)]
 pub struct Queue {
-    /// By number, which is the order of arrival.
+    /// By number, which is the order of serving.
     pub waiters: BTreeSet<u64>,
+    /// How many of them have each priority.
+    counts: [u64; 3],
     pub deadlines: BTreeSet<(Micros, u64)>,
     /// How many it has let through that have no answer yet.
     pub trying: u64,
@@ -118,13 +124,22 @@ pub struct Queue {
 
 impl Queue {
     pub fn add(&mut self, number: u64, deadline: Micros) {
-        self.waiters.insert(number);
+        self.counts[WaitPriority::of(number) as usize] += u64::from(self.waiters.insert(number));
         self.deadlines.insert((deadline, number));
     }
 
     pub fn remove(&mut self, number: u64, deadline: Micros) {
-        self.waiters.remove(&number);
+        self.counts[WaitPriority::of(number) as usize] -= u64::from(self.waiters.remove(&number));
         self.deadlines.remove(&(deadline, number));
+    }
+
+    pub fn count(&self, priority: WaitPriority) -> u64 {
+        self.counts[priority as usize]
+    }
+
+    /// That of its first waiter.
+    pub fn priority(&self) -> WaitPriority {
+        self.waiters.first().copied().map(WaitPriority::of).unwrap_or_default()
     }
 
     /// The last outcome, unless this process has made room since that try left.
@@ -160,6 +175,10 @@ impl Queue {
                 pause = pause.max(paced(poll_after(place), queues).min(LONGEST_SLEEP));
             }
         }
+        // Other processes still have this one down for another priority.
+        if last.priority().is_some_and(|priority| priority != self.priority()) {
+            pause = Micros::ZERO;
+        }
         if last.verdict.refusal.is_some() && last.request.ticket == first.ticket {
             pause = pause.max(SHORTEST_SLEEP);
         }
@@ -172,7 +191,8 @@ impl Queue {
         let requests = || self.waiters.iter().map(|number| request_of(*number));
         let (fitting, safe) =
             (self.count_fitting(id, requests(), 1), self.count_fitting(id, requests(), PLENTY));
-        let pairs = requests().zip(requests().skip(1)).take(fitting);
+        let pairs =
+            requests().zip(requests().skip(1)).take(fitting.min(self.count(self.priority()) as usize - 1));
         let in_order = 1 + pairs.take_while(|(earlier, request)| !could_pass(request, earlier)).count();
         self.waiters.iter().take(fitting.min(in_order.max(safe)).max(1)).copied().collect()
     }

@@ -1,11 +1,11 @@
-//! Serves the callers who wait for one key, first come first served.
+//! Serves the callers who wait for one key, by priority and then first come first served.
 //!
 //! A waiter passes the queue of each of its parts, then the whole key's, and is then tried. It stops at a queue that
 //! has an earlier waiter, and a refusal puts it in the queue of whatever refused it. So with room for all nobody stops,
 //! and a waiter who is held up by its own part holds up nobody else.
 
 use crate::clock::Micros;
-use crate::command::{Command, Request};
+use crate::command::{Command, Request, WaitPriority};
 use crate::decision::{Cause, Reading, Source};
 use crate::engine::answers::Verdict;
 use crate::engine::context::Context;
@@ -39,6 +39,12 @@ impl Record {
         }
         let mut check = line.start_try(number, false, cx);
         if is_new {
+            // Only the store can let other processes know that this waiter goes first.
+            if WaitPriority::of(number) == WaitPriority::High
+                || line.waiters.range(number + 1..).next().is_some()
+            {
+                cx.remembered.outdate(&check);
+            }
             return self.submit(&mut check, cx);
         }
         // A retry leaves a round trip before its wait ends, so only the store can judge it.

@@ -46,7 +46,7 @@ use super::process::Answered;
 use crate::account::Snapshot;
 use crate::algorithm::Terms;
 use crate::clock::{Micros, Millis};
-use crate::command::{Command, OnRefusal, Reply, Request, Sender};
+use crate::command::{Command, OnRefusal, Reply, Request, Sender, WaitPriority};
 use crate::decision::{Cause, Source};
 use crate::event::Event;
 use crate::key::Id;
@@ -81,6 +81,7 @@ pub struct Asked {
     pub request: Request,
     reached: Reached,
     manner: Manner,
+    priority: WaitPriority,
     pub asked_at: Micros,
     /// How many jobs had run by then, on all servers.
     runs_before: usize,
@@ -272,13 +273,14 @@ impl Oracle {
         Some(self.job_of(ticket)?.ran.as_ref()?.yes)
     }
 
-    pub fn asked(&mut self, process: usize, request: Request, manner: Manner) {
+    pub fn asked(&mut self, process: usize, priority: WaitPriority, request: Request, manner: Manner) {
         let (reached, due) = (self.reach(&request), self.due_while_held(manner));
         self.commands.push(Asked {
             process,
             request,
             reached,
             manner,
+            priority,
             asked_at: self.now,
             runs_before: self.runs,
             started_at: None,

@@ -1,9 +1,9 @@
-//! A wait ends on time, the first to come is served first, and a line never stops asking.
+//! A wait ends on time, the first to come of the highest priority is served first, and a line never stops asking.
 
 use super::counts::CounterId;
 use super::{Answered, Asked, ByCounter, Oracle, SECOND, SLOP, Trip, terms_of};
 use crate::clock::Micros;
-use crate::command::{Command, OnRefusal, Request, Sender};
+use crate::command::{Command, OnRefusal, Request, Sender, WaitPriority};
 use crate::decision::{Cause, Source};
 use crate::engine::MAX_WAITERS_OF_KEY;
 use hashbrown::HashMap;
@@ -23,7 +23,7 @@ struct InLine {
     behind_until: Micros,
 }
 
-/// One process's waiters for one key, by ticket.
+/// One process's waiters for one key, by number.
 #[derive(Default)]
 struct Waiting {
     waiters: BTreeMap<usize, InLine>,
@@ -67,32 +67,43 @@ fn are_alike(one: &Asked, other: &Asked) -> bool {
         && (&one.quotas, one.job, one.reserves) == (&other.quotas, other.job, other.reserves)
 }
 
+fn ticket_of(number: usize) -> usize {
+    number % WaitPriority::STEP as usize
+}
+
 impl Oracle {
+    /// A waiter's place in the order of serving.
+    pub fn number(&self, ticket: usize) -> usize {
+        self.commands[ticket].priority as usize * WaitPriority::STEP as usize + ticket
+    }
+
     fn line_of(&self, ticket: usize) -> (usize, CounterId) {
         (self.commands[ticket].process, self.commands[ticket].reached.key)
     }
 
     /// It also takes note that the waiter's line is moving.
     fn waiter(&mut self, ticket: usize) -> Option<&mut InLine> {
+        let number = self.number(ticket);
         let line = self.waiters.lines.get_mut(&self.line_of(ticket))?;
         line.active_at = self.now;
-        line.waiters.get_mut(&ticket)
+        line.waiters.get_mut(&number)
     }
 
     pub(super) fn join_line(&mut self, ticket: usize, timeout: Micros) {
-        let (command, of) = (&self.commands[ticket], self.line_of(ticket));
+        let (command, of, number) = (&self.commands[ticket], self.line_of(ticket), self.number(ticket));
         let line = self
             .waiters
             .lines
             .entry(of)
             .or_insert_with(|| Waiting { active_at: self.now, ..Waiting::default() });
-        let has_same_part = |other: &usize| self.commands[*other].request.parts == command.request.parts;
+        let has_same_part =
+            |other: &usize| self.commands[ticket_of(*other)].request.parts == command.request.parts;
         let may_be_passed = command.request.parts.is_some()
             && (self.knowledge.has_full_part(command, self.rules.lowest_max(&command.request))
                 || line.waiters.keys().rev().any(has_same_part));
         let deadline = command.asked_at.saturating_add(timeout);
         line.waiters
-            .insert(ticket, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });
+            .insert(number, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });
     }
 
     pub(super) fn waiter_tried(&mut self, ticket: usize, goes_again: bool) {
@@ -161,14 +172,18 @@ impl Oracle {
     /// A try that a share admits has no job. If its admission goes to a waiter who has one, it was a newcomer's, or else a last try.
     fn tried_on_a_share(&self, ticket: usize) -> Option<usize> {
         let line = self.waiters.lines.get(&self.line_of(ticket)).filter(|_| self.is_being_tried(ticket))?;
-        let later = line.waiters.range(ticket..).filter(|&(&other, _)| {
-            !self.is_being_tried(other) && are_alike(&self.commands[ticket], &self.commands[other])
-        });
+        let later = line
+            .waiters
+            .range(self.number(ticket)..)
+            .map(|(other, waiter)| (ticket_of(*other), waiter))
+            .filter(|&(other, _)| {
+                !self.is_being_tried(other) && are_alike(&self.commands[ticket], &self.commands[other])
+            });
         let is_new = |other: usize| {
             other == self.processes[self.commands[other].process].started
                 && self.commands[other].started_at == Some(self.now)
         };
-        later.min_by_key(|&(&other, waiter)| (!is_new(other), waiter.deadline)).map(|(other, _)| *other)
+        later.min_by_key(|&(other, waiter)| (!is_new(other), waiter.deadline)).map(|(other, _)| other)
     }
 
     /// An admission goes to the earliest waiter that asks for the same. That one and the waiter who was tried then trade jobs.
@@ -211,7 +226,10 @@ impl Oracle {
         // Room may come or go between two tries that are on their way together.
         let sent_at = own.job.map_or(self.now, |job| self.tried_at(job));
         let went_together = self.job_of(earlier).is_some_and(|its| its.finished_at >= sent_at);
+        // Running work is never stopped, and nor is a try that has left.
+        let came_later = earlier > ticket && other.started_at >= Some(sent_at);
         is_leaving
+            || came_later && !are_alike(own, other)
             || other.request.parts != own.request.parts && state.may_be_passed
             || went_together && !are_alike(own, other)
     }
@@ -219,7 +237,7 @@ impl Oracle {
     /// Returns whether it has stood behind another waiter within the last second, or since its time was up.
     pub(super) fn judge_wait(&mut self, answer: &Answered) -> bool {
         let (ticket, now, of) = (answer.ticket, self.now, self.line_of(answer.ticket));
-        let has_left = self.commands[ticket].has_left;
+        let (has_left, number) = (self.commands[ticket].has_left, self.number(ticket));
         require!(
             11,
             answer.source.is_some() || has_left,
@@ -232,19 +250,21 @@ impl Oracle {
         }
         // It may have left while it waited for the rules.
         let Some(line) = self.waiters.lines.get_mut(&of) else { return false };
-        let Some(waiter) = line.waiters.remove(&ticket) else { return false };
+        let Some(waiter) = line.waiters.remove(&number) else { return false };
         line.active_at = line.active_at.max(now);
         // Whoever is next has stood behind it until now, and hands that on in turn.
-        if let Some((_, next)) = line.waiters.range_mut(ticket..).next() {
+        if let Some((_, next)) = line.waiters.range_mut(number..).next() {
             next.behind_until = now;
         }
         let (line, name) = (&self.waiters.lines[&of], || self.describe(ticket));
-        let was_behind = line.waiters.range(..ticket).next().is_some()
+        let was_behind = line.waiters.range(..number).next().is_some()
             || waiter.behind_until + SECOND >= now.min(waiter.deadline);
         match answer.cause {
             _ if matches!(answer.source, None | Some(Source::Rule)) => {}
             None => {
-                for (&earlier, other) in line.waiters.range(..ticket) {
+                for (earlier, other) in
+                    line.waiters.range(..number).map(|(each, other)| (ticket_of(*each), other))
+                {
                     require!(
                         11,
                         self.may_pass(ticket, earlier, other),
@@ -282,7 +302,7 @@ impl Oracle {
     /// However long its wait, a line asks once a second, since another process may have made room. It pauses for stale rules.
     pub(super) fn require_lines_to_move(&mut self) {
         for (&(process, _), line) in &self.waiters.lines {
-            let first = *line.waiters.keys().next().expect("no line is empty");
+            let first = ticket_of(*line.waiters.keys().next().expect("no line is empty"));
             self.focus = self.commands[first].request.client_id();
             let is_moving = self.now <= line.active_at + SECOND + self.timeout + SLOP;
             require!(

@@ -2,7 +2,7 @@
 
 use super::{limiter_of, ms};
 use crate::clock::{Micros, Millis};
-use crate::command::OnStoreError;
+use crate::command::{OnStoreError, WaitPriority};
 use crate::policy::Policy;
 use crate::simulator::callers::Caller;
 use crate::simulator::process::Answered;
@@ -199,4 +199,36 @@ fn a_user_who_waits_for_its_own_part_does_not_cost_the_other_users_their_turn() 
         let admitted = workers.run_for(ms(5000));
         assert!(admitted[0] * 5 >= admitted[1], "after {head_start} ms: {admitted:?}");
     }
+}
+
+fn with(priority: WaitPriority, caller: &Caller) -> Caller {
+    Caller { priority, ..caller.clone() }
+}
+
+#[test]
+fn a_higher_priority_takes_all_the_room_and_equals_share_it() {
+    for policy in RATES.into_iter().chain(["1s.fr", "concurrent"]) {
+        let caller = Caller::new(&limiter_of(policy), "key", &[10]);
+        let mut workers = Workers::new(Topology::Single, 3, ms(if policy == "concurrent" { 40 } else { 0 }));
+        for process in 0..3 {
+            workers.start(&with(WaitPriority::Low, &caller.on(process)), 30, 1);
+        }
+        workers.run_for(ms(1500));
+        (1..3).for_each(|process| workers.start(&caller.on(process), 30, 1));
+        workers.run_for(ms(100));
+        let admitted = workers.run_for(ms(4000));
+        assert!(admitted[0] == 0 && fair_total(&admitted[1..], policy) >= 30, "{policy}: {admitted:?}");
+    }
+}
+
+#[test]
+fn an_urgent_waiter_gets_the_next_slot_and_enough_of_them_get_all() {
+    let mut workers = Workers::new(Topology::Single, 3, ms(40));
+    (0..2).for_each(|process| workers.start(&with(WaitPriority::Low, &cap(4).on(process)), 20, 1));
+    workers.run_for(ms(500));
+    workers.start(&with(WaitPriority::High, &cap(4).on(2)), 1, 1);
+    assert!(workers.run_for(ms(80))[2] > 0);
+    workers.start(&with(WaitPriority::High, &cap(4).on(2)), 20, 1);
+    workers.run_for(ms(200));
+    assert_eq!(workers.run_for(ms(500))[..2], [0, 0]);
 }

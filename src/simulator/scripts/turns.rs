@@ -3,8 +3,9 @@
 use super::side_key;
 use crate::algorithm::Algorithm;
 use crate::clock::Millis;
-use crate::command::{Placing, Request, Turn};
+use crate::command::{Placing, Request, Turn, WaitPriority};
 use crate::decision::Place;
+use std::cmp::Ordering;
 use std::collections::HashMap;
 
 const SLACK: i64 = 4;
@@ -16,6 +17,7 @@ struct TurnEntry {
     process: u64,
     lapses: Millis,
     since: Millis,
+    priority: WaitPriority,
     turns: i64,
     waiting: i64,
     /// What its first waiter costs in each tier.
@@ -41,8 +43,9 @@ fn costs(request: &Request) -> Vec<i64> {
 
 impl TurnLine {
     fn join(&mut self, now: Millis) {
-        let most = self.others.iter().map(|other| other.turns).max().unwrap_or(0);
-        let least = self.others.iter().filter(|other| other.waiting > 0).map(|other| other.turns).min();
+        let equals = || self.others.iter().filter(|other| other.priority == self.own.priority);
+        let most = equals().map(|other| other.turns).max().unwrap_or(0);
+        let least = equals().filter(|other| other.waiting > 0).map(|other| other.turns).min();
         (self.own.turns, self.own.since) = (self.own.turns.max(least.unwrap_or(most)), now);
     }
 
@@ -51,7 +54,12 @@ impl TurnLine {
         self.tiers.iter().copied().find(|&tier| {
             let kept_for = |other: &TurnEntry| {
                 let slack = if now < other.since + PATIENCE { SLACK } else { 0 };
-                (self.own.turns + n - 1 - other.turns - slack).clamp(0, other.waiting) * other.costs[tier]
+                let lag = match other.priority.cmp(&self.own.priority) {
+                    Ordering::Less => other.waiting,
+                    Ordering::Equal => self.own.turns + n - 1 - other.turns - slack,
+                    Ordering::Greater => 0,
+                };
+                lag.clamp(0, other.waiting) * other.costs[tier]
             };
             let kept: i64 = self.others.iter().filter(|other| !other.is_passed).map(kept_for).sum();
             costs[tier] > 0 && rooms[tier] - n * costs[tier] < kept
@@ -68,7 +76,9 @@ impl TurnLine {
             ahead: self
                 .others
                 .iter()
-                .filter(|other| other.waiting > 0 && other.turns < self.own.turns)
+                .filter(|other| {
+                    other.waiting > 0 && (other.priority, other.turns) < (self.own.priority, self.own.turns)
+                })
                 .count() as u64,
             quiet_for: now.saturating_sub(moved),
         }
@@ -82,7 +92,14 @@ impl Lines {
             self.0.get(&key).into_iter().flatten().filter(|entry| entry.lapses > now).cloned().collect();
         let is_stored = !others.is_empty();
         let own = others.extract_if(.., |entry| entry.process == request.process).next();
-        let own = own.unwrap_or(TurnEntry { process: request.process, since: now, ..TurnEntry::default() });
+        let priority = request.command.turn().expect("only such a command has a line").priority;
+        let own = own.filter(|own| own.priority == priority);
+        let own = own.unwrap_or(TurnEntry {
+            process: request.process,
+            since: now,
+            priority,
+            ..TurnEntry::default()
+        });
         TurnLine { key, tiers, own, others, is_stored }
     }
 
@@ -146,7 +163,9 @@ impl Lines {
             let waiting = turn.behind[line.tiers[0]] + u64::from(is_refuser && turn.stays);
             if granted > 0 {
                 (line.own.turns, line.own.since) = (line.own.turns + granted, now);
-                for other in line.others.iter_mut().filter(|other| other.is_passed) {
+                for other in
+                    line.others.iter_mut().filter(|other| other.is_passed && other.priority == turn.priority)
+                {
                     other.turns = other.turns.max(line.own.turns - 1);
                 }
             }

@@ -267,7 +267,7 @@ impl Encoder {
             lengths.iter().for_each(|length| self.put([length.0]));
         }
         if let Some(turn) = request.command.turn() {
-            self.put([turn.lasts.0, turn.stays.into()]);
+            self.put([turn.lasts.0, turn.stays.into(), turn.priority as u64]);
             policy
                 .tiers
                 .iter()

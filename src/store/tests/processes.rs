@@ -3,7 +3,9 @@
 
 use super::{EPOCH, Lua, figures, parts_of};
 use crate::clock::Millis;
-use crate::command::{Command, Limiter, OnRefusal, OnStoreError, Placing, Reply, Request, Turn};
+use crate::command::{
+    Command, Limiter, OnRefusal, OnStoreError, Placing, Reply, Request, Turn, WaitPriority,
+};
 use crate::decision::Reading;
 use crate::policy::{Claim, PerTier, Policy};
 use crate::simulator::scripts::Scripts;
@@ -82,7 +84,9 @@ fn the_model_gives_turns_as_the_script_does() {
             let claim = |is_cap| if is_cap { Claim { cost: 1, max: 6 } } else { Claim { cost, max: 20 } };
             let claims: PerTier<_> = policy.tiers.iter().map(|tier| claim(tier.is_concurrent())).collect();
             let behind = claims.iter().map(|_| rng.u64(..6).saturating_sub(2)).collect();
-            let turn = Turn { lasts: Millis(rng.u64(50..600)), stays: rng.u8(..5) > 0, behind };
+            let priority =
+                [WaitPriority::High, WaitPriority::Low].get(rng.usize(..8)).copied().unwrap_or_default();
+            let turn = Turn { lasts: Millis(rng.u64(50..600)), stays: rng.u8(..5) > 0, priority, behind };
             match rng.u8(..40) {
                 0..4 => {
                     let (tier, turns) = (rng.usize(..claims.len()), rng.u64(..12));
