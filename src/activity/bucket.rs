@@ -134,12 +134,8 @@ impl Totals {
             };
             sum.count += entry.count;
             sum.weight += entry.weight;
-            let replaces = if kind.is_dated() {
-                entry.label.get(..TIME_DIGITS) >= sum.label.get(..TIME_DIGITS)
-            } else {
-                !entry.label.is_empty()
-            };
-            if replaces {
+            let time = |entry: &BucketEntry| entry.label.bytes().take(TIME_DIGITS).collect::<Vec<_>>();
+            if !entry.label.is_empty() && (!kind.is_dated() || time(entry) >= time(sum)) {
                 sum.label.clone_from(&entry.label);
             }
         }

@@ -157,14 +157,15 @@ impl Line {
     }
 
     /// Who gets the admission of waiter `number`'s try. Room can appear between two tries, so an earlier waiter may have been
-    /// refused just before. If that one asks for the same, it is served first, and `number` takes over any try that it has.
+    /// refused just before. If that one asks for the same at the same priority, it is served first, and `number` takes over any try that it has.
     pub fn first_in_turn(&mut self, number: u64, admitted: &Request) -> u64 {
         let (group, tried) = (group_of(admitted), self.waiters.get(&number));
         // A waiter whose peek is on its way has run out of time.
         let wants_it = |waiter: &Waiter| {
             (waiter.queue.is_some() || waiter.has_passed_parts) && would_serve(waiter, admitted, tried)
         };
-        let mut earlier = self.members.range((group, 0)..(group, number)).map(|&(_, other)| other);
+        let first_equal = number - number % WaitPriority::STEP;
+        let mut earlier = self.members.range((group, first_equal)..(group, number)).map(|&(_, other)| other);
         let first = earlier.find(|other| wants_it(&self.waiters[other])).unwrap_or(number);
         if first != number
             && let Some(earlier) = self.tries.iter_mut().find(|each| each.number == first)

@@ -61,8 +61,10 @@ impl Waiters {
 
 /// Whether an admission of one would serve the other just as well.
 fn are_alike(one: &Asked, other: &Asked) -> bool {
+    let are_equals = one.priority == other.priority;
     let (one, other) = (&one.request, &other.request);
-    Arc::ptr_eq(&one.limiter, &other.limiter)
+    are_equals
+        && Arc::ptr_eq(&one.limiter, &other.limiter)
         && (&one.command, &one.parts, one.locking) == (&other.command, &other.parts, other.locking)
         && (&one.quotas, one.job, one.reserves) == (&other.quotas, other.job, other.reserves)
 }
@@ -229,7 +231,7 @@ impl Oracle {
         // Running work is never stopped, and nor is a try that has left.
         let came_later = earlier > ticket && other.started_at >= Some(sent_at);
         is_leaving
-            || came_later && !are_alike(own, other)
+            || came_later
             || other.request.parts != own.request.parts && state.may_be_passed
             || went_together && !are_alike(own, other)
     }

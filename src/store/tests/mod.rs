@@ -268,7 +268,7 @@ fn the_scripts_have_the_numbers_that_rust_has() {
 fn the_script_refuses_a_command_or_an_algorithm_that_it_does_not_know() {
     let lua = Lua::start();
     for (command, algorithm, error) in [(99, 2, "unknown command"), (0, 99, "unknown algorithm")] {
-        let plan = [0, 0, 1, command, 1, 1, 1, 0, 0, 0, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0, 0, 0]
+        let plan = [0, 0, 1, command, 1, 1, 1, 0, 0, 0, 0, algorithm, 1000, 1, 5, 5, 0, 0, 0]
             .map(|number| f64::from(number).to_le_bytes());
         let reply = lua.call(&GENERAL.source, &[b"rl:key".into()], &[plan.concat()], Millis(EPOCH));
         assert!(reply.unwrap_err().to_string().contains(error));

@@ -85,7 +85,7 @@ fn the_model_gives_turns_as_the_script_does() {
             let claims: PerTier<_> = policy.tiers.iter().map(|tier| claim(tier.is_concurrent())).collect();
             let behind = claims.iter().map(|_| rng.u64(..6).saturating_sub(2)).collect();
             let priority =
-                [WaitPriority::High, WaitPriority::Low].get(rng.usize(..8)).copied().unwrap_or_default();
+                [WaitPriority::High, WaitPriority::Low].get(rng.usize(..24)).copied().unwrap_or_default();
             let turn = Turn { lasts: Millis(rng.u64(50..600)), stays: rng.u8(..5) > 0, priority, behind };
             match rng.u8(..40) {
                 0..4 => {

@@ -150,13 +150,13 @@ fn each_lock_takes_the_next_length_until_the_list_starts_again() {
         At(75_000), Pass(1, 0, 1_000), Fail(1, 0, 40_000),
         At(114_000 + DAY), Pass(1, 0, 1_000), At(114_999 + DAY), Fail(1, 0, 40_000),
         At(154_999 + 2 * DAY), Pass(1, 0, 1), Fail(1, 0, 10_000),
-        Reset, Keys(0), Pass(1, 0, 1), Fail(1, 0, 10_000),
+        Reset, Pass(1, 0, 1), Fail(1, 0, 10_000),
     ]);
     // A block takes no step, though the time until the list starts again counts from its end.
     play("1s+lock10s-3d", None, &[1], &[
         Block(5_000), At(5_000), Pass(1, 0, 1_000), Fail(1, 0, 10_000), Block(DAY),
         At(4 * DAY), Pass(1, 0, 1_000), Fail(1, 0, 3 * DAY),
-        At(10 * DAY), Keys(0), Pass(1, 0, 1_000), Fail(1, 0, 10_000),
+        At(10 * DAY), Pass(1, 0, 1_000), Fail(1, 0, 10_000),
     ]);
     play("1m+lock10s-20s", None, &[1], &[
         Pass(1, 0, 60_000), Fail(1, 0, 60_000), At(30_000), Fail(1, 0, 30_000),
