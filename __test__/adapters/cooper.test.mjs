@@ -353,14 +353,16 @@ test("a key is not taken for an address because X-Forwarded-For repeats it", asy
 });
 
 test("the Cooper login recipe counts an account's failures, whatever else the body holds", async (t) => {
-  const [, recipe] = /## Under Cooper\n.*?```js\n(.*?)```/s.exec(
-    readFileSync(join(root, "docs/guides/login.md"), "utf8"),
-  );
+  const page = readFileSync(join(root, "docs/guides/login.md"), "utf8");
+  const [, limits, recipe] = /```js\n(.*?)```.*## Under Cooper\n.*?```js\n(.*?)```/s.exec(page);
+  const files = {
+    "services/recipe.js": recipe,
+    "services/login-limits.js": limits,
+    "services/devices.js": "export const isKnownDevice = () => false;",
+  };
   const a =
     'import { protectLogin } from "./recipe.js"; export const x = route("/x", protectLogin, (input) => input);';
-  const { statuses } = startWorker(t, writeFiles(app({ a }), { "services/recipe.js": recipe }), {
-    url: redis.url,
-  });
+  const { statuses } = startWorker(t, writeFiles(app({ a }), files), { url: redis.url });
   const tries = (count, ok, email) =>
     Array.from({ length: count }, (_, n) => ({ input: { ok, email, body: { email: n } } }));
   const seen = await statuses("a.x", [

@@ -26,7 +26,7 @@ async function withRecipe(heading, body, { page = "recipes", before = "", packag
 const serving = (middleware) => `
   const { default: express } = await import("express");
   const app = express().use(express.json(), (req, _, next) => ((req.user = req.body.user), next()));
-  const server = app.post("/", ${middleware}, (req, res) => res.sendStatus(req.body.wrong ? 401 : 200)).listen(0, "127.0.0.1");
+  const server = app.post("/", ${middleware}, (req, res) => res.sendStatus(200)).listen(0, "127.0.0.1");
   await new Promise((resolve) => server.on("listening", resolve));
   async function post(...bodies) {
     const [statuses, headers] = [[], { "content-type": "application/json" }];
@@ -35,23 +35,6 @@ const serving = (middleware) => `
     }
     return statuses.join(" ");
   }`;
-
-test("the login recipe locks an account after five failures, which a reset or a right password clears", async () => {
-  const body = `${serving("recipe.protectLogin")}
-    const [right, wrong] = [{ email: "a@b.c" }, { email: " A@b.c", wrong: true }];
-    const before = [await post(...Array(6).fill(right)), await post(...Array(6).fill(wrong), right, { email: "x@y.z" })];
-    await recipe.clearFailures("a@b.c");
-    await post(...Array(4).fill(wrong));
-    const loggedIn = await post(right);
-    await recipe.clearFailures(right.email);
-    return [...before, loggedIn, await post(...Array(5).fill(wrong))];`;
-  assert.deepEqual(await withRecipe("On Express", body, { page: "login" }), [
-    "200 200 200 200 200 200",
-    "401 401 401 401 401 429 429 200",
-    "200",
-    "401 401 401 401 401",
-  ]);
-});
 
 test("the plans recipe limits by plan, and fails a request with an unknown one", async () => {
   const body = `${serving("recipe.byPlan")}

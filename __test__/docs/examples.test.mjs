@@ -42,6 +42,8 @@ function fileOf({ page, line, language, code }) {
 
 /** The reader's own files, which a block imports. */
 const OWN = {
+  "docs/guides/login.md/devices.ts":
+    "export declare function isKnownDevice(email: string, token: string): Promise<boolean>;",
   "docs/guides/recipes.md/jobs.ts": "export declare function doNextJob(): Promise<void>;",
 };
 

@@ -5,7 +5,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
-import { admitted, roomInWindow, together } from "../support/kit.mjs";
+import { admitted, together } from "../support/kit.mjs";
 import { exec, project, root, script, tool } from "../support/programs.mjs";
 import { startRedis } from "../support/servers.mjs";
 
@@ -55,19 +55,18 @@ for (const [library, [file, ...types]] of Object.entries(TYPES)) {
   });
 }
 
-/** Prints what three requests to `server` get. Waits differ, so a body's are masked. */
+/** Prints what three requests to `server` get. A wait is given in minutes, and masked in a body. */
 const ASK = `
   const answers = [];
   for (let n = 0; n < 3; n++) {
     const response = await fetch("http://127.0.0.1:" + server.address().port);
     const text = (await response.text()).replace(/retry in \\d+ \\w+/, "retry in a while");
     const { status, headers } = response;
-    answers.push([status, headers.get("x-ratelimit-remaining"), headers.has("retry-after"), text]);
+    answers.push([status, headers.get("x-ratelimit-remaining"), Math.round(Number(headers.get("retry-after")) / 60), text]);
   }
   console.log(JSON.stringify(answers));`;
 
 async function assertAlike(packages, app, ours, theirs) {
-  await roomInWindow(900_000, 5000);
   const run = (limiter) => {
     const files = { "app.mjs": `${app(limiter)}\n${ASK}\nprocess.exit();` };
     return script('await import("./app.mjs");', { files, packages });
@@ -102,6 +101,32 @@ test("the Fastify example answers as @fastify/rate-limit does", () =>
     example("@fastify/rate-limit"),
     'await app.register(import("@fastify/rate-limit"), { timeWindow: 900_000, max: 2 });',
   ));
+
+test("the example for rate-limiter-flexible starts and ends its windows as that does", async () => {
+  const timeline = `
+    const answers = [];
+    for (const minutes of [7, 7, 7, 1, 20, 0, 0]) {
+      mock.timers.tick(minutes * 60_000);
+      answers.push(await ask());
+    }
+    console.log(JSON.stringify(answers));`;
+  const ours = `${example("rate-limiter-flexible").replace("({ name:", "({ store: memoryStore({ clock: () => Date.now() }), name:")}
+    import { memoryStore } from "cooper-rate-limit";
+    const ask = () => limiter.consume("k").then(({ allowed, resetMs }) => [allowed, resetMs / 60_000]);`;
+  const theirs = `import { RateLimiterMemory } from "rate-limiter-flexible";
+    const limiter = ${/\/\/ (new .*)/.exec(ours)[1]}, as = (allowed) => ({ msBeforeNext }) => [allowed, msBeforeNext / 60_000];
+    const ask = () => limiter.consume("k").then(as(true), as(false));`;
+  for (const limiter of [ours, theirs]) {
+    const files = {
+      "app.mjs": `import { mock } from "node:test"; mock.timers.enable({ apis: ["Date"] }); ${limiter}${timeline}`,
+    };
+    const { result } = await script('await import("./app.mjs");', {
+      files,
+      packages: ["rate-limiter-flexible"],
+    });
+    assert.equal(result.join(" "), "true,15 true,8 false,1 true,15 true,15 true,15 false,15");
+  }
+});
 
 test("the Bottleneck example runs jobs in order, two at once, as Bottleneck does", async () => {
   // The first two jobs end only after a third would have begun, were there no cap.
@@ -180,9 +205,9 @@ test("the Nest example fits Nest's types, and counts in Redis", async (t) => {
   assert.deepEqual(
     JSON.parse(stdout).map((answer) => answer.slice(0, 3)),
     [
-      [200, "1", false],
-      [200, "0", false],
-      [429, null, true],
+      [200, "1", 0],
+      [200, "0", 0],
+      [429, null, 15],
     ],
   );
   assert.match((await redis.counters()).join(), /nest-default/);

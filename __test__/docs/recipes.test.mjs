@@ -88,9 +88,9 @@ test("every TypeScript recipe on the page is one that runs here", () => {
 
 async function loginAction(t) {
   const [{ login }, { requestHeaders }] = [await load(t, "action"), await load(t, "next/headers")];
-  return (forwardedFor, password) => {
+  return (forwardedFor, password, email = "ada@example.com") => {
     const form = new FormData();
-    form.set("email", "ada@example.com");
+    form.set("email", email);
     form.set("password", password);
     const headers = new Headers({ "x-forwarded-for": forwardedFor });
     return requestHeaders
@@ -108,19 +108,21 @@ const [WELCOME, WRONG, TOO_MANY] = [
   "Too many attempts",
 ];
 
-test("the server action counts an address's wrong passwords, and not its right ones", async (t) => {
+test("the server action counts an account's wrong passwords, and not its right ones", async (t) => {
   const login = await loginAction(t);
   assert.deepEqual(await inTurn(4, () => login("203.0.113.1", "guess")), Array(4).fill(WRONG));
   assert.deepEqual(await inTurn(6, () => login("203.0.113.1", "right")), Array(6).fill(WELCOME));
   assert.deepEqual(await inTurn(2, () => login("203.0.113.1", "guess")), [WRONG, TOO_MANY]);
-  assert.equal(await login("198.51.100.9, 203.0.113.1", "right"), TOO_MANY);
-  assert.equal(await login("203.0.113.2", "right"), WELCOME);
+  assert.equal(await login("203.0.113.2", "right", " Ada@example.com"), TOO_MANY);
+  assert.equal(await login("203.0.113.1", "right", "bob@example.com"), WELCOME);
 });
 
-test("the server action checks five of twenty guesses that come together from one IPv6 network", async (t) => {
+test("the server action checks 100 of 120 guesses that come together from one IPv6 network", async (t) => {
   const login = await loginAction(t);
-  const answers = await together(20, (n) => login(`2001:db8::${n + 1}`, "guess"));
-  assert.deepEqual(answers.sort(), [...Array(15).fill(TOO_MANY), ...Array(5).fill(WRONG)]);
+  const answers = await together(120, (n) =>
+    login(`10.0.0.${n}, 2001:db8::${n + 1}`, "guess", `${n}@example.com`),
+  );
+  assert.deepEqual(answers.sort(), [...Array(20).fill(TOO_MANY), ...Array(100).fill(WRONG)]);
 });
 
 test("the proxy passes a request on with no header that would hide the route's, until the limit", async (t) => {
