@@ -163,6 +163,7 @@ export const contenders = {
   "ours, sliding-log": single("sliding-log"),
   // A token that came back would look like an uncounted check. At this window the first takes 52 minutes.
   "ours, token-bucket": single("token-bucket", "366d"),
+  "ours, first-request-window": single("first-request-window"),
   "ours, two tiers": ours((max) => ({ limits: [WINDOW, "10d"].map((window) => ({ window, max })) })),
   "ours, monthly": ours((max) => ({ period: "month", anchor: new Date(), max })),
   "ours, named tier": ours((max) => ({ limits: [{ name: "plain", window: WINDOW, max }] })),

@@ -1,5 +1,5 @@
 // What is measured. A contender whose name starts with "ours" is compared with the one that its load is
-// `against`, or else with the best of the others.
+// `against`, or else with the best of the others. An entry of a load may have an `against` of its own.
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
 export const HEADERS_ALONE = "no limiter, but its two headers";
@@ -22,6 +22,13 @@ const MEMORY = ["ours", "rate-limiter-flexible", "express-rate-limit", "hitlimit
 const PEEKED = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket", "ours, two tiers"].map(
   (name) => ({ name, peeks: true }),
 );
+/** It takes no `overshoot`, so it is not in that load with the others. */
+const FIRST_REQUEST = {
+  name: "ours, first-request-window",
+  peeks: true,
+  isNew: true,
+  against: "ours, token-bucket",
+};
 const BLOCK = "rate-limiter-flexible, in-memory block";
 const LEASED = { name: "ours, leased", leases: true };
 /** The fastest on loopback, at one in flight or at many. */
@@ -69,7 +76,7 @@ const cooper = {
   run: ["ours", NO_PRELOAD],
 };
 
-/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run a load that `isNew`. */
+/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
 export const loads = {
   overshoot: {
     ...far,
@@ -121,7 +128,7 @@ export const loads = {
     ...base,
     title: "Redis, 256 in flight, 10,000 keys",
     max: 10_000,
-    run: [...REDIS, "ours, by address", ...PEEKED, CEILING],
+    run: [...REDIS, "ours, by address", ...PEEKED, FIRST_REQUEST, CEILING],
   },
   bun: {
     ...base,

@@ -41,12 +41,12 @@ const spreadOf = (row) => `±${Math.round(row.spread * 100)}%`;
 export const distanceNote = (ms) => (ms ? `The measured round trip is ${ms.toFixed(2)} ms.` : "");
 
 export function summarise(load, entrants) {
-  const rows = entrants.map(({ label, rounds }) => {
+  const rows = entrants.map(({ label, against, rounds }) => {
     const all = (figure) => rounds.map((round) => round[figure]);
     const figures = ["rate", ...Object.keys(FIGURES)];
     const row = Object.fromEntries(figures.map((figure) => [figure, quantile(all(figure), 0.5)]));
     const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
-    return { ...row, name: label, spread: middleHalf / 2 / row.rate };
+    return { ...row, name: label, against, spread: middleHalf / 2 / row.rate };
   });
   const roundTrips = entrants.map((entrant) => entrant.roundTripMs);
   return { ...ranked(load, rows), roundTripMs: quantile(roundTrips, 0.5) };
@@ -64,14 +64,11 @@ function ranked(load, rows) {
 
 function ratios(loads) {
   return loads.flatMap(({ title, rows, best }) =>
-    rows
-      .filter((row) => best && isOurs(row))
-      .map((row) => ({
-        title: title + row.name.replace(/^ours(, Cooper middleware)?/, ""),
-        row,
-        best,
-        ratio: row.rate / best.rate,
-      })),
+    rows.filter(isOurs).flatMap((row) => {
+      const rival = row.against ? rows.find(({ name }) => name === row.against) : best;
+      const full = title + row.name.replace(/^ours(, Cooper middleware)?/, "");
+      return rival ? [{ title: full, row, best: rival, ratio: row.rate / rival.rate }] : [];
+    }),
   );
 }
 

@@ -37,10 +37,19 @@ async function measure(load) {
     const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
     if (!label.match(values.only)) continue;
     const hasBaseline =
-      values.baseline && name.startsWith("ours") && !load.front && !load.isNew && !changes.overshoot;
+      values.baseline &&
+      name.startsWith("ours") &&
+      !load.front &&
+      !(load.isNew || changes.isNew) &&
+      !changes.overshoot;
     for (const baseline of hasBaseline ? [undefined, values.baseline] : [undefined]) {
       const entrant = await enter(name, { ...load, ...changes, warmUpSeconds, baseline });
-      entrants.push({ label: baseline ? BASELINE + label : label, rounds: [], ...entrant });
+      entrants.push({
+        label: baseline ? BASELINE + label : label,
+        against: changes.against,
+        rounds: [],
+        ...entrant,
+      });
     }
   }
   for (let turn = 0; turn < Number(values.rounds); turn++) {
