@@ -7,6 +7,7 @@ import { rateLimit as forCooper, memoryStore, redisStore } from "cooper-rate-lim
 import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
 import {
+  ALGORITHMS,
   codesIn,
   freshName,
   gate,
@@ -190,7 +191,7 @@ test("what is no address cannot be blocked or reset, and is counted as unknown w
 test("a memory store follows its clock, forwards and back, and names a clock that gives no time", async () => {
   let now = 0;
   const store = memoryStore({ clock: () => now });
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of ALGORITHMS) {
     const limiter = limiterOn(store, { window: "1m", max: 1, algorithm });
     now = 600_000;
     const { retryAfterMs } = (await together(2, () => limiter.consume("a")))[1];

@@ -9,6 +9,7 @@ for (const [algorithm, waitMs] of [
   ["sliding-window", 90_000],
   ["sliding-log", 60_000],
   ["token-bucket", 30_000],
+  ["first-request-window", 60_000],
 ]) {
   test(`a wait on a ${algorithm} ends when the fake clock has made room`, PATIENT, async (t) => {
     const { store, pass } = onFakeTimers(t);

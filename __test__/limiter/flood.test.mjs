@@ -2,6 +2,7 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
 import {
+  ALGORITHMS,
   admitted,
   freshName,
   gate,
@@ -60,7 +61,7 @@ test("checks on one hot key share calls of 255, and each still gets its own figu
 });
 
 test("the cache minds the cost and the max, and gives the wait that Redis would", async (t) => {
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of ALGORITHMS) {
     const limiter = limiterOn(storeFor(t, redis.url), { algorithm, max: 10 });
     const [, fromRedis, cached, cheaper] = await quickly(800, async () => {
       await limiter.reset("a");

@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
 import {
+  ALGORITHMS,
   admitted,
   capOn,
   codesIn,
@@ -207,7 +208,7 @@ test("only holds need more than the ACL of the first release", async (t) => {
     return storeFor(t, `redis://${username}:secret@127.0.0.1:${redis.port}`);
   }
   const [old, current] = [await storeAs("old", rule), await storeAs("current", `${rule} ${forHolds}`)];
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of ALGORITHMS) {
     const tier = { window: LONG, max: 5, algorithm };
     const limiter = capOn(old, {
       limits: [

@@ -2,10 +2,19 @@
 import assert from "node:assert/strict";
 import { after, describe, test } from "node:test";
 import { memoryStore, redisStore } from "cooper-rate-limit";
-import { admitted, freshName, inTurn, LONG, limiterOn, sleep, storeFor, together } from "../support/kit.mjs";
+import {
+  ALGORITHMS,
+  admitted,
+  freshName,
+  inTurn,
+  LONG,
+  limiterOn,
+  sleep,
+  storeFor,
+  together,
+} from "../support/kit.mjs";
 import { startCluster, startRedis, startSentinel } from "../support/servers.mjs";
 
-const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"];
 const [redis, cluster, watched] = await Promise.all([startRedis(), startCluster(), startSentinel()]);
 const stores = {
   memory: memoryStore(),
@@ -72,10 +81,11 @@ for (const [where, store] of Object.entries(stores)) {
       const limiters = [...ALGORITHMS.map((algorithm) => ({ algorithm })), { lockout: "1m" }, {}].map(
         (options) => limiterOn(store, options),
       );
-      const decisions = await together(6 * 50 * 7, (n) =>
-        limiters[n % 6].consume(`k${Math.floor(n / 6) % 50}`),
+      const kinds = limiters.length;
+      const decisions = await together(kinds * 50 * 7, (n) =>
+        limiters[n % kinds].consume(`k${Math.floor(n / kinds) % 50}`),
       );
-      assert.equal(admitted(decisions), 6 * 50 * 5);
+      assert.equal(admitted(decisions), kinds * 50 * 5);
     });
 
     test("tiers are all charged or none, and the decision shows the tightest and the longest wait", async () => {
@@ -230,9 +240,9 @@ test("peek and reset on an unseen key give a whole budget and create nothing", a
 test("checks made together are one script call", async () => {
   const limiters = ALGORITHMS.map((algorithm) => limiterOn(stores.redis, { algorithm }));
   await Promise.all(limiters.map((limiter) => limiter.consume("warm")));
-  await together(4, (n) => limiters[n].consume("warm"));
+  await together(limiters.length, (n) => limiters[n].consume("warm"));
   const before = await redis.calls("eval", "evalsha");
-  await together(24, (n) => limiters[n % 4].consume(`k${n}`));
+  await together(24, (n) => limiters[n % limiters.length].consume(`k${n}`));
   assert.equal((await redis.calls("eval", "evalsha")) - before, 1);
 });
 

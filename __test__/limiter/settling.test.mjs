@@ -2,12 +2,11 @@
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { memoryStore } from "cooper-rate-limit";
-import { LONG, limiterOn, stderrOf, storeFor } from "../support/kit.mjs";
+import { ALGORITHMS, LONG, limiterOn, stderrOf, storeFor } from "../support/kit.mjs";
 import { startCluster, startRedis } from "../support/servers.mjs";
 
 const [redis, cluster] = await Promise.all([startRedis(), startCluster()]);
 after(() => Promise.all([redis.stop(), cluster.stop()]));
-const ALGORITHMS = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"];
 const left = async (limiter) => (await limiter.peek("k")).remaining;
 
 function onClock(algorithm) {

@@ -4,6 +4,7 @@ import { getEventListeners } from "node:events";
 import { after, describe, test } from "node:test";
 import timers from "node:timers";
 import {
+  ALGORITHMS,
   admitted,
   capOn,
   foundSingle,
@@ -30,7 +31,7 @@ for (const [where, open] of [
   ["on a cluster", (t) => storeFor(t, { cluster: cluster.urls })],
 ]) {
   describe(where, { concurrency: true }, () => {
-    for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+    for (const algorithm of ALGORITHMS) {
       test(`${algorithm} admits in order, and a cheap waiter does not pass an expensive one`, async (t) => {
         const [limiter, order] = [limiterOn(open(t), { window: "100ms", max: 20, algorithm }), []];
         await together(20, async (n) => {

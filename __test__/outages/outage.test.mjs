@@ -4,6 +4,7 @@ import { execFileSync } from "node:child_process";
 import { join } from "node:path";
 import { test } from "node:test";
 import {
+  ALGORITHMS,
   admitted,
   blockLoop,
   codesIn,
@@ -145,7 +146,7 @@ test("a check whose reply is lost is counted once in Redis", async (t) => {
 
 test("a key of the wrong type fails its check alone, and takes nothing from its other tiers", async (t) => {
   const { redis, store, stderr } = await setUp(t);
-  const limiters = ["fixed-window", "sliding-window", "sliding-log", "token-bucket"].map((algorithm) =>
+  const limiters = ALGORITHMS.map((algorithm) =>
     limiterOn(store, {
       onStoreError: "deny",
       limits: [
@@ -174,7 +175,7 @@ test("a key of the wrong type fails its check alone, and takes nothing from its 
         ],
       );
     }
-    assert.equal(await redis.total("*6.6.6.6*~200d:*"), 4);
+    assert.equal(await redis.total("*6.6.6.6*~200d:*"), ALGORITHMS.length);
   }
   assert.deepEqual(codesIn(stderr), ["BAD_KEY"]);
 });

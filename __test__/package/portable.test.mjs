@@ -12,6 +12,7 @@ import { after, test } from "node:test";
 import { createServer as createTlsServer } from "node:tls";
 import { certificates } from "../support/certificates.mjs";
 import {
+  ALGORITHMS,
   admitted,
   capOn,
   gate,
@@ -72,7 +73,7 @@ for (const [place, open] of [
 ]) {
   test(`each algorithm admits exactly its limit ${place}`, async (t) => {
     const store = open(t);
-    for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+    for (const algorithm of ALGORITHMS) {
       const limiter = limiterOn(store, { max: 50, algorithm });
       const decisions = await together(500, () => limiter.consume("k"));
       await limiter.reset("k");

@@ -7,6 +7,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import { certificates } from "../support/certificates.mjs";
 import {
+  ALGORITHMS,
   codesIn,
   gate,
   joined,
@@ -83,7 +84,7 @@ test("the ACL that the docs give is enough for every operation", async (t) => {
   );
   await redis.admin.acl("SETUSER", "limiter", ...rules.split(" "));
   const store = storeFor(t, { url: `${redis.url}/2`, username: "limiter", password: "secret" });
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of ALGORITHMS) {
     for (const lockout of [undefined, "1m"]) {
       const limiter = limiterOn(store, { algorithm, lockout, window: "200ms" });
       await limiter.consume("a");

@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import {
+  ALGORITHMS,
   admitted,
   inTurn,
   LONG,
@@ -40,7 +41,7 @@ test("twemproxy admits exactly max with no option, from the first check, where s
   await Promise.all(backends.map(restrict));
   const rate = { window: LONG, max: 10 };
   const policies = [
-    ...["fixed-window", "sliding-window", "sliding-log", "token-bucket"].map((algorithm) => ({
+    ...ALGORITHMS.map((algorithm) => ({
       ...rate,
       algorithm,
     })),

@@ -2,7 +2,7 @@
 import assert from "node:assert/strict";
 import { after, beforeEach, test } from "node:test";
 import { createLimiter } from "cooper-rate-limit";
-import { LONG_MS, limiterOn, storeFor } from "../support/kit.mjs";
+import { ALGORITHMS, LONG_MS, limiterOn, storeFor } from "../support/kit.mjs";
 import { startScript } from "../support/programs.mjs";
 import { startRedis, until } from "../support/servers.mjs";
 
@@ -135,13 +135,7 @@ test("it reads each algorithm's stored value", async (t) => {
   await redis.admin.set("cooper:rl:{203.0.113.7}:locked~300d+lock1m~lock", now + 50_000);
   await redis.admin.set("cooper:rl:{203.0.113.7}:list~1m+lock1m-1h-1d~lock", `${now - 50_000} 1 0`);
   const store = storeFor(t, redis.url);
-  for (const algorithm of [
-    "fixed-window",
-    "sliding-window",
-    "sliding-log",
-    "token-bucket",
-    "first-request-window",
-  ]) {
+  for (const algorithm of ALGORITHMS) {
     assert.equal(
       (await limiterOn(store, { name: algorithm, algorithm }).consume(ip)).remaining,
       2,
@@ -164,7 +158,7 @@ test("the key ends with its window even if the process is killed after one reque
 test("a deploy that changes the algorithm, the window or the lockout meets none of the old keys", async (t) => {
   t.mock.method(console, "error", () => {});
   const store = storeFor(t, redis.url);
-  for (const algorithm of ["fixed-window", "sliding-window", "sliding-log", "token-bucket"]) {
+  for (const algorithm of ALGORITHMS) {
     for (const change of [{}, { window: "200d" }, { lockout: "1m" }]) {
       const { source, remaining } = await limiterOn(store, { name: "deploy", algorithm, ...change }).consume(
         "a",

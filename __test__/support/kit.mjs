@@ -12,6 +12,13 @@ export const blockLoop = (ms) => Atomics.wait(new Int32Array(new SharedArrayBuff
 /** A window that no test crosses the end of, short of bad luck a few seconds a year. */
 export const LONG = "300d";
 export const LONG_MS = 300 * 86_400_000;
+export const ALGORITHMS = [
+  "fixed-window",
+  "sliding-window",
+  "sliding-log",
+  "token-bucket",
+  "first-request-window",
+];
 
 let names = 0;
 export const freshName = () => `n${++names}`;
