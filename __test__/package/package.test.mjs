@@ -63,10 +63,10 @@ const withoutRust = {
 };
 const app = await installed(tarball, { env: withoutRust });
 
-test("the tarball installs with its one dependency alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
+test("the tarball installs with its two dependencies alone, without Rust, and limits a request from ESM and CommonJS on each runtime", async () => {
   assert.deepEqual(
     readdirSync(join(app, "node_modules")).filter((name) => !name.startsWith(".")),
-    ["cooper-rate-limit", "forwarded-parse"],
+    ["cooper-rate-limit", "forwarded-parse", "structured-headers"],
   );
   for (const runtime of Object.values(runtimes)) {
     for (const user of Object.keys(USERS))
@@ -138,11 +138,11 @@ test("a git URL installs, builds itself, and limits a request", async () => {
 });
 
 test("the root exports only the public API, and no entry loads a framework", async () => {
-  const source = `const names = ["", "/node", "/fastify", "/hono"].map((entry) => Object.keys(require("cooper-rate-limit" + entry)).sort());
+  const source = `const names = ["", "/node", "/fastify", "/hono", "/outbound"].map((entry) => Object.keys(require("cooper-rate-limit" + entry)).sort());
     console.log(names.join(" "))`;
   assert.equal(
     await ok([process.execPath, "-e", source], { cwd: app }),
-    "createLimiter,memoryStore,onWarning,rateLimit,redisStore rateLimit rateLimit rateLimit\n",
+    "createLimiter,memoryStore,onWarning,rateLimit,redisStore rateLimit rateLimit rateLimit limitedFetch\n",
   );
 });
 

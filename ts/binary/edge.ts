@@ -16,6 +16,7 @@ export {
   unsupported as clientIp,
   unsupported as createLimiter,
   unsupported as dashboard,
+  unsupported as limitedFetch,
   unsupported as memoryStore,
   unsupported as onWarning,
   unsupported as postgresLedger,
