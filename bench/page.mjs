@@ -24,9 +24,17 @@ export function writePage(results, tables, setting) {
       "The page's other figures are from another machine or other versions. Run those loads too.",
     );
 
-  const old = section("shared").split(/\n\n(?=\|)/);
-  const tableOf = (load) => tables.get(load) ?? old.find((table) => titleOf(table) === load.title)?.trim();
-  fill("shared", Object.values(loads).map(tableOf).filter(Boolean));
+  for (const [name, mark] of Object.entries({ shared: "shared", outbound: "api" })) {
+    const old = section(name).split(/\n\n(?=\|)/);
+    const tableOf = (load) => tables.get(load) ?? old.find((table) => titleOf(table) === load.title)?.trim();
+    fill(
+      name,
+      Object.values(loads)
+        .filter((load) => load[mark])
+        .map(tableOf)
+        .filter(Boolean),
+    );
+  }
 
   const rows = [...rowsOf(section("ratios")), ...rowsOf(ratioTable(results))];
   const latest = new Map(rows.map((row) => [titleOf(row).replace(/^-+$/, "-"), row]));

@@ -7,6 +7,7 @@ import { serverVersion } from "../__test__/support/servers.mjs";
 import { program } from "./children.mjs";
 import { enter } from "./entrant.mjs";
 import { BASELINE, loads } from "./loads.mjs";
+import { measureOutbound } from "./outbound.mjs";
 import { writePage } from "./page.mjs";
 import { baselineTable, detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
 import { measureShared } from "./shared.mjs";
@@ -63,8 +64,8 @@ async function measure(load) {
 
 const [results, sharedTables] = [[], new Map()];
 for (const load of chosen.map((id) => loads[id])) {
-  if (load.shared) {
-    sharedTables.set(load, await measureShared(load, values.only));
+  if (load.shared || load.api) {
+    sharedTables.set(load, await (load.api ? measureOutbound : measureShared)(load, values.only));
     console.log(`${sharedTables.get(load)}\n`);
     continue;
   }

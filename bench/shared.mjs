@@ -11,9 +11,9 @@ const SETTLING_MS = 1000;
 const MEASURED_MS = 4000;
 const KEYS_USED_UP = 3;
 
-const now = () => Number(process.hrtime.bigint()) / 1e6;
-const total = (numbers) => numbers.reduce((a, b) => a + b, 0);
-const percent = (share) => `${(share * 100).toFixed(1)}%`;
+export const now = () => Number(process.hrtime.bigint()) / 1e6;
+export const total = (numbers) => numbers.reduce((a, b) => a + b, 0);
+export const percent = (share) => `${(share * 100).toFixed(1)}%`;
 
 function mostAtOnce(spans) {
   const edges = spans.flatMap(({ began, ended = Number.MAX_VALUE }) => [
@@ -68,21 +68,29 @@ async function useUp(name, load, server, tellAll) {
   };
 }
 
+/** Empties the server, and starts the processes of one contender. */
+export async function startWorkers(script, settings, server) {
+  await server.admin.multi().flushall().config("RESETSTAT").exec();
+  const workers = [];
+  // One at a time, since bottleneck's first process sets up its keys.
+  while (workers.length < PROCESSES) {
+    workers.push(start(script, { ...settings, url: server.url, place: workers.length }));
+    if (workers.length === 1) await workers[0].next();
+  }
+  await Promise.all(workers.slice(1).map((worker) => worker.next()));
+  return {
+    tellAll: (...message) => Promise.all(workers.map(async ({ ask }) => (await ask(message)).result)),
+    stop: () => Promise.all(workers.map((worker) => worker.stop())),
+  };
+}
+
 /** The load's table. Its contenders take one Redis in turn. */
 export async function measureShared(load, only) {
   const [server, rows] = [await startRedisAt(load.distanceMs), []];
   for (const name of load.run.filter((name) => name.match(only))) {
-    await server.admin.multi().flushall().config("RESETSTAT").exec();
-    const workers = [];
-    // One at a time, since bottleneck's first process sets up its keys.
-    while (workers.length < PROCESSES) {
-      workers.push(start("shared-worker.mjs", { name, load, url: server.url }));
-      if (workers.length === 1) await workers[0].next();
-    }
-    await Promise.all(workers.slice(1).map((worker) => worker.next()));
-    const tellAll = (...message) => Promise.all(workers.map(async ({ ask }) => (await ask(message)).result));
+    const { tellAll, stop } = await startWorkers("shared-worker.mjs", { name, load }, server);
     rows.push({ [load.title]: name, ...(await (load.max ? useUp : takeTurns)(name, load, server, tellAll)) });
-    await Promise.all(workers.map((worker) => worker.stop()));
+    await stop();
   }
   await server.stop();
   if (rows.length === 0) return "";

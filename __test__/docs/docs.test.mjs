@@ -95,26 +95,6 @@ test("the gateway recipe tells an SDK not to retry a long wait, and lets it retr
   ]);
 });
 
-test("the client recipe pauses for a Retry-After, and fails at once if that is past its timeout", async () => {
-  const body = `
-    const { createServer } = await import("node:http");
-    const [pauses, times] = [["1", undefined, "600"], []];
-    const api = createServer((_, res) => {
-      const pause = pauses[times.push(performance.now()) - 1];
-      res.writeHead(pause ? 429 : 200, pause ? { "retry-after": pause } : {}).end();
-    }).listen(0, "127.0.0.1");
-    await new Promise((resolve) => api.on("listening", resolve));
-    const call = () => recipe.callCrm("acme", "http://127.0.0.1:" + api.address().port).then(({ status }) => status, () => "no room");
-    return [await call(), times[1] - times[0] >= 990, await call(), await call(), times.length];`;
-  assert.deepEqual(await withRecipe("A client for another API", body, { page: "calling-apis" }), [
-    200,
-    true,
-    "no room",
-    "no room",
-    3,
-  ]);
-});
-
 test("the exports recipe refuses a user's third export until one has ended", async () => {
   const hold = "(req, _, next) => (req.body.slow ? started(next) : next())";
   const body = `let started;

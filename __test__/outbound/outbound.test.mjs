@@ -1,6 +1,7 @@
 // `limitedFetch` with a function in place of the network: its options, its pauses, and each pair with another feature.
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { createLimiter, memoryStore } from "cooper-rate-limit";
 import { limitedFetch } from "cooper-rate-limit/outbound";
 import { codesIn, freshName, gate, inTurn, LONG, started, stderrOf, storeFor } from "../support/kit.mjs";
@@ -248,6 +249,19 @@ test("a call that waits is sent with the URL and headers that it was given", asy
   assert.deepEqual(await Promise.all(calls), [`${API}/?1 1`, `${API}/?2 2`]);
 });
 
+test("calls of a higher priority go first, also from another limitedFetch of that name", async () => {
+  const [shared, sent] = [{ name: freshName(), store: memoryStore(), concurrent: 1 }, []];
+  const fetch = async (url) => new Response(`${sent.push(new URL(url).pathname)}`);
+  const [batch, twin] = pair(shared, { fetch, priority: "low" });
+  const [chat] = pair(shared, { fetch, priority: ({ url }) => (url.endsWith("high") ? "high" : undefined) });
+  const hold = await twin.consume(API);
+  const calls = [batch(`${API}/low`), chat(`${API}/normal`), chat(`${API}/high`)];
+  await nextTurn();
+  await twin.release(hold);
+  await Promise.all(calls);
+  assert.deepEqual(sent, ["/high", "/normal", "/low"]);
+});
+
 test("a response is the very same object if nothing waits for its body", async () => {
   const response = new Response("{}");
   assert.equal(await pair(RATE, { fetch: async () => response })[0](API), response);
@@ -296,9 +310,8 @@ test("a settle that fails, gives no cost or never returns leaves the estimate, t
 
 test("a period reserves the estimate until it is settled, or until the call ends without that", async () => {
   const held = gate();
-  const fetch = async (url) => (
-    await held.wait(), url.endsWith("ok") ? new Response("{}") : assert.fail("No route.")
-  );
+  const fetch = (url) =>
+    held.wait().then(() => (url.endsWith("ok") ? new Response("{}") : assert.fail("No route.")));
   const [call, twin] = pair(
     { period: "year", max: 1000, unit: "tokens" },
     { cost: { tokens: 100 }, settle: () => ({ tokens: 7 }), fetch },
@@ -335,7 +348,7 @@ test("a pause stops a leased key too", async (t) => {
     { store: storeFor(t, redis.url), window: LONG, max: 1e6, lease: true },
     { fetch, timeout: "0ms" },
   );
-  await until(async () => (await call(API), (await twin.consume(API)).source === "lease"));
+  await until(async () => (await call(API)).ok && (await twin.consume(API)).source === "lease");
   await call(`${API}/pause`);
   await assert.rejects(call(API), REFUSED);
 });
@@ -363,7 +376,7 @@ test("close rejects the calls that wait, and drain waits for a body and its sett
 
 test("a call in flight still gets its response after close", async () => {
   const store = memoryStore();
-  const fetch = async () => (await store.close(), answering(429)());
+  const fetch = () => store.close().then(answering(429));
   const [call] = pair({ store, limits: [TOKENS, { concurrent: 1 }] }, { cost: { tokens: 1 }, fetch });
   assert.equal(await (await call(API)).text(), "{}");
 });
@@ -377,6 +390,7 @@ test("an option that cannot work is refused by name", async (t) => {
     ["timeout", 5000],
     ["wait", "5s"],
     ["key", {}],
+    ["priority", "urgent"],
     ["cost", { tokens: () => 1 }],
     ["cost", undefined, { unit: "tokens" }],
     ["by", { user: "ann" }],

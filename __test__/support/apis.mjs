@@ -7,11 +7,11 @@ import { setTimeout as sleep } from "node:timers/promises";
 /** OpenAI and Anthropic refill evenly, and their reset is when the budget is whole again. */
 function tokenBucket(max, windowMs) {
   let [level, last] = [max, Date.now()];
-  return (now) => {
+  return (now, cost = 1) => {
     level = Math.min(max, level + ((now - last) * max) / windowMs);
     last = now;
     const allowed = level >= 1;
-    if (allowed) level--;
+    if (allowed) level -= cost;
     const msUntil = (wanted) => Math.ceil(((wanted - level) * windowMs) / max);
     return { allowed, remaining: Math.floor(level), resetMs: msUntil(max), retryMs: msUntil(1) };
   };
@@ -95,6 +95,8 @@ export async function startApi(name, { max = 1000, windowMs = 1000, latencyMs = 
     url: `http://127.0.0.1:${server.address().port}`,
     calls: [],
     hangUps: 0,
+    /** What is left in a token bucket. */
+    remaining: () => take(Date.now(), 0).remaining,
     /** Just before the next call, another app with the same account uses up the budget. */
     exhaust() {
       isShared = true;

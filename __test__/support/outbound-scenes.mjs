@@ -100,9 +100,10 @@ const scenes = {
     const slot = oneSlot();
     const endings = {
       cancel: (reader) => reader.cancel(),
-      abort: (reader, controller) => (
-        controller.abort(), assert.rejects(reader.read(), { name: "AbortError" })
-      ),
+      abort(reader, controller) {
+        controller.abort();
+        return assert.rejects(reader.read(), { name: "AbortError" });
+      },
       "abort unread": (_, controller) => controller.abort(),
       break: (reader, _, id) => Promise.all([control("/break", id), assert.rejects(reader.read())]),
     };
@@ -139,9 +140,11 @@ const scenes = {
   async "a body that is garbage collected frees its slot"() {
     const slot = oneSlot();
     await slot.fetch(`${base}/endless`).then(() => {});
-    await until(
-      async () => ((globalThis.Bun?.gc ?? globalThis.gc)(true), await sleep(100), (await slot.held()) === 0),
-    );
+    await until(async () => {
+      (globalThis.Bun?.gc ?? globalThis.gc)(true);
+      await sleep(100);
+      return (await slot.held()) === 0;
+    });
   },
   async "each function reads its own copy of a Request, and the server still gets the body"() {
     const length = async (request) => (await request.text()).length;
@@ -214,7 +217,10 @@ for (const [provider, { ask, textOf, upload }] of Object.entries(CHATS)) {
       const [url, api] = await standIn(provider);
       const controller = new AbortController();
       let calls = 0;
-      const key = () => (++calls === 2 && setTimeout(() => controller.abort(), 20), "k");
+      const key = () => {
+        if (++calls === 2) setTimeout(() => controller.abort(), 20);
+        return "k";
+      };
       const slot = oneSlot({ key });
       const stream = await ask(url, slot.fetch, { stream: true });
       await assert.rejects(ask(url, slot.fetch, {}, { signal: controller.signal }), /aborted/);

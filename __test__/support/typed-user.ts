@@ -21,6 +21,7 @@ import { rateLimit as forFetch } from "cooper-rate-limit/fetch";
 import { rateLimit as forHono } from "cooper-rate-limit/hono";
 import { rateLimit as forKoa } from "cooper-rate-limit/koa";
 import { rateLimit as forNode } from "cooper-rate-limit/node";
+import { limitedFetch } from "cooper-rate-limit/outbound";
 import express, { type Request, type Response } from "express";
 import Fastify from "fastify";
 import { Hono } from "hono";
@@ -154,3 +155,14 @@ rateLimit({ window: "1m", max: 5, limits: [] });
 createLimiter({ window: "1m", max: 5 });
 // @ts-expect-error Fastify's request has no such field.
 forFastify({ window: "1m", max: 5, key: (req) => req.nothing });
+
+export const outbound: typeof fetch = limitedFetch({
+  name: "llm",
+  limits: [{ window: "1m", max: 500, algorithm: "token-bucket", unit: "tokens" }, { concurrent: 20 }],
+  key: (request) => request.headers.get("x-org"),
+  cost: { tokens: async (request) => (await request.text()).length },
+  settle: (_, response) => ({ tokens: Number(response.headers.get("x-tokens")) }),
+  priority: (request) => (request.method === "GET" ? "high" : "low"),
+});
+// @ts-expect-error: only the server's headers pause a key.
+limitedFetch({ name: "llm", window: "1m", max: 5, lockout: "1m" });

@@ -1,5 +1,5 @@
 // `cooper-rate-limit/outbound`: a `fetch` that keeps within another API's limits.
-import type { By, Cost, Duration, GivenLimiterOptions, Whole } from "../types.js";
+import type { By, Cost, Duration, GivenLimiterOptions, Priority, Whole } from "../types.js";
 import { Call } from "./call.js";
 import { exchange } from "./exchange.js";
 import { readSettings } from "./options.js";
@@ -18,6 +18,8 @@ export interface OutboundOptions {
   settle?:
     | ((request: Request, response: Response) => Cost | undefined | PromiseLike<Cost | undefined>)
     | undefined;
+  /** A call that waits goes before all of a lower priority, in every process. Default `"normal"`. */
+  priority?: PerCall<Priority | undefined>;
   /** How long a call may wait for room. It then rejects with `ERR_RATE_LIMIT_REFUSED`. Default: no limit. */
   timeout?: Duration | undefined;
   /** The function to call. Default: the global `fetch`. */

@@ -2,7 +2,7 @@
 import { native } from "../binary/native.js";
 import { type Definition, definitions } from "../limiter/definition.js";
 import { publicLimiter } from "../limiter/limiter.js";
-import { LIMIT_HINTS, LIMIT_OPTIONS, readPatience } from "../limiter/options.js";
+import { LIMIT_HINTS, LIMIT_OPTIONS, readPatience, readPriority } from "../limiter/options.js";
 import { keyText, partsGiven, readCosts, readPart } from "../options/amounts.js";
 import { callback, fields, Given, whole } from "../options/read.js";
 import type { By, Cost, Limiter, WaitOptions } from "../types.js";
@@ -10,7 +10,7 @@ import type { Policy } from "../wire/policy.js";
 import { ofTier } from "../wire/request.js";
 import { type Call, lend } from "./call.js";
 
-const FETCH_OPTIONS = ["key", "cost", "by", "settle", "timeout", "fetch"] as const;
+const FETCH_OPTIONS = ["key", "cost", "by", "settle", "priority", "timeout", "fetch"] as const;
 
 const HINTS = {
   ...LIMIT_HINTS,
@@ -98,6 +98,7 @@ export function readSettings(value: unknown): Settings {
   const keyOf = perCall(options.key, readKey);
   const costOf = readCost(options.cost, policy);
   const byOf = readBy(options.by, policy);
+  const priorityOf = perCall(options.priority, readPriority);
   const reserve = settle !== undefined && quotas !== undefined;
   const ofTokens = policy.tiers.findIndex((tier) => tier.unit === "tokens");
 
@@ -108,11 +109,16 @@ export function readSettings(value: unknown): Settings {
     settle,
     idleMs: ttls.length > 0 ? Math.max(...ttls) : native.DEFAULT_TTL_MS,
     async lookUp(call) {
-      const [key, cost, by] = await Promise.all([keyOf(call), costOf(call), byOf(call)]);
+      const [key, cost, by, priority] = await Promise.all([
+        keyOf(call),
+        costOf(call),
+        byOf(call),
+        priorityOf(call),
+      ]);
       return {
         key: key ?? call.url.origin,
         tokens: ofTokens < 0 ? 0 : ofTier(readCosts(resultOf("cost", cost), policy), ofTokens),
-        wait: { cost, by, reserve, timeout, signal: call.signal },
+        wait: { cost, by, reserve, priority, timeout, signal: call.signal },
       };
     },
   };
