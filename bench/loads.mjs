@@ -1,5 +1,5 @@
 // What is measured. A contender whose name starts with "ours" is compared with the one that its load is
-// `against`, or else with the best of the others.
+// `against`, or else with the best of the others. An entry of a load may have an `against` of its own.
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
 export const HEADERS_ALONE = "no limiter, but its two headers";
@@ -22,6 +22,13 @@ const MEMORY = ["ours", "rate-limiter-flexible", "express-rate-limit", "hitlimit
 const PEEKED = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket", "ours, two tiers"].map(
   (name) => ({ name, peeks: true }),
 );
+/** It takes no `overshoot`, so it is not in that load with the others. */
+const FIRST_REQUEST = {
+  name: "ours, first-request-window",
+  peeks: true,
+  isNew: true,
+  against: "ours, token-bucket",
+};
 const BLOCK = "rate-limiter-flexible, in-memory block";
 const LEASED = { name: "ours, leased", leases: true };
 /** The fastest on loopback, at one in flight or at many. */
@@ -69,7 +76,15 @@ const cooper = {
   run: ["ours", NO_PRELOAD],
 };
 
-/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run a load that `isNew`. */
+/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
+const CALLS = {
+  api: { max: 200, latencyMs: 50 },
+  callers: 10,
+  concurrent: 20,
+  run: ["ours, limitedFetch", "bottleneck", "the SDK's retries alone"],
+};
+const SLOTS = { api: { max: 1_000_000, latencyMs: 20 }, callers: 10, concurrent: 8 };
+
 export const loads = {
   overshoot: {
     ...far,
@@ -121,7 +136,7 @@ export const loads = {
     ...base,
     title: "Redis, 256 in flight, 10,000 keys",
     max: 10_000,
-    run: [...REDIS, "ours, by address", ...PEEKED, CEILING],
+    run: [...REDIS, "ours, by address", ...PEEKED, FIRST_REQUEST, CEILING],
   },
   bun: {
     ...base,
@@ -243,5 +258,19 @@ export const loads = {
     distanceMs: 1,
     max: 50_000,
     run: ["ours, leased", "ours, unleased"],
+  },
+  // Four processes call a stand-in for OpenAI through its SDK. `api` is the server's limit, and `rate` the clients'.
+  outbound: { ...CALLS, title: "Our limit equals the server's", rate: 200 },
+  "outbound-high": { ...CALLS, title: "Our limit is twice too high", rate: 400 },
+  "outbound-priority": {
+    ...SLOTS,
+    title: "Low priority fills 8 slots",
+    urgentEveryMs: 25,
+    run: ["ours, limitedFetch", "ours, with no priority", "bottleneck"],
+  },
+  "outbound-fair": {
+    ...SLOTS,
+    title: "No priority, 8 slots",
+    run: ["ours, limitedFetch", "ours, run around fetch", "bottleneck"],
   },
 };

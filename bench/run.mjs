@@ -7,6 +7,7 @@ import { serverVersion } from "../__test__/support/servers.mjs";
 import { program } from "./children.mjs";
 import { enter } from "./entrant.mjs";
 import { BASELINE, loads } from "./loads.mjs";
+import { measureOutbound } from "./outbound.mjs";
 import { writePage } from "./page.mjs";
 import { baselineTable, detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
 import { measureShared } from "./shared.mjs";
@@ -37,10 +38,19 @@ async function measure(load) {
     const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
     if (!label.match(values.only)) continue;
     const hasBaseline =
-      values.baseline && name.startsWith("ours") && !load.front && !load.isNew && !changes.overshoot;
+      values.baseline &&
+      name.startsWith("ours") &&
+      !load.front &&
+      !(load.isNew || changes.isNew) &&
+      !changes.overshoot;
     for (const baseline of hasBaseline ? [undefined, values.baseline] : [undefined]) {
       const entrant = await enter(name, { ...load, ...changes, warmUpSeconds, baseline });
-      entrants.push({ label: baseline ? BASELINE + label : label, rounds: [], ...entrant });
+      entrants.push({
+        label: baseline ? BASELINE + label : label,
+        against: changes.against,
+        rounds: [],
+        ...entrant,
+      });
     }
   }
   for (let turn = 0; turn < Number(values.rounds); turn++) {
@@ -54,8 +64,8 @@ async function measure(load) {
 
 const [results, sharedTables] = [[], new Map()];
 for (const load of chosen.map((id) => loads[id])) {
-  if (load.shared) {
-    sharedTables.set(load, await measureShared(load, values.only));
+  if (load.shared || load.api) {
+    sharedTables.set(load, await (load.api ? measureOutbound : measureShared)(load, values.only));
     console.log(`${sharedTables.get(load)}\n`);
     continue;
   }

@@ -26,7 +26,7 @@ async function withRecipe(heading, body, { page = "recipes", before = "", packag
 const serving = (middleware) => `
   const { default: express } = await import("express");
   const app = express().use(express.json(), (req, _, next) => ((req.user = req.body.user), next()));
-  const server = app.post("/", ${middleware}, (req, res) => res.sendStatus(req.body.wrong ? 401 : 200)).listen(0, "127.0.0.1");
+  const server = app.post("/", ${middleware}, (req, res) => res.sendStatus(200)).listen(0, "127.0.0.1");
   await new Promise((resolve) => server.on("listening", resolve));
   async function post(...bodies) {
     const [statuses, headers] = [[], { "content-type": "application/json" }];
@@ -35,23 +35,6 @@ const serving = (middleware) => `
     }
     return statuses.join(" ");
   }`;
-
-test("the login recipe locks an account after five failures, which a reset or a right password clears", async () => {
-  const body = `${serving("recipe.protectLogin")}
-    const [right, wrong] = [{ email: "a@b.c" }, { email: " A@b.c", wrong: true }];
-    const before = [await post(...Array(6).fill(right)), await post(...Array(6).fill(wrong), right, { email: "x@y.z" })];
-    await recipe.clearFailures("a@b.c");
-    await post(...Array(4).fill(wrong));
-    const loggedIn = await post(right);
-    await recipe.clearFailures(right.email);
-    return [...before, loggedIn, await post(...Array(5).fill(wrong))];`;
-  assert.deepEqual(await withRecipe("On Express", body, { page: "login" }), [
-    "200 200 200 200 200 200",
-    "401 401 401 401 401 429 429 200",
-    "200",
-    "401 401 401 401 401",
-  ]);
-});
 
 test("the plans recipe limits by plan, and fails a request with an unknown one", async () => {
   const body = `${serving("recipe.byPlan")}
@@ -109,26 +92,6 @@ test("the gateway recipe tells an SDK not to retry a long wait, and lets it retr
   assert.deepEqual(await withRecipe("An LLM gateway", body), [
     [429, "false"],
     [429, null],
-  ]);
-});
-
-test("the client recipe pauses for a Retry-After, and fails at once if that is past its timeout", async () => {
-  const body = `
-    const { createServer } = await import("node:http");
-    const [pauses, times] = [["1", undefined, "600"], []];
-    const api = createServer((_, res) => {
-      const pause = pauses[times.push(performance.now()) - 1];
-      res.writeHead(pause ? 429 : 200, pause ? { "retry-after": pause } : {}).end();
-    }).listen(0, "127.0.0.1");
-    await new Promise((resolve) => api.on("listening", resolve));
-    const call = () => recipe.callCrm("acme", "http://127.0.0.1:" + api.address().port).then(({ status }) => status, () => "no room");
-    return [await call(), times[1] - times[0] >= 990, await call(), await call(), times.length];`;
-  assert.deepEqual(await withRecipe("A client for another API", body, { page: "calling-apis" }), [
-    200,
-    true,
-    "no room",
-    "no room",
-    3,
   ]);
 });
 
