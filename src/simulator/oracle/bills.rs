@@ -147,7 +147,8 @@ impl Oracle {
     fn units_in_doubt(&self, history: &History, periods: usize) -> i64 {
         let units = |&(number, tier): &(usize, usize)| {
             let Trip { request, outcome, is_in_doubt, finished_at, .. } = &self.jobs[number];
-            let is_after_turn = *finished_at >= (TURN - self.skew).micros();
+            // As its process reckons it, which may be ahead by part of a round trip.
+            let is_after_turn = *finished_at >= (TURN - self.skew).micros() - self.timeout;
             match request.update(tier) {
                 _ if outcome.is_some() && !is_in_doubt => 0,
                 Some(update) => update
@@ -278,13 +279,12 @@ impl Oracle {
     }
 
     /// With a ledger, the present period may have its count instead, and the one before is not kept right.
-    fn judge_bill(&self, history: &History, stored: &Snapshot, in_ledger: Option<i64>) {
+    fn judge_bill(&self, history: &History, stored: &Snapshot, follows_ledger: Option<bool>) {
         let works = self.works_of(history);
         let is_in = |era: usize| stored.periods.iter().find(|period| era_of(period) == era);
         let present = stored.periods[PRESENT];
-        let is_judged = |eras: &&[usize]| {
-            in_ledger.is_none_or(|units| **eras == [era_of(&present)] && units != present.settled())
-        };
+        let is_judged =
+            |eras: &&[usize]| follows_ledger.is_none_or(|follows| **eras == [era_of(&present)] && !follows);
         for eras in [&[0][..], &[1], &[0, 1]].into_iter().filter(is_judged) {
             let held: i64 = eras.iter().filter_map(|&era| is_in(era)).map(|period| period.count.units).sum();
             let (least, most, invariant) = self.bill(history, &works, eras);
@@ -296,7 +296,7 @@ impl Oracle {
         }
         // Callers settle every reservation. A job's may be left behind when a ledger moves its period's bounds.
         let may_be_open = works.iter().any(|work| work.is_job && !history.losses.is_empty())
-            || in_ledger.is_some() && history.has_other_anchors
+            || follows_ledger.is_some() && history.has_other_anchors
             || history.jobs.iter().any(|(job, _)| self.has_died(self.jobs[*job].process));
         let is_closed = stored.periods.iter().all(|period| period.count.reserved == 0);
         require!(13, is_closed || may_be_open, "a reservation stays open: {stored:?}");
@@ -330,8 +330,8 @@ impl Oracle {
             let reading = read(&request.follow_up(Command::Usage { claims, at: None }));
             let stored = reading.account(tier).expect("it is a period");
             self.account_in_focus = ledger.map(|_| self.account_key(history)).unwrap_or_default();
-            let in_ledger = ledger.map(|tables| self.judge_ledger(history, stored, tables));
-            self.judge_bill(history, stored, in_ledger);
+            let follows_ledger = ledger.map(|tables| self.judge_ledger(history, stored, tables));
+            self.judge_bill(history, stored, follows_ledger);
             self.judge_thresholds(history, stored);
         }
     }

@@ -81,8 +81,8 @@ impl Oracle {
         AccountName::new(&ledger_settings(), (&request.limiter.scope, tier), &client, part).account
     }
 
-    /// It gives the settled count of the ledger's present period.
-    pub(super) fn judge_ledger(&self, history: &History, stored: &Snapshot, tables: &LedgerTables) -> i64 {
+    /// True if Redis has its present period from the ledger, so that its own bill says nothing.
+    pub(super) fn judge_ledger(&self, history: &History, stored: &Snapshot, tables: &LedgerTables) -> bool {
         let (rows, now) = (tables.periods(&self.account_key(history)), self.time().0 as i64);
         let is_in_order =
             rows.iter().all(|row| row.starts < row.ends) && rows.is_sorted_by(|a, b| a.ends <= b.starts);
@@ -136,6 +136,12 @@ impl Oracle {
             follows || history.has_other_anchors && !has_same_bounds,
             "Redis has {present:?}, and the ledger {rows:?}"
         );
-        settled
+        // After a loss, Redis may have taken a count from the ledger under bounds that an upgrade has cut short since.
+        let is_cut_short = rows.iter().any(|row| row.starts == present.starts && row.ends < present.ends);
+        present.settled() == settled
+            || is_cut_short
+                && present.restored != 0
+                && history.has_other_anchors
+                && !history.losses.is_empty()
     }
 }
