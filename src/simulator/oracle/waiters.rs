@@ -103,6 +103,10 @@ impl Oracle {
         let may_be_passed = command.request.parts.is_some()
             && (self.knowledge.has_full_part(command, self.rules.lowest_max(&command.request))
                 || line.waiters.keys().rev().any(has_same_part));
+        // Those of a lower priority now stand behind it for their part.
+        for (_, other) in line.waiters.range_mut(number..).filter(|(other, _)| has_same_part(other)) {
+            other.may_be_passed = true;
+        }
         let deadline = command.asked_at.saturating_add(timeout);
         line.waiters
             .insert(number, InLine { deadline, late_jobs: 0, may_be_passed, behind_until: Micros::ZERO });

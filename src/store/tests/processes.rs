@@ -14,7 +14,7 @@ use fastrand::Rng;
 use std::sync::Arc;
 
 const SEEDS: u64 = 6;
-const STEPS: u64 = 250;
+const STEPS: u64 = 400;
 
 /// Both must give the same replies to what `draw` makes. Returns those of checks, with their readings.
 fn compare(lua: &Lua, limiter: &Arc<Limiter>, draw: impl Fn(&mut Rng) -> (Command, usize)) -> Vec<Reading> {
@@ -85,7 +85,7 @@ fn the_model_gives_turns_as_the_script_does() {
             let claims: PerTier<_> = policy.tiers.iter().map(|tier| claim(tier.is_concurrent())).collect();
             let behind = claims.iter().map(|_| rng.u64(..6).saturating_sub(2)).collect();
             let priority =
-                [WaitPriority::High, WaitPriority::Low].get(rng.usize(..24)).copied().unwrap_or_default();
+                [WaitPriority::High, WaitPriority::Low].get(rng.usize(..12)).copied().unwrap_or_default();
             let turn = Turn { lasts: Millis(rng.u64(50..600)), stays: rng.u8(..5) > 0, priority, behind };
             match rng.u8(..40) {
                 0..4 => {
