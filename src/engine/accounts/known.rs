@@ -528,7 +528,7 @@ impl KnownAccount {
             (total.limit, total.reset_at, total.stored) = (limit, reset_at, shown.own.totals[place]);
             (total.is_shown, total.unconfirmed_jobs) = (true, 0);
             if may_have_missed_one {
-                total.unsure_in_floor += (total.unsure_settled - total.stored.settled()).max(0);
+                total.unsure_in_floor += (total.unsure_settled - total.stored.settled().max(0)).max(0);
             }
             if floor_birth != 0 {
                 losses.given_up += total.unsure_in_floor;

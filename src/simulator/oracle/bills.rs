@@ -193,8 +193,8 @@ impl Oracle {
             if work.has_died && (met_a_loss || work.confirmed == usize::MAX) || met_a_loss && is_lost_again {
                 (low, high) = (0, work.peak);
             }
-            // Its refund may have landed before it had put back its reservation.
-            if work.has_died && met_a_loss {
+            // Its refund may have landed before it had put back its reservation, or on an offer that lacks its charge.
+            if met_a_loss && (work.has_died || is_lost_again) {
                 low = work.least - work.peak;
             }
             // A job is in no writer's totals, and a repeat counts again once its key is lost.
@@ -233,7 +233,8 @@ impl Oracle {
         most += phantoms.map(|(job, tier)| cost_of(&job.request, tier)).sum::<i64>();
         // In doubt, bill less: after a loss or a reset nobody can tell whether these ran, or in which period.
         if last_loss.is_some() || !resets.is_empty() {
-            least -= self.units_in_doubt(history, eras.len());
+            // Another anchor may show the two periods of a process to be one.
+            least -= self.units_in_doubt(history, if history.has_other_anchors { 2 } else { eras.len() });
         }
         // A `restore` raises the count to its figure. Only what Redis had not been asked for by then adds to that.
         let mut restores = [0; 2];

@@ -166,3 +166,20 @@ fn redis_follows_the_ledger_after_a_doubt_has_made_it_bill_less() {
     world.finish();
     assert_eq!(stored_units(&mut world, &caller)[0], 3);
 }
+
+#[test]
+fn a_refund_counts_once_after_a_read_has_found_no_account() {
+    let mut world = joined(Topology::Single, ms(1), 250);
+    let caller = Caller::new(&limiter_of("day"), "key", &[10]);
+    world.run_for(ms(6000));
+    let check = world.consume(&caller, 3);
+    world.run_for(ms(70_000));
+    world.restart(0);
+    world.run_for(ms(500));
+    // The refund leaves before the read is answered, and so runs before the repair.
+    world.ask(&caller, Command::Usage { claims: caller.claims(0), at: None });
+    world.run_for(Micros(100));
+    world.settle(&world.answer(check), 1);
+    world.finish();
+    assert_eq!(stored_units(&mut world, &caller)[0], 1);
+}
