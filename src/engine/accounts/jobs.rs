@@ -14,6 +14,11 @@ pub const MOST_JOBS: usize = 100_000;
 /// What was confirmed this shortly before a change of connection is checked again, since a failover may have lost it.
 pub const RECENT: Micros = Micros(60_000_000);
 
+/// No account has these births, so the store leaves out a change with either. One with `UNSEEN` may have run on an account that this
+/// process had never been shown, and the reply says which birth it gets. `MISSED` is for an account that has been lost since.
+pub const UNSEEN: u64 = (1 << 53) - 1;
+pub const MISSED: u64 = UNSEEN - 1;
+
 /// An account, a job of it, and the change's `author`.
 pub type JobKey = (Id, JobDigest, Option<u64>);
 
@@ -56,6 +61,13 @@ impl Jobs {
         if let Some(change) =
             self.unconfirmed.get_mut(key).filter(|change| change.birth == 0 && change.units != Some(0))
         {
+            change.birth = birth;
+        }
+    }
+
+    /// For a change that was sent with [`UNSEEN`].
+    pub fn identify(&mut self, key: &JobKey, birth: u64) {
+        if let Some(change) = self.unconfirmed.get_mut(key).filter(|change| change.birth == UNSEEN) {
             change.birth = birth;
         }
     }

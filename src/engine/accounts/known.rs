@@ -3,7 +3,7 @@
 //! The first is what callers were answered, and is the truth. Whatever the store has of this writer beyond that, or short of it,
 //! is posted as a correction.
 
-use super::jobs::JobWrite;
+use super::jobs::{JobWrite, MISSED, UNSEEN};
 use crate::account::{
     AccountUpdate, Amount, DAY, LedgerCount, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot,
     Stamp, StoredPeriod, period_holding,
@@ -239,6 +239,17 @@ impl KnownAccount {
 
     pub fn birth(&self) -> u64 {
         self.birth
+    }
+
+    /// The birth of the account that a job may have run on, if its reply is lost now.
+    pub fn birth_in_doubt(&self) -> u64 {
+        if self.birth == 0 { UNSEEN } else { self.birth }
+    }
+
+    /// The same, for a job that has waited for an account to be shown. A count that was put back meanwhile may include it.
+    pub fn birth_once_shown(&self, shown: &Snapshot, now: i64) -> u64 {
+        let has_floor = shown.periods.iter().any(|period| period.floor_birth != 0);
+        if has_floor && shown.may_be_born_since(self.opened_at, now) { MISSED } else { shown.birth }
     }
 
     /// The end of its latest period.

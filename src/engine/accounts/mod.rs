@@ -24,7 +24,7 @@ use crate::engine::timers::Timers;
 use crate::event::Event;
 use crate::ledger::{JobStep, LedgerChange};
 use crate::store::{Failure, Finished};
-use jobs::{JobKey, Jobs};
+use jobs::{JobKey, Jobs, UNSEEN};
 use known::{KnownAccount, When};
 use ledger::LedgerLink;
 use repair::{Due, Repairs};
@@ -201,7 +201,10 @@ impl Accounts {
         let lost = kept_job_write.map_or(Vec::new(), |kept| self.jobs.take_lost(id, shown.birth, kept));
         let job = job.and_then(|change| Some((change, job_key(request, tier, &change)?)));
         if let Some((change, key)) = job {
-            match is_outlived {
+            if change.birth == UNSEEN {
+                self.jobs.identify(&key, open.account.birth_once_shown(shown, time));
+            }
+            match is_outlived || change.birth == UNSEEN {
                 true => self.retry_job(key, change),
                 false => open.users -= u32::from(self.jobs.confirm(key, change, shown, at.now)),
             }
@@ -254,7 +257,7 @@ impl Accounts {
         if update.is_some_and(|update| !update.postings.is_empty()) {
             account.fall_behind(at.time);
         }
-        let birth = if may_have_run { account.birth() } else { 0 };
+        let birth = if may_have_run { account.birth_in_doubt() } else { 0 };
         let job = update.and_then(|update| update.job);
         if request.is_repair() && job.is_none() {
             open.is_updating = false;
@@ -319,7 +322,7 @@ impl Accounts {
             let units = if is_admitted { amount.units } else { 0 };
             let change = JobChange {
                 // To withdraw a check is right on any account.
-                birth: if may_have_run && is_admitted { open.account.birth() } else { 0 },
+                birth: if may_have_run && is_admitted { open.account.birth_in_doubt() } else { 0 },
                 ..job_of_check(request, units as u64, time)
             };
             if let Some(key) = job_key(request, tier, &change) {

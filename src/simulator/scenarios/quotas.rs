@@ -183,3 +183,22 @@ fn a_refund_counts_once_after_a_read_has_found_no_account() {
     world.finish();
     assert_eq!(stored_units(&mut world, &caller)[0], 1);
 }
+
+#[test]
+fn a_job_whose_first_reply_is_lost_counts_once_whether_or_not_its_account_is_lost_too() {
+    for is_lost in [false, true] {
+        let mut world = two_processes();
+        let caller = Caller::new(&limiter_of("day"), "key", &[10]);
+        world.run_for(ms(6000));
+        world.consume(&Caller { job: Some(1), ..caller.clone() }, 2);
+        world.run_for(Micros(700));
+        world.stall(0, ms(1500));
+        world.cut(0, false);
+        world.run_for(ms(500));
+        world.consume(&caller.on(1), 1);
+        world.run_for(ms(10));
+        is_lost.then(|| world.restart(0));
+        world.finish();
+        assert_eq!(stored_units(&mut world, &caller)[0], 3);
+    }
+}
