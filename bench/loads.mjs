@@ -77,13 +77,14 @@ const cooper = {
 };
 
 /** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
+/** The SDK takes milliseconds of CPU for a call, so at higher rates these loads would measure that. */
 const CALLS = {
-  api: { max: 200, latencyMs: 50 },
+  api: { max: 50, latencyMs: 50 },
   callers: 10,
-  concurrent: 20,
+  concurrent: 8,
   run: ["ours, limitedFetch", "bottleneck", "the SDK's retries alone"],
 };
-const SLOTS = { api: { max: 1_000_000, latencyMs: 20 }, callers: 10, concurrent: 8 };
+const SLOTS = { api: { max: 1_000_000, latencyMs: 50 }, callers: 10, concurrent: 4 };
 
 export const loads = {
   overshoot: {
@@ -260,17 +261,17 @@ export const loads = {
     run: ["ours, leased", "ours, unleased"],
   },
   // Four processes call a stand-in for OpenAI through its SDK. `api` is the server's limit, and `rate` the clients'.
-  outbound: { ...CALLS, title: "Our limit equals the server's", rate: 200 },
-  "outbound-high": { ...CALLS, title: "Our limit is twice too high", rate: 400 },
+  outbound: { ...CALLS, title: "Our limit equals the server's", rate: 50 },
+  "outbound-high": { ...CALLS, title: "Our limit is twice too high", rate: 100 },
   "outbound-priority": {
     ...SLOTS,
-    title: "Low priority fills 8 slots",
-    urgentEveryMs: 25,
+    title: "Low priority fills 4 slots",
+    urgentEveryMs: 50,
     run: ["ours, limitedFetch", "ours, with no priority", "bottleneck"],
   },
   "outbound-fair": {
     ...SLOTS,
-    title: "No priority, 8 slots",
+    title: "No priority, 4 slots",
     run: ["ours, limitedFetch", "ours, run around fetch", "bottleneck"],
   },
 };

@@ -280,6 +280,18 @@ test("a body is read only a little ahead of its caller", async () => {
   await response.body.cancel();
 });
 
+test("an abort just as the headers arrive frees the slot", async () => {
+  const controller = new AbortController();
+  async function fetch() {
+    controller.abort();
+    return new Response(new ReadableStream());
+  }
+  const [call, twin] = pair({ concurrent: 1 }, { fetch });
+  const response = await call(API, { signal: controller.signal });
+  assert.deepEqual(await usedOf(twin), [0]);
+  await assert.rejects(response.text(), { name: "AbortError" });
+});
+
 test("a 2xx is settled, another status keeps only its request, and a rejection keeps its estimate", async () => {
   const settle = async (_, response) => ({ tokens: (await response.json()).used });
   for (const [fetch, used] of [

@@ -71,6 +71,7 @@ function readAhead(body: Bytes, watcher: Watcher): { reader: Reader; setReading(
   const stopListening = watcher.signal && onAbort(watcher.signal, () => end(false));
   source.closed.catch(() => end(false));
   setReading(false);
+  if (watcher.signal?.aborted) end(false);
   const stream = new ReadableStream<Uint8Array>(
     {
       async pull(controller) {
