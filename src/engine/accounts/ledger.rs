@@ -135,7 +135,7 @@ impl Accounts {
                 let entry = self.entry((request, tier), at.time, true, change, at);
                 self.write((request, tier), entry, Pace::Usual, at);
             }
-            (Command::Settle(settlement), _, Some(update)) if !request.is_repair() => {
+            (Command::Settle(settlement), _, Some(update)) if request.sender != Sender::Engine => {
                 self.record_settlement((request, tier), settlement, update, shown.is_some(), at)
             }
             _ => {}
@@ -355,7 +355,7 @@ impl Accounts {
             |(entry, _): &(&LedgerEntry, _)| standing.is_present(entry.period.birth, entry.period.starts);
         let Some((entry, period)) = answers.rfind(is_present) else { return };
         let (count, must_read_again) = match period.ends > at.time {
-            true => standing.compare(period, ledger.journal.unsent(id, entry.period.starts), at.timers),
+            true => standing.compare(period, ledger.journal.unsent(id, entry.period.starts), at),
             false => (None, entry.period.ends > at.time && standing.may_recheck()),
         };
         open.account.ledger_count =

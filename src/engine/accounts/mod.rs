@@ -380,8 +380,9 @@ impl Accounts {
                 continue;
             };
             has_changed = true;
-            if !is_sent && self.ledger.is_some() {
-                self.record_settlement((request, tier), settlement, &update, false, at);
+            // An admission that no caller got must leave the journal before a batch can take it.
+            if (!is_sent || request.sender == Sender::Engine) && self.ledger.is_some() {
+                self.record_settlement((request, tier), settlement, &update, is_sent, at);
             }
             let key = update
                 .job

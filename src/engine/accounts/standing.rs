@@ -3,6 +3,7 @@
 //! Each process writes about a second late, so the two often differ for a moment. A difference is acted on only once it has lasted,
 //! unless the account has plainly been lost. A busy account is then right to within that much traffic, and a quiet one exactly.
 
+use super::Moment;
 use crate::account::{Amount, LARGEST_COUNT, LedgerCount, PRESENT, Snapshot, StoredPeriod};
 use crate::clock::Micros;
 use crate::ledger::LedgerPeriod;
@@ -86,7 +87,7 @@ impl Standing {
         &mut self,
         ledger: &LedgerPeriod,
         unsent: i64,
-        now: Micros,
+        Moment { timers: now, time, .. }: Moment,
     ) -> (Option<LedgerCount>, bool) {
         let (present, reset_at) = (self.present, ledger.reset_at.unwrap_or(self.present.reset_at));
         if reset_at < present.reset_at {
@@ -98,7 +99,9 @@ impl Standing {
         let has_other_bounds = (ledger.starts, ledger.ends) != (present.starts, present.ends);
         if sum <= present.settled() && excess(present) == 0 && !has_other_bounds {
             self.difference = None;
-            return (None, false);
+            // What was just put back may include a charge whose refund another process has yet to write.
+            let is_fresh = present.restored > 0 && time < present.restored_at + PATIENCE.millis().0 as i64;
+            return (None, is_fresh && self.may_recheck());
         }
         let count = |settled, most_put_back| {
             let (seen_starts, starts, ends) = (present.starts, ledger.starts, ledger.ends);

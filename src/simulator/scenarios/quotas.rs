@@ -202,3 +202,19 @@ fn a_job_whose_first_reply_is_lost_counts_once_whether_or_not_its_account_is_los
         assert_eq!(stored_units(&mut world, &caller)[0], 3);
     }
 }
+
+#[test]
+fn the_ledger_never_has_the_admission_of_a_waiter_who_has_left() {
+    // Redis is so far away that the ledger is written before the refund is answered.
+    let mut world = joined(Topology::Single, ms(100), 1000);
+    world.add_ledger();
+    let caller = Caller::new(&limiter_of("day"), "key", &[10]);
+    world.run_for(ms(6000));
+    let waiter = world.wait(&caller, 3, Micros::MAX);
+    world.run_for(ms(10));
+    world.leave(waiter);
+    for _ in 0..300 {
+        world.run_for(ms(10));
+        assert_eq!(world.ledger.as_ref().unwrap().tables.bills().iter().sum::<i64>(), 0);
+    }
+}
