@@ -160,6 +160,7 @@ for (const [where, setUp] of [
       allowed: false,
       refusedBy: { cause: "tier", tier: "quota" },
       lockedUntil: null,
+      lockStep: null,
       rules: [],
       missingParts: [],
       shadow: false,

@@ -15,7 +15,7 @@ const POLICY = { window: "10m", max: 3, algorithm: "first-request-window", locko
 
 /** With so large a `max`, only a lock can refuse the `peek` of `lockMinutes`. */
 async function start(t, store, options, { name = freshName(), host = "Express 5" } = {}) {
-  const shared = { ...POLICY, name, store };
+  const shared = { ...POLICY, lockout: options?.lockout ?? POLICY.lockout, name, store };
   const site = await startSite(t, frameworks[host], store, {
     ...shared,
     key: () => "k",
@@ -110,6 +110,28 @@ test(
     assert.equal(await one.lockMinutes(), 0);
   },
 );
+
+for (const [lockout, isBlocked] of [["30m"], [POLICY.lockout], [POLICY.lockout, true]]) {
+  const name = `under ${lockout}, a right password in another process ${isBlocked ? "leaves a block" : "takes back a failure's lock"}`;
+  test(name, PATIENT, async (t) => {
+    const one = await start(t, otherProcess(t, redis), { lockout });
+    const other = await start(t, otherProcess(t, redis), { lockout }, one);
+    const working = one.get("/200/held");
+    await one.held.reached;
+    await other.statuses(401, 401);
+    await other.locked();
+    if (isBlocked) await other.twin.block("k", "1m");
+    one.held.open();
+    await working;
+    await until(async () => (await one.used()) === 2);
+    if (!isBlocked) {
+      await until(async () => (await one.lockMinutes()) === 0);
+      assert.deepEqual(await one.statuses(401), [401]);
+      await one.locked();
+    }
+    assert.equal(await one.lockMinutes(), 30);
+  });
+}
 
 test("many processes take one step between them, under the released ACL, and a reset starts the list again", async (t) => {
   const [user, name] = [await underAcl([redis]), freshName()];

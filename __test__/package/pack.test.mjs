@@ -29,12 +29,20 @@ const TOOLS = {
   "bin/cargo": CARGO,
   "bin/rustup": '#!/bin/sh\necho "$3" >> added',
   "node_modules/.bin/napi": NAPI,
-  "node_modules/.bin/tsc": "#!/bin/sh\nmkdir dist && touch dist/index.d.ts dist/types.d.ts",
+  "node_modules/.bin/tsc": "#!/bin/sh\nmkdir -p dist/postgres && touch dist/index.d.ts dist/types.d.ts",
 };
 
 function checkout() {
   const cwd = scratchFolder();
-  for (const name of ["scripts", "package.json", "package-lock.json", "Cargo.toml", "Cargo.lock", "build.rs"])
+  for (const name of [
+    "scripts",
+    "package.json",
+    "package-lock.json",
+    "Cargo.toml",
+    "Cargo.lock",
+    "build.rs",
+    "ts/postgres",
+  ])
     cpSync(join(root, name), join(cwd, name), { recursive: true });
   writeFiles(cwd, { ...TOOLS, "node_modules/.package-lock.json": "{}", "src/lib.rs": "first" });
   for (const name of Object.keys(TOOLS)) chmodSync(join(cwd, name), 0o755);

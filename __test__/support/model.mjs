@@ -163,7 +163,12 @@ const isWholeRate = (tier) => !isCap(tier) && !tier.per;
 const costIn = (tier, cost) =>
   typeof cost === "number" ? (tier.unit ? undefined : cost) : cost?.[tier.unit ?? "requests"];
 
-const MARKS = { "sliding-window": ".sw", "sliding-log": ".sl", "token-bucket": ".tb" };
+const MARKS = {
+  "sliding-window": ".sw",
+  "sliding-log": ".sl",
+  "token-bucket": ".tb",
+  "first-request-window": ".fr",
+};
 
 /** A tier's name, or else its label, such as `1s.sw/tokens@user`. */
 function nameOf({ name, window, concurrent, algorithm, unit, per }) {
@@ -230,7 +235,8 @@ export class Model {
       else if (claim.cost > 0) claim.charge = claim.counter.charge(claim.cost, this.now, claim.max);
     }
     if (!decision.isRuled && this.#locks.has(key)) this.#locks.get(key).keptUntil = 0;
-    if (!decision.isRuled || claims.some(({ cost }) => cost > 0)) this.#report(key, claims);
+    // An exempt check reaches only the periods that it charges.
+    this.#report(key, decision.isRuled ? claims.filter(({ cost }) => cost > 0) : claims);
     const admission = decision.isRuled ? decision : this.#decision(key, claims, true);
     this.#receipts.set(admission, { key, claims, settled: false });
     return admission;

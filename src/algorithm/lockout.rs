@@ -2,6 +2,9 @@
 //!
 //! A lock outlives its end until the client is next admitted. Until then no refusal starts another one, so
 //! a client that retries too early does not push back the wait that it was given.
+//!
+//! A failure starts a lock when the budget looks spent, but other processes may still be working on right passwords. So a refund
+//! takes such a lock back.
 
 use crate::clock::Millis;
 use crate::duration;
@@ -64,6 +67,7 @@ pub struct Lock {
     pub step: u8,
     /// It was set by `block`, and not by going over.
     pub blocked: bool,
+    is_by_failure: bool,
 }
 
 impl Lock {
@@ -96,19 +100,26 @@ impl Lock {
         (self.kept_until, self.blocked) = (Millis::ZERO, false);
     }
 
-    pub fn go_over(&mut self, lockout: &Lockout, kept_for: Millis, now: Millis) {
+    pub fn go_over(&mut self, lockout: &Lockout, is_by_failure: bool, kept_for: Millis, now: Millis) {
         if self.ends() == Millis::ZERO {
             self.set(lockout.length_after(self.step), kept_for, now);
+            self.is_by_failure = is_by_failure;
             self.step += u8::from(lockout.0.len() > usize::from(self.step).max(1));
+        }
+    }
+
+    pub fn refund(&mut self, now: Millis) {
+        if self.is_by_failure && self.until > now {
+            *self = Self { until: now, step: self.step.saturating_sub(1), ..Self::default() };
         }
     }
 
     /// A block never shortens a lock, and takes no step.
     pub fn block(&mut self, span: Millis, kept_for: Millis, now: Millis) {
-        if now + span > self.until {
-            self.set(span, kept_for, now);
+        if now + span > self.until || self.is_by_failure {
+            self.set(span.max(self.until.saturating_sub(now)), kept_for, now);
         }
-        self.blocked = true;
+        (self.blocked, self.is_by_failure) = (true, false);
     }
 
     fn set(&mut self, span: Millis, kept_for: Millis, now: Millis) {

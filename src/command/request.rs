@@ -353,6 +353,11 @@ impl Request {
         self.policy().automatic_lockout().filter(|_| may_lock)
     }
 
+    /// Whether it starts the lock for a failure.
+    pub fn is_failure(&self) -> bool {
+        matches!(self.command, Command::Lock(_)) && self.locking == Locking::OnFailure
+    }
+
     pub fn terms(&self, tier: usize) -> Terms {
         self.policy().tiers[tier].terms(self.command.claims()[tier])
     }

@@ -42,7 +42,8 @@ impl Record {
         let next = |claim: &Claim| Claim { cost: claim.cost.min(most), ..*claim };
         let claims: PerTier<_> = check.command.claims().iter().map(next).collect();
         if reading.is_over_rate(check.policy(), &claims) {
-            let lock = Request { job: None, ..check.follow_up(Command::Lock(claims)) };
+            let lock =
+                Request { job: None, locking: check.locking, ..check.follow_up(Command::Lock(claims)) };
             self.provisional.last_attempt = Some(Box::new(lock));
         }
     }

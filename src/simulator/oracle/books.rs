@@ -224,6 +224,11 @@ impl Oracle {
             (Command::Settle(_), &Reply::Settle { returned, .. }) => {
                 ran.yes = returned;
                 self.counts.correct(&reached, &self.corrections_by(job), at);
+                let key = self.counts.get(reached.key);
+                if returned && key.is_locked_by_failure && key.locked_until > at {
+                    let key = self.counts.edit(reached.key);
+                    (key.locked_until, key.locks) = (Millis::ZERO, key.locks - 1);
+                }
             }
             _ => self.counts.change(&reached, &request, at),
         }
@@ -266,7 +271,11 @@ impl Oracle {
                 due == Some(locked_until),
                 "job {number} locks until {locked_until:?}, and not {due:?}"
             );
-            key.locks = key.locks.saturating_add(1);
+            let steps = request.lockout().map_or(0, |lockout| lockout.0.len() as u8);
+            (key.locks, key.is_locked_by_failure) = ((key.locks + 1).min(steps), request.is_failure());
+        }
+        if let Command::Block { .. } = request.command {
+            self.counts.edit(reached.key).is_locked_by_failure = false;
         }
         if locked_until != earlier {
             self.counts.edit(reached.key).locked_until = locked_until;

@@ -191,6 +191,8 @@ pub struct Gauge {
     pub locked_until: Millis,
     /// How many locks going over has started. No run is long enough for a list to start again by itself.
     pub locks: u8,
+    /// A refund takes such a lock back.
+    pub is_locked_by_failure: bool,
 }
 
 impl Gauge {
@@ -206,6 +208,7 @@ impl Gauge {
             rate: 1,
             locked_until: never,
             locks: 0,
+            is_locked_by_failure: false,
         }
     }
 

@@ -60,3 +60,12 @@ fn the_lock_waits_for_the_attempts_that_its_process_still_works_on() {
         assert_eq!(cause(&mut world, &caller), first_fails.then_some(Cause::Lock));
     }
 }
+
+#[test]
+fn a_right_password_takes_back_a_lock_that_another_process_has_started_too_soon() {
+    let (mut world, callers) = logins();
+    let [first, last] = [0, 1].map(|process| attempt(&mut world, &callers[process]));
+    end(&mut world, last, true);
+    end(&mut world, first, false);
+    assert_eq!(cause(&mut world, &callers[1]), None);
+}

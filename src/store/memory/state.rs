@@ -148,7 +148,7 @@ impl State {
             self.reading.admit();
         } else if let Some(lockout) = request.lockout().filter(|_| self.reading.is_over_rate(policy, claims))
         {
-            self.lock.go_over(lockout, policy.lock_kept_for(claims), now);
+            self.lock.go_over(lockout, request.is_failure(), policy.lock_kept_for(claims), now);
             self.show_lock();
         }
         self.rank(policy, claims, admitted);
@@ -178,6 +178,9 @@ impl State {
                 (Usage::FirstRequest(counter), _) => returned |= counter.refund(units, ends),
                 (Usage::Log(_) | Usage::Holds(_) | Usage::Period(_), _) => {}
             }
+        }
+        if returned {
+            self.lock.refund(now);
         }
         self.sum_up_lists(policy, &[]);
         Reply::Settle { returned, charged, reading: () }

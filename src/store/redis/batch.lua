@@ -68,8 +68,8 @@ while position <= #plan do
 
   -- After its tiers' keys an entry has its lock, its marker, its lines and its periods' other keys, as far as it has any.
   local lock_key, marker_key = tier_count + has_lock, tier_count + has_lock + has_marker
-  local read_lock, block, lock_after_checks
-  if has_lock > 0 then read_lock, block, lock_after_checks, position = require('lockout')(now, plan, position) end
+  local read_lock, block, lock_after_checks, lock_after_refund
+  if has_lock > 0 then read_lock, block, lock_after_checks, lock_after_refund, position = require('lockout')(now, plan, position) end
   local shares, turns = has_marker > 0 and require('shares')(process), false
   if has_lines > 0 then turns, position = require('turns')(now, process, tiers, plan, position) end
   local rooms = (share or turns) and {}
@@ -165,6 +165,7 @@ while position <= #plan do
         local gave, took = apply(tier, keys[first_key + t])
         returned, charged = returned or gave, charged or took
       end
+      if returned and command == SETTLE and read_lock then lock_after_refund(keys[first_key + lock_key]) end
       if clears_lock == 1 and read_lock then redis.call('DEL', keys[first_key + lock_key]) end
       if periods then store_accounts(0) end
       finish_entry((returned and 1 or 0) + (charged and 2 or 0))

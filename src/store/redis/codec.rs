@@ -262,6 +262,7 @@ impl Encoder {
                 policy.lock_kept_for(claims).0,
                 lockout.steps_kept_for().0,
                 blocks_for,
+                request.is_failure().into(),
                 lengths.len() as u64,
             ]);
             lengths.iter().for_each(|length| self.put([length.0]));

@@ -257,7 +257,7 @@ impl Job {
 #[inline]
 pub fn differ_only_in_client(one: &Request, other: &Request) -> bool {
     one.is_like(other)
-        && one.hold == other.hold
+        && (one.hold, one.is_failure()) == (other.hold, other.is_failure())
         && (!matches!(one.command, Command::Reset(_)) || one.parts == other.parts)
 }
 
