@@ -51,7 +51,7 @@ function storeFor({ urls, keys, store, ledgerUrl }) {
   if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
   return redisStore({
     ...(urls.length > 1 ? { cluster: urls } : { url: urls[0] }),
-    ledger: ledgerUrl && ledgerAt(ledgerUrl),
+    ...(ledgerUrl && { ledger: ledgerAt(ledgerUrl) }),
     ...store,
   });
 }

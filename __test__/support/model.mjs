@@ -439,7 +439,7 @@ export class Model {
       .filter(({ tier }) => !isCap(tier))
       .map((claim) => ({ ...claim, max: this.#overrideOf(claim.key, claim.tier) ?? claim.ownMax }));
     const trueCost = (claim) => costIn(claim.tier, cost) ?? claim.cost;
-    const isSent = rates.some(
+    const sent = rates.filter(
       (claim) =>
         trueCost(claim) > claim.cost ||
         ((trueCost(claim) < claim.cost || (claim.reserves && claim.cost > 0)) && this.#stands(claim)),
@@ -450,11 +450,10 @@ export class Model {
         : this.#correct(claim, refills(claim) ? trueCost(claim) : Math.min(trueCost(claim), claim.cost));
     const changed = rates.map(correct).includes(true);
     for (const claim of receipt.claims) claim.reserves = false;
-    if (isSent)
-      this.#report(
-        receipt.key,
-        rates.map((claim) => this.#renewed(claim)),
-      );
+    this.#report(
+      receipt.key,
+      sent.map((claim) => this.#renewed(claim)),
+    );
     return changed;
   }
 

@@ -131,7 +131,7 @@ impl Line {
         (waiter.queue, waiter.has_passed_parts) = (to, has_passed_parts);
         if step != 0 {
             for part in waiter.request.part_ids().collect::<Vec<_>>() {
-                self.touch(Some(part), cx, |queue| queue.trying = queue.trying.saturating_add_signed(step));
+                self.touch(Some(part), cx, |queue| queue.count_trying(number, step));
             }
         }
         if let Some(id) = from {
@@ -187,7 +187,7 @@ impl Line {
         self.find_queue(request, |id, queue| {
             queue.has_earlier_than(number)
                 || is_new
-                    && (queue.is_saturated(id, request)
+                    && (queue.is_saturated(id, request, WaitPriority::of(number))
                         || id == WHOLE && self.could_pass_last_try(number, request))
         })
     }
@@ -205,7 +205,7 @@ impl Line {
     pub fn start_try(&mut self, number: u64, is_peek: bool, cx: &mut Context) -> Request {
         // A peek takes no room, so no queue waits for it.
         self.shift(number, None, !is_peek, cx);
-        self.touch(WHOLE, cx, |queue| queue.trying += u64::from(!is_peek));
+        self.touch(WHOLE, cx, |queue| queue.count_trying(number, i64::from(!is_peek)));
         let Waiter { request, deadline, .. } = &self.waiters[&number];
         let claims = request.command.claims();
         let mut check = request.follow_up(Command::Peek(claims.into()));

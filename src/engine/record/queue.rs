@@ -114,8 +114,8 @@ pub struct Queue {
     /// How many of them have each priority.
     counts: [u64; 3],
     pub deadlines: BTreeSet<(Micros, u64)>,
-    /// How many it has let through that have no answer yet.
-    pub trying: u64,
+    /// For each priority, how many it has let through that have no answer yet.
+    trying: [u64; 3],
     pub last: Option<Rc<TryResult>>,
     /// The latest serial when this process last made room.
     pub woken: u64,
@@ -137,6 +137,16 @@ impl Queue {
         self.counts[priority as usize]
     }
 
+    /// Those of a lower priority are left out. They may starve in the key's queue, and must not hold up their part meanwhile.
+    pub fn trying(&self, priority: WaitPriority) -> u64 {
+        self.trying[..=priority as usize].iter().sum()
+    }
+
+    pub fn count_trying(&mut self, number: u64, step: i64) {
+        let trying = &mut self.trying[WaitPriority::of(number) as usize];
+        *trying = trying.saturating_add_signed(step);
+    }
+
     /// That of its first waiter.
     pub fn priority(&self) -> WaitPriority {
         self.waiters.first().copied().map(WaitPriority::of).unwrap_or_default()
@@ -152,9 +162,10 @@ impl Queue {
     }
 
     /// Whether those who are being tried could use a whole tier by themselves.
-    pub fn is_saturated(&self, id: QueueId, request: &Request) -> bool {
-        let is_full = |terms: Terms| terms.cost.saturating_mul(self.trying + 1) > terms.capacity;
-        self.trying > 0 && tiers_of(request, id).any(|tier| is_full(request.terms(tier)))
+    pub fn is_saturated(&self, id: QueueId, request: &Request, priority: WaitPriority) -> bool {
+        let trying = self.trying(priority);
+        let is_full = |terms: Terms| terms.cost.saturating_mul(trying + 1) > terms.capacity;
+        trying > 0 && tiers_of(request, id).any(|tier| is_full(request.terms(tier)))
     }
 
     /// When its first waiter is tried again, and until when that one certainly has no room. The key has `queues` in all.

@@ -57,26 +57,26 @@ impl Record {
         let count = line.queues.len();
         let Some(queue) = line.queues.get_mut(&id) else { return };
         let Some((&first, &(deadline, soonest))) = queue.waiters.first().zip(queue.deadlines.first()) else {
-            if queue.trying == 0 {
+            if queue.trying(WaitPriority::Low) == 0 {
                 queue.give_up_place(id, cx);
                 line.queues.remove(&id);
                 self.line.take_if(|line| line.queues.is_empty() && line.tries.is_empty());
             }
             return;
         };
-        let waiter = &line.waiters[&first];
+        let (waiter, is_idle) = (&line.waiters[&first], queue.trying(queue.priority()) == 0);
         let (retry_at, room_at) = queue.schedule(id, &waiter.request, count);
         // The first goes first, since those behind it may need less.
         if waiter.deadline <= now.max(room_at) {
-            let is_due = retry_at <= now && (queue.trying == 0 || queue.last.is_none());
+            let is_due = retry_at <= now && (is_idle || queue.last.is_none());
             self.time_out(first, id, is_due, cx);
-        } else if queue.trying == 0 && retry_at <= now {
+        } else if is_idle && retry_at <= now {
             let batch = queue.batch(id, |number| &line.waiters[&number].request);
             batch.iter().for_each(|&number| line.shift(number, None, id == WHOLE, cx));
             batch.iter().for_each(|&number| self.advance(number, false, cx));
         } else if deadline <= now.max(room_at) {
             self.time_out(soonest, id, false, cx);
-        } else if queue.trying == 0 {
+        } else if is_idle {
             queue.reserve(id, &waiter.request, cx);
             cx.timers.set_ranked(Timer::Queue(line.id, id), retry_at.min(deadline), first);
         } else {
@@ -123,7 +123,7 @@ impl Record {
             cx.round_trip = received.saturating_sub(ended.sent_at);
         }
         let is_peek = matches!(request.command, Command::Peek(_));
-        line.touch(WHOLE, cx, |queue| queue.trying -= u64::from(!is_peek));
+        line.touch(WHOLE, cx, |queue| queue.count_trying(ended.number, -i64::from(!is_peek)));
         if is_peek {
             return self.refuse(ended.number, reading, verdict, cx);
         }

@@ -37,6 +37,13 @@ impl Oracle {
             && (is_guessed || !history.losses.is_empty())
     }
 
+    /// An upgrade's period may start before work that was admitted in the old one. If that work is written after the upgrade, the ledger
+    /// has it in the period that holds its time.
+    fn may_be_billed_by_its_time(&self, history: &History, work: &Work) -> bool {
+        let ran = self.confirmation(work.tickets[0]).and_then(|job| job.ran.as_ref());
+        history.has_other_anchors && ran.is_some_and(|ran| ran.at >= TURN)
+    }
+
     /// The least and the most that the ledger may have of one piece of work.
     fn cost_in_ledger(&self, history: &History, work: &Work) -> (i64, i64) {
         let is_written = |&ticket: &usize| {
@@ -98,7 +105,8 @@ impl Oracle {
             let held: i64 = rows.iter().filter(is_in).map(|row| row.used).sum();
             let (mut least, mut most) = (0, restored.unwrap_or(0) * eras.len() as i64);
             for work in &works {
-                let may_be = work.eras.map(|may| may || may_differ);
+                let mut may_be = work.eras.map(|may| may || may_differ);
+                may_be[1] |= self.may_be_billed_by_its_time(history, work);
                 let (mut low, mut high) = self.cost_in_ledger(history, work);
                 if may_differ && eras.len() == 1 && self.may_be_settled_apart(history, work) {
                     (low, high) = (low.min(work.least - work.peak), high.max(work.peak));
