@@ -296,7 +296,7 @@ class Trial {
     if (!decision) return;
     const real = await this.limiter[method](decision.real, cost);
     const expected = this.model[method](decision.expected, cost);
-    assert.equal(real, expected, `${method} gave ${real}`);
+    assert([expected].flat().includes(real), `${method} gave ${real}`);
   }
 
   /** Refusals are kept only as the latest decision, so that most settlements meet an admission. */

@@ -454,7 +454,8 @@ export class Model {
       receipt.key,
       sent.map((claim) => this.#renewed(claim)),
     );
-    return changed;
+    // Only the store knows that a reset has wiped a job, and it does not say.
+    return changed || (rates.some((claim) => claim.job && !this.#stands(claim)) && [true, false]);
   }
 
   #correct(claim, trueCost) {
