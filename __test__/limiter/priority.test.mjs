@@ -74,17 +74,23 @@ test(
   },
 );
 
-test("a low waiter who starves for the whole key does not hold up an urgent one of its part", PATIENT, async () => {
-  const limits = [{ concurrent: 1 }, { concurrent: 1, per: "user" }];
-  const [limiter, order] = [createLimiter({ name: freshName(), limits, store: memoryStore() }), []];
-  const held = await limiter.consume("k", { by: { user: "ann" } });
-  const runs = [["bob", "low"], ["cy", "normal"], ["bob", "high"]].map(([user, priority]) =>
-    limiter.run("k", () => order.push(priority), { by: { user }, priority }),
-  );
-  await limiter.release(held);
-  await Promise.all(runs);
-  assert.deepEqual(order, ["high", "normal", "low"]);
-});
+test(
+  "a low waiter who starves for the whole key does not hold up an urgent one of its part",
+  PATIENT,
+  async () => {
+    const limits = [{ concurrent: 1 }, { concurrent: 1, per: "user" }];
+    const [limiter, order] = [createLimiter({ name: freshName(), limits, store: memoryStore() }), []];
+    const held = await limiter.consume("k", { by: { user: "ann" } });
+    const runs = [
+      ["bob", "low"],
+      ["cy", "normal"],
+      ["bob", "high"],
+    ].map(([user, priority]) => limiter.run("k", () => order.push(priority), { by: { user }, priority }));
+    await limiter.release(held);
+    await Promise.all(runs);
+    assert.deepEqual(order, ["high", "normal", "low"]);
+  },
+);
 
 test("a full line refuses its lowest priority first", PATIENT, async () => {
   const store = memoryStore();

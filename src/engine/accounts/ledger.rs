@@ -1,6 +1,7 @@
 //! Turns what callers were answered into the ledger's entries, and acts on the ledger's answers.
 
 use super::journal::{Journal, Pace, Unanswered};
+use super::link::LedgerLink;
 use super::standing::truest;
 use super::{Accounts, Moment, admitted_when, amount_of};
 use crate::account::{AccountUpdate, Amount, PRESENT, Snapshot, period_holding};
@@ -20,14 +21,6 @@ use std::sync::Arc;
 
 /// A call of `usage`, with the store's reading if it has one.
 pub type Measured = (Request, Option<Reading>);
-
-pub struct LedgerLink {
-    pub journal: Journal,
-    /// The calls of `usage` that wait for the ledger, each with how many of its periods are still to come.
-    readers: BTreeMap<u64, (Request, Reading, usize)>,
-    /// The last number that a claim or a reader was given. It starts at this process's own, so no other process has it.
-    numbers: u64,
-}
 
 /// What an admitted check does to a period.
 fn change_of(check: &Request, tier: usize) -> LedgerChange {
@@ -355,7 +348,9 @@ impl Accounts {
             |(entry, _): &(&LedgerEntry, _)| standing.is_present(entry.period.birth, entry.period.starts);
         let Some((entry, period)) = answers.rfind(is_present) else { return };
         let (count, must_read_again) = match period.ends > at.time {
-            true => standing.compare(period, ledger.journal.unsent(id, entry.period.starts), at),
+            true => {
+                standing.compare(period, ledger.journal.unsent(id, entry.period.starts), at.timers, at.time)
+            }
             false => (None, entry.period.ends > at.time && standing.may_recheck()),
         };
         open.account.ledger_count =

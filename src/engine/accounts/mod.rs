@@ -8,6 +8,7 @@ mod jobs;
 mod journal;
 mod known;
 mod ledger;
+mod link;
 mod repair;
 mod standing;
 mod table;
@@ -26,7 +27,7 @@ use crate::ledger::{JobStep, LedgerChange};
 use crate::store::{Failure, Finished};
 use jobs::{JobKey, Jobs, UNSEEN};
 use known::{KnownAccount, When};
-use ledger::LedgerLink;
+use link::LedgerLink;
 use repair::{Due, Repairs};
 use table::{AccountTable, OpenAccount};
 

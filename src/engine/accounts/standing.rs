@@ -3,7 +3,6 @@
 //! Each process writes about a second late, so the two often differ for a moment. A difference is acted on only once it has lasted,
 //! unless the account has plainly been lost. A busy account is then right to within that much traffic, and a quiet one exactly.
 
-use super::Moment;
 use crate::account::{Amount, LARGEST_COUNT, LedgerCount, PRESENT, Snapshot, StoredPeriod};
 use crate::clock::Micros;
 use crate::ledger::LedgerPeriod;
@@ -82,12 +81,13 @@ impl Standing {
     }
 
     /// Takes the ledger's present period, which lacks what is `unsent`. It gives what the store must be sent, and whether the
-    /// ledger must be read again.
+    /// ledger must be read again. `now` is on the timers' clock, and `time` on the store's.
     pub fn compare(
         &mut self,
         ledger: &LedgerPeriod,
         unsent: i64,
-        Moment { timers: now, time, .. }: Moment,
+        now: Micros,
+        time: i64,
     ) -> (Option<LedgerCount>, bool) {
         let (present, reset_at) = (self.present, ledger.reset_at.unwrap_or(self.present.reset_at));
         if reset_at < present.reset_at {

@@ -1,6 +1,6 @@
 //! A period's part of a call's plan, which accounts.lua reads, and each check's part of an account that the reply shows.
 
-use super::codec::put;
+use super::plan::put;
 use crate::account::{AccountUpdate, Amount, PRESENT, Snapshot};
 use crate::algorithm::period::level;
 use crate::clock::Millis;

@@ -15,6 +15,7 @@ use super::calls::{self, ScriptCall};
 use super::discovery::{SLOTS, announced};
 use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Job, Jobs, Packing, Response, Status, differ_only_in_client};
+use super::plan::put;
 use super::script::{GENERAL, PLAIN};
 use super::settings::Endpoint;
 use crate::account::Snapshot;
@@ -280,10 +281,6 @@ impl Encoder {
     fn put<const N: usize>(&mut self, numbers: [u64; N]) {
         put(&mut self.plan, numbers.map(|number| number as i64));
     }
-}
-
-pub fn put<const N: usize>(plan: &mut Vec<u8>, numbers: [i64; N]) {
-    plan.extend_from_slice(numbers.map(|number| (number as f64).to_le_bytes()).as_flattened());
 }
 
 /// The only errors after which a call may be sent again.

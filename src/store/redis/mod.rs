@@ -18,6 +18,7 @@ pub mod fault;
 pub mod job;
 pub mod outcomes;
 pub mod password;
+mod plan;
 mod rules;
 pub mod scan;
 pub mod script;
