@@ -76,7 +76,6 @@ const cooper = {
   run: ["ours", NO_PRELOAD],
 };
 
-/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
 /** The SDK takes milliseconds of CPU for a call, so at higher rates these loads would measure that. */
 const CALLS = {
   api: { max: 50, latencyMs: 50 },
@@ -86,6 +85,7 @@ const CALLS = {
 };
 const SLOTS = { api: { max: 1_000_000, latencyMs: 50 }, callers: 10, concurrent: 4 };
 
+/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
 export const loads = {
   overshoot: {
     ...far,
