@@ -60,6 +60,11 @@ impl Tier {
         if self.is_concurrent() || self.algorithm == Algorithm::SlidingLog { LARGEST_LOG } else { u64::MAX }
     }
 
+    /// What an operator reads it with, since the limiter's `max` is not known.
+    pub fn widest_claim(&self) -> Claim {
+        Claim { cost: 1, max: self.largest_max().min(LARGEST_MAX) }
+    }
+
     #[inline]
     pub fn is_concurrent(&self) -> bool {
         self.algorithm == Algorithm::Concurrent

@@ -134,8 +134,8 @@ impl Totals {
             };
             sum.count += entry.count;
             sum.weight += entry.weight;
-            let time = |entry: &BucketEntry| entry.label.bytes().take(TIME_DIGITS).collect::<Vec<_>>();
-            if !entry.label.is_empty() && (!kind.is_dated() || time(entry) >= time(sum)) {
+            let is_later = || entry.label.bytes().take(TIME_DIGITS).ge(sum.label.bytes().take(TIME_DIGITS));
+            if !entry.label.is_empty() && (!kind.is_dated() || is_later()) {
                 sum.label.clone_from(&entry.label);
             }
         }

@@ -6,6 +6,5 @@ mod recorder;
 pub mod report;
 mod sketch;
 
-pub use crate::command::TierLimit;
 pub use index::{Addition, KnownLimiter, MAX_LIMITERS};
 pub use recorder::{Heavy, Recorder};

@@ -2,7 +2,7 @@
 
 use crate::clock::Millis;
 
-/// The longest wait that is told apart, about 32,000 years. Lua's doubles are exact well past it.
+/// A longer wait is reported as this one, which is about 32,000 years. Lua's doubles are exact well past it.
 pub const LONGEST_WAIT: Millis = Millis(1_000_000_000_000_000);
 
 /// When to try again, where nobody knows when there will be room.

@@ -9,7 +9,7 @@ use crate::clock::Millis;
 use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request};
 use crate::decision::Reading;
 use crate::key::{Client, Owner, Scope, Subject};
-use crate::policy::{Claim, LARGEST_MAX, Tier};
+use crate::policy::Tier;
 use crate::selector::Selector;
 use crate::store::call::{CallError, LegacyCount, Operation};
 use serde::Serialize;
@@ -108,9 +108,10 @@ impl ClientCounter {
     }
 
     async fn reading(&self, link: &Link) -> Result<Option<Reading>, CallError> {
-        // An operator does not know the limiter's `max`.
-        let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
-        let usage = Command::Usage { claims: self.owner.policy.tiers.iter().map(claim).collect(), at: None };
+        let usage = Command::Usage {
+            claims: self.owner.policy.tiers.iter().map(Tier::widest_claim).collect(),
+            at: None,
+        };
         let mut reply: Reply = link.call(Operation::Counter(self.request(usage, None))).await?;
         Ok(reply.reading_mut().cloned())
     }

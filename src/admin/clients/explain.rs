@@ -2,15 +2,15 @@
 
 use super::{AT_ONCE, Clients, period};
 use crate::account::{PRESENT, StoredPeriod};
-use crate::activity::{KnownLimiter, TierLimit};
+use crate::activity::KnownLimiter;
 use crate::address::Address;
 use crate::admin::rules::{ClientLines, ListedRule};
 use crate::algorithm::{Meter, Usage};
 use crate::clock::Millis;
-use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request};
+use crate::command::{Command, Limiter, OnStoreError, Part, Reply, Request, TierLimit};
 use crate::decision::{Cause, Reading, RefusedBy};
 use crate::key::{Client, Scope, Subject};
-use crate::policy::{Claim, LARGEST_MAX, Policy, Tier};
+use crate::policy::{Claim, Policy, Tier};
 use crate::rules::{Book, RuleLine, Ruling};
 use crate::selector::Selector;
 use crate::store::call::{CallError, Operation};
@@ -79,7 +79,7 @@ impl Clients<'_> {
         lines: &ClientLines,
     ) -> Result<Vec<Explanation>, CallError> {
         let text = self.text_of(&question.client).await?;
-        if !self.link.is_remote && text.is_none() && matches!(question.client, Selector::Digest(_)) {
+        if text.is_none() && self.needs_text(&question.client) {
             return Ok(Vec::new());
         }
         let mut book = Book::default();
@@ -123,8 +123,8 @@ fn usage_of(
         })
     };
     let parts: Box<[_]> = scope.policy.tiers.iter().enumerate().map(part).collect();
-    let claim = |tier: &Tier| Claim { cost: 1, max: tier.largest_max().min(LARGEST_MAX) };
-    let command = Command::Usage { claims: scope.policy.tiers.iter().map(claim).collect(), at: None };
+    let command =
+        Command::Usage { claims: scope.policy.tiers.iter().map(Tier::widest_claim).collect(), at: None };
     let address = [&question.client].into_iter().chain(&question.ip).find_map(|each| match each {
         Selector::Range(range) => Some(range.addr()),
         _ => None,

@@ -13,11 +13,16 @@ use std::collections::HashMap;
 const MOST_PAGES: usize = 5000;
 
 impl Clients<'_> {
-    /// The key as the app gives it, where that is known. A memory store finds a counter only by this.
+    /// A memory store finds no counter by a digest.
+    pub(super) fn needs_text(&self, client: &Selector) -> bool {
+        !self.link.is_remote && matches!(client, Selector::Digest(_))
+    }
+
+    /// The key as the app gives it, where that is known.
     pub(super) async fn text_of(&self, client: &Selector) -> Result<Option<Vec<u8>>, CallError> {
         match client {
             Selector::Key(text) => Ok(Some(text.clone())),
-            Selector::Digest(_) if !self.link.is_remote => self.activity.key_of(&client.id()).await,
+            _ if self.needs_text(client) => self.activity.key_of(&client.id()).await,
             _ => Ok(None),
         }
     }
@@ -29,7 +34,7 @@ impl Clients<'_> {
     ) -> Result<(Vec<ClientCounter>, Vec<Unread>), CallError> {
         let (mut owners, mut unread, mut scans) = (Vec::new(), Vec::new(), HashMap::new());
         let text = self.text_of(client).await?;
-        if !self.link.is_remote && text.is_none() && matches!(client, Selector::Digest(_)) {
+        if text.is_none() && self.needs_text(client) {
             return Ok(Default::default());
         }
         for KnownLimiter { name, policy, ipv6_subnet, hash_keys, .. } in self.activity.known().await? {

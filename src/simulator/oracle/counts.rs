@@ -12,7 +12,7 @@ use std::rc::Rc;
 const DAY: Millis = Millis(86_400_000);
 /// The simulator's periods are days. The first ends a few seconds into the faults, unless its anchor is another.
 pub const TURN: Millis = Millis(1_790_000_005_000);
-/// A log looks for an estimate's entries from this long before the time that its caller was told.
+/// If a refund's entries are not at their own time, a log looks for them from this long before it.
 const CLOCK_ERROR: Millis = Millis(50);
 
 pub fn end_of_period(time: Millis) -> Millis {

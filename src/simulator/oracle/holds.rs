@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 
 #[derive(Default)]
 pub struct Slots {
-    /// By cap and hold: the job whose reply has told its process that it stands.
+    /// By cap and hold: the job whose reply confirmed the hold to its process.
     promised: HashMap<CounterId, HashMap<u64, usize>>,
     /// By key: the holds that its callers have, and by when each must next be renewed.
     owned: ByCounter<HashMap<u64, Micros>>,
