@@ -4,7 +4,7 @@ import { type Entry, type Filter, isLive, readCounters } from "../admin/counters
 import { explain, explanationOf, type FullExplanation } from "../admin/explain.js";
 import { native } from "../binary/native.js";
 import { type CommandResult, Exit, UsageError } from "../common/command.js";
-import { RateLimitError, shown } from "../common/errors.js";
+import { isUnavailable, shown } from "../common/errors.js";
 import type { Fault } from "../queue/diagnostics.js";
 import type { Backend } from "../store/backend.js";
 import type { RedisStoreOptions } from "../types.js";
@@ -51,7 +51,7 @@ async function orNote<T>(notes: string[], reading: Promise<T>): Promise<T | unde
   try {
     return await reading;
   } catch (error) {
-    if (!(error instanceof RateLimitError && error.code === "ERR_RATE_LIMIT_UNAVAILABLE")) throw error;
+    if (!isUnavailable(error)) throw error;
     notes.push(error.message);
     return undefined;
   }

@@ -74,6 +74,9 @@ export function closed(): RateLimitError {
   return new RateLimitError("ERR_RATE_LIMIT_CLOSED", "The store is closed.");
 }
 
+export const isUnavailable = (error: unknown): error is RateLimitError =>
+  error instanceof RateLimitError && error.code === "ERR_RATE_LIMIT_UNAVAILABLE";
+
 export function unavailable(message: string): RateLimitError {
   return new RateLimitError("ERR_RATE_LIMIT_UNAVAILABLE", message);
 }

@@ -1,6 +1,6 @@
 // The calls that the page makes. Whoever gets here has passed the guards.
 import { readWord, typedClient } from "../admin/clients.js";
-import { closed, RateLimitError } from "../common/errors.js";
+import { closed, isUnavailable } from "../common/errors.js";
 import { argument, choice, fields, flag, type Given, label, text, whole } from "../options/read.js";
 import type { Handle } from "../store/store.js";
 import { Clients } from "./clients.js";
@@ -62,7 +62,7 @@ export class Service {
     const [reading, rules, history] = await Promise.all([
       // Rules can still be changed when only activity cannot be read.
       this.#reports.read(span).catch((error) => {
-        if (!(error instanceof RateLimitError && error.code === "ERR_RATE_LIMIT_UNAVAILABLE")) throw error;
+        if (!isUnavailable(error)) throw error;
         problem = error.message;
         return undefined;
       }),

@@ -1,11 +1,12 @@
 // What follows an admitted request: a refund, a correction or the end of its reservation, and the release of its hold. Each happens once.
+
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
-import { native } from "../binary/native.js";
 import { guarded } from "../common/hooks.js";
 import { after } from "../common/maybe.js";
 import { Counter } from "../limiter/counter.js";
+import { longestTtl } from "../limiter/options.js";
 import { readCosts } from "../options/amounts.js";
-import { Given } from "../options/read.js";
+import { resultOf } from "../options/read.js";
 import type { Decision } from "../types.js";
 import type { RequestSettings } from "./options.js";
 
@@ -24,7 +25,7 @@ export class Admission<Req, Outcome> {
   ) {
     const { ttls } = options.limit;
     this.outlivesResponse = ttls.length > 0 || options.settle !== undefined;
-    this.#ttl = ttls.length > 0 ? Math.max(...ttls) : native.DEFAULT_TTL_MS;
+    this.#ttl = longestTtl(options.limit);
   }
 
   /** A request whose client left before it had a status keeps its charge, whatever `count` says. */
@@ -66,9 +67,7 @@ export class Admission<Req, Outcome> {
     let isFailure = countsFailures;
     const settleAt = (cost: unknown): unknown =>
       cost === undefined ||
-      Counter.settle(decision, ({ policy }, charged) =>
-        readCosts(new Given("settle", cost, "ERR_RATE_LIMIT_BAD_RESULT"), policy, charged),
-      );
+      Counter.settle(decision, ({ policy }, charged) => readCosts(resultOf("settle", cost), policy, charged));
     const keep = (): unknown =>
       settle && guarded("settle", undefined, () => after(settle(this.view(), outcome), settleAt));
     const refund = (): unknown => {

@@ -121,6 +121,9 @@ export interface Limit {
   overshoot?: number;
 }
 
+/** How long work may go unseen before it counts as over. */
+export const longestTtl = ({ ttls }: Limit): number => (ttls.length > 0 ? Math.max(...ttls) : DEFAULT_TTL_MS);
+
 export function largestMax(tier: TierPolicy): number {
   if (tier.algorithm === "concurrent") return MOST_CONCURRENT;
   return tier.algorithm === "sliding-log" ? LARGEST_LOG : LARGEST_WHOLE;

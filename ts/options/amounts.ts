@@ -4,7 +4,7 @@ import { isThenable, type Maybe } from "../common/maybe.js";
 import type { FromRequest } from "../types.js";
 import type { Policy, TierPolicy } from "../wire/policy.js";
 import { NO_COST, ofTier, type Parts, type PerTier } from "../wire/request.js";
-import { Given, whole } from "./read.js";
+import { type Given, resultOf, whole } from "./read.js";
 
 const REQUESTS = "requests";
 
@@ -21,7 +21,7 @@ export const isDerived = <Req, T>(amount: Amount<Req, T>): amount is Derived<Req
 export function amount<Req, T = number>(given: Given, read: (given: Given) => T): Amount<Req, T> {
   if (typeof given.value !== "function") return read(given);
   const from = given.value as FromRequest<Req, unknown>;
-  return { from, read: (result) => read(new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT")) };
+  return { from, read: (result) => read(resultOf(given.name, result)) };
 }
 
 export function amountFor<Req, T>(amount: Amount<Req, T>, req: Req, ip: string | undefined): Maybe<T> {

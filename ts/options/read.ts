@@ -51,6 +51,10 @@ export class Given {
 export const argument = (name: string, value: unknown): Given =>
   new Given(name, value, "ERR_RATE_LIMIT_INVALID_ARGUMENT");
 
+/** What a user's function has returned. */
+export const resultOf = (name: string, value: unknown): Given =>
+  new Given(name, value, "ERR_RATE_LIMIT_BAD_RESULT");
+
 /** Cooper swallows what a file throws while it loads, so a bad option goes to stderr too. */
 function refusal(code: ErrorCode, option: string, message: string): RateLimitError {
   const error = new RateLimitError(code, message);

@@ -4,7 +4,19 @@ import { types } from "node:util";
 import { native } from "../binary/native.js";
 import { report, shown } from "../common/errors.js";
 import type { PasswordFunction } from "../common/password.js";
-import { argument, callback, duration, fields, flag, Given, label, list, text, whole } from "./read.js";
+import {
+  argument,
+  callback,
+  duration,
+  fields,
+  flag,
+  Given,
+  label,
+  list,
+  resultOf,
+  text,
+  whole,
+} from "./read.js";
 import { readTls, runtimeRoots } from "./tls.js";
 
 export const DEFAULT_MAX_KEYS = 1_000_000;
@@ -153,10 +165,7 @@ function readClock(given: Given): () => number {
     const result = clock();
     const time = typeof result === "number" || types.isDate(result) ? Math.floor(Number(result)) : Number.NaN;
     if (time >= 0 && time <= LATEST_TIME) return time;
-    return new Given(given.name, result, "ERR_RATE_LIMIT_BAD_RESULT").refuse(
-      "it is not a time",
-      "Return epoch milliseconds",
-    );
+    return resultOf(given.name, result).refuse("it is not a time", "Return epoch milliseconds");
   };
 }
 

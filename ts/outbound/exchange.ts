@@ -1,8 +1,9 @@
 // One call through `limitedFetch`: it waits for room, is sent, passes on the server's word, and frees its slot.
+import { resultOf } from "../options/read.js";
 import type { Decision } from "../types.js";
 import { hasBody, watchBody, withBody } from "./body.js";
 import { type Call, discard } from "./call.js";
-import { resultOf, type Settings } from "./options.js";
+import type { Settings } from "./options.js";
 import { pauseAfter } from "./pause.js";
 import { Settlement } from "./settlement.js";
 

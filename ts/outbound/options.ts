@@ -1,10 +1,9 @@
 // The options of `limitedFetch`, checked once.
-import { native } from "../binary/native.js";
 import { type Definition, definitions } from "../limiter/definition.js";
 import { publicLimiter } from "../limiter/limiter.js";
-import { LIMIT_HINTS, LIMIT_OPTIONS, readPatience, readPriority } from "../limiter/options.js";
+import { LIMIT_HINTS, LIMIT_OPTIONS, longestTtl, readPatience, readPriority } from "../limiter/options.js";
 import { keyText, partsGiven, readCosts, readPart } from "../options/amounts.js";
-import { callback, fields, Given, whole } from "../options/read.js";
+import { callback, fields, Given, resultOf, whole } from "../options/read.js";
 import type { By, Cost, Limiter, WaitOptions } from "../types.js";
 import type { Policy } from "../wire/policy.js";
 import { ofTier } from "../wire/request.js";
@@ -31,9 +30,6 @@ export interface Settings {
 }
 
 type LookUp<T> = (call: Call) => T | Promise<T>;
-
-export const resultOf = (name: string, value: unknown): Given =>
-  new Given(name, value, "ERR_RATE_LIMIT_BAD_RESULT");
 
 /** A value, which is read now, or a function of the request, whose result is read for each call. */
 function perCall<T>(given: Given, read: (given: Given) => T): LookUp<T> {
@@ -94,7 +90,8 @@ export function readSettings(value: unknown): Settings {
 
   const ofLimiter = Object.fromEntries(LIMIT_OPTIONS.map((name) => [name, options[name].value]));
   const limiter = publicLimiter({ ...ofLimiter, lockout: "manual" });
-  const { policy, ttls, quotas } = (definitions.get(limiter) as Definition).limit;
+  const { limit } = definitions.get(limiter) as Definition;
+  const { policy, quotas } = limit;
   const keyOf = perCall(options.key, readKey);
   const costOf = readCost(options.cost, policy);
   const byOf = readBy(options.by, policy);
@@ -107,7 +104,7 @@ export function readSettings(value: unknown): Settings {
     policy,
     fetch: send,
     settle,
-    idleMs: ttls.length > 0 ? Math.max(...ttls) : native.DEFAULT_TTL_MS,
+    idleMs: longestTtl(limit),
     async lookUp(call) {
       const [key, cost, by, priority] = await Promise.all([
         keyOf(call),

@@ -1,12 +1,14 @@
 // Runs the user's `settle` on a copy of a response.
+
 import { clearTimeout, setTimeout } from "node:timers";
 import { guarded } from "../common/hooks.js";
 import { Counter } from "../limiter/counter.js";
 import { readCosts } from "../options/amounts.js";
+import { resultOf } from "../options/read.js";
 import type { Decision } from "../types.js";
 import { hasBody, withBody } from "./body.js";
 import { lend } from "./call.js";
-import { resultOf, type Settings } from "./options.js";
+import type { Settings } from "./options.js";
 
 /** The copy is fed with what passes to the caller. With `clone()`, the caller's `cancel()` would wait for the copy. */
 export class Settlement {

@@ -2,11 +2,11 @@
 import type { KnownLimiter } from "../protocol.js";
 import { liftRule, withVerdict } from "./changes.js";
 import { Confirmation, type DialogCallbacks } from "./confirmation.js";
-import { time, visible } from "./format.js";
+import { visible } from "./format.js";
 import type { Change } from "./intents.js";
 import { ResetForm } from "./reset-form.js";
 import { RuleForm } from "./rule-form.js";
-import { byText, ruleText, whoIn } from "./words.js";
+import { fullRuleText, whoIn } from "./words.js";
 
 export function ChangeDialog({
   change,
@@ -16,7 +16,6 @@ export function ChangeDialog({
   if (change.kind === "reset") return <ResetForm {...change} {...ending} known={known} />;
   if (change.kind !== "lift") return <RuleForm {...change} {...ending} known={known} />;
   const { rule } = change;
-  const note = rule.note ? ` Its note is “${visible(rule.note)}”.` : "";
   const banned = rule.type === "ban" ? whoIn(rule) : undefined;
   const perform = () =>
     liftRule(rule).then((outcome) => (banned ? withVerdict(outcome, banned, rule.limiter) : outcome));
@@ -25,7 +24,7 @@ export function ChangeDialog({
     <Confirmation
       {...ending}
       title={isSwitch ? `Switch on ${visible(rule.limiter ?? "")}` : "Lift this rule"}
-      effect={`This is the ${ruleText(rule)}, added${byText(rule.author)} at ${time(rule.addedAt)}.${note} It will end now.`}
+      effect={`This is the ${fullRuleText(rule)} It will end now.`}
       verb={isSwitch ? "Switch on" : "Lift"}
       perform={perform}
     />

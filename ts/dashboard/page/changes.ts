@@ -1,7 +1,9 @@
 // Makes each change, and says what it did. A change that meets someone else's stops, and asks.
+
 import type { Calls, ClientView, Conflict, RuleInput, RuleType, ShownRule, TierName } from "../protocol.js";
 import { CallFailed, call } from "./api.js";
 import { storeTime } from "./clock.js";
+import { verdictsUnder } from "./foresight.js";
 import { visible } from "./format.js";
 import { BLINDNESS, conflictText, nameOf, refusalsText, ruleText, type Who } from "./words.js";
 
@@ -114,8 +116,7 @@ export async function resetClient(who: Who, only: Omit<Calls["reset"]["input"], 
 /** The outcome of a change that was meant to let a client in, with what `explain` says of that client now. */
 export async function withVerdict(outcome: Outcome, who: Who, limiter: string | undefined): Promise<Outcome> {
   const view: ClientView | undefined = await call("lookUp", { client: who.id }).catch(() => undefined);
-  const refusals =
-    view && refusalsText(view.verdicts.filter((each) => (limiter ?? each.limiter) === each.limiter));
+  const refusals = view && refusalsText(verdictsUnder(view, limiter));
   const still = refusals ? [`${nameOf(who)} is still refused by ${refusals}.`] : [];
   return {
     ...outcome,

@@ -1,8 +1,8 @@
 // What a form shows before a change: the range as it will be stored, the rule in its place, and what will still refuse.
 import type { Calls, ClientView, RuleInput, ShownRule, Verdict } from "../protocol.js";
 import { call } from "./api.js";
-import { count, exactTime, percent, plural, time, visible } from "./format.js";
-import { byText, ruleText, usageText } from "./words.js";
+import { count, exactTime, percent, plural, visible } from "./format.js";
+import { fullRuleText, ruleText, usageText } from "./words.js";
 
 export type Foresight = Calls["preview"]["output"] & { view: ClientView | undefined };
 
@@ -84,14 +84,9 @@ export function remarksOn(rule: RuleInput, foresight: Foresight): string[] {
   const { standing, warnings, view } = foresight;
   const verdicts = rule.type === "override" ? verdictsUnder(view, rule.limiter) : [];
   const named = standing && { ...standing, label: view?.label };
-  const note = named?.note ? ` Its note is “${visible(named.note)}”.` : "";
   return [
     ...remarksOnClient(rule.client ?? "", foresight),
-    ...(named
-      ? [
-          `It will replace the ${ruleText(named)}, added${byText(named.author)} at ${time(named.addedAt)}.${note}`,
-        ]
-      : []),
+    ...(named ? [`It will replace the ${fullRuleText(named)}`] : []),
     ...warnings,
     ...verdicts.flatMap((verdict) => remarksOnOverride(rule, verdict)),
   ];
@@ -107,8 +102,7 @@ export interface Obstacle {
 }
 
 export function banObstacle(ban: ShownRule): Obstacle {
-  const note = ban.note ? ` Its note is “${visible(ban.note)}”.` : "";
-  const text = `It will still be refused by the ${ruleText(ban)}, added${byText(ban.author)} at ${time(ban.addedAt)}.${note}`;
+  const text = `It will still be refused by the ${fullRuleText(ban)}`;
   return { id: ban.id, text, offer: "Lift that ban too", ban };
 }
 

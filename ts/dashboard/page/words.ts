@@ -47,6 +47,12 @@ export function ruleText(rule: ShownRule): string {
   return `${kinds[type] ?? "rule for"} ${who ? nameOf(who) : "everyone"} under ${scope}, ${endText(rule)}`;
 }
 
+/** Ends a sentence with the rule and who added it, and then gives its note. */
+export function fullRuleText(rule: ShownRule): string {
+  const note = rule.note ? ` Its note is “${visible(rule.note)}”.` : "";
+  return `${ruleText(rule)}, added${byText(rule.author)} at ${time(rule.addedAt)}.${note}`;
+}
+
 /** Who changed a rule, and what stands now. */
 export function conflictText({ current, change }: Conflict, label: string | undefined): string {
   const who = (author: string | undefined): string => (author ? visible(author) : "Someone");
