@@ -42,7 +42,7 @@ for (const [where, setUp] of [
   [
     "twemproxy",
     async (t) => {
-      const { url, backends } = await started(t, startTwemproxy());
+      const { url, backends } = await started(t, startTwemproxy({ shards: 4 }));
       for (const { admin } of backends)
         await admin.acl("SETUSER", "default", "-@all", ...ACL.filter((rule) => rule.startsWith("+")), "+acl");
       return [{ url, sharded: true }, backends];

@@ -1,8 +1,8 @@
 -- Adds one limiter's figures to the activity, or reads it. docs/internals/stored-format.md has the layout, and
 -- src/activity/bucket.rs is the twin of `merge`.
 --
--- ARGV is "read" or "probe", for any KEYS. Or it is "add", the limiter's name and its line in the index, the figures, and when
--- each bucket expires. KEYS are then the index, and the buckets.
+-- KEYS are the index, and then buckets or the probe's key. ARGV is "read" and the place of the first key to read, or "probe". Or it
+-- is "add", the limiter's name and its line in the index, the figures, and when each bucket expires.
 local MOST_NAMES, MOST_LINES, INDEXED_HOURS = 200, 600, 49
 local TOP, MOST_BYTES, ENTRY = 10, 3060, '>BI5I5Bc0Bc0'
 -- From this kind on, a label starts with a time, and the later one stands.
@@ -14,15 +14,15 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 if ARGV[1] == 'read' then
   local values = { encode('>d', now) }
-  for place, key in ipairs(KEYS) do
-    local value = call('GET', key) or ''
-    values[place + 1] = encode('>I4', #value) .. value
+  for place = tonumber(ARGV[2]), #KEYS do
+    local value = call('GET', KEYS[place]) or ''
+    values[#values + 1] = encode('>I4', #value) .. value
   end
   return table.concat(values)
 end
 
 if ARGV[1] == 'probe' then
-  call('SET', KEYS[1], '', 'PX', 1)
+  call('SET', KEYS[2], '', 'PX', 1)
   return ''
 end
 

@@ -7,8 +7,13 @@ use crate::clock::Millis;
 use crate::store::call::{Operation, Output};
 
 pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
-    let activity = |keys, arguments| ScriptCall { source: Some(ACTIVITY), keys, arguments };
-    let index = || vec![activity::key(prefix, "index")];
+    // A proxy that knows no hash tags routes a call by its first key, so that is always the index.
+    let activity = |others: Vec<String>, arguments| ScriptCall {
+        source: Some(ACTIVITY),
+        keys: [vec![activity::key(prefix, "index")], others].concat(),
+        arguments,
+    };
+    let read_from = |place: &str| vec!["read".into(), place.into()];
     let client = |(key, arguments): (String, Vec<String>)| ScriptCall {
         source: Some(CLIENT),
         keys: vec![key],
@@ -17,11 +22,11 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
     match operation {
         Operation::AddActivity(added) => {
             let buckets = activity::bucket_keys(prefix, &added.limiter.name.to_string(), &added.buckets());
-            activity([index(), buckets].concat(), activity::add_arguments(added))
+            activity(buckets, activity::add_arguments(added))
         }
-        Operation::ReadActivityIndex => activity(index(), vec!["read".into()]),
+        Operation::ReadActivityIndex => activity(Vec::new(), read_from("1")),
         Operation::ReadActivity { limiter, ids } => {
-            activity(activity::bucket_keys(prefix, limiter, ids), vec!["read".into()])
+            activity(activity::bucket_keys(prefix, limiter, ids), read_from("2"))
         }
         Operation::Probe => activity(vec![activity::key(prefix, "probe")], vec!["probe".into()]),
         Operation::Counter(_) => unreachable!("it is encoded as a request"),
