@@ -14,14 +14,20 @@ const RUNTIMES = {
 
 export const here = (name) => fileURLToPath(new URL(name, import.meta.url));
 
-/** Resolves to its output. */
-export async function program(name, args, advice) {
+/** Resolves to its output. `signal` sends it a SIGINT. */
+export async function program(name, args, advice, signal) {
   try {
-    return (await promisify(execFile)(name, args.map(String))).stdout;
+    const running = promisify(execFile)(name, args.map(String));
+    const child = owned(running.child);
+    signal?.addEventListener("abort", () => child.kill("SIGINT"));
+    return (await running).stdout;
   } catch (cause) {
     throw new Error(`Could not run ${name}. ${advice}`, { cause });
   }
 }
+
+/** Redis did not answer within the store's timeout, so some checks were decided without it. */
+export class Stalled extends Error {}
 
 /** A script that answers each message with one. */
 export function start(script, settings, runtime = "node") {
@@ -33,7 +39,7 @@ export function start(script, settings, runtime = "node") {
   async function next() {
     const { value } = await Promise.race([messages.next(), closed]);
     assert(value, `${settings.name} ended early:\n${stderr}`);
-    assert(!stderr.includes("STORE_DOWN"), stderr);
+    if (/STORE_DOWN|STORE_LATE/.test(stderr)) throw new Stalled(stderr);
     return value[0];
   }
   function ask(message = "go") {

@@ -14,6 +14,6 @@ function request()
 end
 
 function done(summary, latency)
-  print(string.format('{"rate":%f,"p50":%f,"p99":%f}', summary.requests / summary.duration * 1e6,
-    latency:percentile(50) / 1000, latency:percentile(99) / 1000))
+  print(string.format('{"requests":%d,"rate":%f,"p50":%f,"p99":%f}', summary.requests,
+    summary.requests / summary.duration * 1e6, latency:percentile(50) / 1000, latency:percentile(99) / 1000))
 end

@@ -1,13 +1,15 @@
 // Every limiter behind one shape: `check(key)` resolves or rejects, and `allowed(result)` reads either.
 // Peers are called at their cheapest public entry, which for two of them is the store beneath the middleware.
+import { MINIMAL_SCRIPT } from "./loads.mjs";
 import { product } from "./product.mjs";
 
 const { createLimiter, memoryStore, rateLimit, redisStore } = product("cooper-rate-limit");
 
 /** Long enough that no window ends during a round, and short enough for the peers' timers. */
 const DAYS = 20;
-const SECONDS = DAYS * 86_400;
-const WINDOW = `${DAYS}d`;
+export const SECONDS = DAYS * 86_400;
+export const WINDOW = `${DAYS}d`;
+const ANCHOR = new Date();
 
 async function ioredis({ urls }, options) {
   const { Redis, Cluster } = await import("ioredis");
@@ -35,19 +37,20 @@ async function bunRedis({ urls }) {
   return client;
 }
 
+const pipelining = (load) => ioredis(load, { enableAutoPipelining: true });
+
+export const clients = { ioredis, "ioredis pipelined": pipelining, "node-redis": nodeRedis };
+
 /** The batches that Postgres has answered, one for each statement. They are read after a round, so that it does not pay for that. */
 export const batches = [];
 
 function ledgerAt(connectionString) {
   const { Pool } = product("pg");
-  // A busy app's connection is never idle, but this one waits through the other contenders' rounds.
-  const ledger = product("cooper-rate-limit/postgres").postgresLedger(
-    new Pool({ connectionString, idleTimeoutMillis: 0 }),
-  );
+  const ledger = product("cooper-rate-limit/postgres").postgresLedger(new Pool({ connectionString }));
   return { record: (batch) => ledger.record(batch).finally(() => batches.push(batch)) };
 }
 
-function storeFor({ urls, keys, store, ledgerUrl }) {
+export function storeFor({ urls, keys, store, ledgerUrl }) {
   if (urls.length === 0) return memoryStore({ maxKeys: Math.max(keys, 1_000_000) });
   return redisStore({
     ...(urls.length > 1 ? { cluster: urls } : { url: urls[0] }),
@@ -76,6 +79,7 @@ const ours = (policy) => async (load) => {
   return {
     check: (key) => limiter.consume(key),
     allowed: (decision) => decision.allowed,
+    close: () => store.close(),
     async counted(key) {
       const decision = await limiter.peek(key);
       return Math.min(...(decision.tiers ?? [decision]).map(spent));
@@ -96,7 +100,6 @@ const flexible = (connect, options) => async (load) => {
   return { check: (key) => limiter.consume(key), allowed: () => true };
 };
 
-const pipelining = (load) => ioredis(load, { enableAutoPipelining: true });
 const blocking = (load) => ({ inMemoryBlockOnConsumed: load.max });
 
 const incr = (connect) => async (load) => {
@@ -109,6 +112,16 @@ const incr = (connect) => async (load) => {
   }
   return { check, allowed: (count) => count <= load.max };
 };
+
+/** The least that a script can do and still be a limiter. */
+async function minimalScript(load) {
+  const client = await ioredis(load);
+  const lua = `local count = redis.call("INCR", KEYS[1])
+    if count == 1 then redis.call("PEXPIRE", KEYS[1], ARGV[1]) end
+    return count`;
+  client.defineCommand("hit", { numberOfKeys: 1, lua });
+  return { check: (key) => client.hit(`rl:${key}`, SECONDS * 1000), allowed: (count) => count <= load.max };
+}
 
 const hitlimit = (open) => async (load) => {
   const store = await open(load);
@@ -165,8 +178,7 @@ export const contenders = {
   "ours, token-bucket": single("token-bucket", "366d"),
   "ours, first-request-window": single("first-request-window"),
   "ours, two tiers": ours((max) => ({ limits: [WINDOW, "10d"].map((window) => ({ window, max })) })),
-  "ours, monthly": ours((max) => ({ period: "month", anchor: new Date(), max })),
-  "ours, named tier": ours((max) => ({ limits: [{ name: "plain", window: WINDOW, max }] })),
+  "ours, monthly": ours((max) => ({ period: "month", anchor: ANCHOR, max })),
   "ours, Cooper middleware": (load) =>
     asRequest(rateLimit({ name: "bench", window: WINDOW, max: load.max, store: storeFor(load) })),
   "rate-limiter-flexible": flexible(),
@@ -193,4 +205,5 @@ export const contenders = {
   "INCR and EXPIRE, ioredis": incr(ioredis),
   "INCR and EXPIRE, ioredis pipelined": incr(pipelining),
   "INCR and EXPIRE, Bun's client": incr(bunRedis),
+  [MINIMAL_SCRIPT]: minimalScript,
 };

@@ -64,11 +64,13 @@ async function weighIdle(proxy, port, count) {
   return resident;
 }
 
-export async function viaFront(name, load) {
+export async function viaFront(name, load, { defer }) {
   const server = start("http-server.mjs", { name: NO_LIMITER, load });
+  defer(server.stop);
   const to = await server.next();
   const port = name === DIRECT ? to : await freePort();
   const proxy = name === DIRECT ? undefined : await (name === NGINX ? startNginx : startOurs)(to, port);
+  defer(() => proxy?.child.kill());
   const url = `http://${HOST}:${port}`;
   await until(
     () =>
@@ -79,11 +81,7 @@ export async function viaFront(name, load) {
     name,
   );
   await warmUp(url, load);
-  const memory = proxy &&
-    load.idle && { busyMb: residentOf(proxy), idleMb: await weighIdle(proxy, port, load.idle) };
-  function stop() {
-    proxy?.child.kill();
-    server.stop();
-  }
-  return { round: async (seconds) => ({ ...(await wrk(url, load, seconds)), ...memory }), stop };
+  const figures = await wrk(url, load, load.seconds);
+  if (!proxy || !load.idle) return figures;
+  return { ...figures, busyMb: residentOf(proxy), idleMb: await weighIdle(proxy, port, load.idle) };
 }

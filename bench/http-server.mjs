@@ -1,47 +1,109 @@
-// A node:http server for wrk to load. Each request names one of the load's clients in X-Forwarded-For.
+// An app with one JSON route, for wrk to load. It is behind one proxy, which names the client in X-Forwarded-For.
+import { once } from "node:events";
 import { createServer } from "node:http";
-import { contenders } from "./contenders.mjs";
+import { setTimeout as sleep } from "node:timers/promises";
+import { clients, SECONDS, storeFor, WINDOW } from "./contenders.mjs";
 import { HEADERS_ALONE, NO_LIMITER } from "./loads.mjs";
 import { product } from "./product.mjs";
 
-const { redisStore } = product("cooper-rate-limit");
-const { rateLimit } = product("cooper-rate-limit/node");
 const { name, load } = JSON.parse(process.argv[2]);
-let served = 0;
+const isOurs = name.startsWith("ours");
+const store = isOurs && storeFor(load);
+/** Makes the Redis client that a peer's name ends with. */
+const connect = clients[name.split(", ")[1]];
+let [arrived, served] = [0, 0];
 
-function handle(res) {
+function body() {
   served++;
-  res.setHeader("Content-Type", "application/json");
-  res.end('{"ok":true}');
+  return { ok: true };
 }
 
-async function listener() {
-  if (name === NO_LIMITER) return (_, res) => handle(res);
-  if (name === HEADERS_ALONE) {
-    return (_, res) => {
-      res.setHeader("RateLimit-Policy", '"default";q=1000000000;w=1728000');
-      res.setHeader("RateLimit", `"default";r=${load.max - served};t=1728000`);
-      handle(res);
-    };
-  }
-  if (!name.startsWith("ours")) {
-    const { check } = await contenders[name](load);
-    return (req, res) => check(req.headers["x-forwarded-for"]).then(() => handle(res));
-  }
-  const headers = name.endsWith("headers off") ? false : undefined;
-  const limit = rateLimit({
-    window: "20d",
+function ours(entry, options) {
+  return product(`cooper-rate-limit/${entry}`).rateLimit({
+    window: WINDOW,
     max: load.max,
-    trustProxy: 1,
-    headers,
+    store,
     ...(load.leases && { lease: true }),
     ...(load.overshoot && { overshoot: load.overshoot }),
-    store: redisStore(load.urls[0]),
+    ...options,
   });
-  return (req, res) => limit(req, res, () => handle(res));
 }
 
-const server = createServer(await listener()).listen(0, "127.0.0.1", () =>
-  process.send(server.address().port),
-);
-process.on("message", () => process.send({ served, cpu: process.cpuUsage() }));
+/** What is left of a limiter that counts nothing: it asks for the client's address, and sends our two headers. */
+function headersAlone(set) {
+  const policy = `"default";q=${load.max};w=${SECONDS}`;
+  return (req, res, next) => {
+    set(res, "RateLimit-Policy", policy);
+    set(res, "RateLimit", `"default";r=${load.max - req.ip.length};t=${SECONDS}`);
+    next();
+  };
+}
+
+async function expressRateLimit() {
+  const [{ rateLimit }, { RedisStore }] = [
+    await import("express-rate-limit"),
+    await import("rate-limit-redis"),
+  ];
+  const client = await connect?.(load);
+  const sendCommand = client?.call
+    ? (...command) => client.call(...command)
+    : (...command) => client.sendCommand(command);
+  return rateLimit({
+    windowMs: SECONDS * 1000,
+    limit: load.max,
+    // The same two headers as ours. "draft-8" would add a SHA-256 to each request.
+    standardHeaders: "draft-7",
+    legacyHeaders: false,
+    validate: false,
+    store: client && new RedisStore({ sendCommand }),
+  });
+}
+
+/** Each resolves to a server that does not listen yet. */
+const hosts = {
+  async express() {
+    const app = (await import("express")).default().set("trust proxy", 1);
+    if (isOurs) app.use(ours("node"));
+    else if (name === HEADERS_ALONE) app.use(headersAlone((res, name, value) => res.setHeader(name, value)));
+    else if (name !== NO_LIMITER) app.use(await expressRateLimit());
+    return createServer(app.get("/", (_, res) => res.json(body())));
+  },
+  async fastify() {
+    // Fastify ignores a number of hops, and a list of ranges would make every limiter's `req.ip` slow.
+    const app = (await import("fastify")).default({ trustProxy: (_, hop) => hop === 0 });
+    if (isOurs) app.addHook("onRequest", ours("fastify"));
+    else if (name === HEADERS_ALONE)
+      app.addHook(
+        "onRequest",
+        headersAlone((reply, name, value) => reply.header(name, value)),
+      );
+    else if (name !== NO_LIMITER) {
+      // By default it keeps 5,000 clients in memory, and would forget each one before its next request.
+      const options = { timeWindow: SECONDS * 1000, max: load.max, cache: 2 * load.keys };
+      await app.register(import("@fastify/rate-limit"), { ...options, redis: await connect?.(load) });
+    }
+    await app.get("/", async () => body()).ready();
+    return app.server;
+  },
+  node() {
+    const handle = (res) => res.setHeader("Content-Type", "application/json").end(JSON.stringify(body()));
+    const limit = isOurs && ours("node", { trustProxy: 1 });
+    return createServer((req, res) => (limit ? limit(req, res, () => handle(res)) : handle(res)));
+  },
+};
+
+/** wrk leaves with requests in flight. Redis counts those too, so the count is final only when they have been served. */
+async function finish() {
+  await once(server.close(), "close");
+  while (served < arrived) await sleep(5);
+  // It sends the last charges of estimates, and gives back unused shares.
+  if (isOurs) await store.close();
+}
+
+const server = await hosts[load.host ?? "node"]();
+server.on("request", () => arrived++).listen(0, "127.0.0.1", () => process.send(server.address().port));
+process.on("message", async (ask) => {
+  if (ask === "finish") await finish();
+  const { user, system } = process.cpuUsage();
+  process.send({ served, cpu: user + system, ms: performance.now() });
+});

@@ -38,7 +38,7 @@ export async function startLedger() {
   const value = async (text) => (await admin.query({ text, rowMode: "array" })).rows[0][0];
   const pid = Number.parseInt(await value("select pg_read_file('postmaster.pid')"), 10);
 
-  /** Waits for a round's last writes, which would otherwise fall into another contender's round. */
+  /** Waits for the last writes, so that they are charged to the checks that caused them. */
   async function caughtUp(admitted) {
     const hasAll = async () =>
       (await value("select to_regclass('cooper_rate_limit.quota_totals')")) &&

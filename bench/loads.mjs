@@ -3,6 +3,7 @@
 export const CEILING = "redis-benchmark, pipelined INCR (the ceiling)";
 export const NO_LIMITER = "no limiter";
 export const HEADERS_ALONE = "no limiter, but its two headers";
+export const MINIMAL_SCRIPT = "a script of INCR and PEXPIRE";
 export const BASELINE = "baseline: ";
 export const DIRECT = "the server, directly";
 export const NGINX = "nginx, one worker";
@@ -23,31 +24,25 @@ const PEEKED = ["ours, sliding-window", "ours, sliding-log", "ours, token-bucket
   (name) => ({ name, peeks: true }),
 );
 /** It takes no `overshoot`, so it is not in that load with the others. */
-const FIRST_REQUEST = {
-  name: "ours, first-request-window",
-  peeks: true,
-  isNew: true,
-  against: "ours, token-bucket",
-};
+const FIRST_REQUEST = { name: "ours, first-request-window", peeks: true, noBaseline: true };
+const MONTHLY = { name: "ours, monthly", peeks: true };
+const besideFixedWindow = (entry) => ({ ...entry, against: "ours" });
 const BLOCK = "rate-limiter-flexible, in-memory block";
 const LEASED = { name: "ours, leased", leases: true };
-/** The fastest on loopback, at one in flight or at many. */
-const BEST_PEERS = [
-  "express-rate-limit, node-redis",
-  "INCR and EXPIRE, ioredis",
-  "INCR and EXPIRE, ioredis pipelined",
-];
+/** The fastest on loopback, at many in flight and at one. */
+const BATCHING_PEERS = ["express-rate-limit, node-redis", "INCR and EXPIRE, ioredis pipelined"];
+const LONE_PEER = "INCR and EXPIRE, ioredis";
+const FAR_PEERS = [LONE_PEER, ...BATCHING_PEERS];
 
 const base = { on: "redis", inFlight: 256, keys: 10_000, max: 1_000_000_000 };
 const flood = { ...base, keys: 10, max: 10, refuses: true };
 /** Warming up visits every key, which at one in flight takes a millisecond for each. */
-const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...BEST_PEERS] };
+const far = { ...base, distanceMs: 1, keys: 1000, run: ["ours", ...FAR_PEERS] };
 const lone = { ...base, on: "memory", inFlight: 1, run: MEMORY };
 
 const OVERSHOOT = { label: "ours, overshoot", name: "ours", overshoot: 5 };
 const WITH_RULES = { label: "ours, 10,000 rules", name: "ours", rules: 10_000 };
 const RULED = {
-  isNew: true,
   against: "rules and activity off",
   run: [
     "ours",
@@ -56,25 +51,46 @@ const RULED = {
   ],
 };
 
-const MONTHLY = {
-  isNew: true,
-  against: "window and max alone",
-  run: [
-    { name: "ours, monthly", peeks: true },
-    { label: "a plain tier", name: "ours, named tier" },
-    { label: "window and max alone", name: "ours" },
-  ],
+/** wrk runs for whole seconds. */
+const front = {
+  ...base,
+  on: "memory",
+  front: true,
+  leastSeconds: 1,
+  noBaseline: true,
+  against: NGINX,
+  run: ["ours", NGINX, DIRECT],
 };
-
-const front = { ...base, on: "memory", front: true, against: NGINX, run: ["ours", NGINX, DIRECT] };
 const cooper = {
   ...base,
-  http: true,
   cooper: true,
-  isNew: true,
+  leastSeconds: 1,
+  noBaseline: true,
   against: NO_PRELOAD,
   run: ["ours", NO_PRELOAD],
 };
+
+/** A framework's three loads. `clients` are the fastest Redis clients for its usual limiter, at 32 connections and at one. */
+function appLoads(framework, peer, clients) {
+  const host = framework.toLowerCase();
+  const app = { ...base, host, isApp: true, connections: 32, leastSeconds: 1 };
+  const onRedis = (names) => ["ours", ...names.map((client) => `${peer}, ${client}`), NO_LIMITER];
+  return {
+    [`${host}-memory`]: {
+      ...app,
+      title: `${framework}, in memory`,
+      on: "memory",
+      run: ["ours", peer, NO_LIMITER, HEADERS_ALONE],
+    },
+    [host]: { ...app, title: `${framework}, Redis, 32 connections`, run: onRedis(clients.many) },
+    [`${host}-one`]: {
+      ...app,
+      title: `${framework}, Redis, 1 connection`,
+      connections: 1,
+      run: onRedis(clients.one),
+    },
+  };
+}
 
 /** The SDK takes milliseconds of CPU for a call, so at higher rates these loads would measure that. */
 const CALLS = {
@@ -85,8 +101,55 @@ const CALLS = {
 };
 const SLOTS = { api: { max: 1_000_000, latencyMs: 50 }, callers: 10, concurrent: 4 };
 
-/** An entry of `run` is a contender's name, or that with a label and changes to the load. No baseline can run what `isNew`. */
+/**
+ * An entry of `run` is a contender's name, or that with a label and changes to the load. `--write` gives no ratio for a load that is
+ * `unlisted`, and `--baseline` leaves out what has `noBaseline`.
+ */
 export const loads = {
+  ...appLoads("Express", "express-rate-limit", {
+    many: ["node-redis"],
+    one: ["ioredis", "node-redis"],
+  }),
+  ...appLoads("Fastify", "@fastify/rate-limit", {
+    many: ["ioredis pipelined"],
+    one: ["ioredis"],
+  }),
+  // 10,000 is the largest max that a sliding log takes.
+  redis: {
+    ...base,
+    title: "Redis, 256 in flight",
+    max: 10_000,
+    run: ["ours", ...[...PEEKED, FIRST_REQUEST, MONTHLY].map(besideFixedWindow), ...BATCHING_PEERS],
+  },
+  one: {
+    ...base,
+    title: "Redis, 1 in flight",
+    inFlight: 1,
+    keys: 1000,
+    max: 10_000,
+    run: ["ours", besideFixedWindow({ name: "ours, token-bucket", peeks: true }), LONE_PEER, MINIMAL_SCRIPT],
+  },
+  flood: {
+    ...flood,
+    title: "A flood of refusals",
+    run: ["ours", BLOCK, "INCR and EXPIRE, ioredis pipelined"],
+  },
+  memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
+  // These two show which peers are the fastest, so that the other loads can leave out the rest.
+  peers: {
+    ...base,
+    title: "Every peer, 256 in flight",
+    unlisted: true,
+    run: [...REDIS, "ours, by address", CEILING],
+  },
+  "peers-one": {
+    ...base,
+    title: "Every peer, 1 in flight",
+    unlisted: true,
+    inFlight: 1,
+    keys: 1000,
+    run: REDIS,
+  },
   overshoot: {
     ...far,
     title: "1 ms away, 10,000 keys, 16 in flight",
@@ -104,41 +167,20 @@ export const loads = {
     title: "node:http, 1 ms away, 20,000 clients, 16 connections",
     keys: 20_000,
     connections: 16,
-    http: true,
+    host: "node",
+    leastSeconds: 1,
     against: NO_LIMITER,
-    run: [
-      OVERSHOOT,
-      { ...OVERSHOOT, name: "ours, headers off", label: "ours, overshoot, headers off" },
-      "ours",
-      NO_LIMITER,
-      HEADERS_ALONE,
-    ],
+    run: [OVERSHOOT, "ours", NO_LIMITER],
   },
   leased: {
     ...far,
     title: "1 ms away, 100 keys, 16 in flight",
     keys: 100,
     inFlight: 16,
-    run: [LEASED, ...far.run],
-  },
-  "leased-http": {
-    ...far,
-    title: "node:http, 1 ms away, 100 clients",
-    keys: 100,
-    http: true,
-    against: NO_LIMITER,
-    run: [LEASED, { ...LEASED, name: "ours, leased, headers off" }, "ours", NO_LIMITER, HEADERS_ALONE],
+    run: [LEASED, ...FAR_PEERS],
   },
   "far-1": { ...far, title: "1 ms away, 1 in flight", inFlight: 1 },
-  "far-16": { ...far, title: "1 ms away, 16 in flight", inFlight: 16 },
   "far-256": { ...far, title: "1 ms away, 256 in flight" },
-  // 10,000 is the largest max that a sliding log takes.
-  redis: {
-    ...base,
-    title: "Redis, 256 in flight, 10,000 keys",
-    max: 10_000,
-    run: [...REDIS, "ours, by address", ...PEEKED, FIRST_REQUEST, CEILING],
-  },
   bun: {
     ...base,
     title: "Bun, Redis, 256 in flight",
@@ -151,35 +193,23 @@ export const loads = {
       "INCR and EXPIRE, ioredis pipelined",
     ],
   },
-  one: { ...base, title: "Redis, 1 in flight", inFlight: 1, run: REDIS },
-  hot: { ...base, title: "Redis, one hot key", keys: 1, run: REDIS },
-  flood: {
-    ...flood,
-    title: "Flood of refusals, consume",
-    run: ["ours", BLOCK, "INCR and EXPIRE, ioredis pipelined"],
-  },
+  hot: { ...base, title: "Redis, one hot key", unlisted: true, keys: 1, run: ["ours", ...BATCHING_PEERS] },
   cooper: {
     ...flood,
-    title: "Flood of refusals, middleware",
+    title: "A flood of refusals, in Cooper's middleware",
+    unlisted: true,
     run: ["ours, Cooper middleware", `${BLOCK}, middleware`],
   },
   cluster: { ...base, title: "Three-node cluster", on: "cluster", run: ["ours", ...CLUSTER_PEERS] },
-  http: {
-    ...base,
-    title: "node:http, 64 connections",
-    http: true,
-    against: NO_LIMITER,
-    run: ["ours", "ours, headers off", NO_LIMITER, "rate-limiter-flexible, node-redis"],
-  },
   front: { ...front, title: "Through the front, 64 connections", idle: 10_000 },
   "front-one": { ...front, title: "Through the front, 1 connection", connections: 1 },
   preload: { ...cooper, title: "A Cooper app under run" },
-  "bun-preload": { ...cooper, title: "Bun, a Cooper app under run", runtime: "bun" },
-  memory: { ...base, title: "Memory, 10,000 keys", on: "memory", run: MEMORY },
+  "bun-preload": { ...cooper, title: "Bun, a Cooper app under run", runtime: "bun", unlisted: true },
   "memory-one": { ...lone, title: "Memory, 1 in flight", against: "rate-limiter-flexible" },
   "bun-memory-one": {
     ...lone,
     title: "Bun, memory, 1 in flight",
+    unlisted: true,
     against: "rate-limiter-flexible",
     runtime: "bun",
   },
@@ -194,6 +224,7 @@ export const loads = {
   scale: {
     ...base,
     title: "Ten times the load",
+    unlisted: true,
     against: "10,000 keys, 256 in flight",
     run: [
       { label: "10,000 keys, 256 in flight", name: "ours" },
@@ -203,21 +234,28 @@ export const loads = {
     ],
   },
   rules: { ...base, title: "Rules and activity, 256 in flight", ...RULED },
-  "rules-flood": { ...flood, title: "Rules and activity, in a flood", ...RULED },
+  "rules-flood": { ...flood, title: "Rules and activity, in a flood", unlisted: true, ...RULED },
   "rules-memory": {
     ...lone,
     title: "Rules, in memory",
-    isNew: true,
+    unlisted: true,
     against: "no rules",
     run: [WITH_RULES, { label: "no rules", name: "ours" }],
   },
-  quota: { ...base, title: "A monthly quota, 256 in flight", ...MONTHLY },
-  "quota-one": { ...base, title: "A monthly quota, 1 in flight", inFlight: 1, ...MONTHLY },
-  "quota-memory": { ...lone, title: "A monthly quota, in memory", ...MONTHLY },
+  "quota-memory": {
+    ...lone,
+    title: "A monthly quota, in memory",
+    against: "window and max alone",
+    run: [
+      { ...MONTHLY, label: "ours" },
+      { label: "window and max alone", name: "ours" },
+    ],
+  },
   ledger: {
     ...base,
     title: "A monthly quota, 10,000 clients",
-    isNew: true,
+    unlisted: true,
+    noBaseline: true,
     // A ledger is written once a second, so a shorter round could miss its cost.
     leastSeconds: 4,
     // Postgres shares the cores, and a Redis that it has slowed must not count as down.
@@ -275,3 +313,9 @@ export const loads = {
     run: ["ours, limitedFetch", "ours, run around fetch", "bottleneck"],
   },
 };
+
+/** Names for several loads at once. */
+export const groups = new Map([
+  ["apps", Object.keys(loads).filter((id) => loads[id].isApp)],
+  ["exact", ["redis", "one", "flood", "memory"]],
+]);

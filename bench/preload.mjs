@@ -38,11 +38,12 @@ async function commandsFor(name, port) {
   ];
 }
 
-export async function onCooper(name, load, [redis]) {
+export async function onCooper(name, load, { servers: [redis], defer }) {
   const cwd = installSdk(project({ "cooper.config.ts": "", "services/hello.js": service(load) }));
   const env = { PATH: pathWith(load.runtime ?? "node", cwd), STAND_IN_VALKEY_URL: redis.url };
   const port = await freePort();
   const programs = (await commandsFor(name, port)).map((command) => start(command, { cwd, env, timeout: 0 }));
+  defer(() => Promise.all(programs.map(({ child, ended }) => child.kill("SIGINT") && ended)));
   const url = `http://${HOST}:${port}`;
   const isServed = () =>
     fetch(url).then(
@@ -51,13 +52,9 @@ export async function onCooper(name, load, [redis]) {
     );
   await until(isServed, name);
   await warmUp(url, load);
-  async function round(seconds) {
-    const before = await redis.total();
-    const figures = await wrk(url, load, seconds);
-    const [counted, served] = [(await redis.total()) - before, Math.floor(figures.rate * seconds)];
-    assert(counted >= served, `${name} miscounted: ${counted} for ${served}`);
-    return figures;
-  }
-  const stop = () => Promise.all(programs.map(({ child, ended }) => child.kill("SIGINT") && ended));
-  return { round, stop };
+  const before = await redis.total();
+  const figures = await wrk(url, load, load.seconds);
+  const counted = (await redis.total()) - before;
+  assert(counted >= figures.requests, `${name} miscounted: ${counted} for ${figures.requests}`);
+  return figures;
 }

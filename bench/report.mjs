@@ -1,11 +1,12 @@
 // Turns rounds into tables.
-import { BASELINE, CEILING } from "./loads.mjs";
+import { BASELINE, CEILING, HEADERS_ALONE, MINIMAL_SCRIPT, NO_LIMITER } from "./loads.mjs";
 
 const FIGURES = {
   p50: "p50 ms",
   p99: "p99 ms",
   appCpu: "App µs",
   redisCpu: "Redis µs",
+  scriptCpu: "Script µs",
   calls: "Calls/check",
   scriptMs: "Script ms",
   statements: "Statements/s",
@@ -34,65 +35,118 @@ export const table = (rows) =>
     )
     .map((row) => `| ${row.join(" | ")} |`)
     .join("\n");
+/** Empty if it has no lines. */
+const tableUnder = (heads, lines) => (lines.length > 0 ? table([heads, ...lines]) : "");
+const bold = (ratio) => `**${ratio.toFixed(2)}**`;
+
 const isOurs = (row) => row.name.startsWith("ours");
+const isPeer = (row) =>
+  !isOurs(row) && ![CEILING, NO_LIMITER, HEADERS_ALONE].includes(row.name) && !row.name.startsWith(BASELINE);
 
 const spreadOf = (row) => `±${Math.round(row.spread * 100)}%`;
 
 export const distanceNote = (ms) => (ms ? `The measured round trip is ${ms.toFixed(2)} ms.` : "");
 
-export function summarise(load, entrants) {
-  const rows = entrants.map(({ label, against, rounds }) => {
-    const all = (figure) => rounds.map((round) => round[figure]);
-    const figures = ["rate", ...Object.keys(FIGURES)];
+/** One row for each contender, the fastest first. */
+export function summarise(load, contenders) {
+  const rows = contenders.map(({ label, against = load.against, rounds }) => {
+    const all = (figure) => rounds.map((round) => round[figure]).filter((value) => value !== undefined);
+    const figures = ["rate", "roundTripMs", ...Object.keys(FIGURES)];
     const row = Object.fromEntries(figures.map((figure) => [figure, quantile(all(figure), 0.5)]));
     const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
-    return { ...row, name: label, against, spread: middleHalf / 2 / row.rate };
+    return { ...row, name: label, against, processes: rounds.length, spread: middleHalf / 2 / row.rate };
   });
-  const roundTrips = entrants.map((entrant) => entrant.roundTripMs);
-  return { ...ranked(load, rows), roundTripMs: quantile(roundTrips, 0.5) };
+  const roundTrips = rows.map((row) => row.roundTripMs);
+  return { ...load, rows: rows.sort((a, b) => b.rate - a.rate), roundTripMs: quantile(roundTrips, 0.5) };
 }
 
-/** The fastest first, with the row that ours is compared with. */
-function ranked(load, rows) {
-  rows.sort((a, b) => b.rate - a.rate);
-  const isRival = (row) =>
-    load.against
-      ? row.name === load.against
-      : !isOurs(row) && row.name !== CEILING && !row.name.startsWith(BASELINE);
-  return { ...load, rows, best: rows.find(isRival) };
-}
-
-function ratios(loads) {
-  return loads.flatMap(({ title, rows, best }) =>
+/** Each of our rows, with the row that `rivalOf` picks for it. */
+function pairs(loads, rivalOf) {
+  return loads.flatMap(({ title, rows }) =>
     rows.filter(isOurs).flatMap((row) => {
-      const rival = row.against ? rows.find(({ name }) => name === row.against) : best;
-      const full = title + row.name.replace(/^ours(, Cooper middleware)?/, "");
-      return rival ? [{ title: full, row, best: rival, ratio: row.rate / rival.rate }] : [];
+      const [rival, variant] = [rivalOf(rows, row), row.name.replace(/^ours(, Cooper middleware)?/, "")];
+      return rival ? [{ title: title + variant, rows, row, rival }] : [];
     }),
+  );
+}
+
+const named = (name) => (rows) => rows.find((row) => row.name === name);
+const usualRival = (rows, { against }) => (against ? named(against)(rows) : rows.find(isPeer));
+
+function apps(loads) {
+  const all = pairs(
+    loads.filter((load) => load.isApp),
+    usualRival,
+  );
+  return all.map((pair) => ({ ...pair, bare: named(NO_LIMITER)(pair.rows) })).filter(({ bare }) => bare);
+}
+
+export function headlineTable(loads) {
+  return tableUnder(
+    ["App", "Against its usual limiter", "Against no limiter"],
+    apps(loads).map(({ title, row, rival, bare }) => [
+      title,
+      bold(row.rate / rival.rate),
+      (row.rate / bare.rate).toFixed(2),
+    ]),
+  );
+}
+
+export function appTable(loads) {
+  return tableUnder(
+    ["Requests/s", "Ours", "Spread", "Its usual limiter", "No limiter", "Against the usual", "Against none"],
+    apps(loads).map(({ title, row, rival, bare }) => [
+      title,
+      digits(row.rate),
+      spreadOf(row),
+      digits(rival.rate),
+      digits(bare.rate),
+      bold(row.rate / rival.rate),
+      (row.rate / bare.rate).toFixed(2),
+    ]),
   );
 }
 
 export function ratioTable(loads) {
-  const line = ({ title, row, best, ratio }) => [
-    title,
-    digits(row.rate),
-    best.name,
-    digits(best.rate),
-    `**${ratio.toFixed(2)}**`,
-  ];
-  return table([["Load", "Checks/s", "Compared with", "Its checks/s", "Ratio"], ...ratios(loads).map(line)]);
+  const all = pairs(
+    loads.filter((load) => !load.isApp),
+    usualRival,
+  );
+  return tableUnder(
+    ["Load", "Checks/s", "Compared with", "Ratio", "Processes"],
+    all.map(({ title, row, rival }) => [
+      title,
+      digits(row.rate),
+      rival.name.replace(/^ours$/, "our fixed window"),
+      bold(row.rate / rival.rate),
+      row.processes,
+    ]),
+  );
+}
+
+export function scriptTable(loads) {
+  return tableUnder(
+    ["Load", "µs in the script", "Ratio", "µs in all", "Ratio"],
+    pairs(loads, named(MINIMAL_SCRIPT)).map(({ title, row, rival }) => [
+      title,
+      digits(row.scriptCpu),
+      bold(row.scriptCpu / rival.scriptCpu),
+      digits(row.redisCpu),
+      (row.redisCpu / rival.redisCpu).toFixed(2),
+    ]),
+  );
 }
 
 export function baselineTable(loads) {
-  const lines = loads.flatMap(({ title, rows }) =>
-    rows.flatMap((row) => {
-      const old = rows.find(({ name }) => name === BASELINE + row.name);
-      return old
-        ? [[`${title}: ${row.name}`, (row.rate / old.rate).toFixed(2), spreadOf(row), spreadOf(old)]]
-        : [];
-    }),
+  return tableUnder(
+    ["Load", "Ratio to the baseline", "Spread", "The baseline's"],
+    pairs(loads, (rows, { name }) => named(BASELINE + name)(rows)).map(({ title, row, rival }) => [
+      title,
+      (row.rate / rival.rate).toFixed(2),
+      spreadOf(row),
+      spreadOf(rival),
+    ]),
   );
-  return table([["Load", "Ratio to the baseline", "Spread", "The baseline's"], ...lines]);
 }
 
 export function detailTable({ title, rows }) {

@@ -1,65 +1,81 @@
-// npm run bench -- [load ...] [--rounds 7] [--seconds 0.3] [--warm-up 1] [--only <pattern>] [--write]
+// npm run bench -- [load or group ...] [--rounds 5] [--seconds 0.5] [--warm-up 1] [--only <pattern>] [--write]
 //                   [--baseline <a built checkout of another version>]
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
 import { tool } from "../__test__/support/programs.mjs";
 import { serverVersion } from "../__test__/support/servers.mjs";
-import { program } from "./children.mjs";
-import { enter } from "./entrant.mjs";
-import { BASELINE, loads } from "./loads.mjs";
+import { program, Stalled } from "./children.mjs";
+import { BASELINE, groups, loads } from "./loads.mjs";
 import { measureOutbound } from "./outbound.mjs";
-import { writePage } from "./page.mjs";
-import { baselineTable, detailTable, distanceNote, ratioTable, summarise } from "./report.mjs";
+import { writePages } from "./page.mjs";
+import {
+  appTable,
+  baselineTable,
+  detailTable,
+  distanceNote,
+  ratioTable,
+  scriptTable,
+  summarise,
+} from "./report.mjs";
+import { round } from "./round.mjs";
 import { measureShared } from "./shared.mjs";
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: "string", default: "7" },
-    seconds: { type: "string", default: "0.3" },
+    rounds: { type: "string", default: "5" },
+    seconds: { type: "string", default: "0.5" },
     "warm-up": { type: "string", default: "1" },
     only: { type: "string", default: "" },
     baseline: { type: "string" },
     write: { type: "boolean", default: false },
   },
 });
-const chosen = positionals.length > 0 ? positionals : Object.keys(loads);
+const chosen =
+  positionals.length > 0 ? positionals.flatMap((id) => groups.get(id) ?? id) : Object.keys(loads);
 const unknown = chosen.find((id) => !Object.hasOwn(loads, id));
 if (unknown)
-  throw new Error(`There is no load "${unknown}". The loads are ${Object.keys(loads).join(", ")}.`);
-if (values.write && (values.only || values.baseline))
-  throw new Error("--write needs every contender of a load, and no others. Leave out --only and --baseline.");
+  throw new Error(
+    `There is no load "${unknown}". Choose from ${[...groups.keys(), ...Object.keys(loads)].join(", ")}.`,
+  );
+if (values.write && values.only)
+  throw new Error("--write needs every contender of a load. Leave out --only.");
 const warmUpSeconds = Number(values["warm-up"]);
 const secondsOf = (load) => Math.max(Number(values.seconds), load.leastSeconds ?? 0);
+/** How often a round is tried on a machine that stalls. */
+const TRIES = 3;
 
-async function measure(load) {
-  const entrants = [];
-  for (const entry of load.run) {
-    const { name, label = name, ...changes } = typeof entry === "string" ? { name: entry } : entry;
-    if (!label.match(values.only)) continue;
-    const hasBaseline =
-      values.baseline &&
-      name.startsWith("ours") &&
-      !load.front &&
-      !(load.isNew || changes.isNew) &&
-      !changes.overshoot;
-    for (const baseline of hasBaseline ? [undefined, values.baseline] : [undefined]) {
-      const entrant = await enter(name, { ...load, ...changes, warmUpSeconds, baseline });
-      entrants.push({
-        label: baseline ? BASELINE + label : label,
-        against: changes.against,
-        rounds: [],
-        ...entrant,
-      });
+function contendersOf(load) {
+  return load.run.flatMap((entry) => {
+    const { name, label = name, against, ...changes } = typeof entry === "string" ? { name: entry } : entry;
+    if (!label.match(values.only)) return [];
+    const settings = { ...load, ...changes, warmUpSeconds, seconds: secondsOf(load) };
+    const current = { name, label, against, settings, rounds: [] };
+    if (!values.baseline || !name.startsWith("ours") || settings.noBaseline) return [current];
+    const old = { ...settings, baseline: values.baseline };
+    return [current, { name, label: BASELINE + label, settings: old, rounds: [] }];
+  });
+}
+
+async function steadyRound({ name, label, settings }) {
+  for (let tries = 1; ; tries++) {
+    try {
+      return await round(name, settings);
+    } catch (error) {
+      if (!(error instanceof Stalled) || tries === TRIES) throw error;
+      console.error(`A round of "${label}" is run again, because Redis was late:\n${error.message}`);
     }
   }
+}
+
+async function measure(load) {
+  const contenders = contendersOf(load);
   for (let turn = 0; turn < Number(values.rounds); turn++) {
-    // Rounds are short and interleaved, so that a machine's slow spells fall on all alike.
-    for (const { round, rounds } of entrants.map((_, place) => entrants[(place + turn) % entrants.length]))
-      rounds.push(await round(secondsOf(load)));
+    // The contenders take turns, so that a machine's slow spells fall on all alike.
+    for (const contender of contenders.map((_, place) => contenders[(place + turn) % contenders.length]))
+      contender.rounds.push(await steadyRound(contender));
   }
-  await Promise.all(entrants.map(({ leave }) => leave()));
-  return summarise(load, entrants);
+  return summarise(load, contenders);
 }
 
 const [results, sharedTables] = [[], new Map()];
@@ -70,8 +86,7 @@ for (const load of chosen.map((id) => loads[id])) {
     continue;
   }
   const result = await measure(load);
-  const seconds = load.http || load.front ? Math.ceil(values.seconds) : secondsOf(load);
-  const note = `Medians of ${values.rounds} rounds of ${seconds} s. ${distanceNote(result.roundTripMs)}`;
+  const note = `Medians of ${values.rounds} processes, measured for ${secondsOf(load)} s each. ${distanceNote(result.roundTripMs)}`;
   results.push(result);
   console.log(`${detailTable(result)}\n\n${note.trim()}\n`);
 }
@@ -79,6 +94,6 @@ const bun = (await program(tool("bun"), ["--version"], "Run npm install.")).trim
 const setting =
   `${cpus()[0].model.trim()}, ${cpus().length} cores, ${process.platform} ${process.arch}, Node ${process.versions.node}, ` +
   `Bun ${bun}, ${serverVersion().replace(" server v=", " ")}. Redis is on loopback unless a load gives a distance.`;
-console.log(results.length > 0 ? `${setting}\n\n${ratioTable(results)}` : setting);
-if (values.baseline) console.log(`\n${baselineTable(results)}`);
-if (values.write) writePage(results, sharedTables, setting);
+const tables = [appTable, ratioTable, scriptTable, baselineTable].map((tableOf) => tableOf(results));
+console.log([setting, ...tables.filter(Boolean)].join("\n\n"));
+if (values.write) writePages(results, sharedTables, setting);

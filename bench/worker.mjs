@@ -1,4 +1,4 @@
-// One contender under one load. It runs a round when the parent asks, which reads Redis in between.
+// One contender under one load. It warms up, and is measured when the parent asks.
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { batches, contenders } from "./contenders.mjs";
 
@@ -22,7 +22,7 @@ async function footprint() {
   return name.startsWith("ours") ? rss - heapTotal + heapUsed : heapUsed;
 }
 
-const { check, allowed, counted } = await contenders[name](load);
+const { check, allowed, close } = await contenders[name](load);
 let [checks, admitted] = [0, 0];
 
 /** Keeps `inFlight` checks going for `ms`, and for at least `least` checks. */
@@ -71,15 +71,20 @@ async function measure(seconds) {
   return { checks, rate: (checks / ms) * 1000, p50, p99, appCpu: (user + system) / checks };
 }
 
-/** A few hundred at a time, so that none is refused for load. */
+/** Through a new store, which knows only what Redis has. A few hundred at a time, so that none is refused for load. */
 async function peekAll() {
+  const { counted } = await contenders[name]({ ...load, overshoot: undefined, ledgerUrl: undefined });
   let sum = 0;
   for (let first = 0; first < keys.length; first += 500)
     for (const count of await Promise.all(keys.slice(first, first + 500).map(counted))) sum += count;
   return sum;
 }
 
-const audit = async () => ({ asked: checks, admitted, counted: load.peeks ? await peekAll() : undefined });
+async function finish() {
+  // It sends the last charges of estimates, and gives back unused shares.
+  await close?.();
+  return { asked: checks, admitted, peeked: load.peeks ? await peekAll() : undefined };
+}
 
 /** What has gone to the ledger since the last call. */
 function written() {
@@ -89,7 +94,7 @@ function written() {
 
 const empty = load.weigh && (await footprint());
 await drive(load.warmUpSeconds * 1000, keys.length);
-process.send({ bytesPerKey: load.weigh ? ((await footprint()) - empty) / keys.length : undefined });
+process.send({ admitted, bytesPerKey: load.weigh ? ((await footprint()) - empty) / keys.length : undefined });
 process.on("message", async (ask) =>
-  process.send(await (ask.seconds ? measure(ask.seconds) : ask.written ? written() : audit())),
+  process.send(await (ask.seconds ? measure(ask.seconds) : ask.written ? written() : finish())),
 );
