@@ -73,6 +73,21 @@ test("each set-up that hides the client warns once, with its remedy, and a sound
   await Promise.all(cases.map(check));
 });
 
+test("each app is asked once whether it trusts every proxy, even if two share a limiter", async () => {
+  const { result, stderr } = await script(`
+    import { rateLimit as forFastify } from "cooper-rate-limit/fastify";
+    import fastify from "${import.meta.resolve("fastify")}";
+    const limit = forFastify({ window: "1m", max: 9, store: memoryStore() });
+    const asked = [0, 0];
+    for (const [place, hops] of [1, Infinity].entries()) {
+      const trustProxy = (_, hop) => (hop === 0 && asked[place]++, hop < hops);
+      const app = fastify({ trustProxy }).addHook("onRequest", limit).get("/", async () => "ok");
+      for (let n = 0; n < 3; n++) await app.inject("/");
+    }
+    console.log(JSON.stringify(asked));`);
+  assert.deepEqual([result, codesIn(stderr)], [[1, 1], ["TRUSTS_ALL"]]);
+});
+
 test("rateLimit() inside a handler warns within three requests", async () => {
   const { stderr } = await script(`
     import { rateLimit as forNode } from "cooper-rate-limit/node";

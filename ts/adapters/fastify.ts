@@ -2,6 +2,7 @@ import type { FastifyReply, FastifyRequest, RawServerBase, RouteGenericInterface
 import { nodeHost, send } from "../http/incoming.js";
 import { type Framework, Mount, type Verdict } from "../http/mount.js";
 import { watchReply } from "../http/outgoing.js";
+import { LIMIT_HEADERS } from "../http/response.js";
 import type { Decision, GivenMiddlewareOptions, HttpOutcome, Metered, RateLimitOptions } from "../types.js";
 
 declare module "fastify" {
@@ -24,10 +25,13 @@ export type RateLimitConfig<Req extends AnyFastifyRequest = FastifyRequest> = Ra
   FastifyHandler<Req>
 >;
 
+/** Fastify puts each name in lower case. One that is so already is not copied, and is found faster as a key. */
+const LOWER_CASE = new Map(LIMIT_HEADERS.map((name) => [name, name.toLowerCase()]));
+
 const fastify: Framework<AnyFastifyRequest, AnyReply> = {
   ...nodeHost,
   get: (reply, name) => reply.getHeader(name),
-  set: (reply, name, value) => reply.header(name, value),
+  set: (reply, name, value) => reply.header(LOWER_CASE.get(name) ?? name, value),
 };
 
 async function refuse(req: AnyFastifyRequest, reply: AnyReply, { refusal, handle }: Verdict): Promise<void> {

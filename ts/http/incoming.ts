@@ -28,6 +28,16 @@ function believesAnyChain(req: object): boolean {
   }
 }
 
+/** By the prototype of an app's requests, which each app of Express and Fastify has for itself. */
+const trustingApps = new WeakMap<object, boolean>();
+
+/** An app is asked only once. Each made-up request has a new shape, and many would slow the getter for real ones. */
+function trustsAll(req: object): boolean {
+  const app: object = Object.getPrototypeOf(req) ?? req;
+  if (!trustingApps.has(app)) trustingApps.set(app, believesAnyChain(req));
+  return trustingApps.get(app) === true;
+}
+
 /** If another middleware, a timeout for one, has answered or begun to, the response is only ended. */
 export function send(res: AnyResponse, { status, headers, body }: Refusal): void {
   if (!res.headersSent) {
@@ -75,7 +85,7 @@ export const nodeHost: Host<NodeRequest> = {
   peer: (req) => req.socket?.remoteAddress,
   hungUp: (req) => req.socket?.destroyed,
   ip: (req) => req.ip,
-  trustsAll: believesAnyChain,
+  trustsAll,
   header,
   onHangUp: (req, leave) => onHangUp(req.raw?.socket ? req.raw : (req as AnyRequest), leave),
 };

@@ -162,7 +162,8 @@ export class RateLimitHeaders {
   /** `max` is taken from the decision, since a rule may have set it. */
   #policyText(decision: Decision): string {
     const { tiers, limit } = decision;
-    const [last, rates] = [this.#policy.max, Refills.maxOf(decision)];
+    const last = this.#policy.max;
+    const rates = this.limit.reportsRefills ? Refills.maxOf(decision) : undefined;
     if (!tiers && !rates && last[0] === limit) return this.#policy.text;
     const max = rates ?? tiers?.map((tier) => tier.limit) ?? [limit];
     if (max.some((each, place) => each !== last[place])) {
@@ -173,12 +174,13 @@ export class RateLimitHeaders {
   }
 
   #stateText(decision: Decision): string {
+    const refills = this.limit.reportsRefills ? Refills.of(decision) : undefined;
     let text = "";
     for (let place = 0; place < this.#tiers.length; place++) {
       const { name, isCap } = this.#tiers[place] as { name: string; isCap: boolean };
       const tier: Tier = decision.tiers?.[place] ?? decision;
       // A tier that refused gives its wait, so that `t` is the wait that the refusal gives.
-      const gainsIn = tier.retryAfterMs || (Refills.of(decision)?.[place] ?? tier.resetMs);
+      const gainsIn = tier.retryAfterMs || (refills?.[place] ?? tier.resetMs);
       const isInVain = gainsIn === Number.POSITIVE_INFINITY;
       const until =
         isInVain && isCap ? 1 : seconds(isInVain ? waitInVain(decision, this.limit, place) : gainsIn);
