@@ -78,7 +78,9 @@ function apps(loads) {
     loads.filter((load) => load.isApp),
     usualRival,
   );
-  return all.map((pair) => ({ ...pair, bare: named(NO_LIMITER)(pair.rows) })).filter(({ bare }) => bare);
+  return all
+    .map((pair) => ({ ...pair, bare: named(NO_LIMITER)(pair.rows), floor: named(HEADERS_ALONE)(pair.rows) }))
+    .filter(({ bare }) => bare);
 }
 
 export function headlineTable(loads) {
@@ -94,8 +96,17 @@ export function headlineTable(loads) {
 
 export function appTable(loads) {
   return tableUnder(
-    ["Requests/s", "Ours", "Spread", "Its usual limiter", "No limiter", "Against the usual", "Against none"],
-    apps(loads).map(({ title, row, rival, bare }) => [
+    [
+      "Requests/s",
+      "Ours",
+      "Spread",
+      "Its usual limiter",
+      "No limiter",
+      "Against the usual",
+      "Against none",
+      "Headers alone",
+    ],
+    apps(loads).map(({ title, row, rival, bare, floor }) => [
       title,
       digits(row.rate),
       spreadOf(row),
@@ -103,6 +114,7 @@ export function appTable(loads) {
       digits(bare.rate),
       bold(row.rate / rival.rate),
       (row.rate / bare.rate).toFixed(2),
+      floor ? (floor.rate / bare.rate).toFixed(2) : "",
     ]),
   );
 }
