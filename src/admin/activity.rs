@@ -8,12 +8,12 @@ use crate::clock::Millis;
 use crate::command::Limiter;
 use crate::event::{Event, Fault, FaultKind};
 use crate::policy::Policy;
-use crate::store::call::{ActivityAdded, CallError, Operation, StoredBuckets, StoredIndex};
+use crate::store::call::{ActivityAdded, CallError, Hints, Operation, StoredBuckets, StoredIndex};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 use tokio::sync::Mutex;
 
@@ -21,6 +21,8 @@ use tokio::sync::Mutex;
 const MOST_UNSENT: usize = 2000;
 /// Enough calls to hide the round trip, and too few to delay the checks that share the connection.
 const AT_ONCE: usize = 8;
+/// A limiter's line in the index is looked for this often, in case that key alone was evicted.
+const INDEX_TRUSTED_FOR: Millis = Millis(600_000);
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,6 +40,8 @@ pub struct ActivityReport {
 pub struct Activity {
     link: Link,
     unsent: RefCell<VecDeque<Addition>>,
+    /// By the id of a limiter's line: when it was last seen into the index, and the minute that was last written.
+    written: RefCell<HashMap<String, (Millis, BucketId)>>,
     /// The limiters of a process that records no activity, with the `hashKeys` of its store.
     unrecorded: RefCell<Vec<Weak<Limiter>>>,
     pub hash_keys: Cell<bool>,
@@ -50,6 +54,7 @@ impl Activity {
         Self {
             link,
             unsent: RefCell::default(),
+            written: RefCell::default(),
             unrecorded: RefCell::default(),
             hash_keys: Cell::new(true),
             writing: Mutex::new(()),
@@ -101,8 +106,17 @@ impl Activity {
     /// An error means that the addition should be sent again.
     async fn add(&self, addition: &Addition) -> Result<(), CallError> {
         let warn = |fault| self.link.send(Message::Event(Event::NoActivity { fault }));
-        match self.link.call(Operation::AddActivity(Box::new(addition.clone()))).await {
-            Ok(ActivityAdded::Yes) => {}
+        let (now, id, minute) = (self.link.store_time(), addition.limiter.id(), MINUTES.at(addition.at));
+        self.written.borrow_mut().retain(|_, (indexed_at, _)| now < *indexed_at + INDEX_TRUSTED_FOR);
+        let last = self.written.borrow_mut().remove(&id);
+        let may_be_first = last.is_none_or(|(_, written)| written != minute);
+        let hints = Hints { now, was_indexed: last.is_some(), may_be_first };
+        match self.link.call(Operation::AddActivity(Box::new(addition.clone()), hints)).await {
+            Ok(ActivityAdded::Yes) => {
+                self.written
+                    .borrow_mut()
+                    .insert(id, (last.map_or(now, |(indexed_at, _)| indexed_at), minute));
+            }
             Ok(ActivityAdded::TooManyLimiters) => warn(None),
             Err(error) if may_recover(&error) => return Err(error),
             Err(CallError { fault: Some(fault), .. }) => warn(Some(fault)),
@@ -117,6 +131,7 @@ impl Activity {
         self.unsent.take();
         let _writing = self.writing.lock().await;
         self.unsent.take();
+        self.written.take();
     }
 
     /// Each policy of each limiter that the store has seen in the last two days, this process's included.

@@ -85,7 +85,13 @@ impl Admin {
             Action::ReadActivity { since_ms, limiter } => {
                 to_json(self.activity.report(since_ms, limiter.as_deref()).await)
             }
-            Action::FlushActivity => Ok(self.activity.flush().await.into()),
+            Action::FlushActivity => {
+                let is_done = self.activity.flush().await;
+                if is_done {
+                    self.rules.mark_if_empty(&self.link).await;
+                }
+                Ok(is_done.into())
+            }
             Action::ForgetActivity => {
                 self.activity.forget().await;
                 Ok(Value::Null)

@@ -6,21 +6,20 @@ return function(now, window)
 
   local function open(key)
     local stored = call('GET', key)
-    count, ends = 0, 0
-    if not stored then return 0 end
-    if #stored ~= 16 then error(require('foreign')) end
-    count, ends = decode('>dd', stored)
-    if (count + ends) % 1 ~= 0 or count < 1 or count + ends > 2 ^ 53 then error(require('foreign')) end
-    if ends <= now then count, ends = 0, 0 end
+    if stored then
+      if #stored ~= 16 then error(require('foreign')) end
+      count, ends = decode('>dd', stored)
+      if (count + ends) % 1 ~= 0 or count < 1 or count + ends > 2 ^ 53 then error(require('foreign')) end
+    end
+    if not stored or ends <= now then count, ends = 0, 0 end
     return count
   end
 
   local function close(key, units)
-    if units == 0 then return count, ends end
     count = count + units
-    if ends > 0 then
+    if units ~= 0 and ends > 0 then
       call('SETRANGE', key, '0', encode('>d', count))
-    else
+    elseif units ~= 0 then
       ends, ttl = now + window, ttl or string.format('%d', window)
       call('SET', key, encode('>dd', count, ends), 'PX', ttl)
     end

@@ -7,56 +7,53 @@
 local PIECE = 1000
 local LONGEST_LOG = 20000
 local EARLIEST_CHARGE = 50
-local call, floor, format = redis.call, math.floor, string.format
+local call, format = redis.call, string.format
 
 return function(now, window, _, capacity)
-  local cutoff, stamp, ttl = now - window, format('%d', now), format('%d', 2 * window)
-  local length, expired, pushed, oldest
-
-  local function time_at(key, index)
-    return call('LINDEX', key, index) + 0
-  end
+  local cutoff, stamp = now - window, format('%d', now)
+  local length, expired, pushed, oldest, ttl = 0, 0, false, now, nil
 
   local function open(key, units)
     -- A lone unit is pushed at once, which returns the length too, and is popped if it is refused.
     length, expired, pushed = 0, 0, false
     length = units == 1 and call('RPUSH', key, stamp) - 1 or call('LLEN', key)
     pushed = units == 1
-    oldest = length == 0 and now or time_at(key, '0')
-    if oldest > cutoff then return length end
-    -- Few entries expire between two checks, so the search widens from the front before it halves.
-    expired, oldest = 1, now
-    local live = length
-    while expired < live do
-      local middle = math.min(2 * expired - 1, floor((expired + live) / 2))
-      local time = time_at(key, middle)
-      if time > cutoff then live, oldest = middle, time else expired = middle + 1 end
+    oldest = length == 0 and now or call('LINDEX', key, '0') + 0
+    if oldest <= cutoff then
+      -- Few entries expire between two checks, so the search widens from the front before it halves.
+      expired, oldest = 1, now
+      local live = length
+      while expired < live do
+        local middle = math.min(2 * expired - 1, math.floor((expired + live) / 2))
+        local time = call('LINDEX', key, middle) + 0
+        if time > cutoff then live, oldest = middle, time else expired = middle + 1 end
+      end
     end
     return length - expired
   end
 
-  local function push(key, units)
-    local stamps = {}
-    for i = 1, math.min(units, PIECE) do stamps[i] = stamp end
-    for done = 0, units - 1, PIECE do
-      call('RPUSH', key, unpack(stamps, 1, math.min(units - done, PIECE)))
-    end
-  end
-
   local function close(key, units, refused_cost)
-    local count, newest, blocker = length - expired + units, now, 0
+    local count, newest, blocker, was_pushed = length - expired + units, now, 0, pushed
+    pushed = false
     if units > 0 then
       -- Pushing comes first: while its slot migrates, a list that was emptied cannot be written again.
-      if not pushed then push(key, units) end
+      if not was_pushed then
+        local stamps = {}
+        for i = 1, math.min(units, PIECE) do stamps[i] = stamp end
+        for sent = 0, units - 1, PIECE do call('RPUSH', key, unpack(stamps, 1, math.min(units - sent, PIECE))) end
+      end
       if count > LONGEST_LOG then expired = expired + count - LONGEST_LOG end
       if expired > 0 then call('LTRIM', key, expired, '-1') end
-      if expired > 0 or length == 0 then call('PEXPIRE', key, ttl) end
+      if expired > 0 or length == 0 then
+        ttl = ttl or format('%d', 2 * window)
+        call('PEXPIRE', key, ttl)
+      end
     else
-      if pushed then pushed = false; call('RPOP', key) end
-      if count > 0 then newest = time_at(key, '-1') end
+      if was_pushed then call('RPOP', key) end
+      if count > 0 then newest = call('LINDEX', key, '-1') + 0 end
     end
     local place = refused_cost and count + refused_cost - capacity or 0
-    if place > 0 and place <= count then blocker = time_at(key, place - 1 - count) end
+    if place > 0 and place <= count then blocker = call('LINDEX', key, place - 1 - count) + 0 end
     return count, oldest, newest, blocker
   end
 
@@ -65,8 +62,8 @@ return function(now, window, _, capacity)
     local length, removed = call('LLEN', key), 0
     local first, past = 0, length
     while first < past do
-      local middle = floor((first + past) / 2)
-      if time_at(key, middle) < math.max(time - EARLIEST_CHARGE, cutoff + 1) then first = middle + 1 else past = middle end
+      local middle = math.floor((first + past) / 2)
+      if call('LINDEX', key, middle) + 0 < math.max(time - EARLIEST_CHARGE, cutoff + 1) then first = middle + 1 else past = middle end
     end
     while removed < units and first + removed < length do
       removed = removed + call('LREM', key, removed - units, call('LINDEX', key, first))
@@ -80,7 +77,7 @@ return function(now, window, _, capacity)
     if removed < units then removed = removed + remove_near(key, units - removed, ends - window) end
     if removed == 0 then return false end
     -- The list may be gone, and while its slot migrates it is an error to touch it then.
-    redis.pcall('PEXPIRE', key, ttl)
+    redis.pcall('PEXPIRE', key, format('%d', 2 * window))
     return true
   end
 

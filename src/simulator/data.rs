@@ -8,7 +8,7 @@ use crate::store::Store;
 use crate::store::call::{Call, Operation, Output};
 use crate::store::memory::{Memory, MemoryRules};
 use crate::store::redis::discovery::{SLOTS, slot};
-use crate::store::rules::{EditOutcome, RulesOperation, is_stored};
+use crate::store::rules::{EditOutcome, RulesOperation, UNKNOWN_VERSION, is_stored};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -43,6 +43,8 @@ pub struct RuleKeys {
     pub stored: MemoryRules,
     /// A key has been evicted, which the script finds out.
     lacks_a_key: bool,
+    /// The empty version is stored.
+    is_marked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +111,7 @@ impl ServerData {
     }
 
     pub fn evict_rules(&mut self, evicted: Evicted, now: Millis) {
+        self.rules.is_marked = false;
         if self.rules.stored.rules.slot_count() > 0 {
             self.earlier_rules.push((now, self.rules.clone()));
             self.rules.lacks_a_key = true;
@@ -142,11 +145,12 @@ impl ServerData {
     fn call_rules(&mut self, operation: &RulesOperation, now: Micros) -> Output {
         let (lacks_a_key, has_version) = (self.rules.lacks_a_key, is_stored(&self.rules.stored.version));
         match operation {
-            RulesOperation::Version { thorough: false } if !has_version => {
-                return Output::RulesVersion(Default::default());
+            RulesOperation::Version { thorough: false } if !has_version && !self.rules.is_marked => {
+                return Output::RulesVersion(UNKNOWN_VERSION.into());
             }
+            RulesOperation::MarkIfEmpty => self.rules.is_marked = self.rules.stored.version.is_empty(),
             RulesOperation::Version { thorough: true } if lacks_a_key && has_version => {
-                return Output::RulesVersion(b"?"[..].into());
+                return Output::RulesVersion(UNKNOWN_VERSION.into());
             }
             RulesOperation::Edit { .. } if lacks_a_key => {
                 return Output::RuleEdited(EditOutcome::NeedsRewrite);

@@ -184,7 +184,7 @@ impl Servers {
             Operation::Rules(RulesOperation::Edit { .. } | RulesOperation::Rewrite { .. }) => {
                 self.refusal(server, true)
             }
-            Operation::AddActivity(_) => self.refusal(server, false),
+            Operation::AddActivity(..) => self.refusal(server, false),
             _ => None,
         };
         let fault = |text| Fault::of_reply(&Endpoint::parse(&address(server).to_string()).unwrap(), text);

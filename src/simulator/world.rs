@@ -337,7 +337,7 @@ impl World {
                     self.note(None, format_args!("process {index}: {operation:?} is {result:?}"));
                     self.oracle.rules.call_ended(index, operation, &result, [sent_at, self.now])
                 }
-                (Operation::AddActivity(_), Err(error)) => {
+                (Operation::AddActivity(..), Err(error)) => {
                     self.oracle.may_lack_activity |= error.may_have_run
                 }
                 _ => {}

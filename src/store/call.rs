@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 #[derive(Debug)]
 pub enum Operation {
-    AddActivity(Box<Addition>),
+    AddActivity(Box<Addition>, Hints),
     ReadActivityIndex,
     ReadActivity {
         limiter: String,
@@ -41,6 +41,17 @@ pub enum Operation {
         key: String,
     },
     Rules(RulesOperation),
+}
+
+/// What a process knows as it adds activity. Each saves Redis a command.
+#[derive(Clone, Copy, Debug)]
+pub struct Hints {
+    /// On the store's clock.
+    pub now: Millis,
+    /// It has lately seen the limiter into the index.
+    pub was_indexed: bool,
+    /// It has not yet written to this minute.
+    pub may_be_first: bool,
 }
 
 /// Each variant holds a type of its own, so that a caller names the one it expects.

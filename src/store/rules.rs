@@ -7,8 +7,10 @@ use serde::Deserialize;
 #[derive(Debug)]
 pub enum RulesOperation {
     /// Gives a [`Version`]. A `thorough` read also brings the store's clock, and gives another version once the store has
-    /// lost a key. It costs Redis a script in place of one `GET`, which sees only a version that [`is_stored`].
+    /// lost a key. It costs Redis a script in place of one `GET`, which gives [`UNKNOWN_VERSION`] if the key is missing.
     Version { thorough: bool },
+    /// If the store has no rules, it stores the empty version for a day, so that one `GET` shows that. Gives the [`Version`].
+    MarkIfEmpty,
     /// Gives [`StoredRules`].
     Read,
     /// Gives an [`EditOutcome`]. The change is dated later than `after`.
@@ -74,6 +76,9 @@ pub struct StoredRules {
     /// The slots of rules that only format 3's list has. Until a rewrite records them, their lift would leave no trace.
     pub unrecorded: Vec<Box<str>>,
 }
+
+/// No copy has it.
+pub const UNKNOWN_VERSION: &[u8] = b"?";
 
 /// The version of a store that was last changed `at`, and takes `room` more rules. rules.lua writes the same.
 pub fn version_of(at: Micros, room: i64, nonce: u64) -> Version {

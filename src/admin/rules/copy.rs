@@ -17,6 +17,8 @@ const THOROUGH_EVERY: Micros = Micros(5_000_000);
 const REWRITE_TRIES: u32 = 5;
 const QUICK_TRIES: u32 = 3;
 const FIRST_PAUSE: Micros = Micros(2_000_000);
+/// A store with no rules is marked as such this often. A process that lives for only a moment marks nothing.
+const MARK_EVERY: Micros = Micros(3_600_000_000);
 /// The version of a copy that matches no state of the store.
 const NO_VERSION: &[u8] = b"-";
 
@@ -32,6 +34,10 @@ pub struct RuleCopy {
     /// The store needs a rewrite that this process has not been able to make.
     is_rewrite_pending: Cell<bool>,
     thorough_at: Cell<Micros>,
+    /// The store has no rules, and its version says so.
+    is_marked: Cell<bool>,
+    /// Set from the first read on.
+    marks_at: Cell<Option<Micros>>,
     /// A long list may not fit into the timeout. Each try would then be an outage, so after a few they become rare.
     list_failures: Cell<u32>,
     list_paused_until: Cell<Micros>,
@@ -74,7 +80,9 @@ impl RuleCopy {
         with_time: bool,
     ) -> Result<Option<MutexGuard<'_, Contents>>, Option<Event>> {
         let is_due = link.now() >= self.thorough_at.get();
-        let is_current = self.is_current(link, with_time || is_due).await.map_err(warning)?;
+        self.marks_at.update(|at| at.or(Some(link.now() + THOROUGH_EVERY / 2)));
+        let thorough = with_time || is_due && !self.is_marked.get();
+        let is_current = self.is_current(link, thorough).await.map_err(warning)?;
         if is_due {
             self.thorough_at.set(link.now() + THOROUGH_EVERY);
         }
@@ -100,14 +108,26 @@ impl RuleCopy {
     }
 
     async fn is_current(&self, link: &Link, thorough: bool) -> Result<bool, CallError> {
-        // To a plain read, a store with no rules looks the same as one whose version was evicted.
-        let thorough = thorough || !is_stored(&self.version.borrow());
+        // To a plain read, an unmarked store with no rules looks the same as one whose version was evicted.
+        let thorough = thorough || !is_stored(&self.version.borrow()) && !self.is_marked.get();
         let version = link.call(Operation::Rules(RulesOperation::Version { thorough })).await?;
-        let is_current = self.has_version(&version) && (thorough || is_stored(&version));
+        let is_current = self.has_version(&version);
+        if !is_current && self.is_marked.take() {
+            self.marks_at.set(None);
+        }
         if is_current && !self.is_rewrite_pending.get() {
             self.current_at.set(link.store_time());
         }
         Ok(is_current)
+    }
+
+    /// Most stores have no rules. The mark saves those four commands in each read, and some hosts bill each command.
+    pub async fn mark_if_empty(&self, link: &Link) {
+        if self.has_version(&Version::default()) && self.marks_at.get().is_some_and(|at| at <= link.now()) {
+            self.marks_at.set(Some(link.now() + MARK_EVERY));
+            let version: Result<Version, _> = link.call(Operation::Rules(RulesOperation::MarkIfEmpty)).await;
+            self.is_marked.set(version.is_ok_and(|version| version.is_empty() && self.has_version(&version)));
+        }
     }
 
     /// Brings the copy up to date for a listing. That writes to the store only to put back what it has lost.
@@ -241,6 +261,7 @@ impl RuleCopy {
 
     fn publish(&self, link: &Link, version: Version, change: impl FnOnce(&mut Book) + 'static) {
         self.version.replace(version.clone());
+        self.is_marked.update(|is_marked| is_marked && version.is_empty());
         if !self.is_ignored.get() {
             link.send(Message::Rules(version, Box::new(change)));
         }

@@ -192,7 +192,7 @@ impl Rulebook {
     pub fn guard(&mut self, now: Micros) -> Option<Version> {
         let has_copy = self.read_ended_at > Micros::ZERO && !self.last_read_failed;
         (has_copy && self.held.is_empty()).then_some(())?;
-        if now >= self.read_ended_at + READ_DESPITE_GUARDS_AFTER {
+        if !self.version.is_empty() && now >= self.read_ended_at + READ_DESPITE_GUARDS_AFTER {
             self.refresh(now);
         }
         if self.guarded == 0 {

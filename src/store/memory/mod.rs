@@ -151,7 +151,7 @@ impl Store for Memory {
         let (exact_time, now) = (now, now.millis());
         let output = match &*call.operation {
             Operation::Rules(operation) => Some(self.rules.call(operation, exact_time)),
-            Operation::AddActivity(added) => Some(Output::ActivityAdded(self.activity.add(added, now))),
+            Operation::AddActivity(added, _) => Some(Output::ActivityAdded(self.activity.add(added, now))),
             Operation::ReadActivityIndex => Some(Output::ActivityIndex(self.activity.index(now))),
             Operation::ReadActivity { limiter, ids } => {
                 Some(Output::Activity(self.activity.read(limiter, ids, now)))

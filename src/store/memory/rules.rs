@@ -22,7 +22,9 @@ impl Default for MemoryRules {
 impl MemoryRules {
     pub fn call(&mut self, operation: &RulesOperation, now: Micros) -> Output {
         match operation {
-            RulesOperation::Version { .. } => Output::RulesVersion(self.version.clone()),
+            RulesOperation::Version { .. } | RulesOperation::MarkIfEmpty => {
+                Output::RulesVersion(self.version.clone())
+            }
             RulesOperation::Read => Output::Rules(StoredRules {
                 time: now.millis(),
                 version: self.version.clone(),

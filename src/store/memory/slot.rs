@@ -79,7 +79,7 @@ impl Slot {
         match self {
             Self::State(record) => reply(record.run(request, now)),
             Self::Account(_) | Self::Job(_) => unreachable!("only a request with periods reaches these"),
-            // The common case, as plain.lua is in Redis. The general one below gives the same at twice the cost.
+            // The common case. The general one below gives the same at twice the cost.
             Self::Counter { priority, count, .. } if live && is_plain_admission(request, *count) => {
                 let Claim { cost, max } = request.command.claims()[0];
                 *count += cost;

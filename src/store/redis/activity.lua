@@ -2,18 +2,21 @@
 -- src/activity/bucket.rs is the twin of `merge`.
 --
 -- KEYS are the index, and then buckets or the probe's key. ARGV is "read" and the place of the first key to read, or "probe". Or it
--- is "add", the limiter's name and its line in the index, the figures, and when each bucket expires.
+-- is "add", the limiter's name and its line in the index, the figures, the two hints of `Hints` in store/call.rs, and then how long the
+-- minute's bucket and the hour's have to live.
 local MOST_NAMES, MOST_LINES, INDEXED_HOURS = 200, 600, 49
 local TOP, MOST_BYTES, ENTRY = 10, 3060, '>BI5I5Bc0Bc0'
 -- From this kind on, a label starts with a time, and the later one stands.
 local FIRST_DATED = 4
 local call, format, encode, decode = redis.call, string.format, struct.pack, struct.unpack
 
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local function now()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
 
 if ARGV[1] == 'read' then
-  local values = { encode('>d', now) }
+  local values = { encode('>d', now()) }
   for place = tonumber(ARGV[2]), #KEYS do
     local value = call('GET', KEYS[place]) or ''
     values[#values + 1] = encode('>I4', #value) .. value
@@ -27,7 +30,7 @@ if ARGV[1] == 'probe' then
 end
 
 local function is_indexed(name, line)
-  local hour, index = math.floor(now / 3600000), call('GET', KEYS[1]) or ''
+  local hour, index = math.floor(now() / 3600000), call('GET', KEYS[1]) or ''
   local own = format('%d\t', hour) .. name .. '\t' .. line .. '\n'
   if index:find(own, 1, true) then return true end
   local lines, names, name_count = { own }, { [name] = true }, 1
@@ -82,9 +85,14 @@ local function merge(stored, added)
   return table.concat(pieces)
 end
 
-if not is_indexed(ARGV[2], ARGV[3]) then return 'full' end
-for place = 2, #KEYS do
-  local ttl = ARGV[3 + place] - now
-  if ttl > 0 then call('SET', KEYS[place], merge(call('GET', KEYS[place]) or '', ARGV[4]), 'PX', format('%d', ttl)) end
+local _, name, line, figures, was_indexed, may_be_first, minute_ttl, hour_ttl = unpack(ARGV)
+local minute_key, hour_key = KEYS[2], KEYS[3]
+
+-- Some hosts bill each command, so the index is left alone while the process and the hour's bucket both vouch for it.
+local hour = call('GET', hour_key)
+if not (hour and was_indexed == '1') and not is_indexed(name, line) then return 'full' end
+if hour_ttl ~= '0' then call('SET', hour_key, merge(hour or '', figures), 'PX', hour_ttl) end
+if minute_ttl ~= '0' and not (may_be_first == '1' and call('SET', minute_key, merge('', figures), 'PX', minute_ttl, 'NX')) then
+  call('SET', minute_key, merge(call('GET', minute_key) or '', figures), 'PX', minute_ttl)
 end
 return ''

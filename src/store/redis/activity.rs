@@ -4,7 +4,7 @@ use crate::activity::Addition;
 use crate::activity::bucket::{BucketId, Totals};
 use crate::clock::Millis;
 use crate::key::ACTIVITY;
-use crate::store::call::{ActivityAdded, StoredBuckets, StoredIndex};
+use crate::store::call::{ActivityAdded, Hints, StoredBuckets, StoredIndex};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 /// What `encodeURIComponent` escapes.
@@ -28,11 +28,13 @@ pub fn bucket_keys(prefix: &str, limiter: &str, ids: &[BucketId]) -> Vec<String>
     ids.iter().map(|id| key(prefix, &format!("{limiter}:{}{}", id.scale.mark, id.number))).collect()
 }
 
-pub fn add_arguments(added: &Addition) -> Vec<Vec<u8>> {
+pub fn add_arguments(added: &Addition, hints: &Hints) -> Vec<Vec<u8>> {
     let name = utf8_percent_encode(&added.limiter.name.to_string(), ESCAPED).to_string();
     let line = serde_json::to_vec(&added.limiter).expect("it is plain data");
-    let expiries = added.buckets().map(|id| id.expires().0.to_string().into());
-    ["add".into(), name.into(), line, added.totals.encode()].into_iter().chain(expiries).collect()
+    let ttls = added.buckets().map(|id| id.expires().saturating_sub(hints.now).0);
+    let numbers = [hints.was_indexed, hints.may_be_first].map(u64::from).into_iter().chain(ttls);
+    let numbers = numbers.map(|number| number.to_string().into());
+    ["add".into(), name.into(), line, added.totals.encode()].into_iter().chain(numbers).collect()
 }
 
 pub fn added(reply: &[u8]) -> ActivityAdded {

@@ -1,4 +1,4 @@
--- Runs a batch of any commands under any policies. codec.rs gives the layout of the arguments and the reply.
+-- Runs a batch of any commands under any policies, for what checks.lua does not. codec.rs gives the layout of the arguments and the reply.
 --
 -- An algorithm gives three functions for a tier. open(key, units) returns what was used before, and
 -- close(key, units, refused_cost) charges the units that every tier had room for and returns the usage.

@@ -20,9 +20,9 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
         arguments: arguments.into_iter().map(Vec::from).collect(),
     };
     match operation {
-        Operation::AddActivity(added) => {
+        Operation::AddActivity(added, hints) => {
             let buckets = activity::bucket_keys(prefix, &added.limiter.name.to_string(), &added.buckets());
-            activity(buckets, activity::add_arguments(added))
+            activity(buckets, activity::add_arguments(added, hints))
         }
         Operation::ReadActivityIndex => activity(Vec::new(), read_from("1")),
         Operation::ReadActivity { limiter, ids } => {
@@ -37,11 +37,11 @@ pub fn encode(operation: &Operation, prefix: &str) -> ScriptCall {
     }
 }
 
-/// The output, with Redis's clock if the reply has it. A missing value is an empty reply. `None` for a reply that is not
+/// The output, with Redis's clock if the reply has it. `None` for a reply that is not
 /// the script's.
 pub fn decode(operation: &Operation, reply: Vec<u8>) -> Option<(Output, Option<Millis>)> {
     match operation {
-        Operation::AddActivity(_) => Some((Output::ActivityAdded(activity::added(&reply)), None)),
+        Operation::AddActivity(..) => Some((Output::ActivityAdded(activity::added(&reply)), None)),
         Operation::ReadActivityIndex => Some((Output::ActivityIndex(activity::index(&reply)?), None)),
         Operation::ReadActivity { .. } => Some((Output::Activity(activity::buckets(&reply)?), None)),
         Operation::Probe => Some((Output::Probed(()), None)),

@@ -1,8 +1,9 @@
 //! From a batch to script calls, and from their replies to statuses.
 //!
-//! A call's first argument is the plan, in doubles: the time by which the buckets were named, the number of keys
-//! that only route the call, this process's number, and then runs. A run is a list of entries that differ only in their keys. If any entry stands for several equal checks, a second argument
-//! has a byte for each entry that says for how many. A third is the version for rules_guard.lua.
+//! A call's first argument is the plan, in doubles. It is made of runs, and a run is a list of entries that differ only in their keys.
+//! For batch.lua it starts with the time by which the buckets were named, the number of keys that only route the call, and this
+//! process's number. If any entry stands for several equal checks, a second argument has a byte for each entry that says for how many.
+//! A third is the version for rules_guard.lua.
 //!
 //! The reply is Redis's time, and then each entry's usage or a mark in its place. `REFUSED` is followed by how many
 //! of the entry's checks were granted, and then by the usage. After the usage come the lock's end and step, a refusal's word on
@@ -16,8 +17,9 @@ use super::discovery::{SLOTS, announced};
 use super::fault::{Fault, FaultKind};
 use super::job::{Batch, Job, Jobs, Packing, Response, Status, differ_only_in_client};
 use super::plan::put;
-use super::script::{GENERAL, PLAIN};
+use super::script::{self, GENERAL};
 use super::settings::Endpoint;
+use super::shape::Shape;
 use crate::account::Snapshot;
 use crate::algorithm::period::Count;
 use crate::algorithm::{
@@ -29,6 +31,8 @@ use crate::command::{Command, OnRefusal, Reply, Request};
 use crate::decision::{Place, Reading};
 use crate::policy::{Claim, PerTier};
 use crate::store::call::Operation;
+use crate::store::rules::UNKNOWN_VERSION;
+use hashbrown::HashSet;
 use redis::{Cmd, RedisWrite, ServerError, Value};
 use std::sync::Arc;
 
@@ -45,8 +49,8 @@ pub const MARKS: [f64; 5] = [STALE, FAILED, REFUSED, OLD_STAMP, IN_PLACE];
 /// One connection's encoder.
 #[derive(Default)]
 pub struct Encoder {
-    /// Whether the server has been sent the general script, and the plain one.
-    loaded: [bool; 2],
+    /// The scripts that the server has been sent. `None` is the general one.
+    loaded: HashSet<Option<Shape>>,
     /// The database, until the server has confirmed it. The first calls leave with the SELECT, and would run on database 0
     /// if that failed. So they select it again themselves, and fail with it.
     pub unconfirmed_database: Option<u64>,
@@ -70,9 +74,15 @@ pub struct Decoder {
 /// A request of a batch, with the job that carries it.
 type BatchEntry<'a> = (&'a Request, &'a Job);
 
-fn is_plain((request, _): &BatchEntry) -> bool {
-    matches!(&request.command, Command::Acquire(claims, OnRefusal::Lock | OnRefusal::Nothing | OnRefusal::Charge) if claims[0].cost > 0)
-        && (request.limiter.scope.is_bare || request.policy().is_plain())
+/// `None` unless it is a check that has a script of its own.
+fn shape_of(request: &Request) -> Option<Shape> {
+    let is_check = matches!(request.command, Command::Acquire(..)) && request.command.turn().is_none();
+    Shape::of(request.policy()).filter(|_| is_check)
+}
+
+/// What a tier may reach. The charge of a check that was admitted already always has room.
+fn room(request: &Request, capacity: u64) -> u64 {
+    if request.command.is_charge() { DEEPEST_DEBT } else { capacity }
 }
 
 impl Encoder {
@@ -86,7 +96,7 @@ impl Encoder {
         let entries: Vec<BatchEntry> =
             entries.into_iter().filter_map(|job| Some((job.request()?, job))).collect();
         if batch.reloads {
-            self.loaded = [false; 2];
+            self.loaded.clear();
         }
         let (mut commands, mut decoder) =
             (Vec::new(), Decoder { repeats: batch.repeats.clone(), ..Decoder::default() });
@@ -136,17 +146,19 @@ impl Encoder {
         anchor: Option<Vec<u8>>,
         decoder: &mut Decoder,
     ) -> Cmd {
-        let (plain, time) =
-            (entries.iter().all(is_plain), entries.last().map_or(Millis::ZERO, |(_, job)| job.bucket_time));
+        let time = entries.last().map_or(Millis::ZERO, |(_, job)| job.bucket_time);
         let rules_version = entries.first().and_then(|(_, job)| job.rules_version());
         let runs: Vec<_> = entries.chunk_by(|a, b| differ_only_in_client(a.0, b.0)).collect();
         let key_count = runs.iter().map(|run| run.len() * run[0].0.key_count()).sum::<usize>()
             + anchor.iter().len()
             + rules_version.map_or(0, |_| super::rules::KEY_NAMES.len());
         let mut call = Cmd::with_capacity(key_count + 5, 128 + key_count * (prefix.len() + 80));
-        let script = if plain { &PLAIN } else { &GENERAL };
+        let mut shapes = runs.iter().map(|run| shape_of(run[0].0));
+        let shape =
+            shapes.next().unwrap_or(Some(Shape::PLAIN)).filter(|&first| shapes.all(|it| it == Some(first)));
+        let script = shape.map_or_else(|| &*GENERAL, script::for_shape);
         let is_known = self.unconfirmed_database.is_none()
-            && std::mem::replace(&mut self.loaded[usize::from(plain)], true)
+            && !self.loaded.insert(shape)
             && !entries.iter().any(|(_, job)| job.needs_source);
         match is_known {
             true => _ = call.arg("EVALSHA").arg(&script.digest),
@@ -154,11 +166,10 @@ impl Encoder {
         }
         call.arg(key_count);
         self.plan.clear();
-        self.put([
-            time.0,
-            anchor.iter().len() as u64,
-            entries.first().map_or(0, |(request, _)| request.process),
-        ]);
+        let mut keys_before = anchor.iter().len();
+        if shape.is_none() {
+            self.put([time.0, keys_before as u64, entries.first().map_or(0, |(request, _)| request.process)]);
+        }
         call.arg(anchor);
         let mut place = first;
         for run in runs {
@@ -168,7 +179,11 @@ impl Encoder {
                 decoder.runs.push((place, request.clone()));
             }
             place += run.len();
-            self.plan_run(run, plain, time);
+            match shape {
+                Some(_) => self.plan_checks(run, keys_before, time),
+                None => self.plan_run(run, time),
+            }
+            keys_before += run.len() * request.key_count();
             self.write_keys(&mut call, run, prefix, time);
         }
         let repeats = &decoder.repeats[first..place];
@@ -202,16 +217,31 @@ impl Encoder {
         }
     }
 
-    fn plan_run(&mut self, run: &[BatchEntry], plain: bool, time: Millis) {
+    /// For checks.lua.
+    fn plan_checks(&mut self, run: &[BatchEntry], keys_before: usize, time: Millis) {
+        let (request, policy) = (run[0].0, run[0].0.policy());
+        // The keys of fixed windows are named for `time`, and hold only until the first of those windows ends.
+        let fixed = policy.tiers.iter().filter(|tier| tier.algorithm == Algorithm::FixedWindow);
+        let (starts, ends) = fixed.fold((0, i64::MAX as u64), |(starts, ends), tier| {
+            let own_end = time + fixed_window::left(tier.window, time);
+            (starts.max((own_end - tier.window).0), ends.min(own_end.0))
+        });
+        self.put([run.len(), keys_before, request.key_count()].map(|number| number as u64));
+        self.put([request.process, starts, ends]);
+        for terms in policy.terms(request.command.claims()) {
+            self.put([terms.window.0, terms.cost, terms.max]);
+            // `max: 0` refuses even a free check.
+            put(
+                &mut self.plan,
+                [Some(room(request, terms.capacity) as i64).filter(|room| *room > 0).unwrap_or(-1)],
+            );
+        }
+    }
+
+    /// For batch.lua.
+    fn plan_run(&mut self, run: &[BatchEntry], time: Millis) {
         let (request, entries) = (run[0].0, run.len() as u64);
         let (policy, claims) = (request.policy(), request.command.claims());
-        let room = |capacity| if request.command.is_charge() { DEEPEST_DEBT } else { capacity };
-        if plain {
-            self.put([entries, claims[0].cost, room(claims[0].max), request.key_count() as u64]);
-            let window = policy.tiers[0].window;
-            let ends = time + fixed_window::left(window, time);
-            return self.put([(ends - window).0, ends.0]);
-        }
         self.put([
             request.command.op() as u64,
             entries,
@@ -237,7 +267,7 @@ impl Encoder {
                 tier.window.0,
                 terms.cost,
                 terms.max,
-                room(terms.capacity),
+                room(request, terms.capacity),
                 tier.is_whole_rate().into(),
                 surplus.units,
                 surplus.ends.0,
@@ -313,7 +343,8 @@ fn decode_script(operation: &Operation, reply: Option<Value>, from: &Endpoint) -
             return Response { statuses: vec![status], server_fault, ..Response::default() };
         }
         Some(Value::BulkString(bytes)) => calls::decode(operation, bytes),
-        Some(Value::Nil) => calls::decode(operation, Vec::new()),
+        // Only the `GET` of the rules' version can find nothing.
+        Some(Value::Nil) => calls::decode(operation, UNKNOWN_VERSION.into()),
         // A long reply comes in pieces.
         Some(pieces @ Value::Array(_)) => redis::from_redis_value::<Vec<Vec<u8>>>(pieces)
             .ok()

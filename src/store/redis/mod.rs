@@ -23,6 +23,7 @@ mod rules;
 pub mod scan;
 pub mod script;
 pub mod settings;
+pub mod shape;
 mod shard_probe;
 
 use super::call::Call;

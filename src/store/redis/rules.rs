@@ -33,17 +33,17 @@ pub fn keys(prefix: &str) -> Vec<String> {
 
 pub fn encode(operation: &RulesOperation, prefix: &str) -> ScriptCall {
     let keys = keys(prefix);
+    let of_version = |action: &str, keys| ScriptCall {
+        source: Some(&RULES_VERSION.source),
+        keys,
+        arguments: vec![action.into()],
+    };
     let arguments: Vec<Vec<u8>> = match operation {
         RulesOperation::Version { thorough: false } => {
             return ScriptCall { source: None, keys: keys[..1].into(), arguments: Vec::new() };
         }
-        RulesOperation::Version { thorough: true } => {
-            return ScriptCall {
-                source: Some(&RULES_VERSION.source),
-                keys,
-                arguments: vec!["version".into()],
-            };
-        }
+        RulesOperation::Version { thorough: true } => return of_version("version", keys),
+        RulesOperation::MarkIfEmpty => return of_version("mark", keys),
         RulesOperation::Read => vec!["read".into()],
         RulesOperation::Edit { edit, after, nonce } => {
             let (action, author, rest) = match edit.clone() {
@@ -86,7 +86,9 @@ pub fn decode(operation: &RulesOperation, reply: &[u8]) -> Option<(Output, Optio
     let fields: Vec<_> = parts.first()?.split('\n').collect();
     let time = Millis(fields[0].parse().ok()?);
     let output = match (operation, &fields[1..]) {
-        (RulesOperation::Version { .. }, [version]) => Output::RulesVersion(version.as_bytes().into()),
+        (RulesOperation::Version { .. } | RulesOperation::MarkIfEmpty, [version]) => {
+            Output::RulesVersion(version.as_bytes().into())
+        }
         (RulesOperation::Read, [version]) => {
             Output::Rules(stored_rules(time, version, parts.get(1)?, parts.get(2).copied()))
         }

@@ -1,4 +1,4 @@
--- Finds the version of the rules. With the argument "version" that is all, and otherwise rules.lua follows.
+-- Finds the version of the rules. With the argument "version" or "mark" that is all, and otherwise rules.lua follows.
 --
 -- KEYS are the version, the list and the changes.
 local call, format = redis.call, string.format
@@ -18,6 +18,12 @@ local function reply(...) return table.concat({ format('%d', now), ... }, '\n') 
 local function length_of(key) return tonumber(redis.pcall('SETRANGE', key, 0, '')) end
 
 if action == 'version' then
-  local hides_a_loss = stored_version and (length_of(list_key) == 0 or length_of(changes_key) == 0)
+  local hides_a_loss = stored_version and version ~= '' and (length_of(list_key) == 0 or length_of(changes_key) == 0)
   return reply(hides_a_loss and '?' or version)
+end
+
+-- An empty version says that there are no rules, which otherwise takes three GETs to find out.
+if action == 'mark' then
+  if version == '' then redis.pcall('SET', version_key, '', 'PX', 86400000) end
+  return reply(version)
 end

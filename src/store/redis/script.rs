@@ -1,8 +1,10 @@
-//! The two scripts that count, and those of admin calls.
+//! The scripts that count, and those of admin calls.
 
+use super::shape::Shape;
 use crate::account::layout_in_lua;
+use crate::algorithm::Algorithm;
 use crate::command::Op;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use strum::VariantArray;
 
 const MODULES: [(&str, &str); 15] = [
@@ -28,28 +30,45 @@ pub const ACTIVITY: &str = include_str!("activity.lua");
 
 const GUARD: &str = include_str!("rules_guard.lua");
 
-pub static PLAIN: LazyLock<Script> =
-    LazyLock::new(|| Script::new(&[GUARD, include_str!("plain.lua")].concat()));
-
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
-fn require_function() -> String {
-    let modules = MODULES.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).concat();
-    format!("{}local function require(name)\n{modules}end\n", layout_in_lua())
+fn require_function(has_module: impl Fn(&str) -> bool) -> String {
+    let modules = MODULES.iter().filter(|(name, _)| has_module(name));
+    let modules: String =
+        modules.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).collect();
+    format!("local function require(name)\n{modules}end\n")
+}
+
+fn all_modules() -> String {
+    layout_in_lua() + &require_function(|_| true)
+}
+
+/// The script for a batch of checks of this shape.
+pub fn for_shape(shape: Shape) -> &'static Script {
+    static SCRIPTS: [OnceLock<Script>; Shape::COUNT] = [const { OnceLock::new() }; _];
+    let source_of = |algorithm: Algorithm| {
+        let is_its = |name: &str| name.replace('_', "").eq_ignore_ascii_case(&format!("{algorithm:?}"));
+        MODULES.iter().find(|(name, _)| is_its(name)).expect("each algorithm has a module").1
+    };
+    SCRIPTS[shape.0].get_or_init(|| {
+        let checks = shape.script(source_of);
+        let require = require_function(|name| checks.contains(&format!("require('{name}')")));
+        Script::new(&[GUARD, &require, &checks].concat())
+    })
 }
 
 pub static CLEAR: LazyLock<Script> =
-    LazyLock::new(|| Script::new(&(require_function() + include_str!("clear.lua"))));
+    LazyLock::new(|| Script::new(&(all_modules() + include_str!("clear.lua"))));
 
 pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let ops = Op::VARIANTS[..=Op::Release as usize].iter();
     let ops: String =
         ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
-    Script::new(&format!("{GUARD}{ops}{}{}", require_function(), include_str!("batch.lua")))
+    Script::new(&format!("{GUARD}{ops}{}{}", all_modules(), include_str!("batch.lua")))
 });
 
 const VERSION: &str = include_str!("rules_version.lua");
 
-/// A process with no rules sends this twice a second, so it is kept short.
+/// A process may send this twice a second, so it is kept short.
 pub static RULES_VERSION: LazyLock<Script> = LazyLock::new(|| Script::new(VERSION));
 pub static RULES: LazyLock<Script> =
     LazyLock::new(|| Script::new(&[VERSION, include_str!("rules.lua")].concat()));

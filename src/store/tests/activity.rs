@@ -7,7 +7,7 @@ use crate::clock::Millis;
 use crate::command::OnStoreError;
 use crate::policy::Policy;
 use crate::store::Store;
-use crate::store::call::{Call, Operation, Output, StoredBuckets};
+use crate::store::call::{Call, Hints, Operation, Output, StoredBuckets};
 use crate::store::memory::Memory;
 use crate::store::redis::calls;
 use crate::testing::limiter;
@@ -31,8 +31,11 @@ fn known() -> KnownLimiter {
     KnownLimiter::new(&limiter(Policy::from_label("1m").unwrap(), OnStoreError::Deny), true)
 }
 
-fn add(entries: &[BucketEntry], at: Millis) -> Operation {
-    Operation::AddActivity(Box::new(Addition { limiter: known(), at, totals: Totals(entries.to_vec()) }))
+fn add(entries: &[BucketEntry], at: Millis, hints: Hints) -> Operation {
+    Operation::AddActivity(
+        Box::new(Addition { limiter: known(), at, totals: Totals(entries.to_vec()) }),
+        hints,
+    )
 }
 
 fn read(at: Millis) -> Operation {
@@ -63,8 +66,9 @@ fn the_script_merges_and_expires_buckets_as_memory_does() {
             let entries: Vec<_> = (0..60).map(entry).collect();
             // After an outage a process adds what it counted earlier.
             let at = now - MINUTES.step * rng.choice([0, 0, 0, 1, 60, 61, 49 * 60]).unwrap();
-            in_redis(&lua, &add(&entries, at), now);
-            in_memory(&mut memory, add(&entries, at), now);
+            let hints = Hints { now, was_indexed: rng.bool(), may_be_first: rng.bool() };
+            in_redis(&lua, &add(&entries, at, hints), now);
+            in_memory(&mut memory, add(&entries, at, hints), now);
             for time in [at, now - HOURS.step] {
                 let stored = by_kind(in_redis(&lua, &read(time), now));
                 assert_eq!(stored, by_kind(in_memory(&mut memory, read(time), now)), "seed {seed}");

@@ -22,6 +22,7 @@ function redis.call(command, key, ...)
   if command == 'DEL' then real.call('HDEL', 'expiries', key, ...) end
   if command ~= 'SET' then return real.call(command, key, ...) end
   assert(arguments[2] == 'PX', 'a key was set without a TTL')
+  if arguments[4] == 'NX' and real.call('EXISTS', key) == 1 then return false end
   expire(key, arguments[3])
   return real.call('SET', key, arguments[1])
 end

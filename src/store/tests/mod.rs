@@ -10,7 +10,8 @@ mod properties;
 mod timelines;
 
 use super::memory::Memory;
-use super::redis::script::{GENERAL, PLAIN};
+use super::redis::script::{GENERAL, for_shape};
+use super::redis::shape::Shape;
 use super::{LocalStore, Store};
 use crate::account::{Snapshot, Stamp};
 use crate::algorithm::lockout::Lockout;
@@ -256,7 +257,9 @@ fn the_scripts_have_the_numbers_that_rust_has() {
     assert!(GENERAL.source.contains(&format!("LONGEST_LOG = {}\n", sliding_log::LONGEST_LOG)));
     assert!(GENERAL.source.contains(&format!("LONGEST_WAIT = {}\n", LONGEST_WAIT.0)));
     let marks = super::redis::codec::MARKS.map(|mark| mark.to_string());
-    assert!(PLAIN.source.contains(&format!("STALE, FAILED, REFUSED = {}\n", marks[..3].join(", "))));
+    let checks = &for_shape(Shape::PLAIN).source;
+    assert!(checks.contains(&format!("STALE, REFUSED = {}, {}\n", marks[0], marks[2])));
+    assert!(checks.contains(&format!("FAILED = {}\n", marks[1])));
     assert!(
         GENERAL
             .source

@@ -6,10 +6,12 @@ use crate::algorithm::lockout::Lockout;
 use crate::clock::Millis;
 use crate::decision::{Figures, NEVER};
 use crate::policy::{Policy, Tier};
+use crate::store::redis::shape::Shape;
 use crate::testing::seeded;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::TestRunner;
+use std::collections::BTreeSet;
 
 const YEAR: u64 = 366 * 86_400_000;
 /// A wait that is longer ends the clock's range, so it is not tried.
@@ -194,4 +196,22 @@ fn a_sliding_log_never_admits_more_than_max_in_any_span() {
         },
     );
     result.unwrap();
+}
+
+#[test]
+fn the_script_of_each_shape_admits_and_refuses_as_rust_does() {
+    let (lua, mut policies, mut shapes) = (Lua::start(), vec![Vec::new()], BTreeSet::new());
+    while let Some(tiers) = policies.pop() {
+        for algorithm in Algorithm::ALL {
+            let window = Millis(1000 << tiers.len());
+            let policy =
+                Policy { tiers: [&tiers[..], &[Tier::new(window, algorithm)]].concat(), lockout: None };
+            let Some(shape) = Shape::of(&policy) else { continue };
+            shapes.insert(shape.0);
+            policies.push(policy.tiers.clone());
+            let mut pair = Pair::new(&lua, policy, &[5, 3, 4][..=tiers.len()]);
+            assert!(pair.acquire(&[1]).allowed && !pair.acquire(&[5]).allowed && pair.acquire(&[2]).allowed);
+        }
+    }
+    assert_eq!(shapes.len(), 155);
 }
