@@ -253,9 +253,11 @@ local function take_offer(a, offer, now)
   local place, present, previous = period_holding(a, min(offer.seen_at, offer.ends - 1)), unpack(a.periods)
   place = present.starts == offer.starts and PRESENT or previous.starts == offer.starts and PREVIOUS or place
   if not place or a.periods[place].reset_at >= offer.seen_at then return nil end
-  if place == PRESENT and present.floor_birth == offer.birth and offer.starts > present.starts then
-    begin_period(a, offer.starts, offer.ends)
-    a.periods[PRESENT].has_ledger = present.has_ledger
+  local is_next = present.floor_birth == offer.birth and offer.starts > present.starts
+  local is_cut = present.floor_birth ~= 0 and offer.starts == present.starts and offer.ends <= offer.seen_at
+  if place == PRESENT and (is_next or is_cut and offer.ends < present.ends) then
+    begin_period(a, is_next and offer.starts or offer.ends, is_next and offer.ends or present.ends)
+    a.periods[PRESENT].has_ledger, place = present.has_ledger, is_next and PRESENT or PREVIOUS
   elseif place == PREVIOUS and previous.floor_birth == 0 then
     previous.starts = min(offer.starts, previous.ends - 1)
   end

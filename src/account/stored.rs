@@ -303,10 +303,14 @@ impl Account {
         if period.reset_at >= offer.seen_at {
             return None;
         }
-        // An earlier sight has put back a period that has been cut short since.
-        if place == PRESENT && period.floor_birth == offer.birth && offer.starts > period.starts {
-            self.begin_period(offer.starts, offer.ends, None);
+        // An earlier sight has put back a period that has been cut short since. The offer is for the next one, or for that one.
+        let is_next = period.floor_birth == offer.birth && offer.starts > period.starts;
+        let is_cut = period.floor_birth != 0 && offer.starts == period.starts && offer.ends <= offer.seen_at;
+        if place == PRESENT && (is_next || is_cut && offer.ends < period.ends) {
+            let (starts, ends) = if is_next { (offer.starts, offer.ends) } else { (offer.ends, period.ends) };
+            self.begin_period(starts, ends, None);
             self.periods[PRESENT].outside = period.outside.map(|_| 0);
+            place = if is_next { PRESENT } else { PREVIOUS };
         } else if place == PREVIOUS && period.floor_birth == 0 {
             self.periods[PREVIOUS].starts = offer.starts.min(period.ends - 1);
         }

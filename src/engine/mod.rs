@@ -17,7 +17,7 @@ mod timers;
 use crate::activity::Recorder;
 use crate::clock::Micros;
 use crate::command::{Command, Limiter, Reply, Request, Sender, WaitPriority};
-use crate::decision::Cause;
+use crate::decision::{Cause, Source};
 use crate::event::Event;
 use crate::key::Subject;
 use crate::stats::Stats;
@@ -106,15 +106,29 @@ impl<A: Answers + 'static> Engine<A> {
             self.run();
         } else if !self.cx.is_remote() {
             self.store.submit(request, self.cx.now.store, &mut |finished| self.cx.answer_plainly(&finished));
-        } else if is_blank(&self.records, &self.cx)
-            || self.visit(RecordId::of(request), |record, cx| record.check(request, cx))
-        {
+        } else if self.needs_store(request) {
             self.store.name_client(request, subject);
             if request.limiter.overshoot == 0 || !self.estimate(request) {
                 return self.send(request);
             }
         }
         self.catch_up();
+    }
+
+    /// Answers a plain check from what is known here. True if it must be sent to the store instead.
+    #[inline(always)]
+    fn needs_store(&mut self, check: &mut Request) -> bool {
+        if is_blank(&self.records, &self.cx) {
+            return true;
+        }
+        if self.records.is_empty()
+            && check.limiter.scope.is_bare
+            && let Some(reading) = self.cx.remembered.bare_refusal(check, self.cx.now.store)
+        {
+            self.cx.answer(check, &reading, Verdict { source: Source::Cache, refusal: Some(Cause::Rate(0)) });
+            return false;
+        }
+        self.visit(RecordId::of(check), |record, cx| record.check(check, cx))
     }
 
     /// A share of a named tier would refuse the other limiters that reach it, so it goes back before their requests leave.
@@ -472,7 +486,9 @@ fn receive(records: &mut Records, finished: Finished, cx: &mut Context) {
         cx.answer_plainly(&finished);
     } else if !request.command.is_charge() {
         records.visit(RecordId::of(request), |record| record.receive(&finished, cx));
-    } else if finished.outcome.is_err() && !finished.may_have_run {
+    } else if let Ok(Reply::Acquire { reading, .. }) = finished.outcome {
+        cx.remembered.learn(request, true, reading, finished.at);
+    } else if !finished.may_have_run {
         let time = cx.store_time();
         cx.backlog.add(request, now, time);
     }

@@ -313,8 +313,17 @@ fn simulate(seed: u64) -> u64 {
 
 #[test]
 fn the_invariants_hold_in_rare_orders_of_events() {
-    // The version is evicted before a first read; an override changes during a try; the version is evicted between two rewrites.
-    [1051, 1179, 1219].into_iter().for_each(|seed| _ = simulate(seed));
+    let seeds = [
+        1051, // The version is evicted before a first read.
+        1179, // An override changes during a try.
+        1219, // The version is evicted between two rewrites.
+        265,  // A refusal makes no account, and has another anchor than the first admission.
+        826,  // A waiter's admission goes to an earlier one, in a log.
+        1119, // A later check's units could pass for a charge whose reply was lost.
+        1539, // An account is put back from before an upgrade, and then from after it.
+        2538, // Only the reply to an estimate's charge shows that a refusal is over.
+    ];
+    seeds.into_iter().for_each(|seed| _ = simulate(seed));
 }
 
 /// `SIM_SEED` alone runs one seed, and prints all that led to a failure. `SIM_COMMANDS` runs seeds, from that one on, until so

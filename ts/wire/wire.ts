@@ -166,14 +166,24 @@ class Wire {
     if (kind === Unchanged || kind === Changed) return kind === Changed;
     if (kind === Measured) return this.#measures(row);
     const source = (this.answers[start + Source] as number) | 0;
-    const decision: Decision = {
-      allowed: kind === Admitted,
-      limit: this.#number(row + Limit),
-      remaining: this.#number(row + Remaining),
-      resetMs: this.#number(row + Reset),
-      retryAfterMs: this.#number(row + Wait),
-      source: SOURCES[source] as Decision["source"],
-    };
+    const limit = this.#number(row + Limit);
+    const remaining = this.#number(row + Remaining);
+    const resetMs = this.#number(row + Reset);
+    const retryAfterMs = this.#number(row + Wait);
+    const decidedBy = SOURCES[source] as Decision["source"];
+    // A field that is added later would cost a second allocation.
+    const decision: Decision =
+      kind === Admitted
+        ? { allowed: true, limit, remaining, resetMs, retryAfterMs, source: decidedBy }
+        : {
+            allowed: false,
+            limit,
+            remaining,
+            resetMs,
+            retryAfterMs,
+            source: decidedBy,
+            refusedBy: target.refusedBy(this.#number(start + Cause)),
+          };
     // A lone tier's row is the decision's own.
     const firstTier = target.tierCount === 1 ? row : row + ROW;
     if (target.marks) decision.tiers = this.#tiers(firstTier, target.marks);
@@ -190,10 +200,7 @@ class Wire {
       request.source = source;
       new Receipt(decision, request);
       if (target.hasHolds && decision.source !== "rule") target.onHold(decision, request);
-    } else if (kind !== Admitted) {
-      decision.refusedBy = target.refusedBy(this.#number(start + Cause));
-      if (kind === LineFull) turnedAway.add(decision);
-    }
+    } else if (kind === LineFull) turnedAway.add(decision);
     return decision;
   }
 

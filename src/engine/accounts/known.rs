@@ -5,8 +5,8 @@
 
 use super::jobs::{JobWrite, MISSED, UNSEEN};
 use crate::account::{
-    AccountUpdate, Amount, DAY, LedgerCount, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting, Snapshot,
-    Stamp, StoredPeriod, period_holding,
+    AccountUpdate, Amount, DAY, JobChange, LedgerCount, MOST_MARKS, Mark, Offer, PRESENT, PREVIOUS, Posting,
+    Snapshot, Stamp, StoredPeriod, period_holding,
 };
 use crate::calendar::Span;
 use crate::ledger::KnownPeriod;
@@ -158,6 +158,17 @@ pub enum When {
     At(i64),
 }
 
+/// The request that a reply is to.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub serial: u64,
+    pub is_reset: bool,
+    /// What it has added to this writer's totals, apart from reservations.
+    pub added: i64,
+    /// When the store ran it.
+    pub at: i64,
+}
+
 /// What a reply has shown to be gone.
 #[derive(Default)]
 pub struct Losses {
@@ -246,10 +257,19 @@ impl KnownAccount {
         if self.birth == 0 { UNSEEN } else { self.birth }
     }
 
-    /// The same, for a job that has waited for an account to be shown. A count that was put back meanwhile may include it.
-    pub fn birth_once_shown(&self, shown: &Snapshot, now: i64) -> u64 {
-        let has_floor = shown.periods.iter().any(|period| period.floor_birth != 0);
-        if has_floor && shown.may_be_born_since(self.opened_at, now) { MISSED } else { shown.birth }
+    /// The same, for a job that has waited for an account to be shown. It may have run on an earlier account, and so be in a count that
+    /// is put back. If that has happened, it is not charged again. If that happens later, its cost comes off then.
+    pub fn birth_once_shown(&mut self, shown: &Snapshot, job: &JobChange, now: i64) -> u64 {
+        if !shown.may_be_born_since(self.opened_at, now) {
+            return shown.birth;
+        }
+        if shown.periods.iter().any(|period| period.floor_birth != 0) {
+            return MISSED;
+        }
+        if let Some(total) = self.totals.iter_mut().rfind(|total| total.starts <= job.time) {
+            total.unsure_in_floor += Amount::new(job.units.unwrap_or(0), job.is_reserved).settled();
+        }
+        shown.birth
     }
 
     /// The end of its latest period.
@@ -342,7 +362,7 @@ impl KnownAccount {
     ) -> Posting {
         let place = match when {
             // Its reply has just shown the present period.
-            When::InStore(_) => self.totals.len() - 1,
+            When::InStore(_) => self.totals.iter().rposition(|total| total.is_shown).unwrap_or(0),
             When::At(time) => self.place_at(time, span),
         };
         if let When::At(time) = when {
@@ -509,9 +529,26 @@ impl KnownAccount {
             .then_some(JobWrite { joined: self.joined, count })
     }
 
-    /// Takes in a reply to the request with this serial, before what that request admitted is booked.
+    /// Takes in a reply, before what its request admitted is booked. It says nothing of a period that has begun between then and `now`.
     #[inline]
-    pub fn take(&mut self, shown: &Snapshot, serial: u64, is_own_reset: bool, now: i64) -> Losses {
+    pub fn take(&mut self, shown: &Snapshot, run: Run, now: i64) -> Losses {
+        let since_then = shown.periods[PRESENT].ends..=now;
+        if !self.totals.last().is_some_and(|total| !total.is_shown && since_then.contains(&total.starts)) {
+            return self.take_periods(shown, run);
+        }
+        let later = self.totals.pop();
+        let losses = self.take_periods(shown, run);
+        self.totals.extend(later);
+        self.place_postings();
+        losses
+    }
+
+    #[inline]
+    fn take_periods(
+        &mut self,
+        shown: &Snapshot,
+        Run { serial, is_reset: is_own_reset, added, at: now }: Run,
+    ) -> Losses {
         let mut losses = Losses::default();
         let is_as_known = |(total, period): (&Total, &StoredPeriod)| {
             total.is_shown && (total.starts, total.reset_at) == (period.starts, period.reset_at)
@@ -539,7 +576,8 @@ impl KnownAccount {
             (total.limit, total.reset_at, total.stored) = (limit, reset_at, shown.own.totals[place]);
             (total.is_shown, total.unconfirmed_jobs) = (true, 0);
             if may_have_missed_one {
-                total.unsure_in_floor += (total.unsure_settled - total.stored.settled().max(0)).max(0);
+                total.unsure_in_floor +=
+                    (total.unsure_settled - (total.stored.settled() - added).max(0)).max(0);
             }
             if floor_birth != 0 {
                 losses.given_up += total.unsure_in_floor;
@@ -634,7 +672,8 @@ impl KnownAccount {
     /// Adds what only this writer knows yet, so that a caller sees the true count.
     #[inline]
     pub fn complete(&self, shown: &mut Snapshot) {
-        for (total, period) in self.totals.iter().rev().zip(&mut shown.periods) {
+        for (total, period) in self.totals.iter().rev().filter(|total| total.is_shown).zip(&mut shown.periods)
+        {
             // A correction that only takes back a posting in flight is no part of the count yet.
             let (correction, lacking) = (total.correction(), total.due() - total.stored);
             let units = correction.units.clamp(lacking.units.min(0), lacking.units.max(0));

@@ -122,6 +122,8 @@ impl Accounts {
         let at = Moment { time: reading.map_or(at.time, |reading| reading.at.0 as i64), ..at };
         shown.inspect(|shown| self.record_news(request, tier, shown, at));
         match (&request.command, finished.outcome, request.update(tier)) {
+            // A check that has not made an account fixes no bounds in the store, and so must fix none in the ledger.
+            (_, Ok(Reply::Acquire { .. }), _) if shown.is_some_and(|shown| shown.birth == 0) => {}
             (_, Ok(Reply::Acquire { admitted, reading }), _) => {
                 let is_charged = admitted && !reading.is_repeat(tier);
                 let change = if is_charged { change_of(request, tier) } else { LedgerChange::NOTHING };

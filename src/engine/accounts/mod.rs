@@ -26,7 +26,7 @@ use crate::event::Event;
 use crate::ledger::{JobStep, LedgerChange};
 use crate::store::{Failure, Finished};
 use jobs::{JobKey, Jobs, UNSEEN};
-use known::{KnownAccount, When};
+use known::{KnownAccount, Run, When};
 use link::LedgerLink;
 use repair::{Due, Repairs};
 use table::{AccountTable, OpenAccount};
@@ -182,8 +182,14 @@ impl Accounts {
             job = Some(job_of_check(request, request.terms(tier).cost, time));
         }
         let kept_job_write = open.account.last_kept_job_write(shown, job.is_some() && !is_outlived);
+        let is_reset = matches!(request.command, Command::Reset(_));
+        let added = match request.update(tier) {
+            Some(update) => update.postings.iter().map(|posting| posting.change.settled().max(0)).sum(),
+            None if is_admitted && job.is_none() => amount_of(request, tier).settled(),
+            None => 0,
+        };
         let losses =
-            open.account.take(shown, request.serial, matches!(request.command, Command::Reset(_)), time);
+            open.account.take(shown, Run { serial: request.serial, is_reset, added, at: time }, at.time);
         self.repairs.note_losses(losses);
         open.confirmed_at = at.now;
         if is_admitted && job.is_none() {
@@ -203,7 +209,7 @@ impl Accounts {
         let job = job.and_then(|change| Some((change, job_key(request, tier, &change)?)));
         if let Some((change, key)) = job {
             if change.birth == UNSEEN {
-                self.jobs.identify(&key, open.account.birth_once_shown(shown, time));
+                self.jobs.identify(&key, open.account.birth_once_shown(shown, &change, time));
             }
             match is_outlived || change.birth == UNSEEN {
                 true => self.retry_job(key, change),
@@ -328,6 +334,10 @@ impl Accounts {
             };
             if let Some(key) = job_key(request, tier, &change) {
                 open.account.book_job(time, span_of(request, tier), units);
+                // If its key is lost before it is withdrawn, a count that is put back may have it.
+                if !is_admitted {
+                    open.account.doubt_check(at.time, span_of(request, tier), amount);
+                }
                 match self.keep_job(key, change) {
                     true => self.repairs.queue_job(key),
                     false => self.repairs.lose(units),

@@ -171,6 +171,20 @@ impl Remembered {
         (longest > Millis::ZERO).then_some(reading)
     }
 
+    /// The same in short, for a scope that `is_bare` and a note that needs nothing else done. A flood is answered by this.
+    #[inline(always)]
+    pub fn bare_refusal(&self, request: &Request, now: Micros) -> Option<Reading> {
+        let known = self.known(request.id_in_tier(0))?;
+        let (Usage::Fixed(mut counter), at, terms) = (known.usage, known.store_time(now), request.terms(0))
+        else {
+            return None;
+        };
+        counter.advance(terms.window, known.read_at, at);
+        let (usage, is_fresh) = (Usage::Fixed(counter), now < known.trusted_until.min(known.renewed_at));
+        let refuses = is_fresh && !known.has_shares && !usage.fits(terms, at);
+        refuses.then(|| Reading::new(at, PerTier::from_buf_and_len([usage; 2], 1)))
+    }
+
     /// A reading of any age that refuses this check.
     pub fn standing_refusal(&self, request: &Request, now: Micros) -> Option<Reading> {
         let notes: Vec<_> = counters(request).map(|counter| self.known(counter)).collect();

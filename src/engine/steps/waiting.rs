@@ -108,7 +108,11 @@ impl Record {
     fn refuse(&mut self, number: u64, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         let line = self.line();
         let Some(request) = line.remove(number, cx) else { return };
-        let cause = cause_of(&request, reading, verdict);
+        // If an earlier waiter has got this one's admission, a log's summary may not give the wait.
+        let mut tiers = reading.tiers(request.policy(), request.command.claims());
+        let has_wait = verdict.refusal.is_some()
+            || tiers.all(|(usage, terms)| reading.exact_wait(usage, terms).is_some());
+        let cause = cause_of(&request, reading, verdict).filter(|_| has_wait);
         let refusal = Some(cause.unwrap_or_else(|| line.advice(&request, cx.now.timers)));
         let source = if verdict.source == Source::Lease { Source::Store } else { verdict.source };
         self.answer(&request, reading, Verdict { source, refusal }, cx);

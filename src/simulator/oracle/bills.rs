@@ -289,6 +289,8 @@ impl Oracle {
         for eras in [&[0][..], &[1], &[0, 1]].into_iter().filter(is_judged) {
             let held: i64 = eras.iter().filter_map(|&era| is_in(era)).map(|period| period.count.units).sum();
             let (least, most, invariant) = self.bill(history, &works, eras);
+            // The ledger takes back what was put back, if a process was killed before it wrote.
+            let least = least + present.restored.min(0);
             assert!(
                 (least..=most).contains(&held),
                 "invariant {invariant}: periods {eras:?} hold {held}, and not {least} to {most}, after losses at {:?}: {stored:?}",

@@ -68,7 +68,9 @@ impl Oracle {
             let era =
                 usize::from(job.shown(tier).is_some_and(|it| it.periods[PRESENT].starts >= TURN.0 as i64));
             let is_sure_of_era = !self.may_differ_in_bounds(history);
-            let stands = job.outcome == Some(Ok(())) && !self.processes[job.process].is_dead;
+            // If Redis loses a reset, a process that never saw it writes the work from before and after it as one figure.
+            let stands =
+                job.outcome == Some(Ok(())) && !self.processes[job.process].is_dead && !ran.is_lost_alone;
             if stands && is_sure_of_era && work.confirmed < ran.order && work.eras == [era == 0, era == 1] {
                 return (0, 0);
             }

@@ -193,9 +193,11 @@ impl Oracle {
             };
             wait >= lock && tiers().all(|(gauge, terms)| has_room(gauge, terms))
         };
+        // A share that has been used since will not come back.
+        let is_shared = ran.is_due_to_shares && !self.has_used_share_since(ticket, at);
         let is_true = if !can_fit(&answer.terms) {
             wait == NEVER
-        } else if matches!(cause, Cause::Shares(_)) || ran.is_due_to_shares && ran.locked_until() <= at {
+        } else if matches!(cause, Cause::Shares(_)) || is_shared && ran.locked_until() <= at {
             wait <= ADVICE && lock == Millis::ZERO
         } else {
             wait > Millis::ZERO && wait != NEVER && fits_after(wait) && !fits_after(wait - Millis(1))

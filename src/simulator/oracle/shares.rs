@@ -22,6 +22,8 @@ struct Stake {
     /// When the process first asked for a share that it got, and when it last did.
     since: Micros,
     asked_at: Micros,
+    /// When a check last used some of it, on Redis's clock.
+    used_at: Millis,
     /// Another process reset the counter, so this one need not give back what it holds.
     is_void: bool,
 }
@@ -74,6 +76,14 @@ impl Oracle {
                 <= stakes.filter(is_live).map(|stake| stake.unused.min(stake.held)).sum()
         };
         !self.counts.fits(reached, terms, self.time()) && reached.tiers.iter().zip(terms).all(is_explained)
+    }
+
+    /// Whether the command's own process has used a share of its counters since then.
+    pub(super) fn has_used_share_since(&self, ticket: usize, time: Millis) -> bool {
+        let command = &self.commands[ticket];
+        let mut stakes =
+            command.reached.tiers.iter().filter_map(|counter| self.shares.stakes.get(counter)).flatten();
+        stakes.any(|stake| stake.process == command.process && stake.used_at >= time)
     }
 
     pub(super) fn require_no_share_held(&self) {
@@ -195,6 +205,7 @@ impl Oracle {
             let stake = self.shares.stake(counter, command.process, tier.ends);
             let is_covered = cost <= stake.held && time < stake.ends && now <= stake.asked_at + SECOND;
             (stake.held, stake.unused) = (stake.held.saturating_sub(cost), stake.unused.saturating_sub(cost));
+            stake.used_at = time;
             require!(8, is_covered, "{} uses no share of this window and second", self.describe(ticket));
         }
     }

@@ -185,22 +185,46 @@ fn a_refund_counts_once_after_a_read_has_found_no_account() {
 }
 
 #[test]
-fn a_job_whose_first_reply_is_lost_counts_once_whether_or_not_its_account_is_lost_too() {
-    for is_lost in [false, true] {
-        let mut world = two_processes();
-        let caller = Caller::new(&limiter_of("day"), "key", &[10]);
-        world.run_for(ms(6000));
-        world.consume(&Caller { job: Some(1), ..caller.clone() }, 2);
-        world.run_for(Micros(700));
-        world.stall(0, ms(1500));
-        world.cut(0, false);
-        world.run_for(ms(500));
-        world.consume(&caller.on(1), 1);
-        world.run_for(ms(10));
-        is_lost.then(|| world.restart(0));
-        world.finish();
-        assert_eq!(stored_units(&mut world, &caller)[0], 3);
+fn a_job_whose_first_reply_is_lost_is_billed_as_it_was_answered_whoever_is_back_first() {
+    for (on_store_error, bill) in [(OnStoreError::Local, 3), (OnStoreError::Deny, 1)] {
+        // With `None` the account is not lost.
+        for back_last in [None, Some(0), Some(1)] {
+            let mut world = two_processes();
+            let caller =
+                Caller::new(&limiter(Policy::from_label("day").unwrap(), on_store_error), "key", &[10]);
+            world.run_for(ms(6000));
+            world.consume(&Caller { job: Some(1), ..caller.clone() }, 2);
+            world.run_for(Micros(700));
+            world.stall(0, ms(1500));
+            world.cut(0, false);
+            world.run_for(ms(500));
+            world.consume(&caller.on(1), 1);
+            world.run_for(ms(10));
+            if let Some(process) = back_last {
+                world.stall(process, ms(3000));
+                world.restart(0);
+            }
+            // A process finds a count that another has put back when it next meets the account.
+            world.run_for(ms(6000));
+            world.consume(&caller, 0);
+            world.finish();
+            assert_eq!(stored_units(&mut world, &caller)[0], bill, "{on_store_error:?}, {back_last:?}");
+        }
     }
+}
+
+#[test]
+fn a_late_reply_from_the_last_period_does_not_move_a_charge_into_that_one() {
+    let mut world = World::new(0, Topology::Single, 1, ms(100), Millis(1000));
+    let caller = Caller::new(&limiter_of("day"), "key", &[10]);
+    run_until(&mut world, TURN - Millis(900));
+    world.consume(&Caller { client: "other".into(), ..caller.clone() }, 1);
+    run_until(&mut world, TURN - Millis(60));
+    world.consume(&caller, 1);
+    world.run_for(ms(95));
+    world.charge(&caller, 2);
+    world.finish();
+    assert_eq!(stored_units(&mut world, &caller), [2, 1]);
 }
 
 #[test]
