@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { once as fired } from "node:events";
 import { createServer } from "node:http";
 import { describe, test } from "node:test";
-import { createLimiter, memoryStore } from "cooper-rate-limit";
+import { createLimiter, memoryStore, onWarning } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/node";
 import { chargeInFormat3, weekInTokyo } from "../support/accounts.mjs";
 import { inTurn } from "../support/kit.mjs";
@@ -112,6 +112,15 @@ describe("a ledger", { concurrency: 5 }, () => {
     }
     await Promise.all([old.store.close(), current.store.close()]);
     assert.deepEqual([await it.used(), await inRedis(it)()], [[22], 22]);
+
+    // After a loss they cannot be told from a count that was put back.
+    const warnings = [];
+    t.after(onWarning(({ message }) => warnings.push(message)));
+    await it.loseRedis();
+    await it.once(spend(10), {}, NO_LEDGER);
+    await it.once(spend(1));
+    assert.deepEqual(await it.used(), [23]);
+    await becomes(async () => warnings.some((message) => message.includes("has no ledger")), true);
   });
 
   test("follows a reset, which no earlier charge, refund or loss undoes", async (t) => {

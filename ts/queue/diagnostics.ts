@@ -24,6 +24,7 @@ export type StoreEvent =
 type LedgerEvent =
   | { type: "ledgerFull"; entries: number }
   | { type: "ledgerDropped"; charged: number; refunded: number }
+  | { type: "ledgerBypassed" }
   | { type: "ledgerWentBack"; writes: number };
 
 type RuleEvent =
@@ -110,12 +111,20 @@ function announceOfRules(event: RuleEvent): void {
   }
 }
 
+const isOfLedger = (event: StoreEvent): event is LedgerEvent => event.type.startsWith("ledger");
+
 function announceOfLedger(event: LedgerEvent): void {
   if (event.type === "ledgerWentBack") {
     const cause = "as after a failover or a restored backup. Invoices will lack what those charged";
     report(
       "WARN_RATE_LIMIT_DATA_LOST",
       `The ledger has lost ${event.writes} writes of this process, ${cause}.`,
+    );
+  } else if (event.type === "ledgerBypassed") {
+    warnOnce(
+      "WARN_RATE_LIMIT_CHARGES_LOST",
+      "A process that has no ledger has charged a quota since Redis lost its count, so invoices lack those charges. " +
+        "Give the ledger to every process.",
     );
   } else if (event.type === "ledgerFull") {
     const message = `${event.entries} totals and jobs wait for the ledger, which is the most that a process keeps.`;
@@ -134,7 +143,7 @@ function announceOfLedger(event: LedgerEvent): void {
 }
 
 export function announce(event: StoreEvent): void {
-  if (event.type === "ledgerFull" || event.type === "ledgerDropped" || event.type === "ledgerWentBack") {
+  if (isOfLedger(event)) {
     announceOfLedger(event);
     return;
   }

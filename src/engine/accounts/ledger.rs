@@ -300,6 +300,12 @@ impl Accounts {
         };
         let Some(Unanswered { batch, ids }) = ledger.journal.confirm() else { return Vec::new() };
         events.extend((missing > 0).then_some(Event::LedgerWentBack { writes: missing }));
+        let is_bypassed = |(entry, period): (&LedgerEntry, &LedgerPeriod)| {
+            matches!(entry.change, LedgerChange::TakeOver { units: 1.., .. })
+                && entry.period.birth != period.first_birth
+        };
+        let mut answered = batch.accounts.iter().flat_map(|account| &account.entries).zip(&periods);
+        events.extend(answered.any(is_bypassed).then_some(Event::LedgerBypassed));
         let (mut periods, mut measured) = (&periods[..], Vec::new());
         for (id, account) in ids.into_iter().zip(&batch.accounts) {
             let answers =

@@ -184,6 +184,7 @@ impl Oracle {
     }
 
     pub(super) fn threshold_reported(&mut self, process: usize, event: &Event) {
+        require!(24, !matches!(event, Event::LedgerBypassed), "a process is said to have no ledger");
         if let &Event::Claim { claim, is_granted: true } = event {
             self.granted.insert(claim);
         }
