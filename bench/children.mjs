@@ -8,18 +8,19 @@ import { tool } from "../__test__/support/programs.mjs";
 import { owned } from "../__test__/support/servers.mjs";
 
 const RUNTIMES = {
-  node: { execArgv: ["--expose-gc"] },
+  // V8 would shrink the heap of a contender that waits for its turn, which it does not do to a busy app.
+  node: { execArgv: ["--expose-gc", "--no-memory-reducer"] },
   bun: { execPath: tool("bun"), execArgv: ["--no-install"] },
 };
 
 export const here = (name) => fileURLToPath(new URL(name, import.meta.url));
 
-/** Resolves to its output. `signal` sends it a SIGINT. */
-export async function program(name, args, advice, signal) {
+/** Resolves to its output. `onStart` gets its process. */
+export async function program(name, args, advice, onStart) {
   try {
     const running = promisify(execFile)(name, args.map(String));
-    const child = owned(running.child);
-    signal?.addEventListener("abort", () => child.kill("SIGINT"));
+    owned(running.child);
+    onStart?.(running.child);
     return (await running).stdout;
   } catch (cause) {
     throw new Error(`Could not run ${name}. ${advice}`, { cause });

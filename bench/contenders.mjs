@@ -46,7 +46,10 @@ export const batches = [];
 
 function ledgerAt(connectionString) {
   const { Pool } = product("pg");
-  const ledger = product("cooper-rate-limit/postgres").postgresLedger(new Pool({ connectionString }));
+  // A busy app's connection is never idle, but this one waits through the other contenders' turns.
+  const ledger = product("cooper-rate-limit/postgres").postgresLedger(
+    new Pool({ connectionString, idleTimeoutMillis: 0 }),
+  );
   return { record: (batch) => ledger.record(batch).finally(() => batches.push(batch)) };
 }
 

@@ -81,7 +81,7 @@ export async function viaFront(name, load, { defer }) {
     name,
   );
   await warmUp(url, load);
-  const figures = await wrk(url, load, load.seconds);
-  if (!proxy || !load.idle) return figures;
-  return { ...figures, busyMb: residentOf(proxy), idleMb: await weighIdle(proxy, port, load.idle) };
+  const memory = proxy &&
+    load.idle && { busyMb: residentOf(proxy), idleMb: await weighIdle(proxy, port, load.idle) };
+  return { turn: async (seconds) => ({ ...(await wrk(url, load, seconds)), ...memory }) };
 }

@@ -6,6 +6,9 @@ import { clients, SECONDS, storeFor, WINDOW } from "./contenders.mjs";
 import { HEADERS_ALONE, NO_LIMITER } from "./loads.mjs";
 import { product } from "./product.mjs";
 
+/** A request that has not been served after this long has failed. */
+const LAST_REQUESTS_MS = 10_000;
+
 const { name, load } = JSON.parse(process.argv[2]);
 const isOurs = name.startsWith("ours");
 const store = isOurs && storeFor(load);
@@ -95,15 +98,17 @@ const hosts = {
 /** wrk leaves with requests in flight. Redis counts those too, so the count is final only when they have been served. */
 async function finish() {
   await once(server.close(), "close");
-  while (served < arrived) await sleep(5);
+  for (const end = Date.now() + LAST_REQUESTS_MS; served < arrived && Date.now() < end; ) await sleep(5);
   // It sends the last charges of estimates, and gives back unused shares.
   if (isOurs) await store.close();
 }
 
 const server = await hosts[load.host ?? "node"]();
+// The connections are idle during the other contenders' turns.
+server.keepAliveTimeout = 3_600_000;
 server.on("request", () => arrived++).listen(0, "127.0.0.1", () => process.send(server.address().port));
 process.on("message", async (ask) => {
   if (ask === "finish") await finish();
   const { user, system } = process.cpuUsage();
-  process.send({ served, cpu: user + system, ms: performance.now() });
+  process.send({ arrived, served, cpu: user + system, ms: performance.now() });
 });

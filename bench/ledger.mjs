@@ -1,4 +1,4 @@
-// The Postgres of a contender with a ledger. After each round it checks that the ledger has every admission.
+// The Postgres of a contender with a ledger. After each turn it checks that the ledger has every admission.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -38,7 +38,7 @@ export async function startLedger() {
   const value = async (text) => (await admin.query({ text, rowMode: "array" })).rows[0][0];
   const pid = Number.parseInt(await value("select pg_read_file('postmaster.pid')"), 10);
 
-  /** Waits for the last writes, so that they are charged to the checks that caused them. */
+  /** Waits for a turn's last writes, which would otherwise fall into another contender's turn. */
   async function caughtUp(admitted) {
     const hasAll = async () =>
       (await value("select to_regclass('cooper_rate_limit.quota_totals')")) &&
@@ -50,7 +50,7 @@ export async function startLedger() {
     }
   }
 
-  /** Runs a round of `worker`, and adds Postgres's figures to its own. */
+  /** Runs a turn of `worker`, and adds Postgres's figures to its own. */
   async function measure(worker, seconds) {
     await worker.ask({ written: true });
     const before = cpuOf(pid);

@@ -56,7 +56,7 @@ const front = {
   ...base,
   on: "memory",
   front: true,
-  leastSeconds: 1,
+  turnSeconds: 1,
   noBaseline: true,
   against: NGINX,
   run: ["ours", NGINX, DIRECT],
@@ -64,7 +64,7 @@ const front = {
 const cooper = {
   ...base,
   cooper: true,
-  leastSeconds: 1,
+  turnSeconds: 1,
   noBaseline: true,
   against: NO_PRELOAD,
   run: ["ours", NO_PRELOAD],
@@ -73,7 +73,7 @@ const cooper = {
 /** A framework's three loads. `clients` are the fastest Redis clients for its usual limiter, at 32 connections and at one. */
 function appLoads(framework, peer, clients) {
   const host = framework.toLowerCase();
-  const app = { ...base, host, isApp: true, connections: 32, leastSeconds: 1 };
+  const app = { ...base, host, isApp: true, connections: 32 };
   const onRedis = (names) => ["ours", ...names.map((client) => `${peer}, ${client}`), NO_LIMITER];
   return {
     [`${host}-memory`]: {
@@ -168,7 +168,6 @@ export const loads = {
     keys: 20_000,
     connections: 16,
     host: "node",
-    leastSeconds: 1,
     against: NO_LIMITER,
     run: [OVERSHOOT, "ours", NO_LIMITER],
   },
@@ -256,8 +255,8 @@ export const loads = {
     title: "A monthly quota, 10,000 clients",
     unlisted: true,
     noBaseline: true,
-    // A ledger is written once a second, so a shorter round could miss its cost.
-    leastSeconds: 4,
+    // A ledger is written once a second, so a shorter turn could miss its cost.
+    turnSeconds: 4,
     // Postgres shares the cores, and a Redis that it has slowed must not count as down.
     store: { timeout: "10s" },
     peeks: true,

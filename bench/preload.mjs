@@ -52,9 +52,12 @@ export async function onCooper(name, load, { servers: [redis], defer }) {
     );
   await until(isServed, name);
   await warmUp(url, load);
-  const before = await redis.total();
-  const figures = await wrk(url, load, load.seconds);
-  const counted = (await redis.total()) - before;
-  assert(counted >= figures.requests, `${name} miscounted: ${counted} for ${figures.requests}`);
-  return figures;
+  async function turn(seconds) {
+    const before = await redis.total();
+    const figures = await wrk(url, load, seconds);
+    const counted = (await redis.total()) - before;
+    assert(counted >= figures.requests, `${name} miscounted: ${counted} for ${figures.requests}`);
+    return figures;
+  }
+  return { turn };
 }

@@ -54,10 +54,16 @@ export function summarise(load, contenders) {
     const figures = ["rate", "roundTripMs", ...Object.keys(FIGURES)];
     const row = Object.fromEntries(figures.map((figure) => [figure, quantile(all(figure), 0.5)]));
     const middleHalf = quantile(all("rate"), 0.75) - quantile(all("rate"), 0.25);
-    return { ...row, name: label, against, processes: rounds.length, spread: middleHalf / 2 / row.rate };
+    return { ...row, name: label, against, rounds, spread: middleHalf / 2 / row.rate };
   });
   const roundTrips = rows.map((row) => row.roundTripMs);
   return { ...load, rows: rows.sort((a, b) => b.rate - a.rate), roundTripMs: quantile(roundTrips, 0.5) };
+}
+
+/** Taken within each round, since the machine's speed changes from one to the next. */
+function ratio(row, rival, figure = "rate") {
+  const ratios = row.rounds.map((round, place) => round[figure] / rival.rounds[place][figure]);
+  return quantile(ratios, 0.5);
 }
 
 /** Each of our rows, with the row that `rivalOf` picks for it. */
@@ -88,8 +94,8 @@ export function headlineTable(loads) {
     ["App", "Against its usual limiter", "Against no limiter"],
     apps(loads).map(({ title, row, rival, bare }) => [
       title,
-      bold(row.rate / rival.rate),
-      (row.rate / bare.rate).toFixed(2),
+      bold(ratio(row, rival)),
+      ratio(row, bare).toFixed(2),
     ]),
   );
 }
@@ -112,9 +118,9 @@ export function appTable(loads) {
       spreadOf(row),
       digits(rival.rate),
       digits(bare.rate),
-      bold(row.rate / rival.rate),
-      (row.rate / bare.rate).toFixed(2),
-      floor ? (floor.rate / bare.rate).toFixed(2) : "",
+      bold(ratio(row, rival)),
+      ratio(row, bare).toFixed(2),
+      floor ? ratio(floor, bare).toFixed(2) : "",
     ]),
   );
 }
@@ -130,8 +136,8 @@ export function ratioTable(loads) {
       title,
       digits(row.rate),
       rival.name.replace(/^ours$/, "our fixed window"),
-      bold(row.rate / rival.rate),
-      row.processes,
+      bold(ratio(row, rival)),
+      row.rounds.length,
     ]),
   );
 }
@@ -142,9 +148,9 @@ export function scriptTable(loads) {
     pairs(loads, named(MINIMAL_SCRIPT)).map(({ title, row, rival }) => [
       title,
       digits(row.scriptCpu),
-      bold(row.scriptCpu / rival.scriptCpu),
+      bold(ratio(row, rival, "scriptCpu")),
       digits(row.redisCpu),
-      (row.redisCpu / rival.redisCpu).toFixed(2),
+      ratio(row, rival, "redisCpu").toFixed(2),
     ]),
   );
 }
@@ -154,7 +160,7 @@ export function baselineTable(loads) {
     ["Load", "Ratio to the baseline", "Spread", "The baseline's"],
     pairs(loads, (rows, { name }) => named(BASELINE + name)(rows)).map(({ title, row, rival }) => [
       title,
-      (row.rate / rival.rate).toFixed(2),
+      ratio(row, rival).toFixed(2),
       spreadOf(row),
       spreadOf(rival),
     ]),

@@ -1,4 +1,5 @@
-// One round of one contender, in a new process with new servers. It ends by checking that Redis counted what was admitted.
+// One round of a load. Each contender gets a new process and new servers, and warms up. Then all take short turns.
+// The round ends by checking that Redis counted what each admitted.
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
 import { serverVersion, startCluster } from "../__test__/support/servers.mjs";
@@ -8,9 +9,11 @@ import { viaFront } from "./front.mjs";
 import { startLedger } from "./ledger.mjs";
 import { CEILING, NO_LIMITER } from "./loads.mjs";
 import { onCooper } from "./preload.mjs";
-import { underLoad } from "./wrk.mjs";
+import { keepLoading } from "./wrk.mjs";
 
 const POLL_MS = 100;
+/** After a pause, an app is at full speed again within this. */
+const RESUME_MS = 20;
 
 const sum = async (servers, read) => (await Promise.all(servers.map(read))).reduce((a, b) => a + b, 0);
 
@@ -56,58 +59,75 @@ async function inProcess(name, load, { servers, defer }) {
   defer(worker.stop);
   const warm = await worker.next();
   await ledger?.caughtUp(warm.admitted);
-  const { seconds } = load;
-  const before = await redisWork(servers);
-  const figures = await (ledger ? ledger.measure(worker, seconds) : worker.ask({ seconds }));
-  const redis = await redisFigures(servers, before, figures.checks);
-
-  const { asked, admitted, peeked } = await worker.ask("finish");
-  assert.equal(admitted, load.refuses ? load.keys * load.max : asked, `${name} admitted wrongly`);
-  if (servers.length > 0) {
+  async function turn(seconds) {
+    const before = await redisWork(servers);
+    const figures = await (ledger ? ledger.measure(worker, seconds) : worker.ask({ seconds }));
+    return {
+      ...figures,
+      ...(await redisFigures(servers, before, figures.checks)),
+      bytesPerKey: warm.bytesPerKey,
+    };
+  }
+  async function audit() {
+    const { asked, admitted, peeked } = await worker.ask("finish");
+    assert.equal(admitted, load.refuses ? load.keys * load.max : asked, `${name} admitted wrongly`);
+    if (servers.length === 0) return;
     const counted = peeked ?? (await sum(servers, (server) => server.total()));
     // The peers count their refusals too.
     const isRight = load.refuses && !name.startsWith("ours") ? counted >= admitted : counted === admitted;
     assert(isRight, `${name} miscounted: ${counted} for ${admitted}`);
   }
-  return { ...figures, ...redis, bytesPerKey: warm.bytesPerKey };
+  return { turn, audit };
 }
 
-/** One run of wrk both warms the app up and is measured, since V8 would compile again after its connections had closed. */
 async function overHttp(name, load, { servers, defer }) {
   const app = start("http-server.mjs", { name, load });
   defer(app.stop);
-  const figures = await underLoad(`http://127.0.0.1:${await app.next()}`, load, async () => {
-    await sleep(load.warmUpSeconds * 1000);
-    while ((await app.ask()).served < load.keys) await sleep(POLL_MS);
+  const wrk = keepLoading(`http://127.0.0.1:${await app.next()}`, load);
+  defer(wrk.stop);
+  await sleep(load.warmUpSeconds * 1000);
+  while ((await app.ask()).arrived < load.keys) await sleep(POLL_MS);
+  wrk.pause();
+  async function turn(seconds) {
+    wrk.resume();
+    await sleep(RESUME_MS);
     const [first, before] = await Promise.all([app.ask(), redisWork(servers)]);
-    await sleep(load.seconds * 1000);
+    await sleep(seconds * 1000);
     const last = await app.ask();
+    wrk.pause();
     const checks = last.served - first.served;
-    const redis = await redisFigures(servers, before, checks);
+    const rate = (checks / (last.ms - first.ms)) * 1000;
     return {
-      rate: (checks / (last.ms - first.ms)) * 1000,
+      rate,
       appCpu: (last.cpu - first.cpu) / checks,
-      ...redis,
+      ...(await redisFigures(servers, before, checks)),
     };
-  });
-
-  const { served } = await app.ask("finish");
-  const [redis] = servers;
-  if (redis && name !== NO_LIMITER) {
-    assert.equal(await redis.total(), served, `${name} miscounted`);
-    assert.equal((await redis.counters()).length, load.keys, `${name} did not count each client apart`);
   }
-  return figures;
+  async function audit() {
+    await wrk.stop();
+    const { arrived, served } = await app.ask("finish");
+    assert.equal(served, arrived, `${name} refused or failed some requests`);
+    if (servers.length === 0 || name === NO_LIMITER) return;
+    assert.equal(await servers[0].total(), served, `${name} miscounted`);
+    assert.equal((await servers[0].counters()).length, load.keys, `${name} did not count each client apart`);
+  }
+  return { turn, audit };
 }
 
 /** Pipelined INCR from a C client: what this Redis can do at best. */
-async function ceiling(_, load, { servers }) {
+function ceiling(_, load, { servers }) {
   const checks = 500_000;
   const tool = `${/valkey/i.test(serverVersion()) ? "valkey" : "redis"}-benchmark`;
   const args = `-h 127.0.0.1 -p ${servers[0].port} -t incr -r ${load.keys} -c 2 -P 128 -n ${checks} --csv`;
-  const before = await redisWork(servers);
-  const csv = await program(tool, args.split(" "), "It comes with the server.");
-  return { rate: Number(/"INCR","([\d.]+)"/.exec(csv)[1]), ...(await redisFigures(servers, before, checks)) };
+  async function turn() {
+    const before = await redisWork(servers);
+    const csv = await program(tool, args.split(" "), "It comes with the server.");
+    return {
+      rate: Number(/"INCR","([\d.]+)"/.exec(csv)[1]),
+      ...(await redisFigures(servers, before, checks)),
+    };
+  }
+  return { turn };
 }
 
 function kindOf(name, load) {
@@ -117,15 +137,34 @@ function kindOf(name, load) {
   return load.host ? overHttp : inProcess;
 }
 
-/** Resolves to the round's figures, once all that it started has ended. */
-export async function round(name, load) {
-  const servers = await starters[load.on](load);
-  const stops = servers.map((server) => server.stop);
-  const defer = (stop) => stops.unshift(stop);
+async function enter({ name, settings }, defer) {
+  const servers = await starters[settings.on](settings);
+  for (const server of servers) defer(server.stop);
+  const urls = servers.map((server) => server.url);
+  const entrant = await kindOf(name, settings)(name, { ...settings, urls }, { servers, defer });
+  return { ...entrant, turns: [], roundTripMs: servers[0]?.roundTripMs };
+}
+
+/** A mean, since a median would hide work that comes now and then, such as a garbage collection. */
+function meanOf(turns) {
+  const mean = (figure) => {
+    const values = turns.map((turn) => turn[figure]).filter(Number.isFinite);
+    return values.length > 0 ? values.reduce((a, b) => a + b) / values.length : undefined;
+  };
+  return Object.fromEntries(turns.flatMap(Object.keys).map((figure) => [figure, mean(figure)]));
+}
+
+/** Resolves to each contender's figures, once all that the round started has ended. */
+export async function round(contenders, { turns, turnSeconds }) {
+  const [entrants, stops] = [[], []];
   try {
-    const urls = servers.map((server) => server.url);
-    const figures = await kindOf(name, load)(name, { ...load, urls }, { servers, defer });
-    return { ...figures, roundTripMs: servers[0]?.roundTripMs };
+    for (const contender of contenders) entrants.push(await enter(contender, (stop) => stops.unshift(stop)));
+    for (let pass = 0; pass < turns; pass++) {
+      for (const entrant of entrants.map((_, place) => entrants[(place + pass) % entrants.length]))
+        entrant.turns.push(await entrant.turn(turnSeconds));
+    }
+    for (const { audit } of entrants) await audit?.();
+    return entrants.map(({ turns, roundTripMs }) => ({ ...meanOf(turns), roundTripMs }));
   } finally {
     for (const stop of stops) await stop();
   }

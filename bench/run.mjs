@@ -1,4 +1,4 @@
-// npm run bench -- [load or group ...] [--rounds 5] [--seconds 0.5] [--warm-up 1] [--only <pattern>] [--write]
+// npm run bench -- [load or group ...] [--rounds 5] [--seconds 1] [--warm-up 1] [--only <pattern>] [--write]
 //                   [--baseline <a built checkout of another version>]
 import { cpus } from "node:os";
 import { parseArgs } from "node:util";
@@ -24,7 +24,7 @@ const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     rounds: { type: "string", default: "5" },
-    seconds: { type: "string", default: "0.5" },
+    seconds: { type: "string", default: "1" },
     "warm-up": { type: "string", default: "1" },
     only: { type: "string", default: "" },
     baseline: { type: "string" },
@@ -41,7 +41,8 @@ if (unknown)
 if (values.write && values.only)
   throw new Error("--write needs every contender of a load. Leave out --only.");
 const warmUpSeconds = Number(values["warm-up"]);
-const secondsOf = (load) => Math.max(Number(values.seconds), load.leastSeconds ?? 0);
+/** Turns are short, so that a machine's slow spells fall on all contenders alike. */
+const TURN_SECONDS = 0.1;
 /** How often a round is tried on a machine that stalls. */
 const TRIES = 3;
 
@@ -49,7 +50,7 @@ function contendersOf(load) {
   return load.run.flatMap((entry) => {
     const { name, label = name, against, ...changes } = typeof entry === "string" ? { name: entry } : entry;
     if (!label.match(values.only)) return [];
-    const settings = { ...load, ...changes, warmUpSeconds, seconds: secondsOf(load) };
+    const settings = { ...load, ...changes, warmUpSeconds };
     const current = { name, label, against, settings, rounds: [] };
     if (!values.baseline || !name.startsWith("ours") || settings.noBaseline) return [current];
     const old = { ...settings, baseline: values.baseline };
@@ -57,23 +58,23 @@ function contendersOf(load) {
   });
 }
 
-async function steadyRound({ name, label, settings }) {
+async function steadyRound(contenders, { turnSeconds = TURN_SECONDS }) {
+  const turns = Math.max(1, Math.round(values.seconds / turnSeconds));
   for (let tries = 1; ; tries++) {
     try {
-      return await round(name, settings);
+      return await round(contenders, { turns, turnSeconds });
     } catch (error) {
       if (!(error instanceof Stalled) || tries === TRIES) throw error;
-      console.error(`A round of "${label}" is run again, because Redis was late:\n${error.message}`);
+      console.error(`A round is run again, because Redis was late:\n${error.message}`);
     }
   }
 }
 
 async function measure(load) {
   const contenders = contendersOf(load);
-  for (let turn = 0; turn < Number(values.rounds); turn++) {
-    // The contenders take turns, so that a machine's slow spells fall on all alike.
-    for (const contender of contenders.map((_, place) => contenders[(place + turn) % contenders.length]))
-      contender.rounds.push(await steadyRound(contender));
+  for (let done = 0; done < Number(values.rounds); done++) {
+    for (const [place, figures] of (await steadyRound(contenders, load)).entries())
+      contenders[place].rounds.push(figures);
   }
   return summarise(load, contenders);
 }
@@ -86,7 +87,7 @@ for (const load of chosen.map((id) => loads[id])) {
     continue;
   }
   const result = await measure(load);
-  const note = `Medians of ${values.rounds} processes, measured for ${secondsOf(load)} s each. ${distanceNote(result.roundTripMs)}`;
+  const note = `Medians of ${values.rounds} processes. ${distanceNote(result.roundTripMs)}`;
   results.push(result);
   console.log(`${detailTable(result)}\n\n${note.trim()}\n`);
 }

@@ -1,4 +1,4 @@
-// One contender under one load. It warms up, and is measured when the parent asks.
+// One contender under one load. It warms up, and then takes a turn each time that the parent asks.
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { batches, contenders } from "./contenders.mjs";
 
