@@ -199,8 +199,7 @@ pub struct LedgerEntry {
     /// The tier's `max`. Unless it `is_check`, this is only for a period that has no limit yet.
     pub quota: Option<u64>,
     pub is_check: bool,
-    /// The store has just shown its period, so `reset_at` is certainly the latest.
-    #[serde(skip)]
+    /// The store has just shown its period, so `reset_at` is certainly the latest, and that period has the change.
     pub is_current: bool,
     #[serde(flatten)]
     pub change: LedgerChange,

@@ -6,7 +6,7 @@ import { describe, test } from "node:test";
 import { createLimiter, memoryStore, onWarning } from "cooper-rate-limit";
 import { rateLimit } from "cooper-rate-limit/node";
 import { chargeInFormat3, weekInTokyo } from "../support/accounts.mjs";
-import { inTurn } from "../support/kit.mjs";
+import { gate, inTurn } from "../support/kit.mjs";
 import { ANCHOR, becomes, DAY, listed, QUOTA, startLedgers } from "../support/ledger.mjs";
 import { cli } from "../support/programs.mjs";
 
@@ -121,6 +121,19 @@ describe("a ledger", { concurrency: 5 }, () => {
     await it.once(spend(1));
     assert.deepEqual(await it.used(), [23]);
     await becomes(async () => warnings.some((message) => message.includes("has no ledger")), true);
+  });
+
+  test("keeps work in the period that admitted it, though it is written after an upgrade that starts before it", async (t) => {
+    const it = scene(t);
+    const postgres = gate();
+    const slow = it.open({}, { ledger: { record: (batch) => postgres.wait().then(() => it.ledger.record(batch)) } });
+    const earlier = await spend(5, { reserve: true })(slow.limiter);
+    const anchor = { startsAt: new Date(Date.now() - DAY / 24), endsAt: new Date(Date.now() + 29 * DAY) };
+    await it.once(spend(3), { anchor });
+    postgres.open();
+    await slow.limiter.settle(earlier, 2);
+    await slow.store.close();
+    assert.deepEqual(await it.used(), [2, 3]);
   });
 
   test("follows a reset, which no earlier charge, refund or loss undoes", async (t) => {

@@ -30,6 +30,7 @@ const entry = fc.record({
   until: time,
   quota: fc.constantFrom(null, 10, 20),
   is_check: fc.boolean(),
+  is_current: fc.boolean(),
   units: mostly(fc.nat(9), -15, 200, Number.MAX_SAFE_INTEGER),
   reserved: usually(0, 2, -1),
   legacy: fc.nat(2),

@@ -249,13 +249,19 @@ local function replace_restored(period, units)
   period.restored, period.units = period.restored - overlap, period.units - overlap
 end
 
+local function is_later_than_floor(offer, period)
+  return offer.seen_at > period.floor_seen_at or offer.seen_at == period.floor_seen_at and offer.version > period.floor_version
+end
+
 local function take_offer(a, offer, now)
   local place, present, previous = period_holding(a, min(offer.seen_at, offer.ends - 1)), unpack(a.periods)
   place = present.starts == offer.starts and PRESENT or previous.starts == offer.starts and PREVIOUS or place
   if not place or a.periods[place].reset_at >= offer.seen_at then return nil end
-  local is_next = present.floor_birth == offer.birth and offer.starts > present.starts
-  local is_cut = present.floor_birth ~= 0 and offer.starts == present.starts and offer.ends <= offer.seen_at
-  if place == PRESENT and (is_next or is_cut and offer.ends < present.ends) then
+  local is_same_account = present.floor_birth == offer.birth
+  local is_news = present.floor_birth ~= 0 and (not is_same_account or is_later_than_floor(offer, present))
+  local is_next = is_same_account and offer.starts > present.starts
+  local is_cut = offer.starts == present.starts and offer.ends <= offer.seen_at and offer.ends < present.ends
+  if place == PRESENT and is_news and (is_next or is_cut) then
     begin_period(a, is_next and offer.starts or offer.ends, is_next and offer.ends or present.ends)
     a.periods[PRESENT].has_ledger, place = present.has_ledger, is_next and PRESENT or PREVIOUS
   elseif place == PREVIOUS and previous.floor_birth == 0 then
@@ -270,9 +276,8 @@ local function take_offer(a, offer, now)
     previous.starts, previous.ends = min(previous.starts, present.starts - 1), present.starts
   end
   local period = a.periods[place]
-  local is_later = offer.seen_at > period.floor_seen_at or offer.seen_at == period.floor_seen_at and offer.version > period.floor_version
   local is_better = period.floor_birth == 0
-    or period.floor_birth == offer.birth and is_later
+    or period.floor_birth == offer.birth and is_later_than_floor(offer, period)
     or period.floor_birth ~= offer.birth and offer.units > period.floor
   if is_better then
     local raise = offer.units - period.floor
@@ -310,7 +315,8 @@ local function settled_of(job)
 end
 
 local function change_job(a, stamp, old, change, now)
-  local place = period_holding(a, old and old.starts or change.time)
+  local is_unmoved = old and (old.starts <= a.periods[PREVIOUS].starts or old.starts == a.periods[PRESENT].starts)
+  local place = period_holding(a, is_unmoved and old.starts or change.time)
   if not place then return old end
   local job, period = change_job_in(a, place, old, change, now), a.periods[place]
   local enters_ledger = stamp.has_ledger and change.units and (not change.author or job ~= old)
@@ -343,7 +349,11 @@ function Account.update(a, stamp, update, job, now)
       for _, mark in ipairs(update.marks) do Account.mark(a, mark.threshold, mark.max, 0) end
     end
   end
-  for place = update.ends_doubt and #a.marks or 0, 1, -1 do
+  local frees_marks = update.ends_doubt
+  for _, offer in ipairs(update.offers) do
+    if offer.birth == a.birth and offer.starts > a.periods[PRESENT].starts then frees_marks = false end
+  end
+  for place = frees_marks and #a.marks or 0, 1, -1 do
     local mark, was_heard = a.marks[place], false
     for _, each in ipairs(update.marks) do was_heard = was_heard or each.threshold == mark.threshold and each.max == mark.max end
     if mark.writer == stamp.writer and not was_heard then table.remove(a.marks, place) end

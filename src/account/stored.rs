@@ -269,7 +269,10 @@ impl Account {
                 update.marks.iter().for_each(|mark| self.mark(Mark { writer: 0, ..*mark }));
             }
         }
-        if update.ends_doubt {
+        // A read may have shown the writer a period that has not been begun. Its marks are then not of this one.
+        let is_ahead =
+            |offer: &Offer| offer.birth == self.birth && offer.starts > self.periods[PRESENT].starts;
+        if update.ends_doubt && !update.offers.iter().any(is_ahead) {
             let was_heard = |own: &Mark| update.marks.iter().any(|mark| mark.is_same(own));
             self.marks.retain(|mark| mark.writer != stamp.writer || was_heard(mark));
         }
@@ -304,9 +307,11 @@ impl Account {
             return None;
         }
         // An earlier sight has put back a period that has been cut short since. The offer is for the next one, or for that one.
-        let is_next = period.floor_birth == offer.birth && offer.starts > period.starts;
-        let is_cut = period.floor_birth != 0 && offer.starts == period.starts && offer.ends <= offer.seen_at;
-        if place == PRESENT && (is_next || is_cut && offer.ends < period.ends) {
+        let is_same_account = period.floor_birth == offer.birth;
+        let is_news = period.floor_birth != 0 && (!is_same_account || offer.is_later_than_floor(&period));
+        let is_next = is_same_account && offer.starts > period.starts;
+        let is_cut = offer.starts == period.starts && offer.ends <= offer.seen_at && offer.ends < period.ends;
+        if place == PRESENT && is_news && (is_next || is_cut) {
             let (starts, ends) = if is_next { (offer.starts, offer.ends) } else { (offer.ends, period.ends) };
             self.begin_period(starts, ends, None);
             self.periods[PRESENT].outside = period.outside.map(|_| 0);
@@ -354,7 +359,10 @@ impl Account {
     }
 
     fn change_job(&mut self, stamp: Stamp, job: &mut Option<StoredJob>, change: JobChange, now: i64) {
-        let (old, place) = (*job, period_holding(&self.periods, job.map_or(change.time, |job| job.starts)));
+        // A repair or a ledger may have moved the start of the job's period.
+        let [present, previous] = self.periods.map(|period| period.starts);
+        let starts = job.map(|job| job.starts).filter(|&starts| starts <= previous || starts == present);
+        let (old, place) = (*job, period_holding(&self.periods, starts.unwrap_or(change.time)));
         let Some(place) = place else { return };
         let is_changed = self.change_job_in(place, job, change, now) && (old, *job) != (None, None);
         // A job that a ledger gets leaves `outside`. What a process without one does to it later is the difference.

@@ -433,12 +433,12 @@ impl ChannelState {
         };
         match op {
             Op::Wait => self.backend.engine.wait(request, subject, reader.number(), reader.timeout(), now),
-            Op::Leave => self.backend.engine.leave(request, reader.number()),
+            Op::Leave => self.backend.engine.leave(request, reader.number(), now),
             Op::Confirm => {
                 let failure = request.locking.is_provisional().then(|| request.process + reader.number());
                 self.backend.engine.confirm(request, subject, failure, now)
             }
-            Op::Abandon => self.backend.engine.abandon(request),
+            Op::Abandon => self.backend.engine.abandon(request, now),
             _ => self.backend.engine.submit(request, subject, now),
         }
         Some(())

@@ -196,7 +196,8 @@ impl<A: Answers + 'static> Engine<A> {
     }
 
     /// Ends a wait with no decision. The others move up at the next `exchange`, since they may be about to leave too.
-    pub fn leave(&mut self, request: &Request, number: u64) {
+    pub fn leave(&mut self, request: &Request, number: u64, now: Now) {
+        self.cx.now = now;
         match self.cx.rules.leave(number) {
             Some(held) => self.cx.answers.changed(held, false),
             None => self.visit(RecordId::of(request), |record, cx| record.leave(number, cx)),
@@ -220,7 +221,8 @@ impl<A: Answers + 'static> Engine<A> {
     }
 
     /// Stops renewing the request's hold, which nobody will release.
-    pub fn abandon(&mut self, request: &Request) {
+    pub fn abandon(&mut self, request: &Request, now: Now) {
+        self.cx.now = now;
         self.visit(RecordId::of(request), |record, cx| record.holds.abandon(request.hold, cx));
     }
 

@@ -166,7 +166,7 @@ impl World {
         self.oracle.left(ticket);
         let request = self.oracle.commands[ticket].request.clone();
         let number = self.oracle.number(ticket) as u64;
-        self.call(self.callers[ticket].process, |backend, _| backend.engine.leave(&request, number));
+        self.call(self.callers[ticket].process, |backend, now| backend.engine.leave(&request, number, now));
     }
 
     /// A provisional charge is final.

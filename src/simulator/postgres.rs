@@ -132,9 +132,14 @@ impl AccountRows {
     /// The entry's period, and whether it is stored. A period that it cuts short is stored so if the entry `is_written`.
     fn find(&mut self, entry: &LedgerEntry, is_written: bool) -> (TotalRow, bool) {
         let KnownPeriod { starts, ends, is_given, birth, .. } = entry.period;
-        let moment = entry.moment.min(ends - 1).max(starts);
-        let same = self.totals.get(&starts).filter(|row| moment < row.open_until);
-        let mut found = same.or(self.totals.range(..=moment).next_back().map(|(_, row)| row)).cloned();
+        let mut moment = entry.moment.min(ends - 1).max(starts);
+        let holding = |time: i64| self.totals.range(..=time).next_back().map(|(_, row)| row);
+        let mut found = self.totals.get(&starts).filter(|row| moment < row.open_until).or(holding(moment));
+        let is_upgrade = |row: &&TotalRow| birth != 0 && row.first_birth == birth && row.starts > starts;
+        if let Some(upgrade) = found.filter(|row| entry.is_current && is_upgrade(row)) {
+            (moment, found) = (upgrade.starts - 1, holding(upgrade.starts - 1));
+        }
+        let mut found = found.cloned();
         let after = found.as_ref().map_or(moment, |row| row.starts);
         let latest_end = self.totals.range(after + 1..).next().map_or(i64::MAX, |(next, _)| *next);
         if let Some(row) = found.as_mut().filter(|row| (row.starts, row.ends) != (starts, ends)) {

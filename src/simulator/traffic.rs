@@ -322,6 +322,13 @@ fn the_invariants_hold_in_rare_orders_of_events() {
         1119, // A later check's units could pass for a charge whose reply was lost.
         1539, // An account is put back from before an upgrade, and then from after it.
         2538, // Only the reply to an estimate's charge shows that a refusal is over.
+        3030, // A read shows an upgrade that is not stored, and the writer then frees its marks.
+        3917, // A waiter leaves as a read of the rules ends.
+        4349, // An earlier sight of an account has later bounds.
+        4741, // Work from before an upgrade is written after it, and then refunded.
+        5520, // A waiter's last try shows room in time.
+        5815, // A repair moves the start of a job's period.
+        6018, // A waiter's try is refused for its own process's share, and a higher priority has come meanwhile.
     ];
     seeds.into_iter().for_each(|seed| _ = simulate(seed));
 }

@@ -213,8 +213,8 @@ begin
       jsonb_to_record(accounts -> (rest.place::integer - 1)) as a (account text, entries jsonb),
       rows from (jsonb_to_recordset(a.entries) as (
         starts bigint, ends bigint, is_given boolean, birth bigint, reset_at bigint, version bigint, moment bigint, time bigint,
-        since bigint, until bigint, quota bigint, is_check boolean, kind text, units bigint, reserved bigint, legacy bigint, job uuid,
-        step text, author bigint, is_reserved boolean, threshold bigint, max bigint, claim bigint
+        since bigint, until bigint, quota bigint, is_check boolean, is_current boolean, kind text, units bigint, reserved bigint,
+        legacy bigint, job uuid, step text, author bigint, is_reserved boolean, threshold bigint, max bigint, claim bigint
       )) with ordinality as each
     order by rest.place, each.ordinality
   loop
@@ -223,6 +223,11 @@ begin
     select * into p from cooper_rate_limit.quota_totals where account = e.account and starts = e.starts;
     if not found or moment >= p.open_until then
       select * into p from cooper_rate_limit.quota_totals where account = e.account and starts <= moment order by starts desc limit 1;
+      -- An upgrade may start before work that Redis had admitted in the old period. That work stays there.
+      if e.is_current and e.birth <> 0 and p.first_birth = e.birth and p.starts > e.starts then
+        moment := p.starts - 1;
+        select * into p from cooper_rate_limit.quota_totals where account = e.account and starts <= moment order by starts desc limit 1;
+      end if;
     end if;
     exists_now := found;
     is_newer := e.reset_at > p.reset_at or e.birth <> 0 and (p.birth = 0 or e.birth = p.birth and e.version > p.version);

@@ -66,9 +66,9 @@ impl Jobs {
     }
 
     /// For a change that was sent with [`UNSEEN`].
-    pub fn identify(&mut self, key: &JobKey, birth: u64) {
+    pub fn identify(&mut self, key: &JobKey, birth: impl FnOnce(&JobChange) -> u64) {
         if let Some(change) = self.unconfirmed.get_mut(key).filter(|change| change.birth == UNSEEN) {
-            change.birth = birth;
+            change.birth = birth(change);
         }
     }
 

@@ -43,6 +43,8 @@ struct Total {
     unsure_settled: i64,
     /// What lost replies may have added to an account that this writer never saw. A floor may include it.
     unsure_in_floor: i64,
+    /// How much of that has come off. It is never more than the floor.
+    taken_off: i64,
     /// The last reset or `clear()`, and the serial of the request whose reply showed it.
     wiped_at: i64,
     wiped_before: u64,
@@ -83,7 +85,8 @@ impl Total {
         if matches!(why, Restart::Wiped | Restart::OwnReset) {
             self.reserved = [0; 2];
         }
-        (self.stored, self.unsure_units, self.unsure_settled, self.unsure_in_floor) = Default::default();
+        (self.stored, self.unsure_units, self.unsure_settled, self.unsure_in_floor, self.taken_off) =
+            Default::default();
     }
 
     fn wipe(&mut self, why: Restart, at: i64, serial: u64) {
@@ -128,6 +131,7 @@ impl Total {
         self.note_serial(other.first_serial);
         self.is_shown |= other.is_shown;
         self.unsure_in_floor += other.unsure_in_floor;
+        self.taken_off += other.taken_off;
         self.units += other.units;
         self.reserved = [0, 1].map(|age| self.reserved[age] + other.reserved[age]);
         self.in_flight += other.in_flight;
@@ -570,7 +574,7 @@ impl KnownAccount {
         let may_have_missed_one =
             self.birth == 0 && shown.birth != 0 && shown.may_be_born_since(self.opened_at, now);
         for (total, place) in self.totals.iter_mut().rev().zip([PRESENT, PREVIOUS]) {
-            let StoredPeriod { starts, ends, count, legacy, limit, reset_at, floor_birth, .. } =
+            let StoredPeriod { starts, ends, count, legacy, limit, reset_at, floor, .. } =
                 shown.periods[place];
             (total.starts, total.ends, total.count, total.legacy) = (starts, ends, count, legacy);
             (total.limit, total.reset_at, total.stored) = (limit, reset_at, shown.own.totals[place]);
@@ -579,10 +583,9 @@ impl KnownAccount {
                 total.unsure_in_floor +=
                     (total.unsure_settled - (total.stored.settled() - added).max(0)).max(0);
             }
-            if floor_birth != 0 {
-                losses.given_up += total.unsure_in_floor;
-                total.units -= std::mem::take(&mut total.unsure_in_floor);
-            }
+            let in_floor = (total.unsure_in_floor.min(floor) - total.taken_off).max(0);
+            (total.units, total.taken_off) = (total.units - in_floor, total.taken_off + in_floor);
+            losses.given_up += in_floor;
         }
         if !is_usual {
             self.place_postings();

@@ -209,7 +209,7 @@ impl Accounts {
         let job = job.and_then(|change| Some((change, job_key(request, tier, &change)?)));
         if let Some((change, key)) = job {
             if change.birth == UNSEEN {
-                self.jobs.identify(&key, open.account.birth_once_shown(shown, &change, time));
+                self.jobs.identify(&key, |kept| open.account.birth_once_shown(shown, kept, time));
             }
             match is_outlived || change.birth == UNSEEN {
                 true => self.retry_job(key, change),

@@ -192,6 +192,13 @@ impl Line {
         })
     }
 
+    /// Whether this serial is a try's, whose waiter has an earlier one in its queues.
+    pub fn is_try_behind(&self, serial: u64) -> bool {
+        let tried =
+            self.tries.iter().find(|each| each.serial == serial && self.waiters.contains_key(&each.number));
+        tried.is_some_and(|tried| self.stop_for(tried.number, false).is_some())
+    }
+
     /// Whether the request could fit where the latest try does not. It would then be admitted before that earlier waiter.
     fn could_pass_last_try(&self, number: u64, request: &Request) -> bool {
         let Some(last) = self.tries.back().filter(|last| !last.is_peek && last.number < number) else {

@@ -85,11 +85,10 @@ impl Record {
     }
 
     /// Ends a wait that cannot succeed in time. Unless a try is due, a recent outcome may give it its own figures.
-    /// Otherwise it has a last try, or only a peek if it would pass an earlier waiter.
+    /// Otherwise it has a last try, which may yet show room in time, or only a peek if it would pass an earlier waiter.
     fn time_out(&mut self, number: u64, id: QueueId, is_due: bool, cx: &mut Context) {
         let line = self.line();
         line.shift(number, None, false, cx);
-        line.waiters.entry(number).and_modify(|waiter| waiter.deadline = Micros::ZERO);
         let (queue, request) = (&line.queues[&id], &line.waiters[&number].request);
         let is_behind = line.stop_for(number, false).is_some();
         if let Some(last) =

@@ -99,6 +99,10 @@ impl Oracle {
         if work.has_died && history.has_other_anchors && !history.losses.is_empty() {
             work.eras = [true; 2];
         }
+        // Redis takes its bounds from a ledger, which may have had others first.
+        if self.has_ledger && self.may_differ_in_bounds(history) {
+            work.eras = [true; 2];
+        }
         // A check that took the job and was then withdrawn takes the job with it, though a repeat was admitted meanwhile.
         let withdrawn =
             self.withdrawn(history).filter(|(job, _)| work.is_job && job.request.job == first.request.job);
@@ -215,7 +219,12 @@ impl Oracle {
                         && job.outcome == Some(Ok(()))
                         && !self.has_died(job.process)
                         && !is_lost_again;
-                let is_wiped = stands && work.confirmed < ran.order && !work.eras[1 - era];
+                // Work that a failover has lost is unconfirmed until it is put back.
+                let is_lost = |&ticket: &usize| {
+                    self.job_of(ticket).and_then(|job| job.ran.as_ref()).is_some_and(|ran| ran.is_lost_alone)
+                };
+                let is_confirmed = work.confirmed < ran.order && !work.tickets.iter().any(is_lost);
+                let is_wiped = stands && is_confirmed && !work.eras[1 - era];
                 // A refund that crosses a reset may be taken from other work.
                 (low, high) =
                     if is_wiped { (0, 0) } else { (low.min(work.least - work.peak), high.max(work.peak)) };

@@ -23,7 +23,7 @@ impl Oracle {
     }
 
     /// After a loss or in an outage, the bounds come from a request's own anchor. The ledger keeps those that it got first.
-    fn may_differ_in_bounds(&self, history: &History) -> bool {
+    pub(super) fn may_differ_in_bounds(&self, history: &History) -> bool {
         let has_failed = |&(job, _): &(usize, usize)| self.jobs[job].outcome != Some(Ok(()));
         history.has_other_anchors && (!history.losses.is_empty() || history.jobs.iter().any(has_failed))
     }
@@ -35,13 +35,6 @@ impl Oracle {
         work.tickets.len() > 1
             && admission.request.job.is_none()
             && (is_guessed || !history.losses.is_empty())
-    }
-
-    /// An upgrade's period may start before work that was admitted in the old one. If that work is written after the upgrade, the ledger
-    /// has it in the period that holds its time.
-    fn may_be_billed_by_its_time(&self, history: &History, work: &Work) -> bool {
-        let ran = self.confirmation(work.tickets[0]).and_then(|job| job.ran.as_ref());
-        history.has_other_anchors && ran.is_some_and(|ran| ran.at >= TURN)
     }
 
     /// The least and the most that the ledger may have of one piece of work.
@@ -67,15 +60,14 @@ impl Oracle {
             };
             let era =
                 usize::from(job.shown(tier).is_some_and(|it| it.periods[PRESENT].starts >= TURN.0 as i64));
-            let is_sure_of_era = !self.may_differ_in_bounds(history);
             // If Redis loses a reset, a process that never saw it writes the work from before and after it as one figure.
             let stands =
                 job.outcome == Some(Ok(())) && !self.processes[job.process].is_dead && !ran.is_lost_alone;
-            if stands && is_sure_of_era && work.confirmed < ran.order && work.eras == [era == 0, era == 1] {
+            if stands && work.confirmed < ran.order && work.eras == [era == 0, era == 1] {
                 return (0, 0);
             }
             // Work that crosses a reset, or that Redis did not show it to, may be wiped or not. Its refund may be taken from other work.
-            if (work.eras[era] || !is_sure_of_era) && !work.tickets.iter().all(has_seen_it) {
+            if work.eras[era] && !work.tickets.iter().all(has_seen_it) {
                 cost = (cost.0.min(work.least - work.peak), work.peak);
             }
         }
@@ -107,8 +99,7 @@ impl Oracle {
             let held: i64 = rows.iter().filter(is_in).map(|row| row.used).sum();
             let (mut least, mut most) = (0, restored.unwrap_or(0) * eras.len() as i64);
             for work in &works {
-                let mut may_be = work.eras.map(|may| may || may_differ);
-                may_be[1] |= self.may_be_billed_by_its_time(history, work);
+                let may_be = work.eras;
                 let (mut low, mut high) = self.cost_in_ledger(history, work);
                 if may_differ && eras.len() == 1 && self.may_be_settled_apart(history, work) {
                     (low, high) = (low.min(work.least - work.peak), high.max(work.peak));

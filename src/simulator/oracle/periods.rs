@@ -7,7 +7,7 @@ use super::{Asked, Oracle, Trip};
 use crate::account::{PRESENT, PREVIOUS, Snapshot, StoredPeriod};
 use crate::calendar::Anchor;
 use crate::clock::{Micros, Millis};
-use crate::command::Command;
+use crate::command::{Command, Sender};
 use crate::decision::Reading;
 use crate::event::Event;
 use std::collections::BTreeMap;
@@ -91,8 +91,12 @@ impl Oracle {
     }
 
     pub(super) fn account_submitted(&mut self, number: usize) {
-        let Trip { request, reached, .. } = &self.jobs[number];
+        let Trip { process, request, reached, .. } = &self.jobs[number];
         for tier in request.periods().filter(|&tier| request.reaches_account(tier)) {
+            // The refund of a waiter who has left counts in an outage at once, as a caller's does.
+            if request.sender == Sender::Engine && request.update(tier).is_some_and(|it| it.units() < 0) {
+                self.outages[*process].counts.edit(reached.tiers[tier]).set_period(self.now.millis(), 0);
+            }
             let history = self.accounts.entry(reached.tiers[tier]).or_default();
             history.jobs.push((number, tier));
             if let Command::Settle(_) = request.command {
@@ -157,7 +161,13 @@ impl Oracle {
         for tier in request.periods() {
             let counter = reached.tiers[tier];
             let history = self.accounts.entry(counter).or_default();
-            history.is_disturbed |= job.outcome != Some(Ok(()));
+            // After its slot has moved, a reply may overtake earlier ones, whose admissions the process then knows nothing of.
+            let is_overtaken = |&(earlier, _): &(usize, usize)| {
+                let Trip { process: own, outcome, ran, .. } = &self.jobs[earlier];
+                earlier < number && own == process && outcome.is_none() && ran.is_some()
+            };
+            history.is_disturbed =
+                history.is_disturbed || job.outcome != Some(Ok(())) || history.jobs.iter().any(is_overtaken);
             if request.update(tier).is_some_and(|update| update.may_lower_count()) {
                 self.knowledge.forget_refusal(*process, counter);
             }
