@@ -64,7 +64,7 @@ export function audit<Req>(
     warnOnce(
       "WARN_RATE_LIMIT_TRUSTS_ALL",
       "The app trusts every proxy, so a client picks its own address with X-Forwarded-For, and is not limited. Set " +
-        "the app's proxy setting, or rateLimit's trustProxy, to the number of proxies or to their ranges.",
+        "the app's proxy setting to your proxies' ranges, or rateLimit's trustProxy to the number of proxies.",
     );
   }
   const isMissing =
