@@ -127,7 +127,12 @@ impl World {
         self.inject(0, Mishap::Ledger(LedgerCondition::Well));
         self.servers.ranges.iter_mut().for_each(|range| *range = (range.1.unwrap_or(range.0), None));
         let alive = self.processes.iter().filter(|process| !process.is_dead());
-        alive.map(|process| process.stalled_until).fold(self.now, Micros::max) + RECOVERY + self.distance * 4
+        self.recovered_from(alive.map(|process| process.stalled_until).fold(self.now, Micros::max))
+    }
+
+    /// By when counting must have resumed, after a fault that lasted or was unnoticed until `time`.
+    pub fn recovered_from(&self, time: Micros) -> Micros {
+        time + RECOVERY + self.distance * 4
     }
 
     /// The server comes back at once, with no data.

@@ -19,6 +19,8 @@ struct Wire {
     server: usize,
     /// Nothing passes it, either way.
     silent: bool,
+    /// Something has been sent on it since, so its process can find that out.
+    has_swallowed: bool,
     sends_source: bool,
     /// When the last bytes arrive, at the server and back. Later ones cannot overtake them.
     arrivals: [Micros; 2],
@@ -221,9 +223,10 @@ impl World {
         let condition = self.servers.each[server].condition;
         self.note(None, format_args!("process {process} opens {link:?} to {server}, which is {condition:?}"));
         let silent = matches!(condition, Condition::Stopped | Condition::BlackHole);
-        self.network
-            .wires
-            .insert((process, link), Wire { server, silent, sends_source: true, arrivals: [self.now; 2] });
+        self.network.wires.insert(
+            (process, link),
+            Wire { server, silent, has_swallowed: false, sends_source: true, arrivals: [self.now; 2] },
+        );
         silent.then(|| self.excuse(server));
         let input = match condition {
             Condition::Stopped => Input::Closed(link, self.fault(FaultKind::Unreachable, server)),
@@ -246,6 +249,10 @@ impl World {
         let (at, server, packing) = (wire.arrivals[0], wire.server, batch.packing);
         let shipment = Shipment { link, server, parcels, packing, has_source, sent_at: self.now };
         if wire.silent {
+            if !std::mem::replace(&mut wire.has_swallowed, true) {
+                let recovered = self.recovered_from(self.now);
+                self.oracle.counts_from = self.oracle.counts_from.map(|from| from.max(recovered));
+            }
             self.excuse(server)
         } else {
             self.network.schedule(at, process, Arrival::Batch(shipment))

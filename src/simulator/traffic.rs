@@ -329,6 +329,9 @@ fn the_invariants_hold_in_rare_orders_of_events() {
         5520, // A waiter's last try shows room in time.
         5815, // A repair moves the start of a job's period.
         6018, // A waiter's try is refused for its own process's share, and a higher priority has come meanwhile.
+        2578, // A lock is sent back, and an attempt has been admitted meanwhile.
+        2785, // Two resets and an admission fall in one millisecond.
+        7364, // A waiter runs out of time just after another's admission, under a lockout with steps.
     ];
     seeds.into_iter().for_each(|seed| _ = simulate(seed));
 }

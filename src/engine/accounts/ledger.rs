@@ -7,7 +7,7 @@ use super::{Accounts, Moment, admitted_when, amount_of};
 use crate::account::{AccountUpdate, Amount, PRESENT, Snapshot, period_holding};
 use crate::calendar::Span;
 use crate::command::{Command, Purpose, Reply, Request, Sender, Settlement};
-use crate::decision::Reading;
+use crate::decision::{Reading, Source};
 use crate::event::Event;
 use crate::id::Id;
 use crate::key::Subject;
@@ -217,8 +217,10 @@ impl Accounts {
         (entry.time, entry.until) =
             (named.unwrap_or(at.time.min(entry.period.ends - 1)), named.unwrap_or(at.time));
         // A reset has wiped what the admission took, so only a debt is left to charge.
-        let is_wiped = admitted_when(receipt, tier).is_some() && entry.time < entry.period.reset_at
-            || self.has_wiped(request, tier, receipt);
+        // Of an admission by the store the books know that exactly, even within a millisecond.
+        let is_known = booked.is_some() && receipt.source == Source::Store;
+        let is_earlier = admitted_when(receipt, tier).is_some() && entry.time < entry.period.reset_at;
+        let is_wiped = is_earlier && !is_known || self.has_wiped(request, tier, receipt);
         let mut pace = Pace::Usual;
         if let Some((change, job)) = update.job.zip(request.job) {
             let step = match purpose {

@@ -53,6 +53,10 @@ impl Record {
     /// For a check that the store has sent back. It gets a new serial, since it now runs after all that has been sent meanwhile.
     pub fn send_again(&mut self, check: &Request, cx: &mut Context) {
         let mut again = Request { rules_version: None, ..check.clone() };
+        if let Command::Lock(_) = again.command {
+            self.provisional.in_flight -= u32::from(again.locking.is_provisional());
+            return self.lock_later(again, cx);
+        }
         self.put_off_lock(&mut again);
         cx.stamp(&mut again);
         again.hold = if check.hold == 0 { 0 } else { again.serial };

@@ -56,6 +56,12 @@ impl Record {
         self.start_lock(cx);
     }
 
+    /// For a lock that the store has sent back. Attempts may have been admitted meanwhile, and it must wait for those too.
+    pub(super) fn lock_later(&mut self, lock: Request, cx: &mut Context) {
+        self.provisional.lock.get_or_insert_with(|| Box::new(lock));
+        self.start_lock(cx);
+    }
+
     fn start_lock(&mut self, cx: &mut Context) -> bool {
         if self.provisional.admitted > 0 {
             return false;

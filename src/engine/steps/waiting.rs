@@ -107,10 +107,11 @@ impl Record {
     fn refuse(&mut self, number: u64, reading: &Reading, verdict: Verdict, cx: &mut Context) {
         let line = self.line();
         let Some(request) = line.remove(number, cx) else { return };
-        // If an earlier waiter has got this one's admission, a log's summary may not give the wait.
+        // Another waiter's admission may not give this one's wait: it has no step of a lockout, and only a summary of a log.
         let mut tiers = reading.tiers(request.policy(), request.command.claims());
+        let has_steps = request.policy().lockout.as_ref().is_some_and(|lockout| lockout.0.len() > 1);
         let has_wait = verdict.refusal.is_some()
-            || tiers.all(|(usage, terms)| reading.exact_wait(usage, terms).is_some());
+            || !has_steps && tiers.all(|(usage, terms)| reading.exact_wait(usage, terms).is_some());
         let cause = cause_of(&request, reading, verdict).filter(|_| has_wait);
         let refusal = Some(cause.unwrap_or_else(|| line.advice(&request, cx.now.timers)));
         let source = if verdict.source == Source::Lease { Source::Store } else { verdict.source };

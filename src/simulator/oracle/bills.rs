@@ -95,8 +95,9 @@ impl Oracle {
             has_died: tickets.iter().any(|&ticket| self.has_died(self.commands[ticket].process)),
             tickets,
         };
-        // A loss can make an account anew from another anchor. When the old bounds come back, only a living writer moves its total.
-        if work.has_died && history.has_other_anchors && !history.losses.is_empty() {
+        // A loss can make an account anew from another anchor. When the old bounds come back, only a living writer moves its total,
+        // and a job is in none.
+        if (work.has_died || work.is_job) && history.has_other_anchors && !history.losses.is_empty() {
             work.eras = [true; 2];
         }
         // Redis takes its bounds from a ledger, which may have had others first.
@@ -240,6 +241,8 @@ impl Oracle {
             self.has_died(job.process) || is_lost_again || job.request.job.is_some() && last_loss.is_some()
         });
         most += phantoms.map(|(job, tier)| cost_of(&job.request, tier)).sum::<i64>();
+        // A process that has not seen the second of two accounts put right cannot tell that a call in doubt is in a third's floor.
+        most += if is_lost_again { self.units_in_doubt(history, 1) } else { 0 };
         // In doubt, bill less: after a loss or a reset nobody can tell whether these ran, or in which period.
         if last_loss.is_some() || !resets.is_empty() {
             // Another anchor may show the two periods of a process to be one.

@@ -130,8 +130,8 @@ impl Oracle {
         let follows =
             present.settled().max(0) == settled || present.settled() > settled && present.put_back() <= 0;
         // The last read may itself have an anchor that begins another period.
-        let has_same_bounds =
-            rows.last().is_some_and(|row| (row.starts, row.ends) == (present.starts, present.ends));
+        let has_same_bounds = history.has_stored(&present)
+            && rows.last().is_some_and(|row| (row.starts, row.ends) == (present.starts, present.ends));
         require!(
             25,
             follows || history.has_other_anchors && !has_same_bounds,

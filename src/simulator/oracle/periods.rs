@@ -32,6 +32,13 @@ pub struct History {
     reports: Vec<Report>,
 }
 
+impl History {
+    /// False for a period that only a read has shown.
+    pub fn has_stored(&self, present: &StoredPeriod) -> bool {
+        self.written.is_none_or(|written| written.starts == present.starts)
+    }
+}
+
 /// A call of the hook.
 struct Report {
     process: usize,
