@@ -19,7 +19,7 @@ async function commandsOf({ admin }) {
   return sent.reduce((sum, [, , calls]) => sum + Number(calls), 0);
 }
 
-test("an isolated check costs 9 commands at most, and an idle store none", async (t) => {
+test("an isolated check costs 10 commands at most, and an idle store none", async (t) => {
   const { redis, store, stderr } = await setUp(t);
   const limiter = limiterOn(store);
   // Activity's first write of an hour costs more.
@@ -32,13 +32,38 @@ test("an isolated check costs 9 commands at most, and an idle store none", async
 
   assert.equal((await limiter.consume("a")).source, "store");
   await until(() => redis.calls("set"), "its activity", 20_000);
-  // It is 8 if a minute has begun since the first check.
-  assert.match(String(await commandsOf(redis)), /^[89]$/);
+  // It is 9 if a minute has begun since the first check.
+  assert.match(String(await commandsOf(redis)), /^(9|10)$/);
 
   // The mark hides no rule, even one that the last release adds.
   await format3(redis).ban("a");
   assert.deepEqual([(await limiter.consume("a")).source, stderr], ["rule", []]);
   assert.equal(await redis.admin.pttl(VERSION), -1);
+});
+
+test("activity's index is back with the next write, if that key alone is evicted", async (t) => {
+  const { redis, store } = await setUp(t);
+  const limiter = limiterOn(store);
+  await joined(limiter);
+  for (const admitted of [1, 2]) {
+    await redis.admin.del("cooper:rl:activity:{all}:index");
+    await limiter.consume("a");
+    assert.deepEqual(
+      (await store.activity()).map((each) => each.admitted),
+      [admitted],
+    );
+  }
+});
+
+test("a lease's marker of the wrong type leaves a refusal a refusal", async (t) => {
+  const { redis, store } = await setUp(t);
+  const limiter = limiterOn(store, { max: 1, lease: true });
+  await joined(limiter);
+  await limiter.consume("a");
+  const [counter] = await redis.counters();
+  await redis.admin.rpush(`cooper:rl:shares:{${counter}}`, "foreign");
+  const { allowed, source } = await limiter.consume("a");
+  assert.deepEqual([allowed, source], [false, "store"]);
 });
 
 test("each shape of policy has one script, which a flushed Redis gets again with each check counted once", async (t) => {

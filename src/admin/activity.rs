@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use tokio::sync::Mutex;
 
@@ -21,8 +21,6 @@ use tokio::sync::Mutex;
 const MOST_UNSENT: usize = 2000;
 /// Enough calls to hide the round trip, and too few to delay the checks that share the connection.
 const AT_ONCE: usize = 8;
-/// A limiter's line in the index is looked for this often, in case that key alone was evicted.
-const INDEX_TRUSTED_FOR: Millis = Millis(600_000);
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -40,8 +38,8 @@ pub struct ActivityReport {
 pub struct Activity {
     link: Link,
     unsent: RefCell<VecDeque<Addition>>,
-    /// By the id of a limiter's line: when it was last seen into the index, and the minute that was last written.
-    written: RefCell<HashMap<String, (Millis, BucketId)>>,
+    /// The minute of the last addition that was flushed.
+    last_minute: Cell<Option<BucketId>>,
     /// The limiters of a process that records no activity, with the `hashKeys` of its store.
     unrecorded: RefCell<Vec<Weak<Limiter>>>,
     pub hash_keys: Cell<bool>,
@@ -54,7 +52,7 @@ impl Activity {
         Self {
             link,
             unsent: RefCell::default(),
-            written: RefCell::default(),
+            last_minute: Cell::default(),
             unrecorded: RefCell::default(),
             hash_keys: Cell::new(true),
             writing: Mutex::new(()),
@@ -99,24 +97,19 @@ impl Activity {
                 self.keep(addition);
             }
         };
+        let minute = all.back().map(|last| MINUTES.at(last.at));
         stream::iter(all).for_each_concurrent(AT_ONCE, &write).await;
+        self.last_minute.update(|last| minute.or(last));
         self.unsent.borrow().is_empty()
     }
 
     /// An error means that the addition should be sent again.
     async fn add(&self, addition: &Addition) -> Result<(), CallError> {
         let warn = |fault| self.link.send(Message::Event(Event::NoActivity { fault }));
-        let (now, id, minute) = (self.link.store_time(), addition.limiter.id(), MINUTES.at(addition.at));
-        self.written.borrow_mut().retain(|_, (indexed_at, _)| now < *indexed_at + INDEX_TRUSTED_FOR);
-        let last = self.written.borrow_mut().remove(&id);
-        let may_be_first = last.is_none_or(|(_, written)| written != minute);
-        let hints = Hints { now, was_indexed: last.is_some(), may_be_first };
+        let may_be_first = self.last_minute.get() != Some(MINUTES.at(addition.at));
+        let hints = Hints { now: self.link.store_time(), may_be_first };
         match self.link.call(Operation::AddActivity(Box::new(addition.clone()), hints)).await {
-            Ok(ActivityAdded::Yes) => {
-                self.written
-                    .borrow_mut()
-                    .insert(id, (last.map_or(now, |(indexed_at, _)| indexed_at), minute));
-            }
+            Ok(ActivityAdded::Yes) => {}
             Ok(ActivityAdded::TooManyLimiters) => warn(None),
             Err(error) if may_recover(&error) => return Err(error),
             Err(CallError { fault: Some(fault), .. }) => warn(Some(fault)),
@@ -131,7 +124,6 @@ impl Activity {
         self.unsent.take();
         let _writing = self.writing.lock().await;
         self.unsent.take();
-        self.written.take();
     }
 
     /// Each policy of each limiter that the store has seen in the last two days, this process's included.

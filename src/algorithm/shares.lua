@@ -8,8 +8,9 @@ local MARKED_FOR = '1500'
 return function(process)
   local shares, own = {}, format('0e%d', process)
 
+  -- A marker that cannot be read must not turn a refusal into a failure, which `onStoreError` might admit.
   function shares.are_elsewhere(key)
-    local holder = call('GET', key)
+    local holder = redis.pcall('GET', key)
     return holder and holder ~= own
   end
 

@@ -48,8 +48,6 @@ pub enum Operation {
 pub struct Hints {
     /// On the store's clock.
     pub now: Millis,
-    /// It has lately seen the limiter into the index.
-    pub was_indexed: bool,
     /// It has not yet written to this minute.
     pub may_be_first: bool,
 }

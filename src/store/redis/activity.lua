@@ -2,8 +2,8 @@
 -- src/activity/bucket.rs is the twin of `merge`.
 --
 -- KEYS are the index, and then buckets or the probe's key. ARGV is "read" and the place of the first key to read, or "probe". Or it
--- is "add", the limiter's name and its line in the index, the figures, the two hints of `Hints` in store/call.rs, and then how long the
--- minute's bucket and the hour's have to live.
+-- is "add", the limiter's name and its line in the index, the figures, the hour, 1 if the process has yet to write to this minute, and
+-- how long the minute's bucket and the hour's have to live. Some hosts bill each command, so adding asks for the time only once an hour.
 local MOST_NAMES, MOST_LINES, INDEXED_HOURS = 200, 600, 49
 local TOP, MOST_BYTES, ENTRY = 10, 3060, '>BI5I5Bc0Bc0'
 -- From this kind on, a label starts with a time, and the later one stands.
@@ -29,10 +29,11 @@ if ARGV[1] == 'probe' then
   return ''
 end
 
-local function is_indexed(name, line)
-  local hour, index = math.floor(now() / 3600000), call('GET', KEYS[1]) or ''
-  local own = format('%d\t', hour) .. name .. '\t' .. line .. '\n'
-  if index:find(own, 1, true) then return true end
+local function is_indexed(name, line, given_hour)
+  local index, rest = call('GET', KEYS[1]) or '', '\t' .. name .. '\t' .. line .. '\n'
+  if index:find(given_hour .. rest, 1, true) then return true end
+  local hour = math.floor(now() / 3600000)
+  local own = format('%d', hour) .. rest
   local lines, names, name_count = { own }, { [name] = true }, 1
   for each, seen, other, its_line in index:gmatch('((%d+)\t([^\t]*)\t([^\n]*)\n)') do
     if seen + INDEXED_HOURS > hour and (other ~= name or its_line ~= line) then
@@ -85,13 +86,10 @@ local function merge(stored, added)
   return table.concat(pieces)
 end
 
-local _, name, line, figures, was_indexed, may_be_first, minute_ttl, hour_ttl = unpack(ARGV)
+local _, name, line, figures, hour, may_be_first, minute_ttl, hour_ttl = unpack(ARGV)
 local minute_key, hour_key = KEYS[2], KEYS[3]
-
--- Some hosts bill each command, so the index is left alone while the process and the hour's bucket both vouch for it.
-local hour = call('GET', hour_key)
-if not (hour and was_indexed == '1') and not is_indexed(name, line) then return 'full' end
-if hour_ttl ~= '0' then call('SET', hour_key, merge(hour or '', figures), 'PX', hour_ttl) end
+if not is_indexed(name, line, hour) then return 'full' end
+if hour_ttl ~= '0' then call('SET', hour_key, merge(call('GET', hour_key) or '', figures), 'PX', hour_ttl) end
 if minute_ttl ~= '0' and not (may_be_first == '1' and call('SET', minute_key, merge('', figures), 'PX', minute_ttl, 'NX')) then
   call('SET', minute_key, merge(call('GET', minute_key) or '', figures), 'PX', minute_ttl)
 end

@@ -1,7 +1,7 @@
 //! The keys, arguments and replies of activity.lua.
 
 use crate::activity::Addition;
-use crate::activity::bucket::{BucketId, Totals};
+use crate::activity::bucket::{BucketId, HOURS, Totals};
 use crate::clock::Millis;
 use crate::key::ACTIVITY;
 use crate::store::call::{ActivityAdded, Hints, StoredBuckets, StoredIndex};
@@ -32,7 +32,7 @@ pub fn add_arguments(added: &Addition, hints: &Hints) -> Vec<Vec<u8>> {
     let name = utf8_percent_encode(&added.limiter.name.to_string(), ESCAPED).to_string();
     let line = serde_json::to_vec(&added.limiter).expect("it is plain data");
     let ttls = added.buckets().map(|id| id.expires().saturating_sub(hints.now).0);
-    let numbers = [hints.was_indexed, hints.may_be_first].map(u64::from).into_iter().chain(ttls);
+    let numbers = [HOURS.at(hints.now).number, hints.may_be_first.into()].into_iter().chain(ttls);
     let numbers = numbers.map(|number| number.to_string().into());
     ["add".into(), name.into(), line, added.totals.encode()].into_iter().chain(numbers).collect()
 }

@@ -7,12 +7,15 @@
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local out, written, done, undo, faults = { now, 0 }, 1, 0, nil, nil
+-- Where the present run starts in the plan, and how many entries come before it.
+local run_at, before = 1, 0
 
 -- Goes on after the entries that are `done`.
 local function check(now, out)
   local STALE, REFUSED = -1, -3
-  local keys, plan, repeats, position, last, n = KEYS, ARGV[1], ARGV[2], 1, 0, written
+  local keys, plan, repeats, position, last, n = KEYS, ARGV[1], ARGV[2], run_at, before, written
   while position <= #plan do
+    run_at, before = position, last
     local entries, base, key_count, process, starts, ends
     entries, base, key_count, process, starts, ends, position = struct.unpack('<dddddd', plan, position)
     base, last = base + (done - last) * key_count, last + entries

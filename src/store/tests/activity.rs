@@ -66,7 +66,7 @@ fn the_script_merges_and_expires_buckets_as_memory_does() {
             let entries: Vec<_> = (0..60).map(entry).collect();
             // After an outage a process adds what it counted earlier.
             let at = now - MINUTES.step * rng.choice([0, 0, 0, 1, 60, 61, 49 * 60]).unwrap();
-            let hints = Hints { now, was_indexed: rng.bool(), may_be_first: rng.bool() };
+            let hints = Hints { now, may_be_first: rng.bool() };
             in_redis(&lua, &add(&entries, at, hints), now);
             in_memory(&mut memory, add(&entries, at, hints), now);
             for time in [at, now - HOURS.step] {
