@@ -44,7 +44,6 @@ test("an isolated check costs 10 commands at most, and an idle store none", asyn
 test("activity's index is back with the next write, if that key alone is evicted", async (t) => {
   const { redis, store } = await setUp(t);
   const limiter = limiterOn(store);
-  await joined(limiter);
   for (const admitted of [1, 2]) {
     await redis.admin.del("cooper:rl:activity:{all}:index");
     await limiter.consume("a");

@@ -332,6 +332,7 @@ fn the_invariants_hold_in_rare_orders_of_events() {
         2578, // A lock is sent back, and an attempt has been admitted meanwhile.
         2785, // Two resets and an admission fall in one millisecond.
         7364, // A waiter runs out of time just after another's admission, under a lockout with steps.
+        1009, // A job's change is sent again, and lands after the next one.
     ];
     seeds.into_iter().for_each(|seed| _ = simulate(seed));
 }

@@ -87,6 +87,14 @@ impl Jobs {
         self.is_latest(&key, &change) && self.unconfirmed.remove(&key).is_some()
     }
 
+    /// For a change that the store has just run. It gives a later one that ran first, as when this one had to be sent again.
+    pub fn overtaker_of(&self, key: &JobKey, change: &JobChange) -> Option<JobChange> {
+        // While there is room, a change is kept until it or a later one is confirmed.
+        (self.get(key).is_none() && self.unconfirmed.len() < MOST_JOBS && key.2.is_some()).then_some(())?;
+        let (.., last, _) = self.recent.iter().rfind(|(_, each, ..)| each == key)?;
+        Some(*last).filter(|last| (last.units, last.is_reserved) != (change.units, change.is_reserved))
+    }
+
     /// False if its author has made another change since.
     pub fn is_latest(&self, key: &JobKey, change: &JobChange) -> bool {
         self.get(key).is_some_and(|kept| (kept.units, kept.is_reserved) == (change.units, change.is_reserved))

@@ -211,9 +211,13 @@ impl Accounts {
             if change.birth == UNSEEN {
                 self.jobs.identify(&key, |kept| open.account.birth_once_shown(shown, kept, time));
             }
-            match is_outlived || change.birth == UNSEEN {
-                true => self.retry_job(key, change),
-                false => open.users -= u32::from(self.jobs.confirm(key, change, shown, at.now)),
+            if is_outlived || change.birth == UNSEEN {
+                self.retry_job(key, change);
+            } else if !is_admitted && let Some(later) = self.jobs.overtaker_of(&key, &change) {
+                self.keep_job(key, later);
+                self.repairs.queue_job(key);
+            } else {
+                open.users -= u32::from(self.jobs.confirm(key, change, shown, at.now));
             }
         }
         for (key, change) in lost {

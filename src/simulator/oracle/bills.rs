@@ -100,6 +100,8 @@ impl Oracle {
         if (work.has_died || work.is_job) && history.has_other_anchors && !history.losses.is_empty() {
             work.eras = [true; 2];
         }
+        // A repeat that is settled after the first check's refund goes by its time, which an upgrade may have taken over.
+        work.eras[1] |= work.is_job && history.has_other_anchors && costs.len() > 1;
         // Redis takes its bounds from a ledger, which may have had others first.
         if self.has_ledger && self.may_differ_in_bounds(history) {
             work.eras = [true; 2];

@@ -76,5 +76,5 @@ while not ok do
   ok, fault = pcall(check, now, out)
 end
 
-local numbers = struct.pack('<' .. string.rep('d', written), unpack(out, 1, written))
+local numbers = struct.pack(written == 2 and '<dd' or '<' .. string.rep('d', written), unpack(out, 1, written))
 return faults and { numbers, unpack(faults) } or numbers

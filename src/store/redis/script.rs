@@ -31,15 +31,9 @@ pub const ACTIVITY: &str = include_str!("activity.lua");
 const GUARD: &str = include_str!("rules_guard.lua");
 
 /// Redis has no `require`. This one runs a module when it is asked for, so a call pays only for what it uses.
-fn require_function(has_module: impl Fn(&str) -> bool) -> String {
-    let modules = MODULES.iter().filter(|(name, _)| has_module(name));
-    let modules: String =
-        modules.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).collect();
-    format!("local function require(name)\n{modules}end\n")
-}
-
-fn all_modules() -> String {
-    layout_in_lua() + &require_function(|_| true)
+fn require_function() -> String {
+    let modules = MODULES.map(|(name, text)| format!("if name == '{name}' then\n{text}end\n")).concat();
+    format!("{}local function require(name)\n{modules}end\n", layout_in_lua())
 }
 
 /// The script for a batch of checks of this shape.
@@ -50,20 +44,22 @@ pub fn for_shape(shape: Shape) -> &'static Script {
         MODULES.iter().find(|(name, _)| is_its(name)).expect("each algorithm has a module").1
     };
     SCRIPTS[shape.0].get_or_init(|| {
-        let checks = shape.script(source_of);
-        let require = require_function(|name| checks.contains(&format!("require('{name}')")));
-        Script::new(&[GUARD, &require, &checks].concat())
+        // Each module stands where it is required, so that a call which needs none makes no function for it.
+        let inline = |script: String, (name, text): &(&str, &str)| {
+            script.replace(&format!("require('{name}')"), &format!("(function()\n{text}end)()"))
+        };
+        Script::new(&(GUARD.to_owned() + &MODULES.iter().fold(shape.script(source_of), inline)))
     })
 }
 
 pub static CLEAR: LazyLock<Script> =
-    LazyLock::new(|| Script::new(&(all_modules() + include_str!("clear.lua"))));
+    LazyLock::new(|| Script::new(&(require_function() + include_str!("clear.lua"))));
 
 pub static GENERAL: LazyLock<Script> = LazyLock::new(|| {
     let ops = Op::VARIANTS[..=Op::Release as usize].iter();
     let ops: String =
         ops.map(|&op| format!("local {} = {}\n", format!("{op:?}").to_uppercase(), op as u8)).collect();
-    Script::new(&format!("{GUARD}{ops}{}{}", all_modules(), include_str!("batch.lua")))
+    Script::new(&format!("{GUARD}{ops}{}{}", require_function(), include_str!("batch.lua")))
 });
 
 const VERSION: &str = include_str!("rules_version.lua");
