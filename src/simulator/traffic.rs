@@ -333,6 +333,7 @@ fn the_invariants_hold_in_rare_orders_of_events() {
         2785, // Two resets and an admission fall in one millisecond.
         7364, // A waiter runs out of time just after another's admission, under a lockout with steps.
         1009, // A job's change is sent again, and lands after the next one.
+        2050, // A charge is dated a millisecond after the reset that follows it.
     ];
     seeds.into_iter().for_each(|seed| _ = simulate(seed));
 }

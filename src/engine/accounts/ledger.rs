@@ -216,6 +216,10 @@ impl Accounts {
         let named = receipt.charges[tier].ends.0.checked_sub(1).map(|time| time as i64);
         (entry.time, entry.until) =
             (named.unwrap_or(at.time.min(entry.period.ends - 1)), named.unwrap_or(at.time));
+        if is_current {
+            // A process's idea of the store's clock may be ahead.
+            entry.until = entry.until.min(at.time);
+        }
         // A reset has wiped what the admission took, so only a debt is left to charge.
         // Of an admission by the store the books know that exactly, even within a millisecond.
         let is_known = booked.is_some() && receipt.source == Source::Store;

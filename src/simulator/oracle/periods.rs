@@ -180,8 +180,11 @@ impl Oracle {
             }
             if let Some(shown) = job.shown(tier).filter(|_| job.outcome == Some(Ok(()))) {
                 let (present, ends) = (shown.periods[PRESENT], end_of_period(now));
-                let is_sure =
-                    !history.is_disturbed && history.settled_by <= number && present.ends == ends.0 as i64;
+                // A process keeps nothing of a client that it has only read the usage of.
+                let is_sure = !history.is_disturbed
+                    && history.settled_by <= number
+                    && present.ends == ends.0 as i64
+                    && !matches!(request.command, Command::Usage { .. });
                 self.outages[*process]
                     .counts
                     .edit(counter)
@@ -242,8 +245,11 @@ impl Oracle {
             let is_reported =
                 reported.contains(&(era_of(&stored.periods[PRESENT]), mark.threshold, mark.max));
             // A ledger grants no claim for a lower `max` than one that it has.
+            // Nor does it for a period that has had one, by bounds of its own.
             let is_passed = self.has_ledger
-                && stored.marks.iter().any(|other| other.covers(mark.threshold, mark.max + 1));
+                && (stored.marks.iter().any(|other| other.covers(mark.threshold, mark.max + 1))
+                    || self.may_differ_in_bounds(history)
+                        && reported.iter().any(|it| it.1 == mark.threshold));
             require!(23, is_reported || is_dead || is_passed, "{mark:?} is never reported");
         }
     }
