@@ -126,7 +126,10 @@ describe("a ledger", { concurrency: 5 }, () => {
   test("keeps work in the period that admitted it, though it is written after an upgrade that starts before it", async (t) => {
     const it = scene(t);
     const postgres = gate();
-    const slow = it.open({}, { ledger: { record: (batch) => postgres.wait().then(() => it.ledger.record(batch)) } });
+    const slow = it.open(
+      {},
+      { ledger: { record: (batch) => postgres.wait().then(() => it.ledger.record(batch)) } },
+    );
     const earlier = await spend(5, { reserve: true })(slow.limiter);
     const anchor = { startsAt: new Date(Date.now() - DAY / 24), endsAt: new Date(Date.now() + 29 * DAY) };
     await it.once(spend(3), { anchor });
