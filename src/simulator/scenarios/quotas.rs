@@ -71,6 +71,24 @@ fn a_refund_stands_after_a_reset_that_never_reached_redis() {
 }
 
 #[test]
+fn a_count_that_was_lost_and_then_reset_is_not_put_back() {
+    let mut world = two_processes();
+    let caller = Caller::new(&limiter_of("quota=day"), "key", &[10]);
+    run_until(&mut world, TURN + Millis(1000));
+    world.consume(&caller, 3);
+    world.run_for(ms(70_000));
+    // The first process sees neither the loss nor the reset before it offers its count.
+    world.stall(0, ms(1000));
+    world.restart(0);
+    world.run_for(ms(100));
+    world.ask(&caller.on(1), Command::Reset(Some(0)));
+    world.run_for(ms(1000));
+    world.charge(&caller, 2);
+    world.finish();
+    assert_eq!(stored_units(&mut world, &caller), [2, 0]);
+}
+
+#[test]
 fn a_charge_that_finds_its_account_lost_makes_it_anew_with_the_old_bounds() {
     for job in [None, Some(1)] {
         let mut world = joined(Topology::Single, ms(1), 250);
