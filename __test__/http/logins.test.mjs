@@ -95,6 +95,13 @@ for (const host of Object.keys(frameworks)) {
   });
 }
 
+test("a failure starts the lock, though it is a new process's first check", PATIENT, async (t) => {
+  const site = await start(t, otherProcess(t, redis), { max: 1 });
+  assert.deepEqual(await site.statuses(401), [401]);
+  await site.locked();
+  assert.equal(await site.lockMinutes(), 30);
+});
+
 test(
   "right passwords that fill the budget lock nothing, though another process refuses meanwhile",
   PATIENT,

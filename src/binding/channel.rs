@@ -435,7 +435,7 @@ impl ChannelState {
             Op::Wait => self.backend.engine.wait(request, subject, reader.number(), reader.timeout(), now),
             Op::Leave => self.backend.engine.leave(request, reader.number(), now),
             Op::Confirm => {
-                let failure = request.locking.is_provisional().then(|| request.process + reader.number());
+                let failure = request.locking.is_provisional().then(|| reader.serial());
                 self.backend.engine.confirm(request, subject, failure, now)
             }
             Op::Abandon => self.backend.engine.abandon(request, now),

@@ -235,6 +235,11 @@ impl<'a> Reader<'a> {
         self.get(Ask::Number)
     }
 
+    /// The serial of the check that a receipt is for. JS has only its distance from this process's first.
+    pub fn serial(&self) -> u64 {
+        self.process + self.number()
+    }
+
     pub fn timeout(&self) -> Micros {
         micros(self.ask[Ask::Span as usize]).unwrap_or(Micros::MAX)
     }
@@ -311,7 +316,7 @@ impl<'a> Reader<'a> {
             }
             Op::Charge | Op::Restore => Command::Settle(Box::new(self.charge(op, limiter, claims)?)),
             Op::Release | Op::Abandon => {
-                request.hold = self.process + self.number();
+                request.hold = self.serial();
                 Command::Release
             }
             Op::Lock | Op::Share | Op::Place | Op::Renew | Op::Exchange => return None,
@@ -392,7 +397,7 @@ impl<'a> Reader<'a> {
         Some(Receipt {
             charges: self.each_tier(limiter, charge),
             source,
-            serial: self.process + self.number(),
+            serial: self.serial(),
             is_reserved: has_periods && self.get(Ask::Reserves) > 0,
         })
     }
