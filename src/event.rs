@@ -60,7 +60,8 @@ pub enum Event {
     LedgerWentBack {
         writes: u64,
     },
-    /// A process with no ledger has charged an account that was made anew, where that cannot be told from a count that was put back.
+    /// A process with no ledger has charged an account since Redis lost it. Those charges look like a count that was put back,
+    /// so they are not billed.
     LedgerBypassed,
     /// Charges and refunds of this many units will never reach the store, or may not have.
     Lost {

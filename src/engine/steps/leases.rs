@@ -57,8 +57,11 @@ impl Record {
         let unused = lease.give_up_share();
         self.return_units(unused, cx);
         // A waiter goes back into its queue if another has come before it meanwhile.
-        let is_sent = !self.line.as_ref().is_some_and(|line| line.is_try_behind(request.serial));
-        is_sent.then(|| self.send(request.clone(), cx)).is_some()
+        if self.line.as_ref().is_some_and(|line| line.is_try_behind(request.serial)) {
+            return false;
+        }
+        self.send(request.clone(), cx);
+        true
     }
 
     pub fn take_share(&mut self, &Finished { request, outcome, .. }: &Finished, cx: &mut Context) {

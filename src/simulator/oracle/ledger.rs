@@ -99,13 +99,12 @@ impl Oracle {
             let held: i64 = rows.iter().filter(is_in).map(|row| row.used).sum();
             let (mut least, mut most) = (0, restored.unwrap_or(0) * eras.len() as i64);
             for work in &works {
-                let may_be = work.eras;
                 let (mut low, mut high) = self.cost_in_ledger(history, work);
                 if may_differ && eras.len() == 1 && self.may_be_settled_apart(history, work) {
                     (low, high) = (low.min(work.least - work.peak), high.max(work.peak));
                 }
-                let is_sure = (0..2).all(|era| !may_be[era] || eras.contains(&era));
-                let is_possible = eras.iter().any(|&era| may_be[era]);
+                let is_sure = (0..2).all(|era| !work.eras[era] || eras.contains(&era));
+                let is_possible = eras.iter().any(|&era| work.eras[era]);
                 least += if is_sure { low } else { low.min(0) * i64::from(is_possible) };
                 most += high * i64::from(is_possible);
             }

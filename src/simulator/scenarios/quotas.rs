@@ -30,6 +30,14 @@ fn stop_redis(world: &mut World) {
     world.cut(0, false);
 }
 
+/// Redis runs the first process's last call. Its reply is lost, and that process stalls.
+fn lose_reply(world: &mut World, stall: Micros) {
+    world.run_for(Micros(700));
+    world.stall(0, stall);
+    world.cut(0, false);
+    world.run_for(ms(500));
+}
+
 /// The units of the present period and of the one before, read behind the processes' backs.
 fn stored_units(world: &mut World, caller: &Caller) -> [i64; 2] {
     let usage = caller.request(Command::Usage { claims: caller.claims(0), at: None });
@@ -110,11 +118,8 @@ fn a_refusal_that_ran_just_before_a_period_ended_is_not_billed_after_a_loss() {
     world.consume(&caller, 3);
     run_until(&mut world, TURN - Millis(100));
     let check = world.consume(&caller, 2);
-    world.run_for(Micros(700));
-    // Redis runs it, and its reply is lost. The other process sees that count, and puts it back.
-    world.stall(0, ms(1000));
-    world.cut(0, false);
-    world.run_for(ms(500));
+    // The other process sees that count, and puts it back.
+    lose_reply(&mut world, ms(1000));
     world.consume(&caller.on(1), 0);
     world.run_for(ms(10));
     world.restart(0);
@@ -212,10 +217,7 @@ fn a_job_whose_first_reply_is_lost_is_billed_as_it_was_answered_whoever_is_back_
                 Caller::new(&limiter(Policy::from_label("day").unwrap(), on_store_error), "key", &[10]);
             world.run_for(ms(6000));
             world.consume(&Caller { job: Some(1), ..caller.clone() }, 2);
-            world.run_for(Micros(700));
-            world.stall(0, ms(1500));
-            world.cut(0, false);
-            world.run_for(ms(500));
+            lose_reply(&mut world, ms(1500));
             world.consume(&caller.on(1), 1);
             world.run_for(ms(10));
             if let Some(process) = back_last {
